@@ -1,0 +1,1 @@
+"""Scoring, perplexity, infilling, zero-shot tasks, fine-tuning and generation."""

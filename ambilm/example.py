@@ -1,0 +1,174 @@
+"""The one record that data and model share.
+
+An objective turns a document into an `Example`. A row is examples packed end to end, and a micro-batch is
+rows packed end to end, so all three are this one type. The model knows heads, never objectives.
+
+Slot i sees slot j exactly when `document[i] == document[j]` and `reveal[j] <= horizon[i]`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+Bools = NDArray[np.bool_]
+
+QUERY = -1
+"""In `tokens`: a slot of XLNet's query stream, which starts from a learned vector."""
+MEMORY = -2
+"""In `tokens`: a slot whose states are those that the lane's previous row asked to `keep`."""
+NEVER = 2**30
+"""In `reveal`: a slot that nothing sees."""
+UNUSED = -1
+"""In `Targets.at`: fills the row of a target that reads fewer slots than its neighbours."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What one head must predict. Labels arrive aligned: the model never shifts."""
+
+    at: Ints
+    """[targets, k]: the slots that each target reads."""
+    label: Ints | Floats
+    offset: Ints
+    """Each target's place in its span, for the boundary head."""
+    weight: Floats
+    normaliser: float
+    """A term's loss is the sum of weighted losses over the sum of normalisers, across the global batch."""
+
+    @classmethod
+    def of(
+        cls,
+        at: ArrayLike,
+        label: ArrayLike,
+        *,
+        offset: ArrayLike = 0,
+        weight: ArrayLike = 1.0,
+        normaliser: float | None = None,
+    ) -> Self:
+        """Targets that by default read one slot each and count once each."""
+        slots, labels = np.asarray(at, np.int64), np.asarray(label)
+        if labels.shape != slots.shape[:1]:
+            raise ValueError(f"targets need one label each: got {len(slots)} targets, {labels.size} labels")
+        real = labels.dtype.kind == "f" and labels.size > 0
+        return cls(
+            at=slots[:, None] if slots.ndim == 1 else slots,
+            label=labels.astype(np.float32) if real else labels.astype(np.int64),
+            offset=np.full(len(slots), offset, np.int64),
+            weight=np.full(len(slots), weight, np.float32),
+            normaliser=float(len(slots) if normaliser is None else normaliser),
+        )
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+
+@dataclass(frozen=True)
+class Example:
+    """Six integers per slot, and the targets of each loss term.
+
+    A term is a head's name (`token`), behind the names of any mixture parts it came from (`seq2seq/token`).
+    The slots of one document are adjacent.
+    """
+
+    tokens: Ints
+    positions: Ints
+    types: Ints
+    document: Ints
+    reveal: Ints
+    horizon: Ints
+    targets: Mapping[str, Targets]
+    keep: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The slots whose states become, in this order, the `MEMORY` slots of the lane's next row."""
+
+    @classmethod
+    def of(
+        cls,
+        tokens: ArrayLike,
+        targets: Mapping[str, Targets] | None = None,
+        *,
+        reveal: ArrayLike | None = None,
+        horizon: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        types: ArrayLike = 0,
+    ) -> Self:
+        """One document, read left to right unless `reveal` says otherwise (`reveal=0` is bidirectional)."""
+        ids = np.asarray(tokens, np.int64)
+
+        def per_slot(value: ArrayLike | None) -> Ints:
+            return np.arange(len(ids)) if value is None else np.full(len(ids), value, np.int64)
+
+        return cls(
+            tokens=ids,
+            positions=per_slot(positions),
+            types=per_slot(types),
+            document=per_slot(0),
+            reveal=per_slot(reveal),
+            horizon=per_slot(reveal if horizon is None else horizon),
+            targets=targets or {},
+        )
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def inputs(self) -> int:
+        """How many slots hold a token, rather than a query or a memory."""
+        return int(np.count_nonzero(self.tokens >= 0))
+
+    def visible(self) -> Bools:
+        """The dense rule: entry [i, j] says whether slot i sees slot j."""
+        together: Bools = self.document[:, None] == self.document[None, :]
+        return together & (self.reveal[None, :] <= self.horizon[:, None])
+
+
+def head_of(term: str) -> str:
+    return term.rpartition("/")[2]
+
+
+def prefix_reveal(length: int, n_bidir: int) -> Ints:
+    """The first `n_bidir` slots see one another, and the rest read left to right."""
+    return np.maximum(np.arange(length) - max(n_bidir - 1, 0), 0)
+
+
+def pack(examples: Sequence[Example]) -> Example:
+    """Lay examples end to end, each blind to the others. Every term keeps its targets in order."""
+    examples = examples or [Example.of([])]
+    starts = np.cumsum([0, *map(len, examples)])[:-1].tolist()
+    ids = np.cumsum([0, *(example.document.max(initial=-1) + 1 for example in examples)])[:-1].tolist()
+    terms: dict[str, list[Targets]] = {}
+    for example, start in zip(examples, starts, strict=True):
+        for term, targets in example.targets.items():
+            moved = np.where(targets.at == UNUSED, UNUSED, targets.at + start)
+            terms.setdefault(term, []).append(replace(targets, at=moved))
+    return Example(
+        tokens=np.concatenate([example.tokens for example in examples]),
+        positions=np.concatenate([example.positions for example in examples]),
+        types=np.concatenate([example.types for example in examples]),
+        document=np.concatenate([e.document + first for e, first in zip(examples, ids, strict=True)]),
+        reveal=np.concatenate([example.reveal for example in examples]),
+        horizon=np.concatenate([example.horizon for example in examples]),
+        targets={term: join_targets(parts) for term, parts in terms.items()},
+        keep=np.concatenate([e.keep + start for e, start in zip(examples, starts, strict=True)]),
+    )
+
+
+def join_targets(parts: Sequence[Targets]) -> Targets:
+    """One list of targets from several that count slots from the same origin."""
+    filled = [part for part in parts if len(part)] or parts[:1]
+    at = np.full((sum(map(len, filled)), max(part.at.shape[1] for part in filled)), UNUSED, np.int64)
+    row = 0
+    for part in filled:
+        at[row : row + len(part), : part.at.shape[1]] = part.at
+        row += len(part)
+    return Targets(
+        at=at,
+        label=np.concatenate([part.label for part in filled]),
+        offset=np.concatenate([part.offset for part in filled]),
+        weight=np.concatenate([part.weight for part in filled]),
+        normaliser=sum(part.normaliser for part in parts),
+    )

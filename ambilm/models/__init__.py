@@ -1,0 +1,1 @@
+"""Batches to losses: Megatron layers, attention, heads and Hugging Face conversion."""

@@ -1,0 +1,1 @@
+"""Text to batches: readers, tokenizer, shards, order, objectives and the loader."""

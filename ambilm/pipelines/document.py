@@ -1,0 +1,42 @@
+"""What a prepared corpus hands to an objective: unmasked documents and the vocabulary they are in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ambilm.example import Bools, Ints
+
+SPECIAL_SLOTS = 3
+"""The room that packing leaves beside each document: `[CLS] A [SEP] B [SEP]` needs the most."""
+
+
+@dataclass(frozen=True)
+class Document:
+    """A document, or one piece of a document that was longer than a row. It holds no special token."""
+
+    id: int
+    """Shared by the pieces of one source document."""
+    tokens: Ints
+    word_start: Bools
+    sentence_start: Bools
+    ends: bool = True
+    """Whether the source document ends here, so that the end token is a fair target."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+Row = Sequence[Document]
+"""Documents that fit the sequence length together, each with its `SPECIAL_SLOTS`."""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The ids that objectives need. A tokenizer without `cls` or `sep` of its own uses `end` for them."""
+
+    size: int
+    end: int
+    mask: int
+    cls: int
+    sep: int
+    special: tuple[int, ...]
+    """Every special id, the ones above included. None is ever a random replacement."""

@@ -1,0 +1,1 @@
+"""Grids of runs: cost plans, SLURM submission, scaling fits and reports."""

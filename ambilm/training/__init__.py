@@ -1,0 +1,1 @@
+"""The run: its config, process groups, DeepSpeed engine, loop, checkpoints and tracking."""
