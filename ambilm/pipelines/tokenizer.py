@@ -1,0 +1,234 @@
+"""A Hugging Face tokenizer with the special tokens that objectives need. Nothing here imports torch."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+from numpy.typing import ArrayLike
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
+
+from ambilm.atomic import write_atomically
+from ambilm.decoding import read_text
+from ambilm.errors import UserError
+from ambilm.example import Ints
+from ambilm.pipelines.document import Document, Vocabulary
+from ambilm.pipelines.encoder import Encoded, Encoder
+from ambilm.settings import require_format
+
+FORMAT = 1
+FILES = ("tokenizer.json", "tokenizer_config.json")
+_TRAINED_SPECIALS = ("<s>", "<pad>", "</s>", "<mask>")
+SMALLEST = 256 + len(_TRAINED_SPECIALS)
+LARGEST = 1 << 24
+
+# The best-known tokenizers name no roles in their files: transformers keeps those in its classes.
+_USUAL_NAMES = {
+    "eos": ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]"),
+    "bos": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]", "<|endoftext|>"),
+    "sep": ("[SEP]", "<sep>"),
+    "cls": ("[CLS]", "<cls>", "<s>"),
+    "mask": ("<mask>", "[MASK]"),
+    "pad": ("<pad>", "[PAD]"),
+    "unk": ("<unk>", "[UNK]"),
+}
+
+
+class Tokenizer:
+    """Text that spells a special token stays text, and nothing is truncated, padded or added."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any] | None = None) -> None:
+        """Take over `backend`. `config` is what tokenizer_config.json holds."""
+        config = config or {}
+        backend.no_truncation()
+        backend.no_padding()
+        ours = config.get("ambilm", {"format": FORMAT, "original_size": _size(backend)})
+        require_format(ours.get("format"), FORMAT, "The tokenizer's config")
+        self.original_size: int = ours["original_size"]
+        """The size before ambilm added a mask or an end token."""
+
+        roles = _find_roles(backend, config)
+        end = roles.setdefault("eos", roles.get("sep", "</s>"))
+        roles = {"mask": "<mask>", "cls": end, "sep": end, "bos": roles.get("cls", end), "pad": end} | roles
+        marked = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        for name in dict.fromkeys([roles["mask"], *roles.values()]):
+            if name not in marked:
+                lstrip = name == roles["mask"]  # as in RoBERTa: a mask stands for a word and its space
+                backend.add_special_tokens([AddedToken(name, special=True, normalized=False, lstrip=lstrip)])
+        self._backend, self._roles = backend, roles
+        self.vocabulary = Vocabulary(
+            size=_size(backend),
+            end=backend.token_to_id(end),
+            mask=backend.token_to_id(roles["mask"]),
+            cls=backend.token_to_id(roles["cls"]),
+            sep=backend.token_to_id(roles["sep"]),
+            special=tuple(sorted(backend.token_to_id(name) for name in marked | set(roles.values()))),
+        )
+
+    @classmethod
+    def load(cls, name_or_path: str | Path) -> Self:
+        """From a hub name, a tokenizer.json, or a folder that holds one, itself or under tokenizer/."""
+        path = _locate(str(name_or_path))
+        config: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if path.with_name(name).is_file():
+                config |= _parse_config(path.with_name(name))
+        serialised = read_text(path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(serialised)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{path} is not a Hugging Face tokenizer.json: {error}.") from None
+        return cls(backend, config)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], size: int) -> Self:
+        """A byte-level BPE of `size` tokens, or fewer if the texts run out of pairs to merge."""
+        if not SMALLEST <= size <= LARGEST:
+            raise UserError(
+                f"Cannot train a tokenizer of {size:,} tokens: choose a size from {SMALLEST} "
+                f"(the bytes and the special tokens) to {LARGEST:,}."
+            )
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=size,
+            special_tokens=[AddedToken(s, special=True, lstrip=s == "<mask>") for s in _TRAINED_SPECIALS],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend)
+
+    def save(self, folder: str | Path, *, wrap: bool = False) -> None:
+        """Write files that `AutoTokenizer` loads.
+
+        A template of the tokenizer's own is kept. Otherwise a pair becomes `cls A sep B sep`, and one text
+        stays bare. With `wrap`, as encoders need, it becomes `cls A sep` and segment types are returned.
+        """
+        spec = json.loads(self._backend.to_str())
+        own = spec["post_processor"] or {"type": "ByteLevel"}
+        if wrap or own["type"] == "ByteLevel":
+            cls, sep = self._roles["cls"], self._roles["sep"]
+            template = processors.TemplateProcessing(
+                single=[cls, "$A", sep] if wrap else ["$A"],
+                pair=[cls, "$A", sep, "$B:1", f"{sep}:1"],
+                special_tokens=list({cls: self.vocabulary.cls, sep: self.vocabulary.sep}.items()),
+            )
+            spec["post_processor"] = json.loads(template.__getstate__())
+        types = ["token_type_ids"] if wrap or self._roles["cls"] == "[CLS]" else []
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **{f"{role}_token": name for role, name in sorted(self._roles.items())},
+            "model_input_names": ["input_ids", *types, "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "ambilm": {"format": FORMAT, "original_size": self.original_size},
+        }
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        write_atomically(Path(folder, FILES[1]), json.dumps(config, indent=2) + "\n")
+        write_atomically(Path(folder, FILES[0]), json.dumps(spec, ensure_ascii=False))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, wherever they were loaded from."""
+        spec = json.loads(self._backend.to_str())
+        added = [(token["id"], token["content"]) for token in spec["added_tokens"]]
+        parts = [spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, astuple(self.vocabulary)]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+    def encode(self, text: str) -> Ints:
+        return self._encoder.ids(text)
+
+    def encode_with_offsets(self, text: str) -> tuple[Ints, Ints]:
+        """The ids, and as [tokens, 2] each one's range of characters, which may start with its space."""
+        return self._encoder.with_offsets(text)
+
+    def encode_batch(self, texts: Sequence[str]) -> Encoded:
+        """The texts' ids end to end, with word and sentence starts."""
+        return self._encoder.batch(texts)
+
+    def documents(self, texts: Iterable[str]) -> list[Document]:
+        """One document for each text, with its place as its id."""
+        batch = self.encode_batch(list(texts))
+        ends = np.cumsum(batch.lengths)
+        spans = map(slice, ends - batch.lengths, ends)
+        return [
+            Document(place, batch.tokens[span], batch.word_start[span], batch.sentence_start[span])
+            for place, span in enumerate(spans)
+        ]
+
+    def decode(self, ids: ArrayLike) -> str:
+        """The text, special tokens spelled out."""
+        return str(self._backend.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False))
+
+    def token(self, id: int) -> str:
+        """One token for display: its text in a byte-level vocabulary, if it has any, else its entry."""
+        entry = str(self._backend.id_to_token(int(id)))
+        text = self.decode([id]) if isinstance(self._backend.decoder, decoders.ByteLevel) else entry
+        return entry if "\ufffd" in text else text
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._backend.to_str(), frozenset(self.vocabulary.special))
+
+
+def _size(backend: tokenizers.Tokenizer) -> int:
+    return int(max(backend.get_vocab(with_added_tokens=True).values(), default=-1)) + 1
+
+
+def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    roles = {}
+    for role, usual in _USUAL_NAMES.items():
+        named = config.get(f"{role}_token")
+        named = named.get("content") if isinstance(named, dict) else named
+        if isinstance(named, str) and backend.token_to_id(named) is not None:
+            roles[role] = named
+        elif known := [name for name in usual if backend.token_to_id(name) is not None]:
+            roles[role] = min(known, key=lambda name: name not in added)
+    return roles
+
+
+def _parse_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(config, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return config
+
+
+def _locate(name: str) -> Path:
+    """The tokenizer.json that `name` stands for, with its config beside it."""
+    path = Path(name).expanduser()
+    for candidate in (path, path / FILES[0], path / "tokenizer" / FILES[0]):
+        if candidate.is_file():
+            return candidate
+    convert = "Older formats convert with AutoTokenizer.from_pretrained(OLD).save_pretrained(NEW)."
+    if path.is_dir():
+        raise UserError(f"The folder {name} holds no tokenizer.json. {convert}")
+    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise UserError(
+            f"There is no tokenizer at '{name}'. Give a tokenizer.json, its folder or a hub name."
+        )
+
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        with suppress(EntryNotFoundError):
+            hf_hub_download(name, FILES[1])
+        return Path(hf_hub_download(name, FILES[0]))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise UserError(
+            f"The tokenizer '{name}' is not a path here, and the Hugging Face hub gave no tokenizer.json for "
+            f"it ({type(error).__name__}). Check the name and the connection, or give a path. {convert}"
+        ) from error

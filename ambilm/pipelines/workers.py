@@ -1,0 +1,69 @@
+"""An ordered map over worker processes that reads its input only a little ahead."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from ambilm.errors import UserError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_work: Callable[[Any], Any]
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, which under SLURM are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_in_order(
+    work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+) -> Generator[Result, None, None]:
+    """Workers are forked, so they share `work` without copying it, and scripts need no `__main__` guard."""
+    tasks = iter(tasks)
+    first = list(islice(tasks, workers))
+    if len(first) < 2:
+        yield from map(work, chain(first, tasks))
+        return
+    pool = ProcessPoolExecutor(len(first), multiprocessing.get_context("fork"), _start, (work,))
+    pending: deque[Future[Result]] = deque()
+    try:
+        for task in chain(first, tasks):
+            pending.append(pool.submit(_run, task))
+            if len(pending) > 3 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise UserError(
+            "A worker was killed, most likely for lack of memory. Run the command again with fewer "
+            "--workers: it will resume."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the library's threads do not survive a fork
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt means
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run(task: Any) -> Any:
+    return _work(task)
