@@ -1,11 +1,31 @@
-"""The one exception that stands for a user's mistake."""
+"""The ways in which a command ends early without a bug, each with its exit code."""
 
 import difflib
 from collections.abc import Iterable
 
 
-class UserError(Exception):
-    """Bad input. The message names the cause and the fix; the command line prints it and exits 2."""
+class AmbilmError(Exception):
+    """The command line prints the message, with no traceback, and exits with `exit_code`."""
+
+    exit_code = 1
+
+
+class UserError(AmbilmError):
+    """Bad input. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class Diverged(AmbilmError):
+    """Too many steps in a row had a non-finite gradient. Trying again would end the same way."""
+
+    exit_code = 3
+
+
+class Interrupted(AmbilmError):
+    """A signal asked the run to stop, and it saved first. The same command continues it."""
+
+    exit_code = 75  # EX_TEMPFAIL
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ import sys
 import typer
 
 import ambilm.cli
-from ambilm.errors import UserError
+from ambilm.errors import AmbilmError, Interrupted
 
 app = typer.Typer(
     help="Pre-train language models under causal and bidirectional objectives, and compare them fairly.",
@@ -25,6 +25,6 @@ for module in pkgutil.iter_modules(ambilm.cli.__path__):
 def main() -> None:
     try:
         app(prog_name="ambilm")
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    except AmbilmError as error:
+        print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,152 @@
+"""An `Example` made ready for one forward pass: tensors on the device, and a plan for attention."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from ambilm.errors import UserError
+from ambilm.example import MEMORY, UNUSED, Example, Ints, Targets, head_of, join_targets, pack
+from ambilm.models import flex
+from ambilm.models.cache import Cache
+from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.flops import slots_read
+from ambilm.models.placement import Placement
+from ambilm.models.segments import Pattern, Segment, split_segments
+
+_NARROW_BELOW = 0.9  # above this share of slots, picking them out costs more than it saves
+
+
+@dataclass(frozen=True)
+class HeadTargets:
+    """The targets of all of one head's terms, end to end."""
+
+    at: Tensor
+    label: Tensor
+    offset: Tensor
+    scale: Tensor
+    """What each target's loss is multiplied by in the total that is differentiated."""
+
+
+class Batch:
+    """`scales` multiplies each term's weighted losses, and `seed` decides every dropout mask."""
+
+    def __init__(
+        self,
+        example: Example,
+        spec: ModelSpec,
+        placement: Placement,
+        device: torch.device,
+        *,
+        scales: Mapping[str, float] | None = None,
+        seed: tuple[int, ...] = (0,),
+        recalled: Mapping[int, Tensor] | None = None,
+        cache: Cache | None = None,
+    ) -> None:
+        _check_ranges(example, spec)
+        self.device, self.cache, self._seed, self._tensor_rank = device, cache, seed, placement.tensor_rank
+        relative = spec.config.positions == "relative"
+        blocks = cache is None and uses_flex(spec.config, device)
+        multiple = (flex.BLOCK if blocks else 1) * (placement.tensor_size if placement.sequence else 1)
+        if padding := -len(example) % multiple if len(example) else multiple:
+            example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=0)])
+
+        self.tokens, self.positions, self.types = map(
+            self._put, (example.tokens, example.positions, example.types)
+        )
+        self.blocks: BlockMask | None = None
+        if cache is not None:
+            self.segments = [Segment(Pattern.DENSE, len(example), mask=self._put(cache.admit(example)))]
+        else:
+            self.segments = split_segments(
+                example, torch.device("meta") if blocks else device, dense=relative
+            )
+            if blocks and (len(self.segments) > 1 or self.segments[0].mask is not None):
+                self.blocks = flex.block_mask(example, device)
+        keys = example if cache is None else cache
+        self.key_positions, self.key_types = self._put(keys.positions), self._put(keys.types)
+        self.reach = int(np.ptp(keys.positions))
+        """No two slots are further apart than this."""
+
+        self.memory_slots = self._put(np.flatnonzero(example.tokens == MEMORY))
+        self.keep = self._put(example.keep)
+        self.recalled = recalled or {}
+        """By layer: the states of the `MEMORY` slots."""
+        self.kept: dict[int, Tensor] = {}
+        """By layer: the states of the `keep` slots, once the forward pass has run."""
+
+        read = np.union1d(slots_read(example), [0])  # never none, since Megatron cannot reshape those
+        narrow = len(read) < _NARROW_BELOW * len(example) and not placement.sequence
+        self.read = self._put(read) if narrow else None
+        """The only slots that the last layer has to finish, or None for all."""
+        self._targets = example.targets
+        self.heads = {
+            head: self._head_targets(head, scales or {}, read if narrow else None) for head in spec.heads
+        }
+
+    def by_term(self, by_head: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Divide each head's per-target results among its terms."""
+        result: dict[str, Tensor] = {}
+        for head, values in by_head.items():
+            if terms := self._terms(head):
+                result |= zip(terms, values.split([len(targets) for targets in terms.values()]), strict=True)
+        return result
+
+    def reseed(self, *site: int, divided: bool) -> None:
+        """Make the next dropout masks a pure function of the batch's seed and of `site`.
+
+        So no generator state needs saving, for recomputation or in a checkpoint. Tensor ranks draw the
+        same masks, unless the activations are `divided` among them.
+        """
+        entropy = (*self._seed, *site, self._tensor_rank + 1 if divided else 0)
+        on_gpu = self.device.type == "cuda"
+        generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        generator.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]))
+
+    def _terms(self, head: str) -> dict[str, Targets]:
+        return {term: targets for term, targets in self._targets.items() if head_of(term) == head}
+
+    def _head_targets(self, head: str, scales: Mapping[str, float], read: Ints | None) -> HeadTargets:
+        terms = self._terms(head)
+        joined = join_targets(list(terms.values()) or [Targets.of([], [])])
+        scale = np.repeat([scales.get(term, 1.0) for term in terms], [len(each) for each in terms.values()])
+        at = (
+            joined.at
+            if read is None
+            else np.where(joined.at == UNUSED, UNUSED, np.searchsorted(read, joined.at))
+        )
+        scaled = (joined.weight * scale).astype(np.float32)
+        return HeadTargets(*map(self._put, (at, joined.label, joined.offset, scaled)))
+
+    def _put(self, values: Any) -> Tensor:
+        return torch.tensor(values).to(self.device, non_blocking=True)
+
+
+def uses_flex(config: ModelConfig, device: torch.device) -> bool:
+    """FlexAttention has no CPU backward, no dropout, no tiny heads and no term like XLNet's."""
+    return (
+        device.type == "cuda"
+        and not config.dropout
+        and config.head_width >= 16
+        and config.positions != "relative"
+    )
+
+
+def _check_ranges(example: Example, spec: ModelSpec) -> None:
+    """A vocabulary-parallel lookup would turn an id out of range into zeros, silently."""
+    if example.tokens.max(initial=0) >= spec.vocab_size:
+        raise UserError(
+            f"Token {example.tokens.max()} is outside the model's vocabulary of {spec.vocab_size}."
+        )
+    if spec.config.positions == "learned" and example.positions.max(initial=0) >= spec.max_positions:
+        raise UserError(f"The model reads at most {spec.max_positions} positions, and this text is longer.")
+    for term, targets in example.targets.items():
+        head = spec.heads.get(head_of(term))
+        if head is None:
+            raise UserError(f"The model has no '{head_of(term)}' head.")
+        if head.kind in ("token", "boundary") and targets.label.max(initial=0) >= spec.output_size:
+            raise UserError(f"The model does not predict token {targets.label.max()}.")

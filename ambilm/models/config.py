@@ -1,0 +1,129 @@
+"""What a model is, in plain numbers. Nothing here imports torch."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from ambilm.settings import Settings
+
+
+class ModelConfig(Settings):
+    """The architecture. The defaults are the shared backbone on which objectives are compared."""
+
+    layers: PositiveInt
+    """Transformer layers."""
+    width: PositiveInt
+    """The size of a hidden state."""
+    heads: PositiveInt
+    """Attention heads."""
+    kv_heads: PositiveInt | None = None
+    """Key and value heads, for grouped-query attention. Unset, as many as `heads`."""
+    mlp_width: PositiveInt | None = None
+    """The MLP's inner size. Unset, 4 × `width`; for `swiglu` the multiple of 64 next above two thirds of that."""
+    activation: Literal["gelu", "gelu_tanh", "relu", "swiglu"] = "gelu"
+    """The MLP's activation."""
+    norm: Literal["layer", "rms"] = "layer"
+    """LayerNorm or RMSNorm."""
+    norm_placement: Literal["pre", "post"] = "pre"
+    """`pre` normalises each sublayer's input and the final state; `post` normalises after each residual sum."""
+    norm_eps: PositiveFloat = 1e-5
+    """Added to the variance in every norm."""
+    positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
+    """`sinusoidal` scales word embeddings by √width. `relative` is XLNet's attention, segments included."""
+    max_positions: PositiveInt | None = None
+    """The longest text that the model reads. Unset, the corpus's sequence length."""
+    rotary_base: PositiveFloat = 10_000.0
+    """The base of the rotary frequencies."""
+    segment_types: NonNegativeInt = 0
+    """Rows of the segment embedding. An objective that needs more gets more."""
+    bias: Literal["all", "mlp", "none"] = "all"
+    """Which linear maps inside a layer have a bias."""
+    embedding_norm: bool = False
+    """Normalise the summed embeddings, as BERT does."""
+    head_transform: bool = False
+    """Put BERT's dense layer, activation and norm before the output projection."""
+    output_bias: bool = False
+    """Give the output projection a bias."""
+    tied_output: bool = True
+    """Use the word embedding as the output projection."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """All dropout: embeddings, attention, residual branches and fine-tuning heads."""
+    init_std: PositiveFloat = 0.02
+    """The standard deviation of initial weights. Pre-norm residual projections get 1/√(2 × layers) of it."""
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def kv_groups(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def inner_width(self) -> int:
+        if self.mlp_width:
+            return self.mlp_width
+        return -(-8 * self.width // (3 * 64)) * 64 if self.activation == "swiglu" else 4 * self.width
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}")
+        if self.heads % self.kv_groups:
+            raise ValueError(f"heads {self.heads} must be a multiple of kv_heads {self.kv_groups}")
+        if self.positions == "rotary" and self.head_width % 2:
+            raise ValueError(f"rotary positions need an even width per head, not {self.head_width}")
+        if self.positions in ("sinusoidal", "relative") and self.width % 2:
+            raise ValueError(f"{self.positions} positions need an even width, not {self.width}")
+        if self.positions != "rotary" and self.rotary_base != type(self).model_fields["rotary_base"].default:
+            raise ValueError(f"rotary_base has no effect on {self.positions} positions")
+        if self.positions == "relative" and (self.kv_groups != self.heads or self.segment_types):
+            raise ValueError("relative positions go with neither kv_heads nor segment_types")
+        return self
+
+
+class HeadConfig(Settings):
+    """One way of turning the states that a target reads into a loss.
+
+    `token` predicts a word from one slot, and `boundary` from a span's two neighbours and an offset.
+    `class` and `regression` pool one slot. `pointer` chooses among the slots that a target reads, and its
+    label is an index into them.
+    """
+
+    kind: Literal["token", "boundary", "class", "regression", "pointer"]
+    classes: PositiveInt = 1
+
+
+PRETRAINING_HEADS = {
+    "token": HeadConfig(kind="token"),
+    "sentence": HeadConfig(kind="class", classes=2),
+    "boundary": HeadConfig(kind="boundary"),
+}
+BOUNDARY_OFFSETS = 15
+BOUNDARY_OFFSET_WIDTH = 200
+
+
+class ModelSpec(Settings):
+    """An architecture fitted to a vocabulary and a set of heads: all that is needed to build the model."""
+
+    config: ModelConfig
+    vocab_size: PositiveInt
+    output_size: PositiveInt
+    """Only ids below this are predicted, so a token added to an imported model leaves its scores alone."""
+    heads: dict[str, HeadConfig]
+    query_stream: bool = False
+
+    @property
+    def max_positions(self) -> int:
+        assert self.config.max_positions is not None
+        return self.config.max_positions
+
+    @property
+    def predicts_words(self) -> bool:
+        return any(head.kind in ("token", "boundary") for head in self.heads.values())
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.config.max_positions is None or self.output_size > self.vocab_size:
+            raise ValueError("a model needs max_positions, and cannot predict ids that it does not embed")
+        return self

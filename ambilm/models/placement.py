@@ -1,0 +1,73 @@
+"""Which part of a model this process holds, and how a whole tensor relates to its part."""
+
+import functools
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ambilm.models.inventory import Entry
+
+
+@dataclass(frozen=True)
+class Placement:
+    tensor_group: dist.ProcessGroup
+    stage: int = 0
+    stages: int = 1
+    sequence: bool = False
+    """Whether hidden states are divided by slot among the tensor ranks."""
+
+    @classmethod
+    def whole(cls) -> Self:
+        """All of the model in this process, whatever other ranks hold."""
+        return cls(_group_of_one())
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.tensor_group.rank()
+
+    @property
+    def tensor_size(self) -> int:
+        return self.tensor_group.size()
+
+    @property
+    def first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def shard(self, whole: Tensor, entry: Entry) -> Tensor:
+        """This rank's part of a parameter. Padding rows are zero."""
+        if entry.split is None:
+            return whole
+        shape = entry.local_shape(self.tensor_size)
+        if entry.vocabulary:
+            rows = whole[self.tensor_rank * shape[0] :][: shape[0]]
+            return torch.cat([rows, rows.new_zeros(shape[0] - len(rows), *shape[1:])])
+        blocks = whole.unflatten(entry.split, (entry.parts, self.tensor_size, -1))
+        return blocks.select(entry.split + 1, self.tensor_rank).reshape(shape)
+
+    def unshard(self, part: Tensor, entry: Entry) -> Tensor:
+        """The whole parameter, on every tensor rank. All of them must call this."""
+        if entry.split is not None and self.tensor_size > 1:
+            parts = [torch.empty_like(part) for _ in range(self.tensor_size)]
+            dist.all_gather(parts, part.contiguous(), group=self.tensor_group)
+            blocks = [each.unflatten(entry.split, (entry.parts, -1)) for each in parts]
+            part = torch.stack(blocks, entry.split + 1).flatten(entry.split, entry.split + 2)
+        return part[: entry.shape[0]]
+
+
+def backend() -> str:
+    """Host tensors always travel over gloo, so agreeing on a small value never waits for the GPU."""
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+
+
+@functools.cache
+def _group_of_one() -> dist.ProcessGroup:
+    if not dist.is_initialized():  # Megatron drops the groups it is given unless there is a default one
+        dist.init_process_group(backend(), store=dist.HashStore(), rank=0, world_size=1)
+    return dist.ProcessGroup(dist.HashStore(), 0, 1)  # needs no backend, since it never communicates

@@ -1,0 +1,98 @@
+"""The visibility rule as a few attention calls: one per document, by the fastest kernel that fits it."""
+
+import itertools
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from ambilm.example import NEVER, Example, Ints
+
+
+class Pattern(Enum):
+    FULL = auto()
+    PREFIX = auto()  # causal, after a prefix that sees itself; a prefix of one is plainly causal
+    REVERSED = auto()
+    DENSE = auto()
+
+
+@dataclass(frozen=True)
+class Segment:
+    """`count` adjacent documents of one length and pattern."""
+
+    pattern: Pattern
+    length: int
+    count: int = 1
+    prefix: int = 1
+    mask: Tensor | None = None
+    """For `DENSE`: [length, keys], True where a query sees a key. Later keys are seen by nothing."""
+
+
+def split_segments(example: Example, device: torch.device, dense: bool = False) -> list[Segment]:
+    edges = [0, *(np.flatnonzero(np.diff(example.document)) + 1).tolist(), len(example)]
+    if len(np.unique(example.document[edges[:-1]])) < len(edges) - 1:
+        raise ValueError("the slots of a document must be adjacent")
+    segments: list[Segment] = []
+    for start, stop in itertools.pairwise(edges):
+        reveal, horizon = example.reveal[start:stop], example.horizon[start:stop]
+        if horizon.min() < reveal.min():
+            raise ValueError("every slot must see at least one slot of its document")
+        segment = (None if dense else _recognise(reveal, horizon)) or _dense(reveal, horizon, device)
+        if segments and segment.mask is None and replace(segments[-1], count=1, mask=None) == segment:
+            segment = replace(segment, count=segments.pop().count + 1)
+        segments.append(segment)
+    return segments
+
+
+def _recognise(reveal: Ints, horizon: Ints) -> Segment | None:
+    length, steps = len(reveal), np.diff(reveal)
+    if reveal.max() <= horizon.min():
+        return Segment(Pattern.FULL, length)
+    if (steps >= 0).all():
+        seen = np.searchsorted(reveal, horizon, "right")
+        if np.array_equal(seen, np.maximum(np.arange(1, length + 1), seen[0])):
+            return Segment(Pattern.PREFIX, length, prefix=int(seen[0]))
+    if (steps < 0).all() and np.array_equal(reveal, horizon):
+        return Segment(Pattern.REVERSED, length)
+    return None
+
+
+def _dense(reveal: Ints, horizon: Ints, device: torch.device) -> Segment:
+    keys = np.flatnonzero(reveal != NEVER)[-1] + 1
+    mask = torch.as_tensor(reveal[:keys], device=device) <= torch.as_tensor(horizon, device=device)[:, None]
+    return Segment(Pattern.DENSE, len(reveal), mask=mask)
+
+
+def attend_by_segment(
+    query: Tensor, key: Tensor, value: Tensor, segments: list[Segment], dropout: float
+) -> Tensor:
+    """All three inputs and the result are [slots, heads, head width]."""
+    if len(segments) == 1:
+        return _attend(query, key, value, segments[0], dropout)
+    sizes = [segment.length * segment.count for segment in segments]
+    pieces = zip(query.split(sizes), key.split(sizes), value.split(sizes), segments, strict=True)
+    return torch.cat([_attend(*piece, dropout) for piece in pieces])
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, segment: Segment, dropout: float) -> Tensor:
+    q, k, v = (x.unflatten(0, (segment.count, -1)).transpose(1, 2) for x in (query, key, value))
+
+    def call(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+        grouped = q.shape[1] != k.shape[1]
+        attended = scaled_dot_product_attention(q, k, v, segment.mask, dropout, causal, enable_gqa=grouped)
+        return attended.transpose(1, 2)  # [count, length, heads, head width]
+
+    if segment.mask is not None:
+        keys = segment.mask.shape[1]
+        result = call(q, k[:, :, :keys], v[:, :, :keys])
+    elif segment.pattern is Pattern.REVERSED:
+        result = call(q.flip(2), k.flip(2), v.flip(2), causal=True).flip(1)
+    else:
+        result = call(q, k, v, causal=segment.pattern is Pattern.PREFIX)
+    if (p := segment.prefix) > 1:
+        # `is_causal` aligns top-left, so the causal call above had to cover the prefix's queries too.
+        result = torch.cat([call(q[:, :, :p], k[:, :, :p], v[:, :, :p]), result[:, p:]], 1)
+    return result.flatten(0, 1)

@@ -1,0 +1,156 @@
+"""The backbone and its heads, or the part of them that one process holds."""
+
+from collections.abc import Callable
+from typing import Self, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ambilm.example import Example, head_of
+from ambilm.models.batch import Batch
+from ambilm.models.cache import Cache
+from ambilm.models.config import ModelSpec
+from ambilm.models.embedding import Embedding
+from ambilm.models.heads import Head, make_head
+from ambilm.models.inventory import inventory, padded_vocabulary, stage_layers
+from ambilm.models.layer import Layer, make_norm, megatron_config
+from ambilm.models.megatron import tensor_parallel
+from ambilm.models.placement import Placement
+from ambilm.models.weights import Weights
+
+
+class Transformer(nn.Module):
+    """Built on the meta device. `allocate` gives it memory; `whole` does that and loads weights too."""
+
+    def __init__(self, spec: ModelSpec, placement: Placement, recompute: bool = False) -> None:
+        super().__init__()
+        self.spec, self.placement, self.recompute = spec, placement, recompute
+        self.entries = inventory(spec, placement.stage, placement.stages)
+        self.device = torch.device("meta")
+        config = spec.config
+        with self.device:
+            self.words = self._word_table() if "words.weight" in self.entries else None
+            self.embedding = Embedding(spec) if placement.first else None
+            indices = stage_layers(config.layers, placement.stage, placement.stages)
+            self.layers = nn.ModuleDict({str(index): Layer(config, placement, index) for index in indices})
+            self.final_norm = make_norm(config) if "final_norm.weight" in self.entries else nn.Identity()
+            self.output = self._word_table() if "output.weight" in self.entries else None
+            words = getattr(self.output or self.words, "weight", None)
+            heads = spec.heads if placement.last else {}
+            self.heads = nn.ModuleDict(
+                {name: make_head(h, spec, words, placement) for name, h in heads.items()}
+            )
+
+    @classmethod
+    def whole(
+        cls,
+        spec: ModelSpec,
+        weights: Weights,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> Self:
+        """The whole model in this process, in evaluation mode."""
+        model = cls(spec, Placement.whole())
+        model.allocate(torch.device(device), dtype)
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(model.placement.shard(weights[name], model.entries[name]))
+        return model.eval()
+
+    def allocate(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        partition: Callable[[nn.Module], object] = lambda _: None,
+    ) -> None:
+        """Give the parameters zeroed memory. `partition` may take most of it away again, a layer at a time."""
+        self.device = torch.empty(0, device=device).device
+        for module in (*self.layers.values(), self):
+            for parameter in module.parameters():
+                if parameter.is_meta:  # swapped in place, so that tied weights stay tied
+                    zeros = torch.zeros(parameter.shape, device=device, dtype=dtype)
+                    torch.utils.swap_tensors(parameter, nn.Parameter(zeros))
+            partition(module)
+        for name, parameter in self.named_parameters():
+            divided = self.entries[name].split is not None
+            vars(parameter)["tensor_model_parallel"] = divided  # the gradient norm counts the others once
+            if self.placement.sequence and name.startswith("layers.") and not divided:
+                parameter.register_hook(self._sum_over_slots)
+
+    def forward(
+        self, batch: Batch, hidden: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
+        """The states for the next stage; on the last, the total loss and each head's loss per target."""
+        hidden = self._encode(batch, hidden)
+        if not self.placement.last:
+            return hidden
+        if self.training and self.spec.config.dropout:
+            batch.reseed(self.spec.config.layers + 1, divided=False)
+        results = {name: head(hidden, batch.heads[name]) for name, head in self.heads.items()}
+        total = torch.stack([total for total, _ in results.values()]).sum()
+        return total, {name: losses for name, (_, losses) in results.items()}
+
+    @torch.no_grad()
+    def losses(self, example: Example) -> dict[str, Tensor]:
+        """For a whole model: each term's unweighted loss per target, in the order of its targets."""
+        batch = Batch(example, self.spec, self.placement, self.device)
+        return batch.by_term(self(batch)[1])
+
+    @torch.no_grad()
+    def logits(self, example: Example, cache: Cache | None = None) -> dict[str, Tensor]:
+        """For a whole model: each term's [targets, choices] in fp32. The labels are not looked at."""
+        batch = Batch(example, self.spec, self.placement, self.device, cache=cache)
+        states, heads = self._encode(batch, None), {head_of(term) for term in example.targets}
+        return batch.by_term({h: cast(Head, self.heads[h]).logits(states, batch.heads[h]) for h in heads})
+
+    def _encode(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        if self.embedding is not None and self.words is not None:
+            hidden = self._divide(self.embedding(self.words(batch.tokens.clamp(min=0)), batch))
+        assert hidden is not None
+        for index, layer in self.layers.items():
+            if len(batch.memory_slots) or len(batch.keep):
+                hidden = self._divide(_exchange_memory(self._collect(hidden), batch, int(index)))
+            if self.recompute and self.training:  # ZeRO 3 needs the re-entrant kind
+                hidden = checkpoint(layer, hidden, batch, use_reentrant=True, preserve_rng_state=False)
+            else:
+                hidden = layer(hidden, batch)
+        return self.final_norm(self._collect(hidden).squeeze(1)) if self.placement.last else hidden
+
+    def _word_table(self) -> nn.Module:
+        table: nn.Module = tensor_parallel.VocabParallelEmbedding(
+            padded_vocabulary(self.spec.vocab_size, self.placement.tensor_size),
+            self.spec.config.width,
+            init_method=None,
+            config=megatron_config(self.spec.config, self.placement),
+            tp_group=self.placement.tensor_group,
+        )
+        return table
+
+    # Sequence parallelism covers the layers alone. The embedding and the heads see every slot on every
+    # tensor rank, so their gradients agree without any further sum.
+
+    def _divide(self, hidden: Tensor) -> Tensor:
+        if self.placement.sequence:
+            hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden, self.placement.tensor_group)
+        return hidden
+
+    def _collect(self, hidden: Tensor) -> Tensor:
+        if self.placement.sequence:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden, tensor_parallel_output_grad=False, group=self.placement.tensor_group
+            )
+        return hidden
+
+    def _sum_over_slots(self, gradient: Tensor) -> Tensor:
+        gradient = gradient.clone()
+        dist.all_reduce(gradient, group=self.placement.tensor_group)
+        return gradient
+
+
+def _exchange_memory(hidden: Tensor, batch: Batch, layer: int) -> Tensor:
+    """XLNet's memory: put the last row's inputs to this layer in their slots, and set aside the next row's."""
+    if len(batch.memory_slots):
+        hidden = hidden.index_copy(0, batch.memory_slots, batch.recalled[layer][:, None].to(hidden))
+    batch.kept[layer] = hidden.detach()[batch.keep, 0]
+    return hidden

@@ -1,0 +1,71 @@
+"""Whole, layout-free parameters: drawn from a seed, or taken from another model."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ambilm.errors import UserError
+from ambilm.models.config import ModelSpec
+from ambilm.models.inventory import inventory
+
+Weights = Mapping[str, Tensor]
+"""Named as in `inventory`. Usually lazy, so that no process holds more than one tensor of it."""
+
+_RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight")
+_GROWING_TABLES = ("words.weight", "output.weight", "positions.weight", "types.weight", "decoder.bias")
+
+
+class LazyWeights(Mapping[str, Tensor]):
+    def __init__(self, names: Iterable[str], fetch: Callable[[str], Tensor]) -> None:
+        self._names, self._fetch = dict.fromkeys(names), fetch
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._fetch(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def initial_weights(spec: ModelSpec, seed: int, start: Weights | None = None) -> Weights:
+    """Each tensor has a generator of its own, so it depends on neither the layout nor the other tensors.
+
+    What `start` has is taken from it. A table that has since gained rows, for a mask token or more segment
+    types, gets new values in those rows only.
+    """
+    entries, config = inventory(spec), spec.config
+
+    def draw(name: str) -> Tensor:
+        shape = entries[name].shape
+        if len(shape) == 1 and name.endswith("norm.weight"):
+            return torch.ones(shape)
+        if name.endswith(".bias"):
+            return torch.zeros(shape)
+        std = config.init_std
+        if config.norm_placement == "pre" and name.endswith(_RESIDUAL_PROJECTIONS):
+            std /= math.sqrt(2 * config.layers)
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        return torch.from_numpy(rng.standard_normal(shape, np.float32)).mul_(std)
+
+    def fetch(name: str) -> Tensor:
+        if start is None or name not in start:
+            return draw(name)
+        given, shape = start[name].float(), entries[name].shape
+        if given.shape == shape:
+            return given
+        if not name.endswith(_GROWING_TABLES) or given.shape[1:] != shape[1:]:
+            raise UserError(f"{name} is {tuple(given.shape)} in the starting model, but {shape} in this one.")
+        return torch.cat([given[: shape[0]], draw(name)[len(given) :]])
+
+    return LazyWeights(entries, fetch)
