@@ -21,6 +21,8 @@ from ambilm.pipelines.objectives.segments import backwards, excerpt, passage, sp
 
 FRAMING = Framing((), ("sep",), ("sep", "cls"), types=(0, 1), last_type=2, summary="last")
 """`A [SEP] B [SEP] [CLS]`."""
+SHORTEST_WINDOW = 10
+"""With memory, the second half of a row needs two tokens beside the special ones."""
 
 
 class XLNet(Masked):
@@ -69,11 +71,14 @@ class XLNet(Masked):
     ) -> Example:
         """Window `index` of a block, in a lane that has just read the `earlier` windows before it.
 
-        A window starts half a row after the last, and its first half is kept as memory. Counting goes
-        round, with memory reset, when a block is too short for `index`.
+        A window starts half a row after the last, and its first half is kept as memory. A block with
+        fewer windows than `index` starts over, with memory reset, rather than leave all lanes idle at the
+        end of each turn. It does so only once, or a nearly empty block would be learnt by heart.
         """
         stride, width = seq_len // 2, seq_len - SPECIAL_SLOTS
         windows = 1 + max(0, math.ceil((len(stream) - width) / stride))
+        if index >= 2 * windows:
+            return Example.of([])
         index %= windows
         memory = min(min(earlier, index) * stride, self.memory_length)
         if reverse:
