@@ -16,7 +16,7 @@ from ambilm.pipelines.boundaries import find_boundaries
 
 _SEGMENT = 1 << 18
 """Longer texts go to the library in segments, since it needs over 100 bytes for each character."""
-_SEAM = re.compile(r"(?<=\S)\s")
+_SEAM = re.compile(r"(?<=\S)\s|(?<=\w)[，。,.]")
 _BETWEEN = "\n\n"
 # Byte-level vocabularies spell each byte as a printable character. These stand for 0x80 to 0xBF.
 _CONTINUATION_BYTES = "".join(map(chr, [*range(0x122, 0x144), *range(0xA1, 0xAD), *range(0xAE, 0xC0)]))

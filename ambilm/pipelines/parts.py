@@ -12,7 +12,7 @@ import numpy as np
 
 from ambilm.atomic import write_atomically
 from ambilm.pipelines.blocks import Table
-from ambilm.pipelines.readers import Reading, Skipped, Source, read_source
+from ambilm.pipelines.readers import Reading, Skipped, Source, Trace, read_source
 from ambilm.pipelines.spill import DOCUMENT, Marked, Spill, tokenise, write_spill
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.pipelines.workers import map_in_order
@@ -20,7 +20,8 @@ from ambilm.progress import Progress, say
 
 BATCH_CHARACTERS = 1 << 18
 SPILL_TOKENS = 1 << 23
-_NAMED_SKIPS = 10
+_NAMED = {True: 1000, False: 10}
+"""How many skipped rows are named one by one: bad ones, and merely empty ones."""
 _MEGABYTE = 1_000_000
 
 
@@ -107,11 +108,13 @@ def _spill(
     shown: int,
 ) -> None:
     held: list[tuple[Table, Marked]] = []
-    documents = tokens = skipped = bad = named = 0
+    documents = tokens = skipped = bad = 0
+    seen = dict.fromkeys(_NAMED, 0)
     for batch, table, marked in results:
-        for skip in batch.skipped[: max(_NAMED_SKIPS - named, 0)]:
-            say(f"Skipped {skip.place}: {skip.reason}.")
-        named += len(batch.skipped)
+        for skip in batch.skipped:
+            seen[skip.bad] += 1
+            if seen[skip.bad] <= _NAMED[skip.bad]:
+                say(f"Skipped {skip.place}: {skip.reason}.")
         held.append((table, marked))
         kept = int(np.count_nonzero(table["length"]))
         documents, tokens = documents + kept, tokens + len(marked)
@@ -126,8 +129,8 @@ def _spill(
             held, documents, tokens, skipped, bad = [], 0, 0, 0, 0
         progress.advance(batch.read // _MEGABYTE - shown)
         shown = batch.read // _MEGABYTE
-    if named > _NAMED_SKIPS:
-        say(f"Skipped {named - _NAMED_SKIPS:,} more rows.")
+    if any(seen[kind] > most for kind, most in _NAMED.items()):
+        say(f"Skipped {seen[True]:,} bad rows and {seen[False]:,} empty ones in all.")
 
 
 def _batches(
@@ -135,11 +138,9 @@ def _batches(
 ) -> Iterator[_Batch]:
     """Batches from the given place on, each marked with the place after it. The last is past every file."""
     batch, before = _Batch(source, row), sum(file.size for file in files[:source])
-    first, step = rows
+    (first, step), trace = rows, Trace()
     for place in range(source, len(files)):
-        position = [0]
-        items = read_source(files[place], reading, position)
-        for item in islice(items, first + row * step, None, step):
+        for item in islice(read_source(files[place], reading, trace), first + row * step, None, step):
             row += 1
             if isinstance(item, str):
                 batch.texts.append(item)
@@ -148,9 +149,13 @@ def _batches(
                 batch.skipped.append(item)
                 batch.size += len(item.place)
             if batch.size >= BATCH_CHARACTERS:
-                yield replace(batch, source=place, row=row, read=before + position[0])
+                yield replace(batch, source=place, row=row, read=before + trace.consumed)
                 batch = _Batch(place, row)
         before, row = before + files[place].size, 0
+    if reading.split and not trace.plain:
+        say("--split had no effect: it applies to plain text, and none was read.")
+    if reading.text_field and not trace.structured:
+        say("--text-field had no effect: only plain text was read. --format can say otherwise.")
     yield replace(batch, source=len(files), row=0, read=before)
 
 

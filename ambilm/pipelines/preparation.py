@@ -23,7 +23,7 @@ from ambilm.pipelines.corpus import Summary, inspect
 from ambilm.pipelines.document import SPECIAL_SLOTS
 from ambilm.pipelines.manifest import MANIFEST, STAGING, TOKENIZER, UNIGRAM, Manifest, Packing
 from ambilm.pipelines.parts import Part, Receipt, has_work, tokenise_part
-from ambilm.pipelines.readers import Format, Reading, Source, Unit, find_sources, read_source
+from ambilm.pipelines.readers import Format, Reading, Source, Trace, Unit, find_sources, read_source
 from ambilm.pipelines.shards import Layout, write_shards
 from ambilm.pipelines.spill import Spill
 from ambilm.pipelines.storage import checksum, is_url
@@ -64,8 +64,7 @@ def prepare(
     out = Path(out).expanduser()
     reading = Reading(text_field, split, format, encoding, skip_bad)
     staging.check_destination(out, overwrite)
-    names = [str(sources)] if isinstance(sources, str | Path) else [str(source) for source in sources]
-    files = find_sources(names, exclude=out)
+    files = find_sources([sources] if isinstance(sources, str | Path) else sources, exclude=out)
     size = _size_to_train(tokenizer)
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else None if size else Tokenizer.load(tokenizer)
     plan = {
@@ -177,11 +176,11 @@ def _trained_tokenizer(
 
 def _sample(files: Sequence[Source], reading: Reading) -> Iterator[str]:
     """Each file in turn gives up to an equal share of what is left of the sample, the smallest first."""
-    left = TOKENIZER_SAMPLE
+    left, trace = TOKENIZER_SAMPLE, Trace()
     chosen = files[:: max(sum(file.size for file in files) // (100 * left), 1)]
     for place, file in enumerate(sorted(chosen, key=lambda file: file.size)):
         floor = left - left // (len(chosen) - place)
-        for item in read_source(file, reading, [0]):
+        for item in read_source(file, reading, trace):
             if isinstance(item, str):
                 item = item[: left - floor]
                 left -= len(item)
@@ -210,6 +209,9 @@ def _merge(
     for stale in set(folder.parent.glob("merge-*")) - {folder}:
         shutil.rmtree(stale)
     packed = write_shards(filled, folder, layout, workers, quiet)
+    if unknown := int(packed.counts[list(tokenizer.vocabulary.special)].sum()):
+        share = unknown / packed.counts.sum()
+        say(f"The tokenizer cannot spell some text: {unknown:,} training tokens ({share:.2%}) are unknown.")
     tokenizer.save(folder / TOKENIZER)
     write_atomically(folder / UNIGRAM, dump_array(packed.counts))
     names = [UNIGRAM, *(f"{TOKENIZER}/{name}" for name in FILES)]

@@ -1,50 +1,28 @@
-"""Text files and JSONL to documents."""
+"""Any ordinary file to documents or records.
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+    sources    names to files: folders, globs, brace ranges, URLs
+    archives   a file to the files inside it, through any compression
+    formats    such a file to rows, by `plain`, `jsonrows`, `tables` or `columnar`
+    texts      rows to documents
 
-from ambilm.decoding import read_text
+Nothing is dropped or repaired in silence. A row that cannot be read travels on as `Skipped`, and becomes an
+error at the end unless the user allowed skipping.
+"""
 
-Unit = Literal["file", "line", "paragraph"]
-Format = Literal["text", "json", "csv", "tsv"]
+from ambilm.pipelines.readers.rows import Format, Reading, Record, Skipped, Trace, Unit
+from ambilm.pipelines.readers.sources import Source, find_sources
+from ambilm.pipelines.readers.texts import read_records, read_source, read_texts
 
-
-@dataclass(frozen=True)
-class Reading:
-    text_field: str | None = None
-    split: Unit | None = None
-    format: Format | None = None
-    encoding: str | None = None
-    skip_bad: bool = False
-
-
-@dataclass(frozen=True)
-class Skipped:
-    place: str
-    reason: str
-    bad: bool
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    size: int
-    version: str
-
-
-def find_sources(names: Sequence[str], exclude: Path) -> list[Source]:
-    paths = [
-        p for n in map(Path, names) for p in (sorted(n.rglob("*")) if n.is_dir() else [n]) if p.is_file()
-    ]
-    return [Source(str(path), path.stat().st_size, str(path.stat().st_mtime_ns)) for path in paths]
-
-
-def read_source(source: Source, reading: Reading, position: list[int]) -> Iterator[str | Skipped]:
-    text = read_text(Path(source.name))
-    if source.name.endswith(".jsonl"):
-        yield from (json.loads(line)[reading.text_field or "text"] for line in text.split("\n") if line)
-    else:
-        yield text
+__all__ = [
+    "Format",
+    "Reading",
+    "Record",
+    "Skipped",
+    "Source",
+    "Trace",
+    "Unit",
+    "find_sources",
+    "read_records",
+    "read_source",
+    "read_texts",
+]

@@ -1,0 +1,128 @@
+"""A file to the rows of the files inside it, through any mix of compression, zip and tar."""
+
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import Any, Self
+
+from ambilm.errors import UserError
+from ambilm.pipelines.readers.formats import read_file, suffix
+from ambilm.pipelines.readers.rows import Request, Row, Skipped, Trace
+from ambilm.pipelines.readers.sources import is_hidden
+from ambilm.pipelines.readers.streams import DAMAGE, Stream, check_inflation, chunks_of, decompress, inflated
+
+DEEPEST = 6
+"""Layers of compression and archives around one file."""
+
+_SAMPLE_BYTES = 1 << 24
+_ANNOTATIONS = re.compile(
+    r"txt|json|cls2?|idx?|index|url|meta|np[yz]|pth|pyd|mp[34]?|msgpack|jpe?g|png|webp|wav|flac"
+)
+"""Suffixes that a WebDataset sample may hold beside its text."""
+
+
+@dataclass(frozen=True)
+class Unpacking:
+    request: Request
+    trace: Trace
+    depth: int = 0
+
+    def rows(self, stream: Stream, name: str) -> Iterator[Row | str]:
+        """Records, and for plain text the documents themselves."""
+        if self.depth > DEEPEST:
+            raise UserError(f"{name} lies inside more than the limit of {DEEPEST} archives. Unpack it first.")
+        inner = replace(self, depth=self.depth + 1)
+        try:
+            if content := decompress(stream):
+                yield from inner.rows(inflated(content, name, self.trace), name)
+            elif stream.head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+                yield from inner._zip(stream, name)
+            elif stream.head[257:263] in (b"ustar\x00", b"ustar ") and 0 in stream.head[:257]:
+                yield from inner._tar(stream, name)
+            else:
+                yield from read_file(stream, name, self.request, self.trace)
+        except DAMAGE as error:
+            yield Skipped(name, f"the rest of the file is damaged or cut short ({error}). Fetch it again")
+
+    def _zip(self, stream: Stream, name: str) -> Iterator[Row | str]:
+        with stream.seekable_file() as file, zipfile.ZipFile(file) as archive:
+            if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
+                yield Skipped(name, "it is an office document. Export it as CSV or as plain text")
+                return
+            members = [m for m in archive.infolist() if not m.is_dir() and self._wanted(m.filename, name)]
+            check_inflation(name, self.trace, coming=sum(member.file_size for member in members))
+            for member in members:
+                place = f"{name}/{member.filename}"
+                try:
+                    content = archive.open(member)
+                except (RuntimeError, zipfile.BadZipFile) as error:
+                    cause = "it needs a password" if member.flag_bits & 1 else error
+                    yield Skipped(place, f"it cannot be unpacked ({cause}). Unpack the archive first")
+                    continue
+                with content:
+                    yield from self.rows(inflated(chunks_of(content), place, self.trace), place)
+
+    def _tar(self, stream: Stream, name: str) -> Iterator[Row | str]:
+        """Neighbours with one name up to the first dot are a WebDataset sample, and are judged together."""
+        sample: list[tuple[str, bytes]] = []
+        key, size = None, 0
+        with tarfile.open(fileobj=stream.buffered(), mode="r|", tarinfo=_Header, ignore_zeros=True) as tar:
+            while member := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+                if member.islnk() or member.issym():
+                    self.trace.note("link", f"Leaving out links in archives, such as {name}/{member.name}.")
+                if not (member.isfile() and self._wanted(member.name, name)):
+                    continue
+                path, content = PurePosixPath(member.name), tar.extractfile(member)
+                if key != (key := (path.parent, path.name.partition(".")[0])) or size > _SAMPLE_BYTES:
+                    yield from self._sample(sample)
+                    sample, size = [], 0
+                place, chunks = f"{name}/{path}", chunks_of(content)
+                if member.issparse():
+                    yield from self.rows(inflated(chunks, place, self.trace), place)
+                elif member.size > _SAMPLE_BYTES:
+                    yield from self.rows(Stream(chunks), place)
+                else:
+                    sample.append((place, b"".join(chunks)))
+                    size += member.size + tarfile.BLOCKSIZE
+        yield from self._sample(sample)
+
+    def _sample(self, members: list[tuple[str, bytes]]) -> Iterator[Row | str]:
+        """The member that holds the text is `KEY.FIELD` (by default `KEY.txt`), or else `KEY.json`."""
+        field, kinds = self.request.reading.text_field, [suffix(place) for place, _ in members]
+        named = [field.lower()] if field else ["txt", "text"] if self.request.documents else []
+        chosen = next((kind for kind in (*named, "json") if kind in kinds), None)
+        self.trace.structured |= chosen in named
+        for (place, content), kind in zip(members, kinds, strict=True):
+            if chosen and kind != chosen and _ANNOTATIONS.fullmatch(kind):
+                self.trace.note(kind, f"Reading each sample's .{chosen}, and not the likes of {place}.")
+                continue
+            reader = self
+            if kind == chosen != "json" and not self.request.reading.format and len(members) > 1:
+                reading = replace(self.request.reading, format="text")
+                reader = replace(self, request=replace(self.request, reading=reading))
+            yield from reader.rows(Stream(iter([content])), place)
+
+    def _wanted(self, member: str, archive: str) -> bool:
+        if hidden := is_hidden(member):
+            self.trace.note("hidden", f"Leaving out hidden and system files, such as {archive}/{member}.")
+        return not hidden
+
+
+class _Header(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the end of the archive. A real end is all zeros."""
+
+    @classmethod
+    def fromtarfile(cls, tarfile_: Any) -> Self:
+        start = tarfile_.fileobj.tell()
+        try:
+            return super().fromtarfile(tarfile_)
+        except tarfile.HeaderError as error:
+            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+                tarfile_.zeros_end = tarfile_.fileobj.tell()
+            elif tarfile_.fileobj.tell() != start or getattr(tarfile_, "zeros_end", None) != start:
+                raise tarfile.ReadError(str(error)) from None
+            raise

@@ -1,0 +1,98 @@
+"""Parquet, Arrow and Hugging Face datasets."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.pipelines.readers.rows import Record, Request, Row, Skipped, Trace, match_field, no_field
+from ambilm.pipelines.readers.streams import Stream, check_inflation
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\x00\x00", b"\xff\xff\xff\xff"
+_BATCH_ROWS = 256
+
+
+def recognises(head: bytes) -> bool:
+    return head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
+
+
+def read(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[Row]:
+    import pyarrow
+
+    numbers = count(1)
+    try:
+        for batch in _batches(stream, name, request, trace):
+            trace.inflated += batch.nbytes
+            check_inflation(name, trace)
+            for fields in batch.to_pylist():
+                yield Record(_as_text(fields), name, next(numbers), "row")
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        yield Skipped(
+            f"{name}, row {next(numbers)} to its end", f"the file is damaged or cut short ({error})"
+        )
+
+
+def read_dataset(location: str, request: Request) -> Iterator[Row]:
+    """Stream `hf:NAME`, `hf:NAME:CONFIG` or `hf:NAME:CONFIG:SPLIT`. The split is `train` unless named."""
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(f"Reading {location} needs an extra: pip install 'ambilm[datasets]'") from None
+
+    _, name, config, split = [*location.split(":", 3), "", ""][:4]
+    try:
+        dataset = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
+        if dataset.column_names:
+            dataset = dataset.select_columns(_columns(dataset.column_names, location, request))
+        for number, fields in enumerate(dataset, 1):
+            yield Record(_as_text(fields), location, number, "row")
+    except UserError:
+        raise
+    except Exception as error:  # the library passes on the errors of every format and filesystem
+        raise UserError(
+            f"Cannot read {location}, which should be hf:NAME[:CONFIG[:SPLIT]]: {error}"
+        ) from error
+
+
+def _batches(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    with stream.seekable_file() as file:
+        if stream.head.startswith(_PARQUET):
+            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            check_inflation(name, trace, coming=sum(group.total_byte_size for group in groups))
+            columns = _columns(table.schema_arrow.names, name, request)
+            yield from table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+            return
+        if stream.head.startswith(_ARROW_FILE):
+            reader = ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = ipc.open_stream(file)
+        columns = _columns(reader.schema.names, name, request)
+        for batch in batches:
+            for start in range(0, batch.num_rows, _BATCH_ROWS):
+                yield batch.select(columns).slice(start, _BATCH_ROWS)
+
+
+def _columns(names: list[str], place: str, request: Request) -> list[str]:
+    needed = []
+    for field in request.fields:
+        column = match_field(field, names, place) or match_field(field.partition(".")[0], names, place)
+        if column is None:
+            raise UserError(
+                f"{place}: {no_field(field, names)}.{request.offer(' Choose with --text-field.')}"
+            )
+        needed.append(column)
+    return needed if request.documents else names
+
+
+def _as_text(fields: dict[str, Any]) -> dict[str, Any]:
+    """Older writers store strings as bytes. Any that are not UTF-8 stay bytes, to be refused as text."""
+    for key, value in fields.items():
+        if isinstance(value, bytes):
+            with suppress(UnicodeDecodeError):
+                fields[key] = value.decode()
+    return fields

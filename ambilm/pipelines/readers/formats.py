@@ -1,0 +1,58 @@
+"""Which reader a file needs: its content decides, and its name only where the content leaves it open."""
+
+import re
+from collections.abc import Iterator
+
+from ambilm.decoding import Decoder
+from ambilm.pipelines.readers import columnar, jsonrows, plain, tables
+from ambilm.pipelines.readers.rows import Format, Request, Row, Skipped, Trace
+from ambilm.pipelines.readers.streams import Stream
+
+_BY_SUFFIX: dict[str, Format] = {
+    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
+    **dict.fromkeys(("csv", "tsv", "tab"), "csv"),
+}
+_NEVER_TEXT = ("parquet", "arrow", "zip", "tar", "tgz")
+_COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
+_LFS_POINTER = "version https://git-lfs."
+
+
+def suffix(name: str) -> str:
+    """The extension in lower case, under any of compression."""
+    stem, _, extension = _COMPRESSED.sub("", name.lower()).rpartition("/")[2].rpartition(".")
+    return extension if stem else ""
+
+
+def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[Row | str]:
+    if columnar.recognises(stream.head):
+        trace.structured = True
+        yield from columnar.read(stream, name, request, trace)
+        return
+    flag = "--encoding" if request.flags else None
+    text = Decoder(stream.buffered(), stream.head, request.reading.encoding, flag)
+    kind = request.reading.format or _detect(text.start, suffix(name), request)
+    if text.binary:
+        yield Skipped(name, "it is not text, nor a format that ambilm reads. Leave it out of the sources")
+    elif text.start.startswith(_LFS_POINTER):
+        yield Skipped(name, "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
+    elif kind == "text" and suffix(name) in _NEVER_TEXT and not request.reading.format:
+        yield Skipped(name, f"it is not the {suffix(name)} file that its name promises. Fetch it again")
+    elif kind == "text":
+        trace.plain = True
+        yield from plain.read(text, name, request)
+    else:
+        trace.structured = True
+        if request.flags and not request.reading.format and suffix(name) not in _BY_SUFFIX:
+            trace.note(kind, f"Reading {name} as {kind.upper()}, going by its content. See --format.")
+        if kind == "json":
+            yield from jsonrows.read(text, name)
+        else:
+            yield from tables.read(text, name, request, trace, tabs=kind == "tsv" or suffix(name) == "tsv")
+
+
+def _detect(start: str, extension: str, request: Request) -> Format:
+    if jsonrows.recognises(start):
+        return "json"
+    if tables.recognises(start, request.fields):
+        return "csv"
+    return _BY_SUFFIX.get(extension, "text" if request.documents else "csv")

@@ -1,0 +1,133 @@
+"""JSON: a value on each line, or arrays and objects spread over any number of lines."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from ambilm.decoding import Decoder
+from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Record, Row, Skipped, whole_lines
+
+_PARSER = json.JSONDecoder(strict=False)  # a bare tab in a string can only mean a tab
+_OBJECT = r'\{\s*"(?:[^"\\\n]|\\.)*+"\s*:'
+_STRINGS = r'"(?:[^"\\\n]|\\.)*+"\s*,\s*"'
+_RECORDS = re.compile(rf"\s*(?:{_OBJECT}|\[\s*(?:{_OBJECT}|{_STRINGS}))")
+_SPREAD = re.compile(r'\s*(?:\[|\{[^\n]*(?:(?<=[{\[])|(?<!\}),(?=\s*+"))[ \t]*\n)')
+_BLANK = re.compile(r"[\s\ufeff]*")
+_TOO_DEEP = "its brackets nest deeper than the limit of about 1,000"
+
+
+def recognises(start: str) -> bool:
+    return _RECORDS.match(start) is not None
+
+
+def read(text: Decoder, name: str) -> Iterator[Row]:
+    return _read_spread(text, name) if _SPREAD.match(text.start) else _read_lines(text, name)
+
+
+def _read_lines(text: Decoder, name: str) -> Iterator[Row]:
+    for number, line in enumerate(whole_lines(text), 1):
+        if line is None:
+            reason = f"the line {TOO_LONG}"
+        elif fault := text.fault(line):
+            reason = fault[1]
+        elif not (line := line.lstrip("\ufeff").strip()):  # files joined by `cat` keep their marks
+            continue
+        else:
+            try:
+                value = _PARSER.decode(line)
+            except (ValueError, RecursionError) as error:
+                reason = _describe(error)
+            else:
+                yield _row(value, name, number)
+                continue
+        yield Skipped(f"{name}, line {number}", reason)
+
+
+def _read_spread(text: Decoder, name: str) -> Iterator[Row]:
+    """Holds one element at a time. After a mistake there is no telling where the next one starts."""
+    window = _Window(iter(text))
+    try:
+        while opening := window.peek():
+            in_array = opening == "["
+            window.at += in_array
+            while not (in_array and window.peek() == "]"):
+                line = window.line()
+                value, source = window.value()
+                fault = text.fault(source)
+                yield (
+                    Skipped(f"{name}, line {line + fault[0]}", fault[1]) if fault else _row(value, name, line)
+                )
+                if not in_array:
+                    break
+                if (following := window.peek()) not in (",", "]"):
+                    raise ValueError("a comma is missing" if following else "the array is never closed")
+                window.at += following == ","
+            window.at += in_array
+    except (ValueError, RecursionError) as error:
+        yield Skipped(f"{name}, line {window.line()} to its end", _describe(error))
+
+
+class _Window:
+    """The part of a text that is being parsed."""
+
+    def __init__(self, fragments: Iterator[str]) -> None:
+        self._fragments, self._text = fragments, ""
+        self.at = self._counted = 0
+        self._line = 1
+
+    def line(self) -> int:
+        self._line += self._text.count("\n", self._counted, self.at)
+        self._counted = self.at
+        return self._line
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            blank = _BLANK.match(self._text, self.at)
+            self.at = blank.end() if blank else self.at
+            if self.at < len(self._text) or not self._widen():
+                return self._text[self.at : self.at + 1]
+
+    def value(self) -> tuple[object, str]:
+        """The next value and its spelling."""
+        while True:
+            try:
+                value, end = _PARSER.raw_decode(self._text, self.at)
+            except json.JSONDecodeError as error:
+                ran_out = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if ran_out and len(self._text) - self.at > LONGEST:
+                    raise ValueError(f"the value {TOO_LONG}") from None
+                if not (ran_out and self._widen()):
+                    self.at = self.at if ran_out else error.pos
+                    raise
+            else:
+                start, self.at = self.at, end
+                return value, self._text[start:end]
+
+    def _widen(self) -> bool:
+        """Drop what is parsed and at least double the rest, so that a long value takes linear time."""
+        self.line()
+        held = [self._text[self.at :]]
+        wanted = max(len(held[0]), 1 << 18)
+        while wanted > 0 and (fragment := next(self._fragments, "")):
+            held.append(fragment)
+            wanted -= len(fragment)
+        self._text, self.at, self._counted = "".join(held), 0, 0
+        return len(held) > 1
+
+
+def _row(value: object, name: str, line: int) -> Row:
+    if isinstance(value, dict | str):
+        return Record(value if isinstance(value, dict) else {"text": value}, name, line)
+    return Skipped(f"{name}, line {line}", f"it holds {json.dumps(value)[:40]}, not a JSON object")
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return _TOO_DEEP
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    near = error.doc[error.pos : error.pos + 20]
+    if not near or error.msg.startswith("Unterminated"):
+        return "the JSON is cut short"
+    return f"it is not valid JSON ({error.msg.removesuffix(' at').lower()} at {near!r})"

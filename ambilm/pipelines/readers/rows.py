@@ -1,0 +1,184 @@
+"""What readers are told, and what they yield."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from ambilm.decoding import check_encoding, is_unicode
+from ambilm.errors import UserError, suggest
+from ambilm.progress import say
+
+Unit = Literal["file", "line", "paragraph"]
+Format = Literal["text", "json", "csv", "tsv"]
+
+LONGEST = 1 << 26
+"""The most characters in a document, a line or a cell."""
+TOO_LONG = f"is longer than the limit of {LONGEST:,} characters"
+
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read sources. None means to go by each file's content and name."""
+
+    text_field: str | None = None
+    split: Unit | None = None
+    format: Format | None = None
+    encoding: str | None = None
+    skip_bad: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value, kind in (("split", self.split, Unit), ("format", self.format, Format)):
+            if value is not None and value not in get_args(kind):
+                raise UserError(f"There is no {name} '{value}'. {suggest(value, get_args(kind))}")
+        if self.encoding is not None:
+            object.__setattr__(self, "encoding", check_encoding(self.encoding))
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a caller needs from each file."""
+
+    reading: Reading
+    fields: tuple[str, ...] = ()
+    """The names by which a table's header is found."""
+    documents: bool = False
+    """Whether only the text is wanted. Then a file may be plain text, and other columns are left unread."""
+    columns: tuple[str, ...] | None = None
+    """The names of a table that has no header."""
+    quoted: bool | None = None
+    flags: bool = False
+    """Whether the user has `prepare`'s flags at hand, so that messages may offer them."""
+
+    def offer(self, advice: str) -> str:
+        return advice if self.flags else ""
+
+
+@dataclass
+class Trace:
+    """What reading has met so far."""
+
+    consumed: int = 0
+    """Bytes taken from the current source."""
+    inflated: int = 0
+    """Bytes that decompression has made of them."""
+    plain: bool = False
+    structured: bool = False
+    said: set[str] = field(default_factory=set)
+
+    def note(self, kind: str, message: str) -> None:
+        """Tell the user, but only of the first case of each kind."""
+        if kind not in self.said:
+            self.said.add(kind)
+            say(message)
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """A row that gives no document."""
+
+    place: str
+    reason: str
+    bad: bool = True
+    """False if the row is merely empty, so that nothing is lost."""
+
+
+@dataclass(slots=True)
+class Record:
+    """One row. Names match whatever their case, and `a.b` reaches into a nested object."""
+
+    fields: Mapping[str, Any]
+    """Cells of a CSV or TSV file are strings. JSON and Parquet values keep their types."""
+    file: str
+    line: int
+    unit: str = "line"
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.unit} {self.line}"
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name, _MISSING) is not _MISSING
+
+    def __getitem__(self, name: str) -> Any:
+        if (value := self.get(name, _MISSING)) is _MISSING:
+            raise UserError(f"{self.place}: {no_field(name, self.fields)}.")
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if (key := match_field(name, self.fields, self)) is not None:
+            return self.fields[key]
+        outer, dot, inner = name.partition(".")
+        if dot and isinstance(nested := self.get(outer), dict):
+            return Record(nested, self.file, self.line, self.unit).get(inner, default)
+        return default
+
+    def text(self, name: str) -> str:
+        """A field as a string. A number is spelled out; null, a list or an object is refused."""
+        value = self[name]
+        if isinstance(value, int | float):
+            return str(value)
+        if problem := not_text(value):
+            raise UserError(f"{self.place}: '{name}' {problem}.")
+        return str(value)
+
+
+Row = Record | Skipped
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_]+", "_", name.strip().casefold())
+
+
+def match_field(name: str, names: Collection[str], where: "Record | str") -> str | None:
+    """The one of `names` that is `name`, if need be in another case or spacing."""
+    if name in names:
+        return name
+    matches = [other for other in names if fold(other) == fold(name)]
+    if len(matches) > 1:
+        place = where if isinstance(where, str) else where.place
+        raise UserError(f"{place}: '{name}' could be any of {_listed(matches)}. Name one exactly.")
+    return matches[0] if matches else None
+
+
+def no_field(name: str, names: Iterable[str]) -> str:
+    return f"there is no field '{name}'. The fields are: {_listed(names) or 'none'}"
+
+
+def not_text(value: object) -> str | None:
+    """Why `value` cannot be a document, as the rest of a sentence about it."""
+    if not isinstance(value, str):
+        kinds = {type(None): "null", list: "a list", dict: "an object", int: "a number", float: "a number"}
+        return f"is {kinds.get(type(value), f'of type {type(value).__name__}')}, not text"
+    if len(value) > LONGEST:
+        return TOO_LONG
+    return None if is_unicode(value) else "holds a lone surrogate, which is half of a character"
+
+
+def whole_lines(fragments: Iterable[str]) -> Iterator[str | None]:
+    """Lines with their ends. None stands for one that is too long, and comes as soon as that is known."""
+    held: list[str] = []
+    size = 0
+    for fragment in fragments:
+        if not size and fragment[-1] == "\n":
+            yield fragment
+            continue
+        if size <= LONGEST:
+            held.append(fragment)
+            size += len(fragment) - (fragment[-1] == "\n")
+            if size > LONGEST:
+                held.clear()
+                yield None
+        if fragment[-1] == "\n":
+            if held:
+                yield "".join(held)
+            held, size = [], 0
+    if held:
+        yield "".join(held)
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = [repr(name if len(name) <= 40 else f"{name[:40]}...") for name in names]
+    return ", ".join(shown[:30]) + (f" and {len(shown) - 30} more" if len(shown) > 30 else "")

@@ -1,0 +1,152 @@
+"""From the names that a user gives to a list of files."""
+
+import glob
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from braceexpand import braceexpand
+
+from ambilm.errors import UserError
+from ambilm.pipelines.manifest import MANIFEST, UNIGRAM
+from ambilm.pipelines.storage import filesystem, is_url, without_secrets
+from ambilm.progress import say
+
+MOST_EXPANSIONS = 1_000_000
+_CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "_SUCCESS"}
+_DATASET_NOTES = {"dataset_info.json", "dataset_dict.json", "state.json"}
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    """An absolute path, a URL or `hf:NAME`."""
+    size: int = 0
+    """In bytes; 0 if unknown."""
+    version: str = ""
+    """Changes when the file does."""
+
+    @property
+    def name(self) -> str:
+        return without_secrets(self.location) if is_url(self.location) else self.location
+
+    @property
+    def is_dataset(self) -> bool:
+        return self.location.startswith("hf:") and not is_url(self.location)
+
+
+def is_hidden(path: str) -> bool:
+    """Whether a file, or a folder above it, is one that systems and tools leave beside the data."""
+    return any(part in _CLUTTER or (part[0] == "." and part != "..") for part in PurePosixPath(path).parts)
+
+
+def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> list[Source]:
+    """The files that `names` stand for, each once. Every name must stand for at least one."""
+    found: dict[str, Source] = {}
+    hidden: list[str] = []
+    repeated = 0
+    excluded = exclude and exclude.resolve()
+    for name in (expanded for given in names for expanded in _expand_braces(str(given))):
+        if is_url(name):
+            sources = _remote(name, hidden)
+        elif name.startswith("hf:") and not os.path.lexists(name):
+            sources = [Source(name)]
+        else:
+            sources = _local(name, excluded, hidden)
+        if not sources:
+            raise UserError(f"There are no files in {without_secrets(name)}.")
+        for source in sources:
+            local = not (is_url(source.location) or source.is_dataset)
+            key = os.path.realpath(source.location) if local else source.location
+            repeated += key in found
+            found.setdefault(key, source)
+    if not found:
+        raise UserError("Give at least one source: a file, a folder, a glob or a URL.")
+    if hidden:
+        say(
+            f"Leaving out {len(hidden):,} hidden or system entries, such as {hidden[0]}. Name one to read it."
+        )
+    if repeated:
+        say(f"Reading each file once, though {repeated:,} were named again.")
+    return list(found.values())
+
+
+def _expand_braces(name: str) -> list[str]:
+    if not name:
+        raise UserError("A source's name is empty.")
+    if "{" not in name or os.path.lexists(name):
+        return [name]
+    try:
+        names = list(islice(braceexpand(name, escape=False), MOST_EXPANSIONS + 1))
+    except (ValueError, RecursionError, OverflowError):
+        return [name]
+    if len(names) > MOST_EXPANSIONS:
+        raise UserError(f"{without_secrets(name)} stands for more than {MOST_EXPANSIONS:,} names. Narrow it.")
+    return names
+
+
+def _local(name: str, exclude: Path | None, hidden: list[str]) -> list[Source]:
+    pattern = name if os.path.lexists(name) else os.path.expanduser(name)  # noqa: PTH111
+    matches = [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    if not matches:
+        raise UserError(f"There is no file or folder at {name}. Check the name, or quote it if it is a glob.")
+    paths = [Path(match).absolute() for match in matches]
+    paths = [path for path in paths if not (exclude and path.resolve().is_relative_to(exclude))]
+    try:
+        # `**` matches a folder and also the files in it.
+        return list(dict.fromkeys(source for path in paths for source in _walk(path, exclude, hidden, ())))
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _walk(path: Path, exclude: Path | None, hidden: list[str], above: tuple[Path, ...]) -> Iterator[Source]:
+    status = path.stat()
+    if stat.S_ISREG(status.st_mode):
+        yield Source(str(path), status.st_size, str(status.st_mtime_ns))
+    elif not stat.S_ISDIR(status.st_mode):
+        raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+    elif (real := path.resolve()) != exclude and real not in above:  # a link may lead back up
+        names = {child.name for child in path.iterdir()}
+        if {MANIFEST, UNIGRAM} <= names:
+            raise UserError(f"{path} is a prepared corpus, not raw text. Leave it out of the sources.")
+        if {"dataset_info.json", "state.json"} <= names or "dataset_dict.json" in names:
+            names -= _DATASET_NOTES
+        for name in sorted(names):
+            if is_hidden(name):
+                hidden.append(str(path / name))
+            else:
+                yield from _walk(path / name, exclude, hidden, (*above, real))
+
+
+def _remote(url: str, hidden: list[str]) -> list[Source]:
+    system, path = filesystem(url)
+    try:
+        if "*" in url.partition("?")[0]:
+            entries = system.glob(path, detail=True)
+        elif not url.endswith("/") and (entry := system.info(path))["type"] == "file":
+            return [_remote_source(url, entry)]
+        else:
+            entries = system.find(path, detail=True)
+            left_out = [name for name in entries if is_hidden(name.removeprefix(path).lstrip("/"))]
+            hidden += map(without_secrets, left_out)
+            entries = {name: entries[name] for name in entries.keys() - left_out}
+    except Exception as error:  # each filesystem has its own errors
+        cause = error.__cause__ or error
+        reason = "no such file" if isinstance(cause, FileNotFoundError) else without_secrets(str(cause))
+        raise UserError(
+            f"Cannot read {without_secrets(url)}: {reason}. Check the address and access."
+        ) from None
+    return [
+        _remote_source(system.unstrip_protocol(name), entry)
+        for name, entry in sorted(entries.items())
+        if entry["type"] == "file" and not name.endswith("/")
+    ]
+
+
+def _remote_source(url: str, entry: dict[str, object]) -> Source:
+    keys = ("ETag", "etag", "blob_id", "LastModified", "Last-Modified", "mtime")
+    version = next((str(entry[key]) for key in keys if entry.get(key)), "")
+    return Source(url, size if isinstance(size := entry.get("size"), int) else 0, version)

@@ -1,0 +1,99 @@
+"""Sources as documents or as records."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from ambilm.errors import UserError
+from ambilm.pipelines.readers.archives import Unpacking
+from ambilm.pipelines.readers.columnar import read_dataset
+from ambilm.pipelines.readers.rows import (
+    Format,
+    Reading,
+    Record,
+    Request,
+    Row,
+    Skipped,
+    Trace,
+    Unit,
+    no_field,
+    not_text,
+)
+from ambilm.pipelines.readers.sources import Source, find_sources
+from ambilm.pipelines.readers.streams import Stream, fetch
+from ambilm.pipelines.storage import is_url
+
+
+def read_texts(
+    sources: str | Path | Sequence[str | Path],
+    *,
+    text_field: str | None = None,
+    split: Unit | None = None,
+    format: Format | None = None,
+    encoding: str | None = None,
+) -> Iterator[str]:
+    """The documents that `prepare` would find, in order. Empty ones are left out; a bad row is an error."""
+    reading, trace = Reading(text_field, split, format, encoding), Trace()
+    files = find_sources([sources] if isinstance(sources, str | Path) else sources)
+    items = (item for file in files for item in read_source(file, reading, trace, flags=False))
+    return (item for item in items if isinstance(item, str))
+
+
+def read_records(
+    path: str | Path,
+    *,
+    fields: Sequence[str] = (),
+    columns: Sequence[str] | None = None,
+    quoted: bool | None = None,
+    encoding: str | None = None,
+) -> Iterator[Record]:
+    """The rows of a CSV, TSV, JSON, JSONL or Parquet source. A bad row is an error.
+
+    Every row must have `fields`, which also find a header beneath a title. `columns` names the cells of a
+    table that has no header. `quoted=False` makes quotation marks ordinary text, as in GLUE's files; by
+    default a TSV file's content decides.
+    """
+    names = None if columns is None else tuple(columns)
+    request, trace = Request(Reading(encoding=encoding), tuple(fields), columns=names, quoted=quoted), Trace()
+    for source in find_sources([path]):
+        for row in _rows(source, request, trace):
+            if isinstance(row, Record):
+                if missing := [field for field in fields if field not in row]:
+                    raise UserError(f"{row.place}: {no_field(missing[0], row.fields)}.")
+                yield row
+            elif isinstance(row, Skipped) and row.bad:
+                raise UserError(f"{row.place}: {row.reason}.")
+
+
+def read_source(
+    source: Source, reading: Reading, trace: Trace, flags: bool = True
+) -> Iterator[str | Skipped]:
+    """One item for each row. Without `reading.skip_bad`, only empty rows are skipped."""
+    field = reading.text_field or "text"
+    request = Request(reading, (field,), documents=True, flags=flags)
+    for row in _rows(source, request, trace):
+        item = _document(row, field, request) if isinstance(row, Record) else row
+        if isinstance(item, Skipped) and item.bad and not reading.skip_bad:
+            raise UserError(f"{item.place}: {item.reason}.{request.offer(' Or skip it with --skip-bad.')}")
+        yield item
+
+
+def _rows(source: Source, request: Request, trace: Trace) -> Iterator[Row | str]:
+    trace.consumed = trace.inflated = 0
+    if source.is_dataset:
+        trace.structured = True
+        yield from read_dataset(source.location, request)
+        return
+    with closing(fetch(source)) as chunks:
+        stream = Stream(chunks, path=None if is_url(source.location) else Path(source.location), trace=trace)
+        yield from Unpacking(request, trace).rows(stream, source.name)
+
+
+def _document(record: Record, field: str, request: Request) -> str | Skipped:
+    value = record.get(field)
+    if value is None and field not in record:
+        fix = request.offer(". Choose one with --text-field")
+        return Skipped(record.place, no_field(field, record.fields) + fix)
+    if problem := not_text(value):
+        return Skipped(record.place, f"'{field}' {problem}")
+    return str(value) if value and not value.isspace() else Skipped(record.place, "it has no text", bad=False)
