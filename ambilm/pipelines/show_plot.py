@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
 from ambilm.errors import UserError
@@ -29,7 +30,8 @@ def plot_draws(draws: Sequence["Draw"], path: Path) -> None:
     rows = math.isqrt(len(draws))
     columns = math.ceil(len(draws) / rows)
     side = max(2.2, 0.2 * min(max(len(draw.example) for draw in draws), _MOST_LABELS))
-    figure = Figure((max((side + 1.9) * columns, 6), (side + 0.8) * rows + 0.4), layout="constrained")
+    size = max((side + 1.9) * columns, 6), (side + 1.0) * rows + 0.4
+    figure = Figure(size, layout=ConstrainedLayoutEngine(h_pad=0.12))
     for number, draw in enumerate(draws, 1):
         _panel(figure.add_subplot(rows, columns, number), draw)
     legend = [
