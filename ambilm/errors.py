@@ -8,6 +8,8 @@ class AmbilmError(Exception):
     """The command line prints the message, with no traceback, and exits with `exit_code`."""
 
     exit_code = 1
+    told = False
+    """Whether another process of the job prints it, so that this one only exits."""
 
 
 class UserError(AmbilmError):

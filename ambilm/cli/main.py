@@ -26,5 +26,6 @@ def main() -> None:
     try:
         app(prog_name="ambilm")
     except AmbilmError as error:
-        print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
+        if not error.told:
+            print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

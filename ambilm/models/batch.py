@@ -84,6 +84,7 @@ class Batch:
         self.read = self._put(read) if narrow else None
         """The only slots that the last layer has to finish, or None for all."""
         self._targets = example.targets
+        self.weights = {term: self._put(targets.weight) for term, targets in example.targets.items()}
         self.heads = {
             head: self._head_targets(head, scales or {}, read if narrow else None) for head in spec.heads
         }

@@ -39,16 +39,14 @@ class LazyWeights(Mapping[str, Tensor]):
 
 
 def initial_weights(spec: ModelSpec, seed: int, start: Weights | None = None) -> Weights:
-    """Each tensor has a generator of its own, so it depends on neither the layout nor the other tensors.
+    """What `start` has, and the rest drawn from `seed`.
 
-    What `start` has is taken from it. A table that has since gained rows, for a mask token or more segment
-    types, gets new values in those rows only.
+    Each tensor has a generator of its own, so it depends on neither the layout nor the other tensors.
     """
-    entries, config = inventory(spec), spec.config
+    config = spec.config
 
-    def draw(name: str) -> Tensor:
-        shape = entries[name].shape
-        if len(shape) == 1 and name.endswith("norm.weight"):
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name.endswith("norm.weight"):
             return torch.ones(shape)
         if name.endswith(".bias"):
             return torch.zeros(shape)
@@ -58,14 +56,27 @@ def initial_weights(spec: ModelSpec, seed: int, start: Weights | None = None) ->
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
         return torch.from_numpy(rng.standard_normal(shape, np.float32)).mul_(std)
 
+    return fitted_weights(spec, start or {}, draw)
+
+
+def fitted_weights(
+    spec: ModelSpec, start: Weights, fill: Callable[[str, tuple[int, ...]], Tensor]
+) -> Weights:
+    """Another model's tensors in this one's shapes.
+
+    `fill` gives those that it lacks, and the rows that a table has gained for a mask token or segment types.
+    """
+    entries = inventory(spec)
+
     def fetch(name: str) -> Tensor:
-        if start is None or name not in start:
-            return draw(name)
-        given, shape = start[name].float(), entries[name].shape
+        shape = entries[name].shape
+        if name not in start:
+            return fill(name, shape)
+        given = start[name].float()
         if given.shape == shape:
             return given
         if not name.endswith(_GROWING_TABLES) or given.shape[1:] != shape[1:]:
             raise UserError(f"{name} is {tuple(given.shape)} in the starting model, but {shape} in this one.")
-        return torch.cat([given[: shape[0]], draw(name)[len(given) :]])
+        return torch.cat([given[: shape[0]], fill(name, shape)[len(given) :]])
 
     return LazyWeights(entries, fetch)

@@ -1,5 +1,5 @@
 # XLNet's architecture and objective, with memory: it needs a corpus prepared with the stream packing.
-objective: {name: xlnet, memory: true}
+objective: {name: xlnet, memory: true, bidirectional_data: true}
 model:
   layers: 12
   width: 768

@@ -178,10 +178,10 @@ def load_config(
         for part in reversed(key.split(".")):
             value = {part: value}
         values = _merge(values, value)
-    if isinstance(values.get("init_from"), str) and not _SIZE_KEYS <= set(values.get("model") or ()):
+    if isinstance(values.get("init_from"), str) and not _is_whole(values.get("model", {})):
         from ambilm.training.sources import open_model
 
-        values = _merge({"model": open_model(values["init_from"]).spec.config.model_dump()}, values)
+        values = _overlay({"model": open_model(values["init_from"]).spec.config.model_dump()}, values)
     if "model" not in values:
         raise UserError("No model size was given. Name a preset, such as `tiny` or `125m`, or set init_from.")
     return RunConfig.parse({"train": {}} | values)
@@ -203,7 +203,11 @@ def preset_names() -> list[str]:
 
 
 _OBJECTIVE_NAME = ("objective", "objective.name")
-_SIZE_KEYS = {"layers", "width", "heads"}
+
+
+def _is_whole(model: object) -> bool:
+    """A run's own config.yaml is, so resuming from it does not need the starting model any more."""
+    return not isinstance(model, Mapping) or model.keys() >= ModelConfig.model_fields.keys()
 
 
 def _read_layer(layer: str | Path) -> dict[str, Any]:

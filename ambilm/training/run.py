@@ -89,9 +89,19 @@ class Run:
             require_format(records[-1].get("format"), EVALUATION_FORMAT, file)
         return records
 
+    def log(self, message: str) -> None:
+        """Tell the user, and keep what was said."""
+        say(message)
+        self.logs.mkdir(exist_ok=True)
+        with (self.logs / "train.log").open("a") as file:
+            file.write(f"[{time.strftime('%F %T')}] {message}\n")
+
+    def set_aside(self, checkpoint: Path) -> None:
+        checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time_ns()}"))
+
     def record_error(self, source: str, message: str) -> None:
         self.logs.mkdir(parents=True, exist_ok=True)
-        (self.logs / f"error-{time.time_ns()}-{source}.txt").write_text(f"{source}: {message.rstrip()}\n")
+        (self.logs / f"error-{time.time_ns()}.txt").write_text(f"{source}: {message.rstrip()}\n")
 
     def first_error(self) -> str | None:
         """The earliest error of the latest attempt that is not an echo of another rank's end."""
@@ -111,7 +121,7 @@ class Run:
             while not self._try_lock(file.fileno()):
                 if time.monotonic() > deadline:
                     file.seek(0)
-                    raise RunInUse(
+                    raise UserError(
                         f"{self.path} is in use by {file.read()}. Stop it, or choose another --out."
                     )
                 time.sleep(0.1)
@@ -132,7 +142,3 @@ class Run:
                 f"warning: the filesystem of {self.path} has no locks, so a second job there would go unnoticed."
             )
         return True
-
-
-class RunInUse(UserError):
-    """Another job holds the folder, so not even an error may be recorded in it."""

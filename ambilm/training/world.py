@@ -2,10 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -39,6 +39,13 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Element by element over all ranks, in fp64 on the host."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(totals)
+        return totals.tolist()
+
     def each(self, work: Callable[[], T]) -> list[T]:
         """Gather what `work` gives on each rank. If it is refused on one, all raise the same error."""
         outcome: T | AmbilmError
@@ -49,9 +56,14 @@ class World:
         results = []
         for result in self.gather(outcome):
             if isinstance(result, AmbilmError):
-                raise result
+                self.fail(result)
             results.append(result)
         return results
+
+    def fail(self, error: AmbilmError) -> NoReturn:
+        """Raise an error that all ranks raise together, so that only one prints it."""
+        error.told = not self.leads
+        raise error
 
     def once(self, work: Callable[[], T]) -> T:
         """Do `work` on the leading rank, and give every rank its result or its refusal."""

@@ -1,0 +1,35 @@
+"""`ambilm train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+commands = typer.Typer()
+
+
+@commands.command()
+def train(
+    out: Annotated[
+        Path, typer.Option(metavar="RUN", help="The run folder. If it holds a run, that resumes.")
+    ],
+    layers: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PRESET|FILE.yaml]...", help="Merged left to right, as in `125m hybpre`."),
+    ] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help="A prepared corpus: a folder or a URL. Repeat it to mix equally.")
+    ] = None,
+    nproc: Annotated[int, typer.Option(help="Processes to start on this machine.")] = 1,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key.")
+    ] = None,
+) -> None:
+    """Pre-train a model, or resume one."""
+    from ambilm.training import pretrain
+    from ambilm.training.config import load_config, parse_overrides
+    from ambilm.training.run import Run
+
+    stored = [Run(out).config_file] if Run(out).exists() else []
+    config = load_config(*(layers or stored), data=data, overrides=parse_overrides(assignments or []))
+    pretrain.train(config, out, nproc=nproc)

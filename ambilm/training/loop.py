@@ -1,0 +1,108 @@
+"""The training loop. It knows nothing of objectives or layouts."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from ambilm.atomic import sync
+from ambilm.errors import Diverged, Interrupted
+from ambilm.pipelines.loader import Loader
+from ambilm.progress import Progress
+from ambilm.training.checkpoints import Checkpoint, checkpoint_path, prune
+from ambilm.training.engine import Engine
+from ambilm.training.meter import Meter, loss_fields
+from ambilm.training.recipe import Recipe
+from ambilm.training.run import Run
+from ambilm.training.state import save_checkpoint
+
+
+class Loop:
+    def __init__(self, recipe: Recipe, run: Run, engine: Engine, origin: Checkpoint | None) -> None:
+        self.recipe, self.config, self.folder = recipe, recipe.config, run
+        self.engine, self.world = engine, engine.world
+        self.tokenizer = recipe.corpora[0][0].tokenizer()
+        self.start = origin.step if origin else 0
+        self.meter = Meter(self.world, origin.record["counters"] if origin else None)
+        self.loader = Loader(
+            recipe.corpora,
+            self.config.objective,
+            seed=self.config.train.seed,
+            global_batch=self.config.train.global_batch,
+            total_steps=recipe.steps,
+            lanes=engine.lanes,
+            isolate_documents=self.config.data.isolate_documents,
+            workers=self.config.data.workers,
+            prefetch=self.config.data.prefetch,
+        )
+
+    def run(self, stop_requested: Callable[[], bool], beat: Callable[[], None]) -> None:
+        config, steps, meter = self.config, self.recipe.steps, self.meter
+        progress = Progress("step", steps, done=self.start, quiet=not self.world.leads)
+        with progress, closing(self.loader.steps(self.start)) as batches:
+            for step, rows in enumerate(meter.waiting_for(batches), self.start + 1):
+                lr = config.optimizer.learning_rate(step - 1, steps)
+                outcome, grad_norm = self.engine.step(rows, step - 1, lr)
+                skipped = not math.isfinite(grad_norm)
+                meter.count(outcome, skipped)
+                beat()
+
+                stop = step < steps and self.world.sum([stop_requested()])[0] > 0
+                validate = step == steps or step % config.train.validate_every == 0
+                save = (
+                    stop
+                    or step == steps
+                    or step % config.checkpoint.every == 0
+                    or step in self.recipe.milestones
+                )
+                note = None
+                if validate or save or skipped or step % config.train.log_every == 0:
+                    line = meter.line(step, outcome, grad_norm, lr) | (
+                        self._validate(step) if validate else {}
+                    )
+                    note = self._record(line)
+                    beat()
+                progress.advance(note=note)
+                if meter.skipped_in_a_row >= config.train.max_skipped:
+                    self.world.fail(Diverged(_DIVERGED.format(meter.skipped_in_a_row, step)))
+                if save:
+                    self._save(step)
+                    beat()
+                if stop:
+                    self.world.fail(Interrupted(f"Saved and stopped at step {step}. Run it again to go on."))
+                if validate or save:
+                    meter.restart_clock()
+
+    def _validate(self, step: int) -> dict[str, Any]:
+        if not self.config.train.validate_rows:
+            return {}
+        replicas = self.engine.grid.replicas
+        share, reached = (replicas.rank(), replicas.size()), (step - 1) / self.recipe.steps
+        outcome = self.engine.evaluate(self.loader.holdout(self.config.train.validate_rows, share, reached))
+        return loss_fields("val_loss", outcome) if outcome.terms else {}
+
+    def _record(self, line: dict[str, Any]) -> str:
+        """Write a line of metrics, and return the gist of it."""
+        if self.world.leads:
+            self.folder.append_metrics(line)
+        if line["grad_norm"] is None:
+            return "skipped: the gradient is not finite"
+        losses = (f"{name} {line[name]:.4f}  " for name in ("loss", "val_loss") if line.get(name) is not None)
+        return f"{''.join(losses)}{line['tokens_per_s']:,.0f} tokens/s"
+
+    def _save(self, step: int) -> None:
+        record = {
+            "step": step,
+            "counters": self.meter.counters(),
+            "data": self.recipe.data_identity(),
+            "config": self.config.model_dump(mode="json"),
+        }
+        self.world.once(lambda: sync(self.folder.metrics_file))
+        save_checkpoint(self.engine, checkpoint_path(self.folder, step), self.tokenizer, record)
+        self.world.once(lambda: prune(self.folder, self.config.checkpoint.keep, self.recipe.milestones))
+
+
+_DIVERGED = (
+    "The gradient was not finite for {} steps in a row, up to step {} (train.max_skipped). "
+    "Fork from an earlier checkpoint with a lower optimizer.lr."
+)

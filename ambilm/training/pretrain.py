@@ -1,0 +1,51 @@
+"""Pre-training, as the command line and Python start it."""
+
+import signal
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import AmbilmError, Diverged, Interrupted, UserError
+from ambilm.settings import dump_yaml
+from ambilm.training.config import RunConfig
+from ambilm.training.launch import launched_ranks, should_spawn, spawn
+from ambilm.training.recipe import make_recipe
+from ambilm.training.run import Run
+from ambilm.training.signals import on_stop_signals
+
+
+def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, Any]:
+    """Run `config` in the folder `out`, or resume what is there. Return the last line of its metrics.
+
+    With `nproc`, start that many ranks on this machine. Under torchrun or srun, call it on every rank.
+    """
+    run = Run(Path(out).absolute())
+    received: list[int] = []
+
+    def note(number: int) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    if should_spawn(nproc):
+        make_recipe(config, run, nproc)
+        _train_in_ranks(config, run, nproc)
+        return run.metrics()[-1]
+    with on_stop_signals(note):  # from here on, so that a signal during the slow imports is not fatal
+        recipe = make_recipe(config, run, launched_ranks())
+        from ambilm.training.attempt import attempt
+
+        return attempt(recipe, run, stop_requested=lambda: bool(received))
+
+
+def _train_in_ranks(config: RunConfig, run: Run, nproc: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "config.yaml")
+        file.write_text(dump_yaml(config.model_dump(mode="json")))
+        code = spawn(["train", str(file), "--out", str(run.path)], nproc)
+    if code:
+        kind = {each.exit_code: each for each in (UserError, Diverged, Interrupted)}.get(code)
+        cause = (run.first_error() or "see above").strip().splitlines()[-1]
+        error = (kind or AmbilmError)(f"The ranks ended with exit code {code}: {cause}")
+        error.told = kind is not None
+        raise error

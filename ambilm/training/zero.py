@@ -1,0 +1,73 @@
+"""Importing DeepSpeed without a compiler, and reaching the fp32 state that its ZeRO optimizers hold.
+
+This is the one module that uses DeepSpeed's private names. The resume tests fail when those move.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+
+import deepspeed
+from deepspeed import utils
+
+# Otherwise the first collective on a CPU compiles a shared-memory extension.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+utils.logger.setLevel(logging.ERROR)
+
+__all__ = ["MOMENTS", "adam_steps", "create_adam_state", "deepspeed", "read_state", "write_state"]
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def create_adam_state(optimizer: Any, steps: int) -> None:
+    """Give every partition zeroed moments and a step count, which Adam would only make at its first step."""
+    for flat in _partitions(optimizer):
+        state = {moment: torch.zeros_like(flat, requires_grad=False) for moment in MOMENTS}
+        optimizer.optimizer.state[flat] = state | {"step": torch.tensor(float(steps), device=flat.device)}
+    if hasattr(optimizer, "_hp_optimizer_states_linked"):
+        # Left to itself, DeepSpeed links parameters to their state when only the first group has any.
+        optimizer._hp_optimizer_states_linked = False
+        optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def adam_steps(optimizer: Any) -> int:
+    """Fewer than the run's steps, if some were skipped."""
+    return int(optimizer.optimizer.state[next(_partitions(optimizer))]["step"])
+
+
+def read_state(parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+    """The master weight or a moment, joined from its partitions. All data-parallel ranks must call this."""
+    if moment is None:
+        value: Tensor = utils.safe_get_full_fp32_param(parameter)
+    else:
+        value = utils.safe_get_full_optimizer_state(parameter, moment)
+    return value.detach()
+
+
+def write_state(parameter: Any, value: Tensor, moment: str | None = None) -> None:
+    """Keep this rank's partition of a weight, in both precisions, or of a moment."""
+    set_weight, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+    working = parameter
+    if hasattr(parameter, "ds_tensor"):
+        # Under ZeRO 3 the `full` setters fail on a size that the number of ranks does not divide.
+        set_weight, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        working, size = parameter.ds_tensor, parameter.ds_tensor.numel()
+        value = value.flatten()[parameter.ds_process_group.rank() * size :][:size]
+        value = nn.functional.pad(value, (0, size - len(value)))
+    if moment is None:
+        set_weight(parameter, value)
+        working.data.copy_(value)
+    else:
+        set_moment(parameter, value, moment)
+
+
+def _partitions(optimizer: Any) -> Iterator[Tensor]:
+    if hasattr(optimizer, "fp32_partitioned_groups_flat"):
+        return iter(optimizer.fp32_partitioned_groups_flat)
+    return (flat for group in optimizer.optimizer.param_groups for flat in group["params"])

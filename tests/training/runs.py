@@ -1,0 +1,66 @@
+"""Small runs through the real `train`, and what they leave on disk."""
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from ambilm.training.checkpoints import complete_checkpoints
+from ambilm.training.config import load_config
+from ambilm.training.pretrain import train
+from ambilm.training.run import Run
+from tests.training.ranks import run_ranks
+
+SMALL = {
+    "model": {"layers": 2, "width": 32, "heads": 4},
+    "data": {"workers": 0},
+    "train": {"steps": 5, "global_batch": 6, "precision": "fp32", "log_every": 1, "validate_rows": 5},
+    "optimizer": {"lr": 1e-3, "eps": 1e-6, "warmup": 0.4, "weight_decay": 0.1, "clip": 1.5},
+    "tracking": {"enabled": False},
+}
+RESULTS = ("step", "loss", "grad_norm", "lr", "tokens", "flops", "skipped", "val_loss")
+
+
+def small(corpus, *layers, **overrides):
+    """`parallel__tensor=2` sets `parallel.tensor`."""
+    dotted = {key.replace("__", "."): value for key, value in overrides.items()}
+    return load_config(SMALL, "hybpre", *layers, data=corpus, overrides=dotted)
+
+
+def trained(config, out, ranks=1):
+    run_ranks(ranks, train, config, out)
+    return Run(out)
+
+
+def results(run):
+    """The metrics that do not depend on the clock."""
+    return [
+        {key: value for key, value in line.items() if key.split("/")[0] in RESULTS} for line in run.metrics()
+    ]
+
+
+def tensors(run, index=-1):
+    """A checkpoint's contents, as stock torch reads them."""
+    path = complete_checkpoints(run)[index].path
+    entries = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    state = {name: torch.empty(entry.size) for name, entry in entries.items()}
+    dcp.load(state, checkpoint_id=path, no_dist=True)
+    return state
+
+
+def assert_same_run(run, other, tolerance=0.0):
+    """Bit for bit, unless there is a tolerance."""
+    assert_same(run, results(other), tensors(other), tolerance)
+
+
+def assert_same(run, lines, state, tolerance):
+    found = results(run)
+    assert len(found) == len(lines)
+    for line, expected in zip(found, lines, strict=True):
+        torch.testing.assert_close({key: line[key] for key in expected}, expected, atol=tolerance, rtol=0)
+    saved = tensors(run)
+    assert saved.keys() == state.keys()
+    for name, value in state.items():
+        # Moments are far below 1, so an absolute tolerance alone would say nothing about them.
+        scale = min(1.0, 10 * value.abs().max().item() + 1e-9) if name.startswith("optimizer") else 1.0
+        torch.testing.assert_close(
+            saved[name], value, atol=tolerance * scale, rtol=0, msg=lambda m, n=name: f"{n}: {m}"
+        )
