@@ -19,7 +19,7 @@ _SEGMENT = 1 << 18
 _SEAM = re.compile(r"(?<=\S)\s|(?<=\w)[，。,.]")
 _BETWEEN = "\n\n"
 # Byte-level vocabularies spell each byte as a printable character. These stand for 0x80 to 0xBF.
-_CONTINUATION_BYTES = "".join(map(chr, [*range(0x122, 0x144), *range(0xA1, 0xAD), *range(0xAE, 0xC0)]))
+_CONTINUATION_BYTES = [*range(0x122, 0x143), *range(0xA1, 0xAD), 0x143, *range(0xAE, 0xC0)]
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,11 @@ class Encoder:
         """For each id, how many characters begin in it, and how many it touches."""
         vocabulary = self._backend.get_vocab(with_added_tokens=True)
         begun, inside = np.zeros((2, max(vocabulary.values()) + 1), np.int64)
-        drop = dict.fromkeys(map(ord, _CONTINUATION_BYTES))
-        where = list(vocabulary.values())
-        begun[where] = [len(token.translate(drop)) for token in vocabulary]
-        inside[where] = [token[:1] in _CONTINUATION_BYTES for token in vocabulary]
+        spelled = np.frombuffer("".join(f"{token}\0" for token in vocabulary).encode("utf-32-le"), "<u4")
+        continues = np.isin(spelled, _CONTINUATION_BYTES)
+        firsts = np.cumsum([0, *(len(token) + 1 for token in vocabulary)])[:-1]
+        ids = list(vocabulary.values())
+        begun[ids], inside[ids] = np.add.reduceat(~continues, firsts, dtype=np.int64) - 1, continues[firsts]
         for index, token in self._added.items():
             begun[index], inside[index] = len(token), 0
         return begun, begun + inside
@@ -152,4 +153,6 @@ def _hide_special_tokens(spec: dict[str, Any], special: Collection[int]) -> None
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
     if "merges" in model:
-        model["merges"] = [[a, b] for a, b in model["merges"] if names.keys().isdisjoint((a, b, a + b))]
+        model["merges"] = [
+            m for m in model["merges"] if not (m[0] in names or m[1] in names or "".join(m) in names)
+        ]

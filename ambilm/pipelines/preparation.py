@@ -26,7 +26,7 @@ from ambilm.pipelines.parts import Part, Receipt, has_work, tokenise_part
 from ambilm.pipelines.readers import Format, Reading, Source, Trace, Unit, find_sources, read_source
 from ambilm.pipelines.shards import Layout, write_shards
 from ambilm.pipelines.spill import Spill
-from ambilm.pipelines.storage import checksum, is_url
+from ambilm.pipelines.storage import checksum, is_url, without_secrets
 from ambilm.pipelines.tokenizer import FILES, Tokenizer
 from ambilm.pipelines.workers import usable_cores
 from ambilm.progress import say
@@ -64,11 +64,12 @@ def prepare(
     out = Path(out).expanduser()
     reading = Reading(text_field, split, format, encoding, skip_bad)
     staging.check_destination(out, overwrite)
-    files = find_sources([sources] if isinstance(sources, str | Path) else sources, exclude=out)
+    names = [str(name) for name in ([sources] if isinstance(sources, str | Path) else sources)]
+    files = find_sources(names, exclude=out)
     size = _size_to_train(tokenizer)
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else None if size else Tokenizer.load(tokenizer)
     plan = {
-        "sources": f"hash {checksum(ascii([file.name for file in files]).encode()).hex()[:12]}",
+        "sources": _describe_sources(names),
         "--tokenizer": f"fingerprint {loaded.fingerprint}" if loaded else tokenizer,
         **{
             f"--{key.replace('_', '-')}": value for key, value in asdict(reading).items() if key != "skip_bad"
@@ -139,6 +140,15 @@ def _parts_to_run(out: Path, share: Part | None, overwrite: bool) -> list[Part]:
     if counts and (missing := [str(p.index) for p in parts if not has_work(staging.part_folder(out, p))]):
         say(f"Of {count} parts, these have not run and are done here first: {', '.join(missing)}.")
     return parts
+
+
+def _describe_sources(names: Sequence[str]) -> str:
+    """What was asked for, not what was found: a file may be fixed or removed before the work resumes."""
+    full = [
+        without_secrets(n) if is_url(n) or n.startswith("hf:") else str(Path(n).absolute()) for n in names
+    ]
+    rest = f" and {len(full) - 1:,} more, hash {checksum(ascii(full).encode()).hex()[:8]}" if full[1:] else ""
+    return full[0] + rest
 
 
 def _size_to_train(tokenizer: object) -> int:

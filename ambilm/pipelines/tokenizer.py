@@ -49,7 +49,8 @@ class Tokenizer:
         config = config or {}
         backend.no_truncation()
         backend.no_padding()
-        ours = config.get("ambilm", {"format": FORMAT, "original_size": _size(backend)})
+        size = max(backend.get_vocab(with_added_tokens=True).values(), default=-1) + 1
+        ours = config.get("ambilm", {"format": FORMAT, "original_size": size})
         require_format(ours.get("format"), FORMAT, "The tokenizer's config")
         self.original_size: int = ours["original_size"]
         """The size before ambilm added a mask or an end token."""
@@ -63,8 +64,9 @@ class Tokenizer:
                 lstrip = name == roles["mask"]  # as in RoBERTa: a mask stands for a word and its space
                 backend.add_special_tokens([AddedToken(name, special=True, normalized=False, lstrip=lstrip)])
         self._backend, self._roles = backend, roles
+        self._template = backend.post_processor if backend.num_special_tokens_to_add(is_pair=True) else None
         self.vocabulary = Vocabulary(
-            size=_size(backend),
+            size=max(size, max(backend.get_added_tokens_decoder()) + 1),
             end=backend.token_to_id(end),
             mask=backend.token_to_id(roles["mask"]),
             cls=backend.token_to_id(roles["cls"]),
@@ -113,16 +115,13 @@ class Tokenizer:
         A template of the tokenizer's own is kept. Otherwise a pair becomes `cls A sep B sep`, and one text
         stays bare. With `wrap`, as encoders need, it becomes `cls A sep` and segment types are returned.
         """
-        spec = json.loads(self._backend.to_str())
-        own = spec["post_processor"] or {"type": "ByteLevel"}
-        if wrap or own["type"] == "ByteLevel":
-            cls, sep = self._roles["cls"], self._roles["sep"]
-            template = processors.TemplateProcessing(
-                single=[cls, "$A", sep] if wrap else ["$A"],
-                pair=[cls, "$A", sep, "$B:1", f"{sep}:1"],
-                special_tokens=list({cls: self.vocabulary.cls, sep: self.vocabulary.sep}.items()),
-            )
-            spec["post_processor"] = json.loads(template.__getstate__())
+        cls, sep = self._roles["cls"], self._roles["sep"]
+        ours = processors.TemplateProcessing(
+            single=[cls, "$A", sep] if wrap else ["$A"],
+            pair=[cls, "$A", sep, "$B:1", f"{sep}:1"],
+            special_tokens=list({cls: self.vocabulary.cls, sep: self.vocabulary.sep}.items()),
+        )
+        self._backend.post_processor = ours if wrap or self._template is None else self._template
         types = ["token_type_ids"] if wrap or self._roles["cls"] == "[CLS]" else []
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -133,15 +132,17 @@ class Tokenizer:
         }
         Path(folder).mkdir(parents=True, exist_ok=True)
         write_atomically(Path(folder, FILES[1]), json.dumps(config, indent=2) + "\n")
-        write_atomically(Path(folder, FILES[0]), json.dumps(spec, ensure_ascii=False))
+        write_atomically(Path(folder, FILES[0]), self._backend.to_str())
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, wherever they were loaded from."""
-        spec = json.loads(self._backend.to_str())
-        added = [(token["id"], token["content"]) for token in spec["added_tokens"]]
-        parts = [spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, astuple(self.vocabulary)]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+        backend = self._backend
+        added = sorted((id, token.content) for id, token in backend.get_added_tokens_decoder().items())
+        digest = hashlib.sha256(json.dumps([added, astuple(self.vocabulary)]).encode())
+        for stage in (backend.normalizer, backend.pre_tokenizer, backend.model):
+            digest.update(b"" if stage is None else stage.__getstate__())  # the stage as JSON
+        return digest.hexdigest()[:32]
 
     def encode(self, text: str) -> Ints:
         return self._encoder.ids(text)
@@ -177,10 +178,6 @@ class Tokenizer:
     @cached_property
     def _encoder(self) -> Encoder:
         return Encoder(self._backend.to_str(), frozenset(self.vocabulary.special))
-
-
-def _size(backend: tokenizers.Tokenizer) -> int:
-    return int(max(backend.get_vocab(with_added_tokens=True).values(), default=-1)) + 1
 
 
 def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:

@@ -127,6 +127,8 @@ def _remote(url: str, hidden: list[str]) -> list[Source]:
         if "*" in url.partition("?")[0]:
             entries = system.glob(path, detail=True)
         elif not url.endswith("/") and (entry := system.info(path))["type"] == "file":
+            if entry.get("mimetype") == "text/html" and not path.endswith((".html", ".htm")):
+                raise ValueError("it is a web page, not a file. End a folder's address with a slash")
             return [_remote_source(url, entry)]
         else:
             entries = system.find(path, detail=True)

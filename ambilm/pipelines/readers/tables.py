@@ -130,6 +130,8 @@ def _find_header(top: Sequence[str], name: str, request: Request, text: Decoder,
         fitting = (h.separator for h in found if width > 1 and len(h.names) == width)
         separator = "\t" if tabs and "\t" in "".join(top) else next(fitting, ",")
         return _Header(0, list(request.columns), separator if width > 1 else _ONE_COLUMN)
+    if not found:
+        raise UserError(f"{name} has no header that names its columns.")
     named = [header for header in found if _names_all(header, request.fields)]
     # A title fills only its first cell, and so does the header of one column. The rows below tell which.
     wide = [h for h in named if len(h.names) > 1 and (h is named[0] or _heads_the_rest(h, top))]

@@ -1,0 +1,216 @@
+"""Reading a corpus: from disk, and from real HTTP and S3 servers on loopback that misbehave."""
+
+import gzip
+import json
+import multiprocessing
+import pickle
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ambilm.errors import UserError
+from ambilm.pipelines import storage
+from ambilm.pipelines.corpus import Corpus, inspect
+from ambilm.pipelines.manifest import SPLITS
+from ambilm.pipelines.readers import read_texts
+from tests.corpora import make_corpus, make_texts, write_jsonl
+
+FAULTS = ("drop", None, "cut", None, "busy", None, None)
+
+
+class Unreliable(BaseHTTPRequestHandler):
+    """Serves a folder, or relays to an S3 server, and spoils replies to GET in turn."""
+
+    def do_GET(self) -> None:
+        fault = next(self.server.faults) if self.command == "GET" else None
+        self.server.log.append((self.path, self.headers["Range"], fault))
+        if fault == "drop":
+            return
+        status, headers, body = (503, {}, b"") if fault == "busy" else self._reply()
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if fault == "flip":
+            body = body[:-1] + bytes([body[-1] ^ 1])
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+    do_HEAD = do_GET
+
+    def _reply(self) -> tuple[int, dict, bytes]:
+        if isinstance(self.server.origin, int):
+            connection = HTTPConnection("127.0.0.1", self.server.origin)
+            connection.request(self.command, self.path, headers=dict(self.headers))
+            with connection.getresponse() as reply:
+                headers = {k: v for k, v in reply.getheaders() if k not in ("Server", "Date")}
+                return reply.status, headers, reply.read()
+        path = self.server.origin / self.path.lstrip("/")
+        if not path.is_file():
+            return 404, {}, b""
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if span and self.server.ranges:
+            return 206, {}, path.read_bytes()[int(span[1]) : int(span[2]) + 1]
+        return 200, {}, path.read_bytes()
+
+    def log_message(self, *_) -> None:
+        pass
+
+
+@contextmanager
+def serve(origin: Path | int, faults=(None,), ranges: bool = True) -> Iterator[ThreadingHTTPServer]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Unreliable) as server:
+        server.origin, server.faults, server.ranges, server.log = origin, cycle(faults), ranges, []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(storage, "time", SimpleNamespace(sleep=lambda _: time.sleep(0)))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory) -> Path:
+    return make_corpus(tmp_path_factory.mktemp("served") / "corpus", documents=12, holdout=0.3)
+
+
+def block(corpus: Corpus, split="train", index: int = 0) -> list:
+    return [
+        [(p.id, p.ends, p.tokens.tolist(), p.word_start.tolist(), p.sentence_start.tolist()) for p in row]
+        for row in corpus.read_block(split, index)
+    ]
+
+
+def everything(location: str | Path) -> list:
+    corpus = pickle.loads(pickle.dumps(Corpus.open(location)))
+    blocks = [block(corpus, split, index) for split in SPLITS for index in range(corpus.blocks(split))]
+    return [corpus.fingerprint, corpus.tokenizer().fingerprint, corpus.unigram().tolist(), blocks]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_http_with_faults_equals_disk(folder: Path, ranges: bool):
+    with serve(folder.parent, (*FAULTS, "flip"), ranges) as server:
+        assert everything(f"{server.url}/corpus/") == everything(folder)
+    assert all(span for path, span, _ in server.log if path.endswith(".tar"))
+    assert {fault for *_, fault in server.log} == {*FAULTS, "flip"}
+
+
+def test_a_forked_worker_reads_what_its_parent_opened(folder: Path):
+    with serve(folder.parent) as server:
+        corpus = Corpus.open(f"{server.url}/corpus")
+        expected = block(corpus)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(block, (corpus,)).get(60) == expected
+
+
+def test_s3_with_faults_equals_disk(folder: Path, tmp_path: Path, monkeypatch):
+    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(f"AWS_{name}", "dummy")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    store = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    store.start()
+    try:
+        port = store.get_host_and_port()[1]
+        direct = s3fs.S3FileSystem(endpoint_url=f"http://127.0.0.1:{port}")
+        direct.mkdir("bucket")
+        direct.put(str(folder), "bucket/corpus", recursive=True)
+        direct.pipe({"bucket/raw/a.txt": b"one", "bucket/raw/b/c.txt.gz": gzip.compress(b"two")})
+        with serve(port, ("cut", None, None, "drop", None, None, None, None)) as proxy:
+            monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+            s3fs.S3FileSystem.clear_instance_cache()
+            assert everything("s3://bucket/corpus") == everything(folder)
+            assert {fault for _, span, fault in proxy.log if span} == {"cut", "drop", None}
+            proxy.faults = cycle([None])
+            assert (
+                list(read_texts("s3://bucket/raw"))
+                == list(read_texts("s3://bucket/raw/**"))
+                == ["one", "two"]
+            )
+            with pytest.raises(UserError, match="no prepared corpus at s3://bucket/raw"):
+                Corpus.open("s3://bucket/raw")
+    finally:
+        s3fs.S3FileSystem.clear_instance_cache()
+        store.stop()
+
+
+def test_remote_sources_outlast_faults(tmp_path: Path):
+    texts = make_texts(3000)
+    for number in (0, 1):
+        write_jsonl(tmp_path / f"{number}.jsonl", texts)
+    with serve(tmp_path, ("cut", "drop", None), ranges=False) as server:
+        assert list(read_texts(server.url + "/{0..1}.jsonl")) == texts * 2
+        server.faults = cycle([None])
+        with pytest.raises(UserError, match=r"2\.jsonl"):
+            read_texts(server.url + "/{0..2}.jsonl")
+
+
+def test_retries_are_bounded_and_secrets_stay_out_of_messages(folder: Path):
+    with serve(folder.parent) as server:
+        corpus = Corpus.open(server.url.replace("//", "//user:secret@") + "/corpus")
+        block(corpus)
+        server.faults, server.log = cycle(["busy"]), []
+        with pytest.raises(UserError, match=r"block 1 of .*train/00000\.tar in 11 attempts") as refusal:
+            block(corpus, index=1)
+        assert len(server.log) == 11
+        assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        (
+            "00000.tar",
+            lambda data: data[:600] + b"?" + data[601:],
+            r"block 0 of .*00000\.tar.*fails its checksum",
+        ),
+        ("00000.tar", lambda data: data[:600], r"block 0 of .*00000\.tar.*cut short"),
+        ("00000.tar", None, r"block 0 of .*00000\.tar: the file is missing"),
+        ("00000.index.npy", lambda data: data[:-1], r"00000\.index\.npy.*fails its checksum"),
+    ],
+)
+def test_a_damaged_block_is_named(folder: Path, tmp_path: Path, remote: bool, name, damage, message):
+    path = shutil.copytree(folder, tmp_path / "corpus") / "train" / name
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with serve(tmp_path) as server, pytest.raises(UserError, match=message):
+        block(Corpus.open(f"{server.url}/corpus" if remote else tmp_path / "corpus"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format": 99}, "format 99"), ({"format": None}, "no format"), ({"seq_len": "long"}, "seq_len")],
+)
+def test_a_foreign_manifest_is_refused(folder: Path, tmp_path: Path, change: dict, message: str):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | change))
+    with pytest.raises(UserError, match=message):
+        inspect(tmp_path)
+
+
+def test_the_manifest_of_100b_tokens_is_small_and_all_that_opening_reads(folder: Path, tmp_path: Path):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    shard = manifest["train"][0] | {"blocks": 1500, "tokens": 97_656_250}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"train": [shard] * 1024}, indent=1))
+    corpus = Corpus.open(tmp_path)
+    assert (corpus.tokens("train"), corpus.blocks("train")) == (10**11, 1_536_000)
+    assert len(pickle.dumps(corpus)) < (tmp_path / "manifest.json").stat().st_size < 200_000
+    with pytest.raises(UserError, match=r"train/01023\.index\.npy"):
+        corpus.read_block("train", 1_535_999)
