@@ -62,7 +62,7 @@ class BERT(Family):
             yield from affine(f"heads.{name}.pooler", "bert.pooler.dense")
             yield from affine(f"heads.{name}.output", output)
 
-    def _backbone(self, config: ModelConfig) -> Iterator[Link]:
+    def backbone(self, config: ModelConfig) -> Iterator[Link]:
         theirs = f"{self.prefix}embeddings"
         yield Link("words.weight", (f"{theirs}.word_embeddings.weight",))
         yield Link("embedding.positions.weight", (f"{theirs}.position_embeddings.weight",))
@@ -70,7 +70,7 @@ class BERT(Family):
         yield from affine("embedding.norm", f"{theirs}.LayerNorm")
         yield from affine("final_norm", f"{self.prefix}encoder.ln")
 
-    def _layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
+    def layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
         theirs = f"{self.prefix}encoder.layer.{index}"
         projections = (f"{theirs}.attention.self.{part}" for part in ("query", "key", "value"))
         yield from affine(f"{ours}.self_attention.linear_qkv", *projections)
@@ -128,8 +128,8 @@ class RoBERTa(BERT):
             yield from affine(f"heads.{name}.pooler", "classifier.dense")
             yield from affine(f"heads.{name}.output", "classifier.out_proj")
 
-    def _backbone(self, config: ModelConfig) -> Iterator[Link]:
-        for link in super()._backbone(config):
+    def backbone(self, config: ModelConfig) -> Iterator[Link]:
+        for link in super().backbone(config):
             yield replace(link, first_row=self._UNUSED_POSITIONS) if "positions" in link.ours else link
 
 

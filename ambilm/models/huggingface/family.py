@@ -11,6 +11,14 @@ from ambilm.models.inventory import inventory
 
 Json = Mapping[str, Any]
 
+AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "sentence": "AutoModelForNextSentencePrediction",
+    "class": "AutoModelForSequenceClassification",
+    "backbone": "AutoModel",
+}
+
 # The first name of each is the one that is written.
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -69,7 +77,7 @@ class Family(ABC):
     pools: ClassVar[str | None] = None
     """The slot that its classifier reads, if that is built like ambilm's."""
     classes: ClassVar[Mapping[str, str]]
-    """The stock class for each task: `causal`, `masked`, `class` or `backbone`."""
+    """The stock class for each key of `AUTO_CLASSES` that a model can be exported as."""
 
     def read_config(self, values: Json) -> dict[str, Any]:
         """The fields of the `ModelConfig` that a config.json describes."""
@@ -93,9 +101,9 @@ class Family(ABC):
 
     def links(self, spec: ModelSpec) -> dict[str, Link]:
         """A link for each of the model's parameters."""
-        links = [*self._backbone(spec.config), Link("output.weight", (self.output,))]
+        links = [*self.backbone(spec.config), Link("output.weight", (self.output,))]
         for index in range(spec.config.layers):
-            links += self._layer(spec.config, f"layers.{index}", index)
+            links += self.layer(spec.config, f"layers.{index}", index)
         for name in spec.heads:
             links += self.head(name, spec.config)
         found = {link.ours: link for link in links}
@@ -110,8 +118,8 @@ class Family(ABC):
         """How the family is pre-trained."""
 
     @abstractmethod
-    def _backbone(self, config: ModelConfig) -> Iterator[Link]:
+    def backbone(self, config: ModelConfig) -> Iterator[Link]:
         """The links outside the layers and the heads."""
 
     @abstractmethod
-    def _layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]: ...
+    def layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]: ...

@@ -38,12 +38,12 @@ class GPT2(Family):
     def objective(self, config: ModelConfig) -> Json:
         return {"name": "gpt2"}
 
-    def _backbone(self, config: ModelConfig) -> Iterator[Link]:
+    def backbone(self, config: ModelConfig) -> Iterator[Link]:
         yield Link("words.weight", ("transformer.wte.weight",))
         yield Link("embedding.positions.weight", ("transformer.wpe.weight",))
         yield from affine("final_norm", "transformer.ln_f")
 
-    def _layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
+    def layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
         theirs, attention = f"transformer.h.{index}", f"{ours}.self_attention"
         yield from affine(f"{ours}.input_layernorm", f"{theirs}.ln_1")
         yield from affine(f"{attention}.linear_qkv", f"{theirs}.attn.c_attn", transposed=True, fused=True)

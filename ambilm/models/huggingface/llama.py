@@ -53,11 +53,11 @@ class Llama(Family):
     def objective(self, config: ModelConfig) -> Json:
         return {"name": "nxtuni"}
 
-    def _backbone(self, config: ModelConfig) -> Iterator[Link]:
+    def backbone(self, config: ModelConfig) -> Iterator[Link]:
         yield Link("words.weight", ("model.embed_tokens.weight",))
         yield from affine("final_norm", "model.norm")
 
-    def _layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
+    def layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
         theirs = f"model.layers.{index}"
         projections = (f"{theirs}.self_attn.{part}_proj" for part in "qkv")
         yield from affine(f"{ours}.input_layernorm", f"{theirs}.input_layernorm")

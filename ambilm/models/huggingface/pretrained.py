@@ -1,13 +1,14 @@
 """A stock checkpoint as one of ambilm's models."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ambilm.errors import UserError
-from ambilm.models.config import PRETRAINING_HEADS, HeadConfig, ModelSpec
+from ambilm.models.config import PRETRAINING_HEADS, HeadConfig, ModelConfig, ModelSpec
 from ambilm.models.huggingface.bert import BERT, MegatronBERT, RoBERTa
 from ambilm.models.huggingface.family import Family, Json, Link, Unsupported
 from ambilm.models.huggingface.files import CONFIG, Files
@@ -31,68 +32,76 @@ _CLASSIFIER = "classifier"
 _BUFFERS = re.compile(r"(\.attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq)$")
 
 
+class _Source:
+    """A checkpoint's tensors under their usual names, whether or not it has a prefix or TensorFlow's names."""
+
+    def __init__(self, files: Files, family: Family) -> None:
+        self.files, self.family = files, family
+        self._stored = {self._plain(name): name for name in files.tensors}
+
+    def __contains__(self, name: str | None) -> bool:
+        return name is not None and self._plain(name) in self._stored
+
+    def missing(self, link: Link) -> list[str]:
+        return [name for name in link.theirs if name not in self and link.twin not in self]
+
+    def read(self, name: str, twin: str | None = None) -> "Tensor":
+        return self.files.read(self._stored[self._plain(name if name in self else twin or name)])
+
+    def has_head(self, name: str, config: ModelConfig) -> bool:
+        """Whether any of it is there. A pooler does not count, since bare backbones have one too."""
+        links = list(self.family.head(name, config))
+        if name == "token" and not config.tied_output:
+            links.append(Link("output.weight", (self.family.output,)))
+        if name == "token" and not links:
+            return True
+        return any(not self.missing(link) for link in links if ".pooler." not in link.ours)
+
+    def unused_modules(self, links: Iterable[Link]) -> list[str]:
+        names = [self.family.output, *(name for link in links for name in (*link.theirs, link.twin) if name)]
+        unused = self._stored.keys() - set(map(self._plain, names))
+        return sorted({name.rpartition(".")[0] for name in unused if not _BUFFERS.search(name)})
+
+    def _plain(self, name: str) -> str:
+        name = name.removeprefix(self.family.prefix)
+        return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+
+
 @dataclass(frozen=True)
 class Pretrained:
     spec: ModelSpec
     objective: Mapping[str, Any]
     """How it was pre-trained, as `objective_from` takes it."""
-    _family: Family
-    _files: Files
-    _stored: Mapping[str, str]
-    """Each tensor's name in the files, by its `_plain` name."""
+    _source: _Source
 
     def weights(self) -> "Weights":
         """Every parameter of `spec` in fp32, each read when it is asked for."""
         from ambilm.models.huggingface.tensors import join
         from ambilm.models.weights import LazyWeights
 
-        links, entries = self._family.links(self.spec), inventory(self.spec)
+        source, config, model = self._source, self.spec.config, self._source.files.name
+        links, entries, output = source.family.links(self.spec), inventory(self.spec), source.family.output
 
         def fetch(name: str) -> "Tensor":
-            parts = [self._files.read(source) for source in self._sources(links[name]) if source]
-            try:
-                tensor = join(links[name], parts, self.spec.config)
-            except (RuntimeError, IndexError):
-                tensor = None
-            if tensor is None or tensor.shape != entries[name].shape:
-                raise UserError(
-                    f"{links[name].theirs[0]} of {self._files.name} has the shape {tuple(parts[0].shape)}, "
-                    f"which does not fit its {CONFIG}."
-                )
-            return tensor
+            link = links[name]
+            parts = [source.read(theirs, link.twin) for theirs in link.theirs]
+            with suppress(RuntimeError, IndexError):  # torch's complaints about shapes
+                if (tensor := join(link, parts, config)).shape == entries[name].shape:
+                    return tensor
+            shapes = ", ".join(str(tuple(part.shape)) for part in parts)
+            raise UserError(f"{link.theirs[0]} of {model} does not fit its {CONFIG}: found {shapes}.")
 
-        output = self._find(self._family.output)
-        if (
-            self.spec.config.tied_output
-            and output
-            and not self._files.read(output).equal(fetch("words.weight"))
-        ):
+        if config.tied_output and output in source and not source.read(output).equal(fetch("words.weight")):
             raise UserError(
-                f"The {CONFIG} of {self._files.name} ties {output} to the word embeddings, but the two differ. "
+                f"The {CONFIG} of {model} ties {output} to the word embeddings, but the two differ. "
                 "Set tie_word_embeddings to false in it."
             )
-        for caveat in self._caveats(links):
-            say(f"warning: {self._files.name} {caveat}.")
+        for head in ("token", "sentence") if self.objective.get("sentence_task") else ("token",):
+            if head not in self.spec.heads:
+                say(f"warning: {model} has no {head} head. Training that needs one starts it afresh.")
+        if unused := source.unused_modules(links.values()):
+            say(f"warning: {model} has weights that ambilm does not use: {_some(unused)}.")
         return LazyWeights(links, fetch)
-
-    def _caveats(self, links: Mapping[str, Link]) -> list[str]:
-        expected = ["token", "sentence"] if self.objective.get("sentence_task") else ["token"]
-        caveats = [
-            f"has no {head} head. Training with one starts it from random weights"
-            for head in expected
-            if head not in self.spec.heads
-        ]
-        names = [self._family.output, *(n for link in links.values() for n in (*link.theirs, link.twin) if n)]
-        unused = set(self._stored.values()) - set(map(self._find, names))
-        if modules := sorted({name.rpartition(".")[0] for name in unused if not _BUFFERS.search(name)}):
-            caveats.append(f"has weights that ambilm does not use: {_some(modules)}")
-        return caveats
-
-    def _find(self, name: str) -> str | None:
-        return self._stored.get(_plain(name, self._family))
-
-    def _sources(self, link: Link) -> list[str | None]:
-        return [self._find(name) or self._find(link.twin or name) for name in link.theirs]
 
 
 def open_pretrained(name_or_folder: str | Path) -> Pretrained:
@@ -113,25 +122,15 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
     except (TypeError, AttributeError, KeyError) as error:
         raise UserError(f"The {CONFIG} of {files.name} is malformed: {error!r}.") from None
 
-    stored = {_plain(name, family): name for name in files.tensors}
-    backbone = Pretrained(spec, objective, family, files, stored)
-    heads = {}
-    for name, head in (
-        {each: PRETRAINING_HEADS[each] for each in ("token", "sentence")} | classifier
-    ).items():
-        links = list(family.head(name, spec.config))
-        if name == "token" and not spec.config.tied_output:
-            links.append(Link("output.weight", (family.output,)))
-        # A pooler is saved with the backbone, and is no sign of a head. Any other tensor is.
-        signs = [link for link in links if ".pooler." not in link.ours]
-        if any(all(backbone._sources(link)) for link in signs) or (name == "token" and not links):
-            heads[name] = head
-
+    source = _Source(files, family)
+    candidates = {name: PRETRAINING_HEADS[name] for name in ("token", "sentence")} | classifier
+    heads = {name: head for name, head in candidates.items() if source.has_head(name, spec.config)}
     spec = spec.model_copy(update={"heads": heads})
-    missing = [link.theirs[0] for link in family.links(spec).values() if not all(backbone._sources(link))]
-    if missing:
+    if missing := [name for link in family.links(spec).values() for name in source.missing(link)]:
         raise UserError(f"{files.name} lacks weights that its {CONFIG} calls for: {_some(missing)}.")
-    return Pretrained(spec, objective, family, files, stored)
+    if not all(source.missing(link) for link in family.layer(spec.config, "next", spec.config.layers)):
+        raise UserError(f"{files.name} has more layers than the {spec.config.layers} in its {CONFIG}.")
+    return Pretrained(spec, objective, source)
 
 
 def _read_config(family: Family, values: Json, name: str) -> tuple[ModelSpec, Json]:
@@ -164,12 +163,6 @@ def _classifier(values: Json) -> dict[str, HeadConfig]:
     classes = len(values.get("id2label") or ()) or values.get("num_labels", 2)
     name = (values.get("ambilm") or {}).get("classifier", _CLASSIFIER)
     return {name: HeadConfig.parse({"kind": "regression" if classes == 1 else "class", "classes": classes})}
-
-
-def _plain(name: str, family: Family) -> str:
-    """Without the family's prefix, and with TensorFlow's names for a norm's parameters replaced."""
-    name = name.removeprefix(family.prefix)
-    return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
 
 def _some(names: list[str]) -> str:

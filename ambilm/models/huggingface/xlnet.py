@@ -56,11 +56,11 @@ class XLNet(Family):
             yield from affine(f"heads.{name}.pooler", "sequence_summary.summary")
             yield from affine(f"heads.{name}.output", "logits_proj")
 
-    def _backbone(self, config: ModelConfig) -> Iterator[Link]:
+    def backbone(self, config: ModelConfig) -> Iterator[Link]:
         yield Link("words.weight", ("transformer.word_embedding.weight",))
         yield Link("embedding.query", ("transformer.mask_emb",), shape=(1, 1, config.width))
 
-    def _layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
+    def layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
         theirs, mlp = f"transformer.layer.{index}.rel_attn", f"transformer.layer.{index}.ff"
         attention, core = f"{ours}.self_attention", f"{ours}.self_attention.core_attention"
         by_head = (config.width, config.heads, config.head_width)
