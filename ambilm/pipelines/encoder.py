@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from ambilm.decoding import is_unicode
+from ambilm.errors import UserError
 from ambilm.example import Bools, Ints
 from ambilm.pipelines.boundaries import find_boundaries
 
@@ -121,6 +123,8 @@ class Encoder:
 
     def _segments(self, text: str) -> Iterator[str]:
         """Parts of `text` whose tokens, end to end, are those of the whole."""
+        if not is_unicode(text):
+            raise UserError(f"The text that begins {text[:40]!a} holds bytes that are not UTF-8.")
         start, search = 0, _SEGMENT
         while search < len(text) and (seam := _SEAM.search(text, search)):
             at = seam.start()
@@ -141,7 +145,7 @@ def _hide_special_tokens(spec: dict[str, Any], special: Collection[int]) -> None
     """
     names = {}
     for token in spec["added_tokens"]:
-        if token["id"] in special:
+        if token["id"] in special and len(token["content"]) > 1:  # one character has no other spelling
             names[token["content"]] = f"\U0010fffd\x00\U0010fffc{token['id']}\U0010fffd"
             token.update(content=names[token["content"]], normalized=False)
     model = spec["model"]

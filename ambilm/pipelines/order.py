@@ -64,7 +64,7 @@ class Order:
             visit, row = np.divmod(draws * self.turn_steps + steps, source.rows)
             visits, spread = np.unique(visit, return_inverse=True)
             epochs, slots = np.divmod(visits, source.blocks)
-            key = np.random.SeedSequence([self.seed, index]).generate_state(1, np.uint64)
+            key = np.random.SeedSequence([self.seed, index]).generate_state(1, np.uint64).astype(np.uint64)
             plan.source[:, mine] = index
             plan.block[:, mine] = shuffled(slots, source.blocks, _mix(key + epochs.astype(np.uint64)))[spread]
             plan.row[:, mine] = (row + self._head_start(source, epochs)[spread]) % source.rows
@@ -125,4 +125,4 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The finaliser of SplitMix64. Unlike numpy's generators, it cannot change between releases."""
     values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> 31
+    return values ^ values >> np.uint64(31)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -85,13 +86,12 @@ def tokenise_part(
         if receipts:
             say(f"Resuming at {files[source].name}, after {sum(r.documents for r in receipts):,} documents.")
         tokenizer.encode_batch(["Builds the tables that forked workers then share."])
-        total = sum(file.size for file in files)
-        done = sum(file.size for file in files[:source])
+        total, done = (sum(file.size for file in some) // _MEGABYTE for some in (files, files[:source]))
         title = "Tokenising (MB)" if part.count == 1 else f"Tokenising part {part.index}/{part.count} (MB)"
         batches = _batches(files, rows, reading, source, row)
         results = map_in_order(partial(_tokenise, tokenizer), batches, workers)
-        with Progress(title, total // _MEGABYTE or None, done=done // _MEGABYTE, quiet=quiet) as progress:
-            _spill(folder, receipts, results, stamps, progress, done // _MEGABYTE)
+        with closing(results), Progress(title, total or None, done=done, quiet=quiet) as progress:
+            _spill(folder, receipts, results, stamps, progress, done)
     return [(Spill(_spill_path(folder, n), receipt.documents), receipt) for n, receipt in enumerate(receipts)]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -59,8 +60,9 @@ def write_shards(spills: Sequence[Spill], folder: Path, layout: Layout, workers:
         np.zeros(layout.vocab_size, np.int64),
     )
     work = partial(_write_shard, spills, folder, layout, packed.rows_per_block)
-    with Progress("Packing shards", len(buckets), quiet=quiet) as progress:
-        for bucket, (shard, counts) in zip(buckets, map_in_order(work, buckets, workers), strict=True):
+    results = map_in_order(work, buckets, workers)
+    with closing(results), Progress("Packing shards", len(buckets), quiet=quiet) as progress:
+        for bucket, (shard, counts) in zip(buckets, results, strict=True):
             packed.shards[bucket.split].append(shard)
             if bucket.split == "train":
                 packed.counts[:] += counts
@@ -133,7 +135,7 @@ def _write_tar(
     if layout.packing == "stream":
         documents, offsets, sizes, rows = pack_stream(lengths, layout.seq_len)
     else:
-        flags = marked.astype(np.uint8)
+        flags = marked.view(np.uint8)[:: marked.itemsize]  # each token's lowest byte, without a copy
         word, sentence = (flags & WORD).view(bool), (flags & SENTENCE) > 0
         documents, offsets, sizes, rows = pack_documents(starts, lengths, word, sentence, layout.seq_len, rng)
 

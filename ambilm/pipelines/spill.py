@@ -81,7 +81,7 @@ def read_slices(spills: Sequence[Spill], start: Ints, end: Ints) -> tuple[Table,
     """What lies in each file between two of its cuts. `start` and `end` are [files, 2]."""
     filled = np.concatenate([[[0, 0]], np.cumsum(end - start, axis=0)])
     table, tokens = np.empty(filled[-1, 0], DOCUMENT), np.empty(filled[-1, 1], "<u4")
-    for place in np.flatnonzero(end[:, 0] > start[:, 0]):
+    for place in np.flatnonzero(end[:, 0] > start[:, 0]).tolist():
         spill = spills[place]
         with spill.path.open("rb") as file:
             origins = (0, spill.documents * DOCUMENT.itemsize)

@@ -65,13 +65,15 @@ class Tokenizer:
                 backend.add_special_tokens([AddedToken(name, special=True, normalized=False, lstrip=lstrip)])
         self._backend, self._roles = backend, roles
         self._template = backend.post_processor if backend.num_special_tokens_to_add(is_pair=True) else None
+        added = backend.get_added_tokens_decoder()
+        ids = {token.content: id for id, token in sorted(added.items()) if token.special}
         self.vocabulary = Vocabulary(
-            size=max(size, max(backend.get_added_tokens_decoder()) + 1),
-            end=backend.token_to_id(end),
-            mask=backend.token_to_id(roles["mask"]),
-            cls=backend.token_to_id(roles["cls"]),
-            sep=backend.token_to_id(roles["sep"]),
-            special=tuple(sorted(backend.token_to_id(name) for name in marked | set(roles.values()))),
+            size=max(size, max(added) + 1),
+            end=ids[end],
+            mask=ids[roles["mask"]],
+            cls=ids[roles["cls"]],
+            sep=ids[roles["sep"]],
+            special=tuple(ids.values()),
         )
 
     @classmethod
@@ -182,14 +184,19 @@ class Tokenizer:
 
 def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
+
+    def has(name: str) -> bool:
+        return backend.token_to_id(name) is not None
+
     roles = {}
     for role, usual in _USUAL_NAMES.items():
         named = config.get(f"{role}_token")
         named = named.get("content") if isinstance(named, dict) else named
-        if isinstance(named, str) and backend.token_to_id(named) is not None:
+        if isinstance(named, str) and has(named):
             roles[role] = named
-        elif known := [name for name in usual if backend.token_to_id(name) is not None]:
-            roles[role] = min(known, key=lambda name: name not in added)
+        # Where special tokens are declared at all, an undeclared `<s>` is an ordinary piece of HTML.
+        elif known := [name for name in usual if (name in added if added else has(name))]:
+            roles[role] = known[0]
     return roles
 
 

@@ -1,7 +1,10 @@
 import pickle
 import shutil
+import threading
 import tracemalloc
 from collections import Counter
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 
 import numpy as np
@@ -250,6 +253,31 @@ def test_lanes_that_share_a_block_share_one_read(corpus):
     counting = Counting(corpus, 3)
     assert len(list(islice(loader(counting, "nxtuni", 16).steps(0), 10))) == 10
     assert sorted(counting.reads) == [0, 1, 2]
+
+
+def test_blocks_are_fetched_together_and_a_turn_ahead(corpus):
+    together = threading.Barrier(6, timeout=60)
+
+    class Waiting(Counting):
+        def read_block(self, split, index):
+            together.wait()
+            return super().read_block(split, index)
+
+    steps = loader(Waiting(corpus, 100), "nxtuni", 3).steps(0)
+    assert len(next(steps)) == 3 and not together.broken
+    steps.close()
+
+
+def test_a_worker_reads_the_same_rows_over_http(corpus):
+    handler = partial(SimpleHTTPRequestHandler, directory=corpus.location)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            remote = Corpus.open(f"http://127.0.0.1:{server.server_port}")
+            fetched = contents(loader(remote, total_steps=6, workers=1).steps(0))
+        finally:
+            server.shutdown()
+    assert fetched == contents(loader(corpus, total_steps=6).steps(0))
 
 
 def test_a_held_block_gives_back_its_documents_from_few_bytes():

@@ -5,6 +5,7 @@ Evaluation, export and generation read this record, and so never name an objecti
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -36,22 +37,25 @@ class Framing:
         self, vocabulary: Vocabulary, first: ArrayLike, second: ArrayLike | None = None
     ) -> tuple[Ints, Ints, Ints]:
         """The tokens and types of a framed text or pair, and the slots that hold the text itself."""
-        start, between, close = (
-            np.array([getattr(vocabulary, name) for name in names], np.int64)
-            for names in (self.start, self.between, self.close)
-        )
+        start, between, close = _special_ids(self, vocabulary)
         a = np.asarray(first, np.int64)
         middle = [] if second is None else [between, np.asarray(second, np.int64)]
         tokens = np.concatenate([start, a, *middle, close])
-        types = np.full(len(tokens), self.types[0])
-        text = np.arange(len(start), len(start) + len(a))
-        if second is not None:
-            b_start = len(start) + len(a) + len(between)
-            types[b_start:] = self.types[1]
-            text = np.concatenate([text, np.arange(b_start, len(tokens) - len(close))])
+        text = np.arange(len(start), len(tokens) - len(close) - (len(between) if middle else 0))
+        types = np.empty_like(tokens)
+        types[:] = self.types[0]
+        if middle:
+            text[len(a) :] += len(between)
+            types[len(start) + len(a) + len(between) :] = self.types[1]
         if self.last_type is not None:
             types[-1] = self.last_type
         return tokens, types, text
+
+
+@cache
+def _special_ids(framing: Framing, vocabulary: Vocabulary) -> list[Ints]:
+    groups = framing.start, framing.between, framing.close
+    return [np.array([getattr(vocabulary, name) for name in names], np.int64) for names in groups]
 
 
 LM_FRAMING = Framing()

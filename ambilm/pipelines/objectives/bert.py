@@ -10,7 +10,7 @@ from ambilm.example import Example, Ints, Targets
 from ambilm.pipelines.document import Document
 from ambilm.pipelines.objectives.abilities import BERT_FRAMING, Abilities, Filling
 from ambilm.pipelines.objectives.base import Context, Needs
-from ambilm.pipelines.objectives.masking import Cloze, budget, choose_tokens, ranges
+from ambilm.pipelines.objectives.masking import Cloze, budget, choose_tokens, edges_of, ranges
 from ambilm.pipelines.objectives.segments import sentence_pair, word_starts
 
 
@@ -47,7 +47,7 @@ class BERT(Paired):
         tokens, types, text = BERT_FRAMING.lay_out(context.vocabulary, *(s.tokens for s in segments))
         count = budget(self.rate(context), len(tokens))
         if self.whole_words:
-            at = text[_choose_words(word_starts(segments).nonzero()[0], len(text), count, rng)]
+            at = text[_choose_words(edges_of(word_starts(segments)), count, rng)]
         else:
             at = text[choose_tokens(len(text), count, rng)]
         targets = {"token": Targets.of(at, tokens[at]), **sentence}
@@ -69,10 +69,10 @@ def encoder_abilities(*, pairs: bool) -> Abilities:
     return Abilities("bidirectional", framing, filling=Filling("in_place", "bidirectional", framing))
 
 
-def _choose_words(starts: Ints, length: int, count: int, rng: np.random.Generator) -> Ints:
+def _choose_words(edges: Ints, count: int, rng: np.random.Generator) -> Ints:
     """The tokens of random words, passing over those that would exceed `count`. At least one word."""
-    sizes = np.diff(starts, append=length)
-    order = rng.permutation(len(starts))
+    sizes = edges[1:] - edges[:-1]
+    order = rng.permutation(len(sizes))
     taken, waiting = [], order
     while len(waiting := waiting[sizes[waiting] <= count]):
         fit = sizes[waiting].cumsum().searchsorted(count, side="right")
@@ -80,4 +80,4 @@ def _choose_words(starts: Ints, length: int, count: int, rng: np.random.Generato
         count -= int(sizes[waiting[:fit]].sum())
         waiting = waiting[fit:]
     words = np.sort(np.concatenate(taken)) if taken else order[:1]
-    return ranges(starts[words], sizes[words])
+    return ranges(edges[words], sizes[words])

@@ -6,7 +6,7 @@ from ambilm.example import Example, Targets
 from ambilm.pipelines.document import Document
 from ambilm.pipelines.objectives.abilities import LM_FRAMING, Abilities, Filling
 from ambilm.pipelines.objectives.base import Context, Objective
-from ambilm.pipelines.objectives.masking import choose_tokens
+from ambilm.pipelines.objectives.masking import choose_tokens, pick
 
 
 class Diffusion(Objective):
@@ -19,7 +19,7 @@ class Diffusion(Objective):
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
         tokens, _, text = LM_FRAMING.lay_out(context.vocabulary, document.tokens)
         n = len(text)
-        at = text[choose_tokens(n, int(rng.integers(1, n + 1)), rng)]
+        at = text[choose_tokens(n, 1 + pick(n, rng), rng)]
         targets = Targets.of(at, tokens[at], weight=n / len(at), normaliser=n)
         tokens[at] = context.vocabulary.mask
         return Example.of(tokens, {"token": targets}, reveal=0)

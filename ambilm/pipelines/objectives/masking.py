@@ -1,6 +1,11 @@
-"""Choosing the tokens to hide, and what to show in their place."""
+"""Choosing the tokens to hide, and what to show in their place.
+
+On short documents the cost is the number of numpy calls, so this package avoids the slow wrappers
+(`np.append`, `np.diff`, `Generator.integers`) where a plainer call does the same.
+"""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -60,9 +65,27 @@ class Cloze(Masked):
 
 def uniform_tokens(count: int, vocabulary: Vocabulary, rng: np.random.Generator) -> Ints:
     """Ids drawn evenly from those that are not special."""
-    special = np.array(sorted(set(vocabulary.special)))
-    ranks = rng.integers(vocabulary.size - len(special), size=count)
-    return ranks + np.searchsorted(special - np.arange(len(special)), ranks, side="right")
+    ordinary = _ordinary_ids(vocabulary)
+    return ordinary[picks(len(ordinary), count, rng)]
+
+
+@cache
+def _ordinary_ids(vocabulary: Vocabulary) -> Ints:
+    return np.delete(np.arange(vocabulary.size), vocabulary.special)
+
+
+def pick(choices: int, rng: np.random.Generator) -> int:
+    return int(rng.random() * choices)
+
+
+def picks(choices: int | Ints, count: int, rng: np.random.Generator) -> Ints:
+    return (rng.random(count) * choices).astype(np.int64)
+
+
+def weighted_picks(cumulative: NDArray[np.float64], count: int, rng: np.random.Generator) -> Ints:
+    """Indices drawn by odds, which are given as their running sum."""
+    chosen: Ints = cumulative[:-1].searchsorted(rng.random(count) * cumulative[-1], side="right")
+    return chosen
 
 
 def budget(rate: float, length: int) -> int:
@@ -71,24 +94,20 @@ def budget(rate: float, length: int) -> int:
 
 def choose_tokens(length: int, count: int, rng: np.random.Generator) -> Ints:
     """`count` distinct indices below `length` (or all of them), in order."""
-    return np.sort(rng.permutation(length)[:count])
+    chosen = rng.random(length).argpartition(min(count, length - 1))[:count]
+    chosen.sort()
+    return chosen
 
 
-def starts_of(flags: Bools) -> Ints:
-    """Where words or sentences start. A piece that was cut inside one starts with what is left of it."""
-    return np.concatenate([[0], flags[1:].nonzero()[0] + 1])
+def edges_of(starts: Bools) -> Ints:
+    """Where words or sentences start, and then the length. A piece cut inside one starts with its rest."""
+    return np.concatenate([[True], starts[1:], [True]]).nonzero()[0]
 
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """The concatenation of `range(start, start + length)` for each pair."""
-    before = lengths.cumsum() - lengths
-    return np.repeat(starts - before, lengths) + np.arange(lengths.sum())
-
-
-def draw_lengths(odds: NDArray[np.float64], count: int, rng: np.random.Generator) -> Ints:
-    """Span lengths, where `odds[k]` is proportional to the chance of length k + 1."""
-    edges = odds.cumsum()
-    return edges[:-1].searchsorted(rng.random(count) * edges[-1], side="right") + 1
+    shifts: Ints = (starts - lengths.cumsum() + lengths).repeat(lengths)
+    return shifts + np.arange(len(shifts))
 
 
 def cover(sizes: Ints, count: int, lengths: Callable[[int], Ints], rng: np.random.Generator) -> Ints:
@@ -96,11 +115,17 @@ def cover(sizes: Ints, count: int, lengths: Callable[[int], Ints], rng: np.rando
 
     Returns the covered units in order. The last span stops at the unit that reaches the count.
     """
-    count = min(count, int(sizes.sum()))
-    drawn = np.zeros(0, np.int64)
-    while sizes[drawn].sum() < count:
+    drawn = covered = np.zeros(0, np.int64)
+    first_drawn = np.empty(len(sizes), np.int64)
+    while len(drawn) < len(sizes) and not (len(drawn) and covered[-1] >= count):
         batch = count + len(drawn)
-        units = ranges(rng.integers(len(sizes), size=batch), lengths(batch))
+        units = ranges(picks(len(sizes), batch, rng), lengths(batch))
         units = np.concatenate([drawn, units[units < len(sizes)]])
-        drawn = units[np.sort(np.unique(units, return_index=True)[1])]
-    return np.sort(drawn[: sizes[drawn].cumsum().searchsorted(count) + 1])
+        turns = np.arange(len(units))
+        first_drawn[units] = len(units)
+        np.minimum.at(first_drawn, units, turns)
+        drawn = units[first_drawn[units] == turns]
+        covered = sizes[drawn].cumsum()
+    drawn = drawn[: covered.searchsorted(count) + 1]
+    drawn.sort()
+    return drawn

@@ -2,8 +2,10 @@
 
 import re
 from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -27,8 +29,8 @@ class Blend(Objective):
 
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
         parts = self.weighted()
-        edges = np.cumsum([share for _, _, share in parts[:-1]])
-        label, objective, _ = parts[edges.searchsorted(rng.random(), side="right")]
+        edges = list(accumulate(share for _, _, share in parts[:-1]))
+        label, objective, _ = parts[bisect_right(edges, rng.random())]
         return prefixed(f"{label}/", draw(objective, document, context, rng))
 
     def terms(self) -> dict[str, float]:

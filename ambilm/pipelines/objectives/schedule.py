@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from dataclasses import replace
 from fractions import Fraction
-from functools import cache
+from functools import lru_cache
 from itertools import accumulate
 from typing import Self
 
@@ -81,12 +81,13 @@ def _prefix(index: int) -> str:
     return f"phase{index + 1}/"
 
 
+@lru_cache
 def _exact(share: float) -> Fraction:
     """The ratio that a float stands for. In floats 0.1 + 0.2 exceeds 3/10, and a phase would start late."""
     return Fraction(share).limit_denominator(10**8)
 
 
-@cache
+@lru_cache
 def _edges(shares: tuple[float, ...]) -> list[Fraction]:
     sums = list(accumulate(map(_exact, shares), initial=Fraction(0)))
     return [edge / sums[-1] for edge in sums]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ambilm.example import Bools
 from ambilm.pipelines.document import Document
-from ambilm.pipelines.objectives.masking import starts_of
+from ambilm.pipelines.objectives.masking import edges_of, pick
 
 _QUICK_TRIES = 8
 
@@ -33,33 +33,34 @@ def backwards(document: Document) -> Document:
 
 def split(document: Document, rng: np.random.Generator) -> tuple[Document, Document]:
     """Cut between two sentences, or else two words, or else two tokens. A lone token has no second part."""
-    cut = len(document)
-    for flags in (document.sentence_start, document.word_start, np.ones(len(document), bool)):
-        if len(cuts := flags[1:].nonzero()[0]):
-            cut = 1 + int(cuts[rng.integers(len(cuts))])
-            break
+    cuts = document.sentence_start[1:].nonzero()[0]
+    if not len(cuts):
+        cuts = document.word_start[1:].nonzero()[0]
+    cut = 1 + (int(cuts[pick(len(cuts), rng)]) if len(cuts) else pick(len(document) - 1, rng))
     return excerpt(document, 0, cut), excerpt(document, cut, len(document))
 
 
 def stranger(document: Document, others: Sequence[Document], rng: np.random.Generator) -> Document | None:
     """One of `others` that comes from another source document, if there is any."""
-    for index in rng.integers(len(others), size=_QUICK_TRIES).tolist() if others else ():
-        if (other := others[index]).id != document.id:
+    for _ in range(_QUICK_TRIES if others else 0):
+        if (other := others[pick(len(others), rng)]).id != document.id:
             return other
     rest = [other for other in others if other.id != document.id]
-    return rest[rng.integers(len(rest))] if rest else None
+    return rest[pick(len(rest), rng)] if rest else None
 
 
 def passage(document: Document, room: int, rng: np.random.Generator) -> Document:
-    """Whole sentences from a random place, as many as fit in `room` tokens.
+    """The run of whole sentences that comes nearest to filling `room` tokens, or else a part of one.
 
     A passage that stopped in mid-sentence, or early, would tell the sentence head that it is the random one.
     """
-    edges = np.append(starts_of(document.sentence_start), len(document))
-    early_enough = max(1, int(edges.searchsorted(len(document) - room, side="right")))
-    start = int(edges[rng.integers(early_enough)])
-    stop = int(edges[edges.searchsorted(start + room, side="right") - 1])
-    return excerpt(document, start, stop if stop > start else start + room)
+    edges = edges_of(document.sentence_start)
+    starts = edges[:-1]
+    lengths = edges[edges.searchsorted(starts + room, side="right") - 1] - starts
+    longest = int(lengths.max())
+    best = starts[lengths == longest]
+    start = int(best[pick(len(best), rng)])
+    return excerpt(document, start, start + (longest or room))
 
 
 def sentence_pair(
@@ -71,7 +72,7 @@ def sentence_pair(
     and in a block that holds no other document.
     """
     if rng.random() < short_rate:
-        ends = np.append(starts_of(document.sentence_start)[1:], len(document))
+        ends = edges_of(document.sentence_start)
         at_least = rng.integers(min(2, len(document)), len(document) + 1)
         document = excerpt(document, 0, int(ends[ends.searchsorted(at_least)]))
     if len(document) == 1:
@@ -82,9 +83,16 @@ def sentence_pair(
         return [first, second], None
     if second.sentence_start[0] and rng.random() < 0.5:
         return [first, second], 0
+    for _ in range(_QUICK_TRIES):  # Look for a document with a sentence that is short enough.
+        edges = edges_of(other.sentence_start)
+        if (edges[1:] - edges[:-1]).min() <= len(second):
+            break
+        other = stranger(document, others, rng) or other
     return [first, passage(other, len(second), rng)], 1
 
 
 def word_starts(segments: Sequence[Document]) -> Bools:
-    """The word starts of several segments in a row. No word runs on from one into the next."""
-    return np.concatenate([flags for segment in segments for flags in ([True], segment.word_start[1:])])
+    """The word starts of one or two segments in a row. No word runs on from one into the next."""
+    starts = np.concatenate([segment.word_start for segment in segments])
+    starts[0] = starts[-len(segments[-1])] = True
+    return starts

@@ -1,18 +1,20 @@
 """SpanBERT (Joshi et al., arXiv 1907.10529): spans of whole words, also predicted from their two sides."""
 
 import math
+import weakref
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from ambilm.example import Example, Ints, Targets
-from ambilm.pipelines.document import Document
+from ambilm.example import Example, Floats, Ints, Targets
+from ambilm.pipelines.document import Document, Vocabulary
 from ambilm.pipelines.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.pipelines.objectives.base import Context
 from ambilm.pipelines.objectives.bert import encoder_abilities
 from ambilm.pipelines.objectives.contract import BOUNDARY_OFFSETS
-from ambilm.pipelines.objectives.masking import Cloze, choose_tokens, cover, draw_lengths, ranges, starts_of
+from ambilm.pipelines.objectives.masking import Cloze, choose_tokens, cover, edges_of, ranges, weighted_picks
 
 
 class SpanBERT(Cloze):
@@ -36,36 +38,47 @@ class SpanBERT(Cloze):
         # Rounded first, because a product that should be whole can come out a hair above.
         count = max(1, math.ceil(round(self.rate(context) * len(text), 9)))
         if self.spans:
-            starts = starts_of(document.word_start)
-            sizes = np.diff(starts, append=len(text))
+            edges = edges_of(document.word_start)
+            sizes = edges[1:] - edges[:-1]
             words = cover(sizes, count, lambda draws: self.span_lengths(draws, rng), rng)
-            at = text[ranges(starts[words], sizes[words])]
+            at = text[ranges(edges[words], sizes[words])]
         else:
             at = text[choose_tokens(len(text), count, rng)]
 
         # Spans that touch are one span, so the slots on either side of it are never masked.
-        breaks = at[1:] - at[:-1] > 1
-        span = np.concatenate([[0], breaks.cumsum()])
+        breaks = np.concatenate([[True], at[1:] - at[:-1] > 1, [True]])
+        span = breaks[:-1].cumsum() - 1
         targets = {"token": Targets.of(at, tokens[at])}
         if self.boundary_head:
-            first, last = at[np.append(True, breaks)][span], at[np.append(breaks, True)][span]
-            near = at - first < BOUNDARY_OFFSETS
-            sides = np.stack([first - 1, last + 1], axis=1)
-            targets["boundary"] = Targets.of(sides[near], tokens[at[near]], offset=(at - first)[near])
+            sides = np.array([at[breaks[:-1]] - 1, at[breaks[1:]] + 1]).T[span]
+            offset = at - sides[:, 0] - 1
+            near = offset < BOUNDARY_OFFSETS
+            targets["boundary"] = Targets.of(sides[near], tokens[at[near]], offset=offset[near])
         return Example.of(self.corrupt(tokens, at, context, rng, groups=span), targets, reveal=0)
 
     def span_lengths(self, count: int, rng: np.random.Generator) -> Ints:
-        return draw_lengths((1 - self.span_p) ** np.arange(self.max_span), count, rng)
+        return 1 + weighted_picks(((1 - self.span_p) ** np.arange(self.max_span)).cumsum(), count, rng)
 
     def random_tokens(self, count: int, context: Context, rng: np.random.Generator) -> Ints:
         if context.unigram is None:
             return super().random_tokens(count, context, rng)
-        odds = context.unigram.astype(np.float64)
-        odds[list(context.vocabulary.special)] = 0
-        return draw_lengths(odds, count, rng) - 1
+        return weighted_picks(_cumulative(context.unigram, context.vocabulary), count, rng)
 
     def terms(self) -> dict[str, float]:
         return {"token": 1.0, "boundary": 1.0} if self.boundary_head else {"token": 1.0}
 
     def abilities(self) -> Abilities:
         return encoder_abilities(pairs=False)
+
+
+_running_sums: dict[int, NDArray[np.float64]] = {}
+
+
+def _cumulative(unigram: Floats, vocabulary: Vocabulary) -> NDArray[np.float64]:
+    """Kept for as long as `unigram` lives: a pass over the vocabulary costs more than masking a row."""
+    if id(unigram) not in _running_sums:
+        odds = unigram.astype(np.float64)
+        odds[list(vocabulary.special)] = 0
+        _running_sums[id(unigram)] = odds.cumsum()
+        weakref.finalize(unigram, _running_sums.pop, id(unigram))
+    return _running_sums[id(unigram)]

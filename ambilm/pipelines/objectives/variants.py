@@ -14,7 +14,7 @@ from ambilm.example import Example, Ints, Targets, prefix_reveal
 from ambilm.pipelines.document import Document, Vocabulary
 from ambilm.pipelines.objectives.abilities import Abilities, Filling
 from ambilm.pipelines.objectives.base import Context, Needs
-from ambilm.pipelines.objectives.masking import Masked, choose_tokens
+from ambilm.pipelines.objectives.masking import Masked, choose_tokens, pick
 
 NO_MASKS: Ints = np.zeros(0, np.int64)
 
@@ -73,7 +73,7 @@ class Variant(Masked):
         if self._masks:  # The first slot is no token of the text, so it is never hidden.
             masked = 1 + choose_tokens(n - 1, rng.binomial(n - 1, self.rate(context)), rng)
         if self.attention == "prefix":
-            n_bidir = int(rng.integers(1, n + 1))
+            n_bidir = 1 + pick(n, rng)
         else:
             n_bidir = n if self.attention == "bidirectional" else 0
         n_predict = len(masked) if self.predict == "masks" else max(n - n_bidir, len(masked))

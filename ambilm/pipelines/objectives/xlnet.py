@@ -16,7 +16,16 @@ from ambilm.example import MEMORY, NEVER, QUERY, Bools, Example, Ints, Targets
 from ambilm.pipelines.document import SPECIAL_SLOTS, Document
 from ambilm.pipelines.objectives.abilities import Abilities, Filling, Framing
 from ambilm.pipelines.objectives.base import Context, Needs
-from ambilm.pipelines.objectives.masking import Masked, budget, choose_tokens, draw_lengths, ranges
+from ambilm.pipelines.objectives.masking import (
+    Masked,
+    budget,
+    choose_tokens,
+    edges_of,
+    pick,
+    picks,
+    ranges,
+    weighted_picks,
+)
 from ambilm.pipelines.objectives.segments import backwards, excerpt, passage, split, stranger, word_starts
 
 FRAMING = Framing((), ("sep",), ("sep", "cls"), types=(0, 1), last_type=2, summary="last")
@@ -95,7 +104,7 @@ class XLNet(Masked):
         sides = excerpt(stream, 0, start - memory), excerpt(stream, start + width, len(stream))
         elsewhere = [side for side in sides if len(side)]
         if elsewhere and rng.random() < 0.5:
-            second = passage(elsewhere[rng.integers(len(elsewhere))], len(second), rng)
+            second = passage(elsewhere[pick(len(elsewhere), rng)], len(second), rng)
         example = self._permute([excerpt(text, 0, cut), second], context, rng, reverse, reused, memory)
         return replace(example, keep=np.arange(memory + reused)[-self.memory_length :])
 
@@ -118,21 +127,34 @@ class XLNet(Masked):
         ordered = np.ones(n, bool)  # The targets and the special tokens.
         ordered[text] = False
         ordered[at] = True
-        first, second = ordered[:reused].nonzero()[0], reused + ordered[reused:].nonzero()[0]
-        base = len(first) + 1 if reused else 0
-        reveal = np.where(np.arange(n) < reused, 0, base)
-        reveal[first] = 1 + rng.permutation(len(first))
-        reveal[second] = base + 1 + rng.permutation(len(second))
+        order = ordered.nonzero()[0]
+        early = int(order.searchsorted(reused))
+        rng.shuffle(order[:early])
+        rng.shuffle(order[early:])
 
-        positions = np.concatenate([np.arange(memory + n), memory + at])
-        remembered = np.full(memory, -1)
+        size = memory + n + len(at)
+        content, queries = slice(memory, memory + n), slice(memory + n, size)
+        slots, kinds, reveal = np.zeros((3, size), np.int64)
+        slots[:memory], slots[content], slots[queries] = MEMORY, tokens, QUERY
+        kinds[content], kinds[queries] = types, types[at]
+        positions = np.arange(size)
+        positions[queries] = memory + at
+
+        # Ranks run: memory, the first half's context, its order, the second half's context, its order.
+        ranks = reveal[content]
+        ranks[order] = np.arange(1, len(order) + 1)
+        if reused:
+            ranks[reused:] = np.maximum(ranks[reused:], early) + 1
+        reveal[:memory], reveal[queries] = -1, NEVER
+        horizon = reveal.copy()
+        horizon[queries] = ranks[at] - 1
         return Example.of(
-            np.concatenate([np.full(memory, MEMORY), tokens, np.full(len(at), QUERY)]),
-            {"token": Targets.of(memory + n + np.arange(len(at)), tokens[at])},
-            reveal=np.concatenate([remembered, reveal, np.full(len(at), NEVER)]),
-            horizon=np.concatenate([remembered, reveal, reveal[at] - 1]),
+            slots,
+            {"token": Targets.of(np.arange(memory + n, size), tokens[at])},
+            reveal=reveal,
+            horizon=horizon,
             positions=memory + n - 1 - positions if reverse else positions,
-            types=np.concatenate([np.zeros(memory, np.int64), types, types[at]]),
+            types=kinds,
         )
 
     def _targets(self, word_start: Bools, rate: float, rng: np.random.Generator) -> Ints:
@@ -140,19 +162,20 @@ class XLNet(Masked):
         count = min(budget(rate, n), n - 1)  # One token stays as context, so that every query sees a key.
         if not (self.spans and count):
             return choose_tokens(n, count, rng)
-        lengths = draw_lengths(1 / np.arange(1, self.max_span + 1), count, rng)
+        lengths = 1 + weighted_picks((1 / np.arange(1, self.max_span + 1)).cumsum(), count, rng)
         lengths = lengths[: lengths.cumsum().searchsorted(count) + 1]
         lengths[-1] -= lengths.sum() - count
         rng.shuffle(lengths)
 
         # The text is shared out in proportion, so each span lies in a context of 1/rate times its length.
-        edges = np.append(0, lengths.cumsum()) * n // count
-        earliest, latest = edges[:-1], edges[1:] - lengths
-        words = np.append(word_start.nonzero()[0], n)
-        low, high = words.searchsorted(earliest), words.searchsorted(latest, side="right")
-        at_a_word = words[rng.integers(low, np.maximum(high, low + 1))]
-        anywhere = rng.integers(earliest, latest + 1)
-        return ranges(np.where(high > low, at_a_word, anywhere), lengths)
+        ends = lengths.cumsum()
+        earliest, latest = (ends - lengths) * n // count, ends * n // count - lengths
+        words = edges_of(word_start)
+        first = words.searchsorted(earliest)
+        choices = words.searchsorted(latest, side="right") - first
+        at_a_word = words[first + picks(choices, len(lengths), rng)]
+        anywhere = earliest + picks(latest - earliest + 1, len(lengths), rng)
+        return ranges(np.where(choices, at_a_word, anywhere), lengths)
 
     def needs(self) -> Needs:
         return Needs(segment_types=3, query_stream=True, memory=self.memory_length if self.memory else 0)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Literal
 
 from ambilm.decoding import Decoder
 from ambilm.errors import UserError
@@ -180,7 +181,7 @@ def _fits(cells: Sequence[str], header: _Header) -> bool:
 
 
 def _parse(lines: Iterable[str], header: _Header, before: int, quoted: bool) -> Iterator[Cells]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines, delimiter=header.separator, quoting=quoting, skipinitialspace=header.spaced, strict=True
     )

@@ -62,6 +62,17 @@ def test_bert_pairs():
     assert np.mean(whole) == pytest.approx(0.9, abs=0.03)
 
 
+def test_neither_its_length_nor_its_ending_gives_a_random_segment_away():
+    one_long_sentence = replace(make_document(300, first=8000), sentence_start=np.arange(300) == 0)
+    values, shortfalls = {"name": "bert", "short_rate": 0}, []
+    for example in draws(values, make_document(200), 200, others=[OTHER, one_long_sentence]):
+        if example.targets["sentence"].label[0]:
+            last = restored(example)[-2] - FOREIGN
+            whole = last == len(OTHER) - 1 or (last < len(OTHER) and OTHER.sentence_start[last + 1])
+            shortfalls.append(203 - len(example) if whole else 100)
+    assert np.mean(shortfalls) < 2
+
+
 def test_one_sentence_always_gets_a_random_second_segment():
     document = replace(make_document(20), sentence_start=np.arange(20) == 0)
     assert {example.targets["sentence"].label[0] for example in draws("bert", document, 50)} == {1}
