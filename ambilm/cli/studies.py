@@ -1,0 +1,135 @@
+"""`ambilm plan`, `submit`, `status`, `cancel`, `report` and `sync`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from ambilm.errors import AmbilmError
+from ambilm.progress import say
+
+if TYPE_CHECKING:
+    from ambilm.studies.cluster import Cluster
+    from ambilm.studies.study import Study
+
+commands = typer.Typer()
+
+StudyFile = Annotated[Path, Argument(metavar="STUDY.yaml", help="A study file.")]
+Profile = Annotated[
+    Path | None, Option("--cluster", metavar="PROFILE.yaml", help="A SLURM cluster's profile.")
+]
+SameProfile = Annotated[
+    Path | None,
+    Option("--cluster", metavar="PROFILE.yaml", help="Only checked: the study's folder knows its jobs."),
+]
+Processes = Annotated[
+    int | None,
+    Option(
+        help="Without --cluster: processes for each training.",
+        show_default="the fewest that its layout allows",
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@commands.command()
+def plan(file: StudyFile, profile: Profile = None, nproc: Processes = None, as_json: AsJson = False) -> None:
+    """Work out each run's FLOPs, hours, disk, memory and layout, and what differs between the runs."""
+    from ambilm.studies.plan import plan
+    from ambilm.studies.text import describe_plan
+
+    result = plan(*_load(file, profile), nproc=nproc)
+    print(json.dumps(asdict(result)) if as_json else describe_plan(result))
+
+
+@commands.command()
+def submit(
+    file: StudyFile,
+    profile: Profile = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the scripts, and start nothing.")] = False,
+    nproc: Processes = None,
+    jobs: Annotated[int, Option(help="Without --cluster: jobs that run at once.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Start what a study lacks: on SLURM with --cluster, or else on this machine."""
+    from ambilm.studies.status import status
+    from ambilm.studies.submit import submit
+    from ambilm.studies.text import describe_status
+
+    study, cluster = _load(file, profile)
+    started = submit(study, cluster, dry_run=dry_run, nproc=nproc, jobs=jobs)
+    if as_json:
+        print(json.dumps(list(map(asdict, started))))
+    elif started and dry_run:
+        print(("\n" if cluster else "").join(each.script for each in started), end="")
+    elif started and cluster:
+        print("\n".join(f"{each.slurm_id}  {each.run}  {each.task}" for each in started))
+    if not started:
+        say("Nothing to start: every job is done or under way.")
+    elif not dry_run and not cluster:
+        states = status(study)
+        say(describe_status(study, states))
+        if any(each.state not in ("done", "not applicable") for each in states):
+            raise AmbilmError("Some jobs did not finish. Submitting again starts only those.")
+
+
+@commands.command()
+def status(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
+    """Show each run's state, progress, time left and first real error."""
+    from ambilm.studies.status import status
+    from ambilm.studies.text import describe_status
+
+    study, _ = _load(file, profile)
+    states = status(study)
+    print(json.dumps(list(map(asdict, states))) if as_json else describe_status(study, states))
+
+
+@commands.command()
+def cancel(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
+    """Stop a study's jobs. Submitting again carries on from their checkpoints."""
+    from ambilm.studies.cancel import cancel
+
+    names = cancel(_load(file, profile)[0])
+    print(json.dumps(names) if as_json else f"Cancelled {len(names)} job(s).")
+
+
+@commands.command()
+def report(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
+    """Draw scaling curves, fit power laws, and write tables and one HTML page."""
+    from ambilm.studies.report import report
+    from ambilm.studies.text import describe_table
+
+    result = report(_load(file, profile)[0])
+    if as_json:
+        print(
+            json.dumps(
+                {"page": result.page, "files": result.files, "table": asdict(result.table)}, default=str
+            )
+        )
+    else:
+        print(f"{describe_table(result.table)}\n\n{result.page}")
+
+
+@commands.command()
+def sync(
+    target: Annotated[Path, Argument(metavar="STUDY.yaml|RUN", help="A study file or a run folder.")],
+    tracking_uri: Annotated[
+        str | None, Option(help="Where to send it.", show_default="where it logs")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send MLflow whatever it lacks of a study or a run."""
+    from ambilm.studies.tracking import sync
+
+    run_id = sync(_load(target, None)[0] if target.is_file() else target, tracking_uri)
+    print(json.dumps({"run_id": run_id}) if as_json else f"The MLflow run {run_id} is up to date.")
+
+
+def _load(file: Path, profile: Path | None) -> "tuple[Study, Cluster | None]":
+    from ambilm.studies.cluster import load_cluster
+    from ambilm.studies.study import load_study
+
+    return load_study(file), load_cluster(profile) if profile else None

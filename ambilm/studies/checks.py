@@ -1,0 +1,109 @@
+"""What is checked before a study reaches the queue, beyond its settings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.progress import say
+from ambilm.settings import flatten, read_yaml
+from ambilm.studies import slurm
+from ambilm.studies.cluster import Cluster
+from ambilm.studies.jobs import TRAIN, Job
+from ambilm.studies.resolve import Resolved
+from ambilm.studies.study import Cell, Study
+from ambilm.training.checkpoints import checkpoint_path, checkpoint_paths
+from ambilm.training.recipe import make_recipe
+
+# These move no result. The last follows from the others.
+_FREE = (
+    *("parallel.", "checkpoint.", "tracking.", "data.workers", "data.prefetch", "batch_tokens"),
+    *("train.micro_batch", "train.log_every", "train.validate_", "train.max_skipped", "fork_from"),
+)
+
+
+def refuse_changes(study: Study, cell: Cell, task: str) -> None:
+    """For a job that has made something, which would otherwise be passed off as what the file now says."""
+    job = study.job(cell, task)
+    if not job.settings_file.is_file():
+        return
+    if task == TRAIN:
+        free = _FREE + ("train.steps", "train.tokens") * (study.config.match == "flops")
+        wanted = cell.config.model_dump(mode="json") | ({"init_from": None} if cell.trunk else {})
+        fix = f"remove {cell.run.path} to train it afresh"
+    else:
+        free, wanted, fix = _FREE, study.evaluation_settings(cell, task), "give the evaluation a new label"
+    before, now = (_deciding(values, free) for values in (read_yaml(job.settings_file), wanted))
+    if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+        details = ", ".join(f"{key}={before.get(key)!r} (now {now.get(key)!r})" for key in changed)
+        raise UserError(f"{job.name} ran with {details}. Change the study back, or {fix}.")
+
+
+def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], warn: bool) -> None:
+    """All that training checks when it starts, also for finished runs, whose corpus must not have changed."""
+    for run in runs.values():
+        cell = run.cell
+        if not run.workload.corpora:
+            continue
+        forks_later = cell.trunk is not None and not checkpoint_paths(cell.run)
+        try:
+            make_recipe(
+                run.config.model_copy(update={"fork_from": None}) if forks_later else run.config,
+                cell.run,
+                run.ranks,
+            )
+        except UserError as error:
+            raise UserError(f"In the run {cell.name}: {error}") from None
+        if forks_later and cell.trunk:
+            _check_fork_point(study, runs[cell.trunk.name], run, due)
+    for label in dict.fromkeys(job.task for job in due if job.task != TRAIN):
+        with _only_warn(warn):
+            if missing := [path for path in study.evaluations[label].paths() if not path.exists()]:
+                raise UserError(f"The evaluation '{label}' reads {missing[0]}, which does not exist.")
+
+
+def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) -> None:
+    with _only_warn(warn):
+        image = cluster.container and cluster.container.image
+        if image and image.endswith((".sif", ".sqsh")) and "://" not in image and not Path(image).is_file():
+            raise UserError(f"The profile's image {image} does not exist.")
+    with _only_warn(warn):
+        if not slurm.available():
+            raise UserError(
+                "There is no sbatch here. Submit from the cluster's login node, or leave out --cluster."
+            )
+        for script in {slurm.resources(script): script for script in scripts}.values():
+            slurm.rehearse(script)
+
+
+def _check_fork_point(study: Study, trunk: Resolved, ending: Resolved, due: Sequence[Job]) -> None:
+    """An ending that was added late may need a checkpoint that its trunk does not keep."""
+    step, job = ending.first_step, study.job(trunk.cell)
+    paths, wanted = checkpoint_paths(trunk.cell.run), checkpoint_path(trunk.cell.run, step)
+    if job in due:
+        sure = not paths or paths[-1] < wanted or wanted in paths
+    else:
+        told = read_yaml(job.settings_file)["checkpoint"]["milestones"] if job.settings_file.is_file() else []
+        kept = step in told or step == trunk.config.optimizer.decay_start(trunk.steps)
+        finished = checkpoint_path(trunk.cell.run, trunk.steps) in paths
+        sure = wanted in paths if finished else kept
+    if not sure:
+        raise UserError(
+            f"{ending.cell.name} forks at step {step}, which {trunk.cell.name} does not keep. Give the "
+            "ending its trunk's budget and decay, or remove the trunk's folder to train it afresh."
+        )
+
+
+@contextmanager
+def _only_warn(warn: bool) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if not warn:
+            raise
+        say(f"warning: {error}")
+
+
+def _deciding(values: Mapping[str, Any], free: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(values).items() if not key.startswith(free)}

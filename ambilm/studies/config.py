@@ -1,0 +1,105 @@
+"""The keys of a study file."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from ambilm.settings import Settings
+from ambilm.training.config import Source
+
+FORMAT = 1
+
+
+def _check_label(label: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", label):
+        raise ValueError(
+            f"{label!r} becomes a folder's and a job's name, so use up to 64 letters, digits, `.`, `_` and "
+            "`-`. To use a file, give it a label, as in `- small: my/small.yaml`"
+        )
+    return label
+
+
+def _by_label(entries: Any) -> Any:
+    """A list of names and `label: value` entries, as one mapping. A bare name is its own label and value."""
+    if isinstance(entries, str):
+        entries = [entries]
+    if isinstance(entries, Mapping):
+        entries = [{label: value} for label, value in entries.items()]
+    if not isinstance(entries, list):
+        return entries
+    labelled = {}
+    for entry in entries:
+        if isinstance(entry, Mapping) and len(entry) != 1:
+            raise ValueError(f"{dict(entry)} needs a label, as in `- my-label: {{...}}`")
+        label, value = next(iter(entry.items())) if isinstance(entry, Mapping) else (entry, None)
+        if str(label) in labelled:
+            raise ValueError(f"'{label}' is there twice")
+        labelled[str(label)] = str(label) if value is None else value
+    return labelled
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_method(value: Any) -> Any:
+    return {"method": value} if isinstance(value, str) else value
+
+
+Label = Annotated[str, AfterValidator(_check_label)]
+Layer = str | dict[str, Any]
+"""A preset, a YAML file, or run settings whose keys may be dotted."""
+_Axis = Annotated[
+    dict[Label, Annotated[tuple[Layer, ...], BeforeValidator(_as_list)]], BeforeValidator(_by_label)
+]
+
+
+class AssumedCorpus(Settings):
+    """What `plan` and `--dry-run` take the corpus to be where it cannot be read."""
+
+    seq_len: int = Field(1024, ge=8)
+    """Slots in a row."""
+    vocab_size: int = Field(50_258, ge=8)
+    """The default is GPT-2's vocabulary with a mask token."""
+
+
+class StudyConfig(Settings):
+    """Sizes × objectives × seeds, and how each run is evaluated."""
+
+    format: Literal[1] = 1
+    """The version of this layout of keys."""
+    name: Label
+    """Unset, the file's name."""
+    out: str | None = Field(None, min_length=1)
+    """The folder for runs, jobs and the report. Unset, `runs/NAME`."""
+    data: Annotated[tuple[Source, ...], BeforeValidator(_as_list)] = Field(min_length=1)
+    """A prepared corpus, or a list as in a run's `data.sources`."""
+    assume: AssumedCorpus = Field(default_factory=AssumedCorpus)
+    sizes: _Axis = Field(min_length=1)
+    """Presets, or `label: settings`, where settings are presets, files and mappings, alone or in a list."""
+    objectives: _Axis = Field(min_length=1)
+    """Written like `sizes`."""
+    endings: dict[str, _Axis] = Field(default_factory=dict)
+    """For an objective on the `wsd` schedule, more runs that fork from it where their own decay starts."""
+    seeds: Annotated[tuple[int, ...], BeforeValidator(_as_list)] = Field((0,), min_length=1)
+    """Each is one `train.seed`."""
+    set: dict[str, Any] = Field(default_factory=dict)
+    """Run settings for every run. They outrank presets and files, and yield to an entry's own mapping."""
+    match: Literal["tokens", "flops", "none"] = "tokens"
+    """What the objectives of one size spend equally. `flops` gives each the FLOPs of the first."""
+    evaluations: Annotated[
+        dict[Label, Annotated[dict[str, Any], BeforeValidator(_as_method)]], BeforeValidator(_by_label)
+    ] = Field(default_factory=dict)
+    """`label: {method, ...}`, where the other keys are the flags of that method's command."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.seeds) != len({*self.seeds}):
+            raise ValueError("a seed is there twice")
+        if strays := self.endings.keys() - self.objectives.keys():
+            raise ValueError(f"endings fork from '{min(strays)}', which is not among the objectives")
+        if self.endings and self.match == "flops":
+            raise ValueError("endings share their trunk's steps, so they cannot go with `match: flops`")
+        return self

@@ -1,0 +1,176 @@
+"""A study's evaluation results, arranged as the columns of a table and the curves of a figure."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from ambilm.errors import UserError, suggest
+from ambilm.models.inventory import count_parameters
+from ambilm.studies.checks import refuse_changes
+from ambilm.studies.fits import PowerLaw, Unfit, fit_power_law
+from ambilm.studies.jobs import TRAIN
+from ambilm.studies.status import JobStatus
+from ambilm.studies.study import Study
+from ambilm.training.checkpoints import complete_checkpoints
+
+Axis = Literal["parameters", "tokens", "flops"]
+AXES: tuple[Axis, ...] = get_args(Axis)
+
+
+@dataclass(frozen=True)
+class Score:
+    """One metric of one run's evaluation. An ending's tokens and FLOPs include its trunk's."""
+
+    run: str
+    size: str
+    objective: str
+    seed: int
+    parameters: int
+    tokens: int
+    flops: int
+    evaluation: str
+    kind: str
+    metric: str
+    value: float
+    stderr: float | None
+
+
+@dataclass(frozen=True)
+class Column:
+    """Scores that may be compared. A bound goes with exact likelihoods; a pseudo-likelihood never does."""
+
+    evaluation: str
+    metric: str
+    pseudo: bool
+    scores: tuple[Score, ...]
+
+    @property
+    def title(self) -> str:
+        if not self.metric:
+            return self.evaluation
+        metric = (
+            f"{self.metric}, by pseudo-likelihood"
+            if self.pseudo and "pseudo" not in self.metric
+            else self.metric
+        )
+        return metric if self.evaluation == self.metric else f"{self.evaluation}: {metric}"
+
+    @property
+    def slug(self) -> str:
+        """A name for its files and its MLflow metrics."""
+        parts = (self.evaluation, "pseudo" * (self.pseudo and "pseudo" not in self.metric), self.metric)
+        return re.sub(r"[^\w.-]", "_", "-".join(dict.fromkeys(filter(None, parts))))
+
+    @property
+    def is_perplexity(self) -> bool:
+        return "perplexity" in self.metric
+
+    @property
+    def lower_is_better(self) -> bool:
+        return any(word in self.metric for word in ("perplexity", "bits_per", "loss", "nll"))
+
+    @property
+    def fitted(self) -> str:
+        """The quantity that a power law is fitted to: one that falls towards zero as models improve."""
+        if self.is_perplexity:
+            return f"ln {self.metric}"
+        return self.metric if self.lower_is_better else f"1 − {self.metric}"
+
+    def to_fitted(self, value: float) -> float:
+        if self.is_perplexity:
+            return math.log(value)
+        return value if self.lower_is_better else 1 - value
+
+    def from_fitted(self, value: float) -> float:
+        if self.is_perplexity:
+            return math.exp(value)
+        return value if self.lower_is_better else 1 - value
+
+
+@dataclass(frozen=True)
+class Fit:
+    column: Column
+    objective: str
+    axis: Axis
+    points: int
+    law: PowerLaw | None
+    refusal: str | None
+
+
+def read_scores(study: Study, states: Sequence[JobStatus]) -> list[Score]:
+    """Every metric of every finished evaluation, with each one's headline first."""
+    done = {(each.run, each.task) for each in states if each.state == "done"}
+    scores = []
+    for cell in study.cells:
+        if (cell.name, TRAIN) not in done:
+            continue
+        refuse_changes(study, cell, TRAIN)
+        checkpoint = complete_checkpoints(cell.run)[-1]
+        counters = checkpoint.record["counters"]
+        run = (cell.name, cell.size, cell.objective, cell.seed)
+        scale = (count_parameters(checkpoint.spec), counters["tokens"], counters["flops"])
+        for record in cell.run.evaluations():
+            if (cell.name, record["name"]) in done and record["step"] == checkpoint.step:
+                refuse_changes(study, cell, record["name"])
+                metrics = record["metrics"]
+                for metric in (name for name in metrics if not name.endswith("_stderr")):
+                    value = math.nan if metrics[metric] is None else metrics[metric]
+                    stderr = metrics.get(f"{metric}_stderr")
+                    scores.append(Score(*run, *scale, record["name"], record["kind"], metric, value, stderr))
+    return scores
+
+
+def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:
+    """An evaluation without any result still gets a column, in which its failures show."""
+    columns = []
+    for label, evaluation in study.evaluations.items():
+        own = [score for score in scores if score.evaluation == label]
+        groups: dict[tuple[bool, str], list[Score]] = {}
+        for score in _shown(own, evaluation.shown, label):
+            groups.setdefault((score.kind == "pseudo", score.metric.removesuffix("_bound")), []).append(score)
+        ordered = sorted(groups.items(), key=lambda group: group[0][0])
+        found = [Column(label, metric, pseudo, tuple(group)) for (pseudo, metric), group in ordered]
+        columns += found or [Column(label, "", False, ())]
+    return columns
+
+
+def fit_columns(columns: Sequence[Column]) -> list[Fit]:
+    fits = []
+    for column in columns:
+        for objective, scores in group_by(column.scores, "objective").items():
+            y = [column.to_fitted(score.value) for score in scores]
+            for axis in AXES:
+                try:
+                    law, refusal = fit_power_law([getattr(score, axis) for score in scores], y), None
+                except Unfit as error:
+                    law, refusal = None, str(error)
+                fits.append(Fit(column, objective, axis, len(scores), law, refusal))
+    return fits
+
+
+def group_by(
+    scores: Sequence[Score], field: Literal["size", "objective", "run"]
+) -> Mapping[str, list[Score]]:
+    groups: dict[str, list[Score]] = {}
+    for score in scores:
+        groups.setdefault(getattr(score, field), []).append(score)
+    return groups
+
+
+def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterator[Score]:
+    known = {score.metric for score in scores}
+    for metric in wanted if scores else ():
+        if not any(_plain(name) == _plain(metric) for name in known):
+            raise UserError(
+                f"The evaluation '{label}' has no metric '{metric}' to show. {suggest(metric, known)}"
+            )
+        yield from (score for score in scores if _plain(score.metric) == _plain(metric))
+    if not wanted:
+        yield from (of_run[0] for of_run in group_by(scores, "run").values())
+
+
+def _plain(metric: str) -> str:
+    """A metric's name without what its kind adds."""
+    return metric.replace("pseudo_", "").removesuffix("_bound")

@@ -1,0 +1,119 @@
+"""SLURM's commands, each with a time limit. `sacct` is used where it works and never needed."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ambilm.errors import UserError
+
+_SECONDS_TO_ANSWER = 60
+_ENDED = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "TIMEOUT",
+)
+
+
+class SlurmError(UserError):
+    """A command of SLURM's is missing, refused, or did not answer."""
+
+
+@dataclass(frozen=True)
+class Queued:
+    """What SLURM knows of a job."""
+
+    name: str
+    state: str
+    reason: str = ""
+
+    @property
+    def ended(self) -> bool:
+        # A pre-empted job that SLURM requeues is PENDING, so PREEMPTED is for good.
+        return self.state in (*_ENDED, "PREEMPTED")
+
+
+def available() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+def rehearse(script: str) -> None:
+    """Have SLURM check a script's resources, account and partition without queueing it."""
+    _call("sbatch", "--test-only", *_options(script), stdin=script)
+
+
+def resources(script: str) -> tuple[str, ...]:
+    """What a script asks for. Scripts that agree in this need one rehearsal between them."""
+    return tuple(option for option in _options(script) if not option.startswith(("--job-name=", "--output=")))
+
+
+def enqueue(script: str, after: Collection[str]) -> str:
+    """Queue a script, to start once the jobs `after` have succeeded, and return its id."""
+    dependency = [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"] if after else []
+    answer = _call("sbatch", "--parsable", *dependency, *_options(script), stdin=script)
+    return answer.split()[-1].partition(";")[0]
+
+
+def cancel(ids: Collection[str]) -> None:
+    if ids:
+        _call("scancel", *ids)
+
+
+def look_up(ids: Collection[str]) -> dict[str, Queued]:
+    """Those of the jobs that SLURM remembers. Any that is queued or running is among them."""
+    if not ids:
+        return {}
+    try:
+        lines = _call(
+            "squeue", "--noheader", "--states=all", f"--jobs={','.join(ids)}", "--format=%i|%T|%j|%r"
+        )
+    except SlurmError as error:
+        if "Invalid job id" not in str(error):  # its answer when the only job asked for is forgotten
+            raise
+        lines = ""
+    rows = [line.split("|", 3) for line in lines.splitlines()]
+    found = {id: Queued(name, state, reason) for id, state, name, reason in rows}
+    return _accounted(set(ids) - found.keys()) | found
+
+
+def _options(script: str) -> list[str]:
+    """The script's own options. Variables such as SBATCH_PARTITION outrank them, but not a command line."""
+    header = script.partition("\n\n")[0].splitlines()[1:]
+    return [shlex.split(line)[1] for line in header]
+
+
+def _accounted(ids: Collection[str]) -> dict[str, Queued]:
+    if not ids:
+        return {}
+    try:
+        lines = _call("sacct", "-nPX", f"--jobs={','.join(ids)}", "--format=JobIDRaw,State,JobName")
+    except SlurmError:
+        return {}
+    rows = [line.split("|", 2) for line in lines.splitlines()]
+    jobs = {id: Queued(name, state.partition(" ")[0]) for id, state, name in rows}  # "CANCELLED by 1000"
+    return {id: job for id, job in jobs.items() if job.ended}  # its records can lag behind the queue
+
+
+def _call(*command: str, stdin: str = "") -> str:
+    # A user's SQUEUE_PARTITION would hide running jobs, which would then be submitted twice.
+    environment = {
+        key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))
+    }
+    try:
+        result = subprocess.run(
+            command, input=stdin, capture_output=True, text=True, timeout=_SECONDS_TO_ANSWER, env=environment
+        )
+    except FileNotFoundError:
+        raise SlurmError(f"There is no {command[0]} here. Run this on the cluster's login node.") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} gave no answer in {_SECONDS_TO_ANSWER} s. Try again later.") from None
+    if result.returncode:
+        raise SlurmError(f"{command[0]} failed: {result.stderr.strip()}")
+    return result.stdout

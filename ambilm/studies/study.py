@@ -1,0 +1,125 @@
+"""A study file, expanded into its runs and their jobs. This reads neither data nor results."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, product
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.settings import flatten, read_yaml, require_format
+from ambilm.studies.config import FORMAT, Layer, StudyConfig
+from ambilm.studies.evaluations import Evaluation
+from ambilm.studies.jobs import TRAIN, Job
+from ambilm.training.config import RunConfig, load_config
+from ambilm.training.run import Run
+
+_DECIDED_BY_THE_STUDY = {"train.seed": "seeds", "fork_from": "endings"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of a study."""
+
+    size: str
+    objective: str
+    seed: int
+    config: RunConfig
+    run: Run
+    trunk: "Cell | None" = None
+    """The run that this one is an ending of."""
+
+    @property
+    def name(self) -> str:
+        return self.run.path.name
+
+
+@dataclass(frozen=True)
+class Study:
+    config: StudyConfig
+    folder: Path
+    cells: tuple[Cell, ...]
+    """A trunk comes before its endings."""
+    evaluations: Mapping[str, Evaluation]
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    def job(self, cell: Cell, task: str = TRAIN) -> Job:
+        return Job(self.name, cell.run, task)
+
+    def tasks(self) -> Iterator[tuple[Cell, str]]:
+        """Every job, whether it applies or not, after its prerequisites."""
+        return chain(product(self.cells, [TRAIN]), product(self.cells, self.evaluations))
+
+    def prerequisites(self, cell: Cell, task: str) -> list[Job]:
+        """The training that must finish before this job can start."""
+        cells = [cell.trunk] if task == TRAIN else [cell, self.proposer(cell, task)]
+        return list(dict.fromkeys(self.job(each) for each in cells if each))
+
+    def proposer(self, cell: Cell, task: str) -> Cell | None:
+        """The run of the same size and seed whose objective an infilling evaluation names as `candidates`."""
+        wanted = (cell.size, self.evaluations[task].values.get("candidates"), cell.seed)
+        return next((each for each in self.cells if (each.size, each.objective, each.seed) == wanted), None)
+
+    def evaluation_settings(self, cell: Cell, task: str) -> dict[str, Any]:
+        """What the job of one evaluation is given."""
+        proposer = self.proposer(cell, task)
+        return self.evaluations[task].stored() | ({"candidates": str(proposer.run.path)} if proposer else {})
+
+    def refusal(self, cell: Cell, task: str) -> str | None:
+        """Why this evaluation makes no sense for this run, if it does not."""
+        return None if task == TRAIN else self.evaluations[task].refusal(cell.config.objective)
+
+
+def load_study(path: str | Path) -> Study:
+    """Read a study file and check the settings of every run and evaluation in it."""
+    values = read_yaml(Path(path))
+    require_format(values.get("format", FORMAT), FORMAT, path)
+    config = StudyConfig.parse({"name": Path(path).stem} | values, str(path))
+    folder = Path(config.out or f"runs/{config.name}").expanduser().absolute()
+    cells = tuple(_cells(config, folder))
+    for names in ([cell.name for cell in cells], [TRAIN, *config.evaluations]):
+        name, count = Counter(map(str.lower, names)).most_common(1)[0]  # some filesystems ignore case
+        if count > 1:
+            raise UserError(f"Two things in {path} would be called '{name}'. Give one of them another label.")
+    evaluations = {label: Evaluation.parse(label, entry) for label, entry in config.evaluations.items()}
+    return Study(config, folder, cells, evaluations)
+
+
+def _cells(study: StudyConfig, folder: Path) -> Iterator[Cell]:
+    def cell(
+        size: str, objective: str, seed: int, layers: Sequence[Layer], trunk: Cell | None = None
+    ) -> Cell:
+        name = f"{size}-{objective}-s{seed}"
+        try:
+            config = load_config(*_undotted(layers), overrides={"train.seed": seed})
+        except UserError as error:
+            raise UserError(f"In the run {name}: {error}") from None
+        return Cell(size, objective, seed, config, Run(folder / name), trunk)
+
+    data = {"data": {"sources": [source.model_dump() for source in study.data]}}
+    for size, objective, seed in product(study.sizes, study.objectives, study.seeds):
+        own = (*study.sizes[size], *study.objectives[objective])
+        presets = [layer for layer in own if isinstance(layer, str)]
+        layers = [*presets, data, study.set, *(layer for layer in own if not isinstance(layer, str))]
+        yield (trunk := cell(size, objective, seed, layers))
+        for ending, more in study.endings.get(objective, {}).items():
+            yield cell(size, f"{objective}-then-{ending}", seed, [*layers, *more], trunk)
+
+
+def _undotted(layers: Sequence[Layer]) -> Iterator[Layer]:
+    for layer in layers:
+        if isinstance(layer, str):
+            yield layer
+            continue
+        for key in _DECIDED_BY_THE_STUDY.keys() & flatten(layer).keys():
+            raise UserError(f"{key} comes from the study's `{_DECIDED_BY_THE_STUDY[key]}`. Remove it.")
+        # An objective's name goes first, since it discards the parameters of the objective before it.
+        for key in sorted(layer, key=lambda key: key not in ("objective", "objective.name")):
+            value: Any = layer[key]
+            for part in reversed(key.split(".")):
+                value = {part: value}
+            yield value

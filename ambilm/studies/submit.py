@@ -1,0 +1,161 @@
+"""Starting whatever a study still lacks, on SLURM or on this machine."""
+
+import os
+import shlex
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from ambilm.atomic import write_atomically
+from ambilm.errors import UserError
+from ambilm.pipelines.storage import is_url
+from ambilm.progress import say
+from ambilm.settings import dump_yaml
+from ambilm.studies import slurm
+from ambilm.studies.checks import check_inputs, check_nodes_can_start, refuse_changes
+from ambilm.studies.cluster import Cluster
+from ambilm.studies.jobs import TRAIN, Job, Receipt, submitting
+from ambilm.studies.local import Order, run_locally
+from ambilm.studies.resolve import Resolved, resolve
+from ambilm.studies.script import check_syntax, render_script
+from ambilm.studies.status import JobStatus, in_queue, status
+from ambilm.studies.study import Study
+from ambilm.studies.tracking import Unreachable, child_tags, open_parent, tracking_uri
+from ambilm.studies.workload import Workloads
+from ambilm.training.checkpoints import checkpoint_paths
+
+
+@dataclass(frozen=True)
+class Submission:
+    run: str
+    task: str
+    script: str
+    """The sbatch script, or for a local job its command."""
+    slurm_id: str | None = None
+
+
+def submit(
+    study: Study,
+    cluster: Cluster | None = None,
+    *,
+    dry_run: bool = False,
+    nproc: int | None = None,
+    jobs: int = 1,
+) -> list[Submission]:
+    """Start every job that is neither done nor under way. Nothing starts unless all pass their checks.
+
+    With a cluster this returns once they are queued. Without one it runs them, `jobs` at a time and each
+    training on `nproc` processes, and returns when they have ended: `status` then says how.
+    """
+    if jobs < 1 or (cluster and jobs > 1):
+        raise UserError(
+            "--jobs is how many jobs run at once on this machine: 1 or more, and without --cluster."
+        )
+    runs = resolve(study, cluster, Workloads(study.config.assume if dry_run else None), nproc)
+    with nullcontext() if dry_run else submitting(study.folder):
+        states = {(each.run, each.task): each for each in status(study)}
+        due = _due(study, states, bool(cluster), dry_run)
+        check_inputs(study, runs, due, warn=dry_run)
+        scripts = {job: _script(study, runs[job.run_name], job, cluster) for job in due}
+        if cluster and due:
+            check_syntax(scripts[due[0]])
+            check_nodes_can_start(cluster, list(scripts.values()), warn=dry_run)
+        if due and not dry_run:
+            _prepare(study, runs, due, cluster)
+            if cluster:
+                _enqueue(study, runs, scripts, states)
+            else:
+                _run_here(study, runs, due, jobs)
+    receipts = {job: None if dry_run else job.receipt() for job in due}
+    return [
+        Submission(job.run_name, job.task, scripts[job], each and each.slurm_id)
+        for job, each in receipts.items()
+    ]
+
+
+def _due(study: Study, states: Mapping[tuple[str, str], JobStatus], queued: bool, dry_run: bool) -> list[Job]:
+    due = []
+    for cell, task in study.tasks():
+        entry = states[cell.name, task]
+        if entry.state == "unknown" and not dry_run:
+            raise UserError("SLURM cannot be asked which jobs are still running, so nothing was started.")
+        if entry.active and not queued and not dry_run:
+            raise UserError(
+                f"{study.job(cell, task).name} is in SLURM's queue. Give --cluster, or cancel the study."
+            )
+        if entry.state == "done" or entry.active or (task == TRAIN and checkpoint_paths(cell.run)):
+            refuse_changes(study, cell, task)
+        if not entry.active and entry.state not in ("done", "not applicable"):
+            due.append(study.job(cell, task))
+    return due
+
+
+def _script(study: Study, run: Resolved, job: Job, cluster: Cluster | None) -> str:
+    if not cluster:
+        return shlex.join([sys.executable, "-m", *job.command, *_local_flags(run, job)]) + "\n"
+    named = [*(source.path for source in run.config.data.sources if not is_url(source.path))]
+    named += filter(os.path.exists, filter(None, [run.config.init_from]))
+    mounts = [study.folder, *(Path(path).expanduser().absolute() for path in named)]
+    if job.task == TRAIN:
+        return render_script(job, cluster, run.nodes, mounts)
+    return render_script(job, cluster, 1, mounts + study.evaluations[job.task].paths())
+
+
+def _local_flags(run: Resolved, job: Job) -> list[str]:
+    return ["--nproc", str(run.ranks)] if job.task == TRAIN and run.ranks > 1 else []
+
+
+def _prepare(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], cluster: Cluster | None) -> None:
+    parent = None
+    if study.cells[0].config.tracking.enabled:
+        if cluster and tracking_uri(study).startswith("sqlite:"):
+            say(
+                "warning: SQLite is unsafe on many shared filesystems. Point MLFLOW_TRACKING_URI at a server."
+            )
+        try:
+            parent = open_parent(study)
+        except Unreachable as error:
+            say(f"warning: {error}\nThe study goes ahead, and `ambilm sync` can send it later.")
+    slurm.cancel(list(in_queue(due).values()))  # a blocked job stays there until SLURM gets round to it
+    for job in due:
+        run = runs[job.run_name]
+        if job.task == TRAIN:
+            settings = run.config.model_dump(mode="json")
+            settings["tracking"]["tags"] |= child_tags(study, run.cell, parent)
+        else:
+            settings = study.evaluation_settings(run.cell, job.task)
+        job.reset(dump_yaml(settings))
+
+
+def _enqueue(
+    study: Study,
+    runs: Mapping[str, Resolved],
+    scripts: Mapping[Job, str],
+    states: Mapping[tuple[str, str], JobStatus],
+) -> None:
+    ids = {key: entry.slurm_id for key, entry in states.items() if entry.active and entry.slurm_id}
+    for count, (job, script) in enumerate(scripts.items()):
+        name = job.run_name
+        write_atomically(job.script_file, script)
+        before = [(each.run_name, TRAIN) for each in study.prerequisites(runs[name].cell, job.task)]
+        try:
+            ids[name, job.task] = slurm.enqueue(script, [ids[key] for key in before if key in ids])
+        except slurm.SlurmError as error:
+            raise UserError(
+                f"{error}\n{count} of {len(scripts)} jobs are queued. Submit again for the rest."
+            ) from None
+        job.record(Receipt(slurm_id=ids[name, job.task]))
+
+
+def _run_here(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], width: int) -> None:
+    orders = []
+    for job in due:
+        run = runs[job.run_name]
+        after = [each.name for each in study.prerequisites(run.cell, job.task) if each in due]
+        orders.append(Order(job, after, _local_flags(run, job)))
+        job.record(Receipt(host=socket.gethostname(), pid=os.getpid()))
+    say(f"Running {len(due)} jobs here, with their logs in {study.folder / 'jobs'}.")
+    run_locally(orders, width)

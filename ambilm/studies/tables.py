@@ -1,0 +1,171 @@
+"""The table of runs by evaluation, and how it and the fits are written as CSV and LaTeX."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, fields, replace
+
+from ambilm.studies.fits import mean_interval
+from ambilm.studies.results import Column, Fit, Score
+from ambilm.studies.status import JobStatus
+from ambilm.studies.study import Study
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One size and objective under one column: a mean over seeds, or the reason why there is none."""
+
+    mean: float | None = None
+    reach: float | None = None
+    bound: bool = False
+    best: bool = False
+    note: str = ""
+
+    @property
+    def number(self) -> str:
+        if self.mean is None:
+            return ""
+        digits = 3 if abs(self.mean) < 10 else 2 if abs(self.mean) < 100 else 1
+        spread = "" if self.reach is None else f" ± {self.reach:.{digits}f}"
+        return f"{'≤ ' * self.bound}{self.mean:.{digits}f}{spread}"
+
+    @property
+    def remark(self) -> str:
+        return f" ({self.note})" if self.number and self.note else self.note
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]
+    rows: Sequence[tuple[str, str, Sequence[Entry]]]
+    """Size, objective, and an entry for each heading."""
+
+
+def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStatus]) -> Table:
+    by_job = {(each.run, each.task): each.state for each in states}
+    runs: dict[tuple[str, str], list[str]] = {}
+    for cell in study.cells:
+        runs.setdefault((cell.size, cell.objective), []).append(cell.name)
+    rows: dict[tuple[str, str], list[Entry]] = {key: [] for key in runs}
+    for column in columns:
+        entries = {}
+        for key, names in runs.items():
+            scores = [score for score in column.scores if score.run in names]
+            failed = [
+                by_job[name, "train"] == "failed" and by_job[name, column.evaluation] == "blocked"
+                for name in names
+            ]
+            seeds = [
+                "failed" if broke else by_job[name, column.evaluation]
+                for name, broke in zip(names, failed, strict=True)
+            ]
+            entries[key] = _entry(scores, seeds)
+        for key, entry in entries.items():
+            rivals = [
+                each.mean for (size, _), each in entries.items() if size == key[0] and each.mean is not None
+            ]
+            best = len(rivals) > 1 and entry.mean == (min if column.lower_is_better else max)(rivals)
+            rows[key].append(replace(entry, best=best and len(set(rivals)) > 1))
+    headings = [
+        f"{column.title} {'↓' if column.lower_is_better else '↑'}" if column.metric else column.title
+        for column in columns
+    ]
+    return Table(headings, [(*key, entries) for key, entries in rows.items()])
+
+
+def _entry(scores: Sequence[Score], states: Sequence[str]) -> Entry:
+    values = [score.value for score in scores]
+    if not all(map(math.isfinite, values)):
+        return Entry(note="not finite")
+    if values:
+        missing = f"{len(values)} of {len(states)} seeds" + f", {states.count('failed')} failed" * (
+            "failed" in states
+        )
+        bound = scores[0].metric.endswith("_bound")
+        return Entry(*mean_interval(values), bound, note=missing if len(values) < len(states) else "")
+    if "failed" in states:
+        return Entry(note="failed")
+    if "not applicable" in states or "done" in states:  # done, but with a score of another kind
+        return Entry(note="n/a")
+    return Entry(note="pending" if {"waiting", "running"} & set(states) else "not run")
+
+
+def table_csv(table: Table) -> str:
+    rows = (
+        [size, objective, *(each.number + each.remark for each in entries)]
+        for size, objective, entries in table.rows
+    )
+    return _csv([["size", "objective", *table.headings], *rows])
+
+
+def scores_csv(study: Study, scores: Sequence[Score], states: Sequence[JobStatus]) -> str:
+    """A line for each metric, and one for each evaluation that has no result."""
+    names = [field.name for field in fields(Score)]
+    cells = {cell.name: cell for cell in study.cells}
+    rows = [[*astuple(score), "done"] for score in scores]
+    for each in states:
+        if each.state != "done":
+            cell = cells[each.run]
+            known = {
+                "run": cell.name,
+                "size": cell.size,
+                "objective": cell.objective,
+                "seed": cell.seed,
+                "evaluation": each.task,
+            }
+            rows.append([*map(known.get, names), each.state])
+    return _csv([[*names, "state"], *rows])
+
+
+def fits_csv(fits: Sequence[Fit]) -> str:
+    law = ("coefficient", "exponent", "low", "high", "r_squared")
+    rows = (
+        [
+            fit.column.evaluation,
+            fit.column.fitted,
+            fit.column.pseudo,
+            fit.objective,
+            fit.axis,
+            fit.points,
+            *(fit.law and getattr(fit.law, name) for name in law),
+            fit.refusal,
+        ]
+        for fit in fits
+    )
+    return _csv([["evaluation", "y", "pseudo", "objective", "x", "points", *law, "refusal"], *rows])
+
+
+def table_latex(table: Table) -> str:
+    def entry(each: Entry) -> str:
+        return (rf"\textbf{{{_latex(each.number)}}}" if each.best else _latex(each.number)) + _latex(
+            each.remark
+        )
+
+    def row(cells: Iterable[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",
+        r"\toprule",
+    ]
+    lines.append(row(map(_latex, ["Size", "Objective", *table.headings])))
+    previous = None
+    for size, objective, entries in table.rows:
+        lines += [r"\midrule"] * (size != previous)
+        lines.append(row([_latex(size) * (size != previous), _latex(objective), *map(entry, entries)]))
+        previous = size
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _latex(text: str) -> str:
+    symbols = {"±": r"$\pm$", "≤": r"$\leq$", "↓": r"$\downarrow$", "↑": r"$\uparrow$"}
+    return re.sub(r"([_%&#$])", r"\\\1", text).translate(str.maketrans(symbols))
+
+
+def _csv(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue()

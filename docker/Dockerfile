@@ -1,0 +1,35 @@
+# Build from the repository's root:
+#   GPU  docker build -f docker/Dockerfile -t ambilm .
+#   CPU  docker build -f docker/Dockerfile -t ambilm:cpu --build-arg BASE=debian:bookworm-slim \
+#            --build-arg PIP_EXTRA_INDEX_URL="$INDEX_OF_PYTORCH_CPU_WHEELS" .
+# BASE is any Debian or Ubuntu whose python3 is 3.11 or newer. The default has nvcc, which DeepSpeed looks for
+# whenever it sees a GPU.
+ARG BASE=nvidia/cuda:13.0.0-devel-ubuntu24.04
+FROM ${BASE}
+
+# The compiler is for DeepSpeed's optimizer offload and for Triton.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ca-certificates g++ python3 python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv \
+    && useradd --create-home --uid 10001 ambilm
+ENV PATH=/opt/venv/bin:$PATH
+
+ARG EXTRAS=s3,zeroshot
+ARG PIP_CERT PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_INDEX_URL
+
+# Dependencies first, from a package without code, so that a change of code rebuilds only the last layer.
+WORKDIR /opt/source
+COPY constraints.txt pyproject.toml setup.cfg LICENSE ./
+COPY ambilm/__init__.py ambilm/
+RUN touch README.md && pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+COPY README.md ./
+COPY ambilm ambilm
+RUN pip install --no-cache-dir --no-deps --force-reinstall . && rm -rf build ./*.egg-info
+
+# Cluster runtimes mount the user's home, whose packages must not shadow these.
+ENV PYTHONNOUSERSITE=1 MLFLOW_DISABLE_TELEMETRY=true
+USER ambilm
+WORKDIR /home/ambilm
+CMD ["ambilm", "--help"]
