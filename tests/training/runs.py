@@ -1,8 +1,14 @@
 """Small runs through the real `train`, and what they leave on disk."""
 
+import os
+import signal
+
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from ambilm.errors import Interrupted
+from ambilm.training.engine import Engine
 from ambilm.training.checkpoints import complete_checkpoints
 from ambilm.training.config import load_config
 from ambilm.training.pretrain import train
@@ -13,7 +19,7 @@ SMALL = {
     "model": {"layers": 2, "width": 32, "heads": 4},
     "data": {"workers": 0},
     "train": {"steps": 5, "global_batch": 6, "precision": "fp32", "log_every": 1, "validate_rows": 5},
-    "optimizer": {"lr": 1e-3, "eps": 1e-6, "warmup": 0.4, "weight_decay": 0.1, "clip": 1.5},
+    "optimizer": {"lr": 1e-3, "eps": 1e-6, "warmup": 0.4, "weight_decay": 0.1, "clip": 1.15},
     "tracking": {"enabled": False},
 }
 RESULTS = ("step", "loss", "grad_norm", "lr", "tokens", "flops", "skipped", "val_loss")
@@ -64,3 +70,32 @@ def assert_same(run, lines, state, tolerance):
         torch.testing.assert_close(
             saved[name], value, atol=tolerance * scale, rtol=0, msg=lambda m, n=name: f"{n}: {m}"
         )
+
+
+def stopped_at(step, config, out, ranks=1, number=signal.SIGUSR1):
+    """The last rank alone gets a signal during `step`."""
+    with pytest.raises(Interrupted, match=f"step {step}"):
+        run_ranks(ranks, _train_with_signal, config, out, step, number)
+    return Run(out)
+
+
+def before_step(steps, action):
+    """Within a rank: call `action(engine)` as each step numbered in `steps` begins."""
+    take = Engine.step
+
+    def hooked(engine, rows, done, lr):
+        if done + 1 in steps:
+            action(engine)
+        return take(engine, rows, done, lr)
+
+    Engine.step = hooked
+
+
+def is_last_rank():
+    return int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+
+
+def _train_with_signal(config, out, step, number):
+    if is_last_rank():
+        before_step([step], lambda _: os.kill(os.getpid(), number))
+    train(config, out)

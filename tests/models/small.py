@@ -1,0 +1,55 @@
+"""Small models with weights large enough that every term matters."""
+
+import numpy as np
+import torch
+
+from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec
+from ambilm.models.inventory import inventory
+from ambilm.models.transformer import Transformer
+from ambilm.pipelines.document import Document, Vocabulary
+
+VOCABULARY = Vocabulary(size=101, end=0, mask=1, cls=2, sep=3, special=(0, 1, 2, 3))
+ARCHITECTURES = {
+    "shared": {"segment_types": 6},
+    "bert": {
+        "norm_placement": "post",
+        "positions": "learned",
+        "segment_types": 6,
+        "embedding_norm": True,
+        "head_transform": True,
+        "output_bias": True,
+    },
+    "xlnet": {"norm_placement": "post", "positions": "relative", "bias": "mlp", "output_bias": True},
+    "modern": {
+        "positions": "rotary",
+        "norm": "rms",
+        "activation": "swiglu",
+        "bias": "none",
+        "kv_heads": 2,
+        "tied_output": False,
+    },
+}
+
+
+def small_spec(architecture="shared", **changes):
+    settings = {"layers": 3, "width": 32, "heads": 4, "max_positions": 64, **ARCHITECTURES[architecture]}
+    config = ModelConfig(**settings | changes)
+    return ModelSpec(config=config, vocab_size=101, output_size=101, heads=PRETRAINING_HEADS, query_stream=True)
+
+
+def random_weights(spec):
+    generator = torch.Generator().manual_seed(0)
+    return {
+        name: 0.2 * torch.randn(entry.shape, generator=generator) + name.endswith("norm.weight")
+        for name, entry in inventory(spec).items()
+    }
+
+
+def small_model(architecture="shared", **changes):
+    spec = small_spec(architecture, **changes)
+    return Transformer.whole(spec, random_weights(spec))
+
+
+def document_of(tokens, id=0):
+    index = np.arange(len(tokens))
+    return Document(id, np.asarray(tokens), word_start=index % 3 != 1, sentence_start=index % 6 == 0)

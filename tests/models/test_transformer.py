@@ -1,0 +1,138 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+from ambilm.errors import UserError
+from ambilm.example import UNUSED, Example, Targets, pack, prefix_reveal
+from ambilm.models import decoder
+from ambilm.models.batch import Batch
+from ambilm.models.cache import Cache
+from ambilm.models.config import HeadConfig
+from ambilm.models.flops import training_flops
+from ambilm.models.inventory import count_parameters, inventory
+from ambilm.models.megatron import TransformerLayer
+from ambilm.models.transformer import Transformer
+from ambilm.models.weights import initial_weights
+from tests.models.small import ARCHITECTURES, random_weights, small_model, small_spec
+from tests.reference import reference_logits
+
+every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
+
+
+def text(length, seed=0, targets=None, **layout):
+    rng = np.random.default_rng(seed)
+    at = np.arange(length) if targets is None else np.asarray(targets)
+    return Example.of(rng.integers(101, size=length), {"token": Targets.of(at, rng.integers(101, size=len(at)))}, **layout)
+
+
+def total_loss(model, example):
+    return model(Batch(example, model.spec, model.placement, model.device))[0]
+
+
+@every_architecture
+def test_the_inventory_lists_what_the_megatron_layers_hold(architecture):
+    model = small_model(architecture)
+    assert all(isinstance(layer, TransformerLayer) for layer in model.layers.values())
+    found = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    assert found == {name: entry.local_shape(1) for name, entry in inventory(model.spec).items()}
+
+
+@pytest.mark.parametrize("targets", [None, [3, 11]], ids=["all slots", "last layer narrowed"])
+def test_logits_equal_plain_torch(targets):
+    model, example = small_model(segment_types=0), text(13, targets=targets, reveal=prefix_reveal(13, 5))
+    expected = reference_logits(random_weights(model.spec), model.spec.config, example)
+    torch.testing.assert_close(model.logits(example)["token"], expected[example.targets["token"].at[:, 0]])
+
+
+@every_architecture
+def test_a_document_gets_the_same_logits_whatever_it_is_packed_with(architecture):
+    model, example = small_model(architecture), text(9, reveal=0)
+    alone = model.logits(example)["token"]
+    for seed in (1, 2):
+        packed = model.logits(pack([text(7, seed), example, text(9, seed, reveal=0)]))["token"]
+        torch.testing.assert_close(packed[7:16], alone, atol=1e-5, rtol=0)
+
+
+@every_architecture
+def test_the_cache_gives_the_logits_of_one_pass(architecture):
+    model, whole, cache = small_model(architecture), text(9, reveal=prefix_reveal(9, 4)), Cache()
+
+    def piece(start, stop):
+        at = np.arange(stop - start)
+        places = {name: getattr(whole, name)[start:stop] for name in ("reveal", "positions")}
+        return Example.of(whole.tokens[start:stop], {"token": Targets.of(at, at)}, **places)
+
+    stepped = [model.logits(piece(start, stop), cache)["token"] for start, stop in ((0, 5), (5, 6), (6, 9))]
+    torch.testing.assert_close(torch.cat(stepped), model.logits(whole)["token"], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("head", ["token", "boundary"])
+def test_the_fused_loss_equals_cross_entropy_in_value_and_gradient(head, monkeypatch):
+    monkeypatch.setitem(decoder._LOGITS_PER_CHUNK, "cpu", 128 * 3)
+    model, rng = small_model("bert"), np.random.default_rng(0)
+    at = rng.integers(20, size=(11, 1 if head == "token" else 2))
+    targets = Targets.of(at, rng.integers(101, size=11), offset=np.arange(11), weight=rng.random(11))
+    batch = Batch(replace(text(20), targets={head: targets}), model.spec, model.placement, model.device)
+    states, ready = torch.randn(20, 32, requires_grad=True), batch.heads[head]
+
+    total, losses = model.heads[head](states, ready)
+    expected = functional.cross_entropy(model.heads[head].logits(states, ready), ready.label, reduction="none")
+    torch.testing.assert_close(losses, expected)
+    inputs = [states, *model.heads[head].parameters()]
+    pairs = (torch.autograd.grad(3 * loss, inputs) for loss in (total, expected @ torch.tensor(targets.weight)))
+    torch.testing.assert_close(*pairs, atol=1e-4, rtol=1e-4)
+
+
+def test_an_added_token_takes_no_probability():
+    spec = small_spec().model_copy(update={"output_size": 100})
+    model, example = Transformer.whole(spec, random_weights(spec)), text(5, targets=[1])
+    logits = small_model().logits(example)["token"][:, :100]
+    expected = functional.cross_entropy(logits, torch.tensor(example.targets["token"].label), reduction="none")
+    torch.testing.assert_close(model.losses(example)["token"], expected)
+
+
+def test_a_pointer_chooses_only_among_the_slots_it_reads():
+    spec = small_spec().model_copy(update={"heads": {"choice": HeadConfig(kind="pointer")}})
+    targets = Targets.of([[1, 4, 7], [1, 4, UNUSED]], [2, 0])
+    logits = Transformer.whole(spec, random_weights(spec)).logits(replace(text(9), targets={"choice": targets}))
+    assert logits["choice"][0, :2].equal(logits["choice"][1, :2]) and logits["choice"][1, 2] == -torch.inf
+
+
+def test_nothing_of_the_size_of_all_logits_or_all_scores_is_kept_for_the_backward_pass():
+    spec = small_spec(max_positions=256).model_copy(update={"vocab_size": 300, "output_size": 300})
+    model, sizes = Transformer.whole(spec, random_weights(spec)).train(), []
+    example = pack([text(256), text(256, reveal=0), text(256, reveal=prefix_reveal(256, 99))])
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda _: None):
+        total_loss(model, example)
+    assert max(sizes) == len(example) * spec.config.inner_width < min(len(example) * 300, 4 * 256**2)
+
+
+@pytest.mark.parametrize("targets", [None, [0, 5, 9]])
+def test_flops_agree_with_torchs_counter(targets):
+    spec = small_spec("bert").model_copy(update={"vocab_size": 128, "output_size": 128})
+    model, example = Transformer.whole(spec, random_weights(spec)).train(), text(40, targets=targets, reveal=0)
+    unfused = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with unfused, FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        total_loss(model, example).backward()
+    assert counter.get_total_flops() == pytest.approx(training_flops(spec, example), rel=1e-3)
+
+
+def test_initial_weights_depend_on_the_seed_and_not_on_the_other_tensors():
+    first, deeper = initial_weights(small_spec(), 0), initial_weights(small_spec(layers=5), 0)
+    name = "layers.1.mlp.linear_fc1.weight"
+    assert first[name].equal(deeper[name]) and not first[name].equal(initial_weights(small_spec(), 1)[name])
+    assert not first[name].equal(first["layers.2.mlp.linear_fc1.weight"])
+    assert first[name].std() == pytest.approx(0.02, rel=0.05)
+    assert sum(tensor.numel() for tensor in first.values()) == count_parameters(small_spec())
+
+
+def test_ids_and_positions_out_of_range_are_refused():
+    with pytest.raises(UserError, match="outside the model's vocabulary"):
+        small_model().losses(Example.of([5, 101]))
+    with pytest.raises(UserError, match="at most 64 positions"):
+        small_model("bert").losses(text(65))
