@@ -19,17 +19,17 @@ ENV PATH=/opt/venv/bin:$PATH
 ARG EXTRAS=s3,zeroshot
 ARG PIP_CERT PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_INDEX_URL
 
-# Dependencies first, from a package without code, so that a change of code rebuilds only the last layer.
+# Dependencies first, from a package without code, so that a change of code rebuilds only the last layers.
 WORKDIR /opt/source
-COPY constraints.txt pyproject.toml setup.cfg LICENSE ./
-COPY ambilm/__init__.py ambilm/
-RUN touch README.md && pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
-COPY README.md ./
-COPY ambilm ambilm
+COPY constraints.txt setup.cfg ./
+RUN mkdir ambilm && echo '__version__ = "0"' > ambilm/__init__.py && touch LICENSE pyproject.toml README.md \
+    && pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" \
+    && rm -rf ambilm build ./*.egg-info
+COPY . .
 RUN pip install --no-cache-dir --no-deps --force-reinstall . && rm -rf build ./*.egg-info
 
 # Cluster runtimes mount the user's home, whose packages must not shadow these.
 ENV PYTHONNOUSERSITE=1 MLFLOW_DISABLE_TELEMETRY=true
-USER ambilm
+USER 10001
 WORKDIR /home/ambilm
 CMD ["ambilm", "--help"]
