@@ -1,0 +1,63 @@
+"""Small study files and profiles, and run folders with chosen results."""
+
+import json
+import subprocess
+import sys
+
+from ambilm.settings import dump_yaml
+from ambilm.studies.cluster import Cluster
+from ambilm.studies.study import load_study
+from ambilm.training import checkpoints
+
+AMBILM = (sys.executable, "-m", "ambilm")
+SMALL = {
+    "data.workers": 0,
+    "train": {"steps": 10, "global_batch": 4, "precision": "fp32", "log_every": 1, "validate_rows": 0},
+    "tracking.enabled": False,
+}
+
+
+def size(width, layers=2):
+    return {"model": {"layers": layers, "width": width, "heads": 2}}
+
+
+def write_study(folder, data="nowhere", **keys):
+    """`set` adds to the settings in `SMALL`."""
+    values = {"out": str(folder / "runs"), "data": str(data), "sizes": {"s": size(16)}, "objectives": "nxtuni"}
+    file = folder / "study.yaml"
+    file.write_text(dump_yaml(values | keys | {"set": SMALL | keys.get("set", {})}))
+    return file
+
+
+def make_study(folder, data="nowhere", **keys):
+    return load_study(write_study(folder, data, **keys))
+
+
+def make_cluster(**keys):
+    return Cluster.parse(keys)
+
+
+def command(*arguments, code=0, **options):
+    result = subprocess.run([*AMBILM, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert result.returncode == code, result.stdout + result.stderr
+    return result
+
+
+def pretend_trained(study, cell, *, tokens=1000, flops=10**9, steps=10):
+    """Leave what a finished run leaves, but for the weights."""
+    settings = cell.config.model_dump(mode="json")
+    settings["train"]["steps"] = steps
+    study.job(cell).reset(dump_yaml(settings))
+    path = checkpoints.checkpoint_path(cell.run, steps)
+    path.mkdir(parents=True)
+    cell.run.config_file.write_text(dump_yaml(settings))
+    cell.run.append_metrics({"step": steps, "loss": 3.0, "tokens": tokens, "seconds_per_step": 2.0})
+    record = {
+        "format": checkpoints.FORMAT,
+        "step": steps,
+        "files": {},
+        "model": cell.config.model_spec(301, 32).model_dump(mode="json"),
+        "config": settings,
+        "counters": {"tokens": tokens, "flops": flops},
+    }
+    (path / checkpoints.RECORD).write_text(json.dumps(record))
