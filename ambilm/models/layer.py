@@ -61,13 +61,12 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         attention = megatron.SelfAttentionSubmodules(
             linear_qkv=column, core_attention=lambda **_: core, linear_proj=row
         )
+        mlp = megatron.MLPSubmodules(linear_fc1=column, linear_fc2=row)
         submodules = megatron.TransformerLayerSubmodules(
             self_attention=megatron.ModuleSpec(
                 megatron.SelfAttention, {"attn_mask_type": megatron.AttnMaskType.arbitrary}, attention
             ),
-            mlp=megatron.ModuleSpec(
-                megatron.MLP, {}, megatron.MLPSubmodules(linear_fc1=column, linear_fc2=row)
-            ),
+            mlp=megatron.ModuleSpec(megatron.MLP, {"ffn_hidden_size": config.inner_width}, mlp),
         )
         alone = Placement.whole().tensor_group
         groups = megatron.ProcessGroupCollection(tp=placement.tensor_group, cp=alone, pp=alone)

@@ -57,7 +57,7 @@ class TrainConfig(Settings):
     global_batch: PositiveInt = 512
     """Rows per step, over all ranks."""
     micro_batch: PositiveInt | None = None
-    """The most rows that a rank runs at once. It changes speed and memory, never the result. Unset, a guess."""
+    """The most rows that a rank runs at once. Of the result, it changes only dropout's draws. Unset, a guess."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the initial weights, the data order, the masks and dropout."""
     precision: Precision = "auto"
@@ -174,7 +174,7 @@ def load_config(
         paths = [data] if isinstance(data, str | Path) else data
         values = _merge(values, {"data": {"sources": [str(path) for path in paths]}})
     # An objective's name goes first, since it discards the parameters of the objective before it.
-    for key, value in sorted((overrides or {}).items(), key=lambda item: item[0] not in _OBJECTIVE_NAME):
+    for key, value in sorted((overrides or {}).items(), key=lambda item: not item[0].endswith(_NAMES)):
         for part in reversed(key.split(".")):
             value = {part: value}
         values = _merge(values, value)
@@ -202,7 +202,7 @@ def preset_names() -> list[str]:
     return sorted({path.stem for path in _PRESETS.glob("*.yaml")} | set(objective_names()))
 
 
-_OBJECTIVE_NAME = ("objective", "objective.name")
+_NAMES = ("objective", "objective.name")
 
 
 def _is_whole(model: object) -> bool:
@@ -223,13 +223,7 @@ def _read_layer(layer: str | Path) -> dict[str, Any]:
 
 def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     """Merge key by key, except that a new objective or a new budget replaces the old one whole."""
-    base, layer = dict(base), dict(layer)
-    if isinstance(objective := layer.get("objective"), str):
-        layer["objective"] = objective = {"name": objective}
-    if isinstance(objective, Mapping):
-        before = base.get("objective", {"name": "nxtuni"})
-        name = before.get("name") if isinstance(before, Mapping) else None
-        base["objective"] = before if objective.get("name", name) == name else {}
+    base = {"objective": "nxtuni", **base}
     budget = layer.get("train")
     if isinstance(budget, Mapping) and isinstance(base.get("train"), Mapping):
         if any(budget.get(key) is not None for key in ("steps", "tokens")):
@@ -237,9 +231,15 @@ def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     return _overlay(base, layer)
 
 
-def _overlay(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+def _overlay(base: Mapping[str, Any], layer: Mapping[str, Any], path: str = "") -> dict[str, Any]:
     merged = dict(base)
     for key, value in layer.items():
-        nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _overlay(merged[key], value) if nested else value
+        before, here = merged.get(key), f"{path}{key}."
+        is_objective = key == "objective" and here.startswith("objective.")  # a mixture's parts have them too
+        if is_objective:
+            before, value = ({"name": each} if isinstance(each, str) else each for each in (before, value))
+        nested = isinstance(before, Mapping) and isinstance(value, Mapping)
+        if nested and is_objective:
+            nested = value.get("name", before.get("name")) == before.get("name")
+        merged[key] = _overlay(before, value, here) if nested else value
     return merged

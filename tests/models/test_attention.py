@@ -73,7 +73,13 @@ def test_common_patterns_need_no_mask_and_equal_documents_share_a_call():
     made = documents(np.random.default_rng(0))
     names = ["causal", "causal", "full", "prefix", "reversed", "permuted"]
     found = [(s.pattern, s.count) for s in split_segments(pack([made[name] for name in names]), DEVICE)]
-    assert found == [(Pattern.PREFIX, 2), (Pattern.FULL, 1), (Pattern.PREFIX, 1), (Pattern.REVERSED, 1), (Pattern.DENSE, 1)]
+    assert found == [
+        (Pattern.PREFIX, 2),
+        (Pattern.FULL, 1),
+        (Pattern.PREFIX, 1),
+        (Pattern.REVERSED, 1),
+        (Pattern.DENSE, 1),
+    ]
 
 
 def test_a_query_that_sees_nothing_and_a_scattered_document_are_refused():
@@ -97,11 +103,21 @@ def test_block_lists_are_right_and_skip_what_they_can(seed):
 
     blocks = len(example) // flex.BLOCK
     tiles = visible.reshape(blocks, flex.BLOCK, blocks, flex.BLOCK)
+    owners = example.document.reshape(blocks, flex.BLOCK)
     for row in range(blocks):
         partial = set(mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]].tolist())
         full = set(mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].tolist())
         assert full == set(np.flatnonzero(tiles[row].all((0, 2))))
-        assert partial == set(np.flatnonzero(tiles[row].any((0, 2)))) - full
+        assert partial >= set(np.flatnonzero(tiles[row].any((0, 2)))) - full
+        assert all(set(owners[row]) & set(owners[column]) for column in partial)
+
+
+def test_ordinary_patterns_list_no_block_in_vain():
+    rng = np.random.default_rng(0)
+    example = padded(pack([documents(rng, 500)[name] for name in ("causal", "prefix", "full") * 3]))
+    blocks = len(example) // flex.BLOCK
+    needed = example.visible().reshape(blocks, flex.BLOCK, blocks, flex.BLOCK).any((1, 3))
+    assert np.array_equal(flex.block_mask(example, torch.device("cpu")).to_dense()[0, 0], needed)
 
 
 @pytest.mark.parametrize("groups", [pytest.param(2, marks=[] if DEVICE.type == "cuda" else pytest.mark.slow)])

@@ -25,7 +25,9 @@ def test_every_preset_loads_and_survives_being_written(name, tmp_path):
 
 def test_layers_merge_from_left_to_right_and_overrides_come_last(tmp_path):
     (tmp_path / "mine.yaml").write_text("model: {layers: 3}\noptimizer:\n  lr: 1e-4\n")
-    config = configured("125m", str(tmp_path / "mine.yaml"), "mskbi", "model.layers=5", "objective.mask_rate=0.4")
+    config = configured(
+        "125m", str(tmp_path / "mine.yaml"), "mskbi", "model.layers=5", "objective.mask_rate=0.4"
+    )
     assert (config.model.layers, config.model.width, config.optimizer.lr) == (5, 768, 1e-4)
     assert (config.objective.name, config.objective.mask_rate) == ("mskbi", 0.4)
 
@@ -33,6 +35,9 @@ def test_layers_merge_from_left_to_right_and_overrides_come_last(tmp_path):
 def test_a_new_objective_discards_the_parameters_of_the_old_one():
     assert configured("xlnet-base", "bert").objective == configured("tiny", "bert").objective
     assert configured("tiny", "objective.mask_rate=0.4", "objective=mskbi").objective.mask_rate == 0.4
+    part = configured("tiny", "gpt-bert", "objective.parts.masked.objective=gpt2").objective.parts["masked"]
+    assert (part.objective.name, part.weight) == ("gpt2", 15)
+    assert configured("tiny", "tracking.tags.objective=mine").tracking.tags == {"objective": "mine"}
 
 
 def test_steps_replace_a_token_budget_and_the_reverse():
@@ -112,11 +117,17 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
 )
 def test_learning_rates(settings, expected):
     optimizer = OptimizerConfig(lr=1, warmup=1 / 3, **settings)
-    assert list(map(optimizer.learning_rate, range(6), itertools.repeat(6))) == pytest.approx(expected, abs=1e-6)
+    assert list(map(optimizer.learning_rate, range(6), itertools.repeat(6))) == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 def test_srun_tasks_are_ranks_and_a_batch_script_is_not(monkeypatch):
-    assert [first_host(nodes) for nodes in ("a,b", "gpu[07-09,12],fat1", "r[1,3]n[01-04]")] == ["a", "gpu07", "r1n01"]
+    assert [first_host(nodes) for nodes in ("a,b", "gpu[07-09,12],fat1", "r[1,3]n[01-04]")] == [
+        "a",
+        "gpu07",
+        "r1n01",
+    ]
     for name in ("RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
     for name, value in {"JOB_ID": "7", "NTASKS": "8", "PROCID": "5", "LOCALID": "1"}.items():

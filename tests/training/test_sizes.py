@@ -38,7 +38,7 @@ def test_parameter_counts(size, millions):
 
 @pytest.mark.parametrize(
     ("size", "ranks", "tensor", "pipeline", "gigabytes"),
-    [("1.3b", 16, 1, 1, 11.5), ("2.7b", 32, 2, 1, 11.6), ("6.7b", 64, 4, 2, 8.3)],
+    [("1.3b", 16, 1, 1, 11.5), ("2.7b", 32, 2, 1, 11.6), ("6.7b", 64, 4, 2, 8.15)],
 )
 def test_what_one_rank_holds(size, ranks, tensor, pipeline, gigabytes):
     model = load_config(size).model
