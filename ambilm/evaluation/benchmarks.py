@@ -9,6 +9,7 @@ from typing import Any
 
 from ambilm.decoding import read_text
 from ambilm.errors import UserError
+from ambilm.evaluation.squad import normalize_answer
 from ambilm.pipelines.readers import Record, read_records
 from ambilm.pipelines.readers.rows import not_text
 
@@ -117,8 +118,9 @@ def _record(record: Record) -> Iterator[Question]:
         raise UserError(f"{record.place}: each entity needs whole numbers as 'start' and 'end'.")
     entities = sorted({passage[start : end + 1] for start, end in spans})
     for query in _rows(record, "qas"):
-        answers = {answer.text("text").casefold() for answer in _rows(query, "answers")}
-        if not (right := [index for index, entity in enumerate(entities) if entity.casefold() in answers]):
+        answers = {normalize_answer(answer.text("text")) for answer in _rows(query, "answers")}
+        right = [index for index, entity in enumerate(entities) if normalize_answer(entity) in answers]
+        if not right:
             raise UserError(f"{record.place}: no answer of a query is among the passage's entities.")
         filled = (query.text("query").replace("@placeholder", entity) for entity in entities)
         yield Question([(context, f"  - {sentence}") for sentence in filled], right)
@@ -143,6 +145,8 @@ def _question(
 ) -> Question:
     if len(choices) < 2 or len(labels or choices) != len(choices):
         raise UserError(f"{record.place}: a question needs two or more choices, and no label without one.")
+    if not all(choice.strip() for choice in choices):  # With no token to pay for, it would always win.
+        raise UserError(f"{record.place}: one of the choices is blank. Fill it in, or remove it.")
     return Question(
         [(context, choice) for choice in choices], [_answer(record, key, labels or range(len(choices)))]
     )

@@ -1,11 +1,13 @@
 """lm-eval's tasks, answered by an ambilm model. Only this module needs the `zeroshot` extra."""
 
 import contextlib
+import importlib
 import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from lm_eval.api.model import LM
@@ -13,6 +15,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 from ambilm.errors import UserError, suggest
+from ambilm.evaluation import squad
 from ambilm.evaluation.batching import divide
 from ambilm.evaluation.config import DEFAULT_TASKS, GenerationConfig, ZeroshotConfig
 from ambilm.evaluation.priming import Primer
@@ -75,6 +78,7 @@ class Adapter(LM):  # type: ignore[misc]
 
 def load_tasks(config: ZeroshotConfig) -> Tasks:
     """Fetch the tasks' data. Indexing lm-eval's own tasks takes seconds, so YAML files go without."""
+    _restore_squad_metrics()
     names = config.tasks or DEFAULT_TASKS
     named = [name for name in names if not name.endswith((".yaml", ".yml"))]
     manager = TaskManager(include_defaults=bool(named))
@@ -103,6 +107,16 @@ def load_tasks(config: ZeroshotConfig) -> Tasks:
             raise UserError(f"The task '{name}' runs generated code or reads more than text. Leave it out.")
         task.set_config(key="num_fewshot", value=config.shots)
     return loaded
+
+
+def _restore_squad_metrics() -> None:
+    """lm-eval's ReCoRD, CoQA and XQuAD import a module that recent releases of transformers have dropped."""
+    package = "transformers.data.metrics"
+    try:
+        importlib.import_module(f"{package}.squad_metrics")
+    except ModuleNotFoundError:
+        sys.modules[package], sys.modules[f"{package}.squad_metrics"] = ModuleType(package), squad
+        vars(sys.modules[package])["squad_metrics"] = squad
 
 
 def run_tasks(tasks: Tasks, primer: Primer, config: ZeroshotConfig) -> tuple[dict[str, Metrics], int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ambilm.evaluation.methods import Kind, natural_filling, natural_prefix, stepping
+from ambilm.evaluation.methods import Kind, cloze_framing, natural_filling, natural_prefix, stepping
 from ambilm.example import NEVER, QUERY, Example, Ints, Targets, prefix_reveal
 from ambilm.pipelines.document import Vocabulary
 from ambilm.pipelines.objectives import Abilities, Filling
@@ -36,21 +36,17 @@ class Layouts:
         return np.array([self.vocabulary.end]) if bare and not len(context) else context
 
     def overhead(self, kind: Kind) -> int:
-        """The positions that scoring a text takes beyond its tokens."""
+        """The most positions that scoring a text takes beyond its tokens."""
         if kind != "exact":
             return len(self._filling.framing.lay_out(self.vocabulary, [])[0])
-        return len(self.read(np.zeros(0, np.int64), 0, None)) - self.abilities.left_to_right
+        return len(self.read(np.zeros(0, np.int64), 0, 1.0)) - self.abilities.left_to_right
 
     def read(self, tokens: Ints, given: int, r_bidir: float | None) -> Example:
         """A text read left to right, but for a share of its first `given` tokens. It ends the example."""
         share = natural_prefix(self.abilities) if r_bidir is None else r_bidir
-        method, framing, both_ways = (
-            stepping(self.abilities),
-            self.abilities.append_mask,
-            round(share * given),
-        )
+        framing, both_ways = cloze_framing(self.abilities, share), round(share * given)
         types = np.zeros(1, np.int64)
-        if method == "next_token":
+        if stepping(self.abilities) == "next_token":
             # The start token is one of the `both_ways` slots, so the last given token is not. Training never
             # asks a bidirectional slot for the next token.
             slots, n_bidir = np.concatenate([self.opening, tokens]), both_ways
@@ -85,9 +81,8 @@ class Layouts:
         if self._filling.method == "query":
             reveal = np.ones(n, np.int64)
             reveal[text], reveal[at] = 0, 2
-            nothing_shown = len(at) == len(
-                text
-            )  # Then the queries see the special tokens, for want of a key.
+            # With all of the text hidden, the queries see the special tokens, for want of a key.
+            nothing_shown = len(at) == len(text)
             return _with_queries(Example.of(slots, reveal=reveal, types=types), at, int(nothing_shown))
         slots[at] = self.vocabulary.mask
         order = np.arange(n)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from ambilm.pipelines.objectives import Abilities
+from ambilm.pipelines.objectives.abilities import Abilities, Framing
 
 Kind = Literal["exact", "bound", "pseudo"]
 """A true likelihood, a lower bound on one, or each token's probability given all the others."""
@@ -49,16 +49,25 @@ def refuse_kind(abilities: Abilities, kind: Kind | None) -> str | None:
 
 def refuse_prefix(abilities: Abilities, r_bidir: Sequence[float]) -> str | None:
     """For scoring or writing left to right after a partly bidirectional prefix."""
-    if any(r_bidir) and not (abilities.prefix or natural_prefix(abilities)):
+    if any(r_bidir) and not (abilities.prefix or _reads_a_source(abilities)):
         return "This model never read a bidirectional prefix before going on left to right. Use --r-bidir 0."
     return None
 
 
 def natural_prefix(abilities: Abilities) -> float:
     """1 for the models that always read a prompt bidirectionally in training, otherwise 0."""
+    return float(_reads_a_source(abilities) and not abilities.append_mask_causal)
+
+
+def cloze_framing(abilities: Abilities, r_bidir: float) -> Framing | None:
+    """UniLM's left-to-right task, unless there is a bidirectional prefix, which takes its seq2seq task."""
+    return abilities.append_mask if r_bidir else abilities.append_mask_causal or abilities.append_mask
+
+
+def _reads_a_source(abilities: Abilities) -> bool:
     method, framing = stepping(abilities), abilities.append_mask
     seq2seq = method == "append_mask" and framing is not None and framing.types[0] != framing.types[1]
-    return float(seq2seq or method == "query")
+    return seq2seq or method == "query"
 
 
 def refuse_filling(abilities: Abilities, r_bidir: Sequence[float]) -> str | None:

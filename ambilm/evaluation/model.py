@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import tokenizers
+import torch
 
 from ambilm.errors import UserError
 from ambilm.evaluation.batching import batches
@@ -16,12 +17,14 @@ from ambilm.evaluation.generation import Writer
 from ambilm.evaluation.layouts import TERM, Layouts
 from ambilm.evaluation.methods import Stepping, refuse_filling, refuse_prefix, stepping
 from ambilm.example import Example, Ints
-from ambilm.models.huggingface.files import Files
 from ambilm.models.transformer import Transformer
 from ambilm.pipelines.objectives import Abilities
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.progress import say
+from ambilm.training.allocator import keep_freed_memory
 from ambilm.training.config import Precision
+from ambilm.training.history import is_foreign, last_objective, trained_length
+from ambilm.training.launch import launched_ranks
 from ambilm.training.sources import StoredModel, open_model
 from ambilm.training.world import World, join
 
@@ -44,7 +47,8 @@ class LanguageModel:
         self.spec, self.stored = transformer.spec, stored
         self.dtype = next(transformer.parameters()).dtype
         self.world = world or World(0, 1, transformer.device)
-        self.foreign = bool(stored and not stored.checkpoint and "ambilm" not in Files(stored.name).config())
+        self.seq_len = trained_length(stored) if stored else self.spec.max_positions
+        self.foreign = stored is not None and is_foreign(stored)
         """Whether it was trained elsewhere, and so is prompted as its own tokenizer would have it."""
         own_way = self.foreign and abilities.left_to_right
         opening = _leading_tokens(tokenizer) if own_way else (tokenizer.vocabulary.end,)
@@ -103,9 +107,10 @@ class LanguageModel:
         """The tokens that follow each prompt, up to `stop`, in slots of type `segment`. Unset, all three
         keywords follow pre-training. A prompt is one document, and its targets are ignored."""
         method, vocabulary = method or self._writing_method(), self.tokenizer.vocabulary
-        framing = self.abilities.append_mask if method == "append_mask" else None
         if segment is None:
-            segment = framing.types[1] if framing else 0
+            segment = int(prompts[0].types[-1]) if method == "append_mask" and prompts else 0
+            if (framing := self.abilities.append_mask) and segment == framing.types[0]:
+                segment = framing.types[1]  # A source is followed by its target.
         if stop is None:
             stop = vocabulary.sep if method == "append_mask" else vocabulary.end
         writer = Writer(self.transformer, vocabulary, config, segment, stop)
@@ -165,7 +170,8 @@ def load(model: str | Path, precision: Precision = "fp32") -> LanguageModel:
 def loaded(source: Source, precision: Precision) -> LanguageModel:
     if isinstance(source, LanguageModel):
         return source
-    abilities, world = abilities_of(source), join()
+    abilities, world = abilities_of(source), _world()
+    keep_freed_memory()
     transformer = Transformer.whole(source.spec, source.weights(), world.device, world.dtype(precision))
     return LanguageModel(transformer, source.tokenizer, abilities, world=world, stored=source)
 
@@ -185,12 +191,14 @@ def abilities_of(source: Source) -> Abilities:
     """A checkpoint from the middle of a schedule can do what its own phase taught."""
     if TERM not in source.spec.heads:
         raise UserError("This model has no head that predicts tokens. Use the one it was fine-tuned from.")
-    if isinstance(source, LanguageModel):
-        return source.abilities
-    objective, checkpoint = source.objective, source.checkpoint
-    if checkpoint and (steps := checkpoint.record["config"]["train"].get("steps")):
-        objective = objective.at(max(checkpoint.step - 1, 0) / steps)
-    return objective.abilities()
+    return source.abilities if isinstance(source, LanguageModel) else last_objective(source).abilities()
+
+
+def _world() -> World:
+    """Joining sets RANK in the environment, which every job that a notebook then starts would inherit."""
+    if launched_ranks() > 1:
+        return join()
+    return World(0, 1, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def _leading_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:

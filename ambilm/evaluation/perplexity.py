@@ -48,9 +48,8 @@ def perplexity(model: str | Path | LanguageModel, config: PerplexityConfig) -> R
     else:
         layouts = replace(model.layouts, opening=())
         overhead = max(layouts.overhead(kind), 0)
-        window = choose_window(
-            model, config.window or (None if overhead else model.spec.max_positions), overhead
-        )
+        published = model.spec.max_positions - overhead if model.foreign else None
+        window = choose_window(model, config.window or published, overhead)
         stride = config.stride or window
     if stride > window:
         raise UserError(

@@ -49,5 +49,5 @@ class Primer:
         given, scored = np.split(passage.tokens, [passage.first])
         if self._scorer.kind == "exact":
             given = self.model.layouts.anchored(given)
-        stride = len(scored) if len(scored) < self.window else max(self.window // 2, 1)
+        stride = max(self.window - 1, 1)  # lm-eval's, for a continuation that is longer than a window
         return windows(np.concatenate([given, scored]), len(given), self.window, stride)

@@ -54,7 +54,7 @@ def choose_window(model: LanguageModel, wanted: int | None, overhead: int) -> in
     longest = model.spec.max_positions - overhead
     if wanted and wanted > longest:
         raise UserError(f"--window is {wanted}, but this model reads at most {longest} tokens of text.")
-    return wanted or max(model.spec.max_positions - SPECIAL_SLOTS, 1)
+    return wanted or max(model.seq_len - SPECIAL_SLOTS, 1)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ambilm.models.huggingface.files import CONFIG
 from ambilm.models.huggingface.pretrained import FORMAT
 from ambilm.pipelines.objectives import Objective
 from ambilm.pipelines.objectives.abilities import Abilities, Framing
+from ambilm.training.history import last_objective, trained_length, tuning
 from ambilm.training.model_card import left_out, model_card
 from ambilm.training.sources import StoredModel, open_model
 
@@ -51,9 +52,9 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
     folder = Path(out).expanduser()
     _check_destination(folder, overwrite)
     stored = open_model(model)
-    objective = _last_objective(stored)
-    abilities = objective.abilities()
+    objective = last_objective(stored)
     try:
+        abilities = _after_tuning(stored, objective.abilities())
         counterpart = counterpart_of(stored.spec, _usage(abilities))
     except UserError as error:
         raise UserError(f"Cannot export {model}. {error}") from None
@@ -71,18 +72,28 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
         difference = check_logits(
             draft, counterpart, weights, _sample(stored, abilities.framing, counterpart)
         )
-        card = model_card(folder.resolve().name, stored, objective, counterpart, difference)
+        card = model_card(folder.resolve().name, stored, objective, abilities, counterpart, difference)
         (draft / "README.md").write_text(card, encoding="utf-8")
     omitted = left_out(abilities, counterpart)
     return Export(folder, counterpart.architecture, abilities.attention, omitted, difference)
 
 
-def _last_objective(stored: StoredModel) -> Objective:
-    """The one that the checkpoint's last step was trained with, which matters halfway through a schedule."""
-    checkpoint = stored.checkpoint
-    if checkpoint is None or "token" not in stored.spec.heads:
-        return stored.objective
-    return stored.objective.at(max(checkpoint.step - 1, 0) / checkpoint.record["config"]["train"]["steps"])
+def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
+    """Fine-tuning chooses its own attention, and may add a token to read the result from."""
+    if not (tuned := tuning(stored)):
+        return abilities
+    attention, framing = tuned["attention"], abilities.framing
+    if stored.spec.predicts_words:
+        if attention != "causal" or not abilities.left_to_right:
+            raise UserError(
+                "It writes after a bidirectional source or by filling masks, which no stock class's "
+                "`generate` does. Use `ambilm predict`, or fine-tune a causal model with causal attention."
+            )
+        return Abilities(framing=replace(framing, close=framing.between), left_to_right=True)
+    if framing.summary == "appended" or (framing.summary == "first" and not framing.close):
+        framing = replace(framing, close=(*framing.close, "end"))
+    first = framing.summary == "first" and attention == "bidirectional"
+    return Abilities(attention, replace(framing, summary="first" if first else "last"))
 
 
 def _usage(abilities: Abilities) -> Usage:
@@ -95,12 +106,15 @@ def _usage(abilities: Abilities) -> Usage:
 
 def _config(stored: StoredModel, counterpart: Counterpart, objective: Objective) -> dict[str, Any]:
     vocabulary, spec = stored.tokenizer.vocabulary, counterpart.spec
-    ours = {
+    ours: dict[str, Any] = {
         "format": FORMAT,
         "version": __version__,
         "objective": objective.model_dump(mode="json", by_alias=True),
         "output_size": spec.output_size,
+        "seq_len": trained_length(stored),
     }
+    if tuned := tuning(stored):
+        ours["finetuned"] = tuned
     # A padding id would stop the gradient of that word's embedding, and here it may be the end token's.
     tokens = {"bos_token_id": vocabulary.end, "eos_token_id": vocabulary.end, "pad_token_id": None}
     values = {**counterpart.config(), **tokens, "dtype": "float32", "ambilm": ours}
@@ -108,7 +122,7 @@ def _config(stored: StoredModel, counterpart: Counterpart, objective: Objective)
         values["mask_token_id"] = vocabulary.mask
     if counterpart.task == "class":
         ours["classifier"], head = next(iter(spec.heads.items()))
-        labels = [f"LABEL_{index}" for index in range(head.classes)]
+        labels = tuned.get("setup", {}).get("labels") or [f"LABEL_{index}" for index in range(head.classes)]
         values["id2label"] = dict(enumerate(labels))
         values["label2id"] = {label: index for index, label in enumerate(labels)}
     return values

@@ -95,6 +95,7 @@ class Loop:
             "step": step,
             "counters": self.meter.counters(),
             "data": self.recipe.data_identity(),
+            "seq_len": self.recipe.corpora[0][0].seq_len,
             "config": self.config.model_dump(mode="json"),
         }
         self.world.once(lambda: sync(self.folder.metrics_file))

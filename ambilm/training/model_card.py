@@ -7,6 +7,7 @@ from ambilm.models.inventory import count_parameters
 from ambilm.pipelines.objectives import Objective
 from ambilm.pipelines.objectives.abilities import Abilities
 from ambilm.settings import dump_yaml
+from ambilm.training.history import tuning
 from ambilm.training.sources import StoredModel
 
 _LOAD = """\
@@ -57,9 +58,14 @@ logits = model(**inputs, perm_mask=perm_mask, target_mapping=target_mapping).log
 
 
 def model_card(
-    name: str, stored: StoredModel, objective: Objective, counterpart: Counterpart, difference: float
+    name: str,
+    stored: StoredModel,
+    objective: Objective,
+    abilities: Abilities,
+    counterpart: Counterpart,
+    difference: float,
 ) -> str:
-    abilities, config = objective.abilities(), counterpart.source.config
+    config, tuned = counterpart.source.config, tuning(stored)
     front = {"library_name": "transformers", "tags": ["ambilm", objective.name]}
     if pipeline := _pipeline(abilities, counterpart):
         front["pipeline_tag"] = pipeline
@@ -70,6 +76,7 @@ def model_card(
         "Layers, width, heads": f"{config.layers}, {config.width}, {config.heads}",
         "Longest text": f"{config.max_positions:,} tokens",
         "Vocabulary": f"{counterpart.spec.vocab_size:,}",
+        **({"Fine-tuned for": f"`{tuned['setup']['task']}`"} if tuned else {}),
         **({"Training step": f"{stored.checkpoint.step:,}"} if stored.checkpoint else {}),
         "Largest difference from ambilm's logits at export": f"{difference:.1e}",
     }

@@ -29,7 +29,9 @@ def gpt2():
 
 
 def test_gpt2_on_the_first_windows_of_wikitext(gpt2):
-    result = perplexity(gpt2, PerplexityConfig(data=benchmark("wikitext-2/wiki.test.raw"), stream=True, limit=8))
+    result = perplexity(
+        gpt2, PerplexityConfig(data=benchmark("wikitext-2/wiki.test.raw"), stream=True, limit=8)
+    )
     assert result["perplexity"] == pytest.approx(33.644, abs=1e-3)
 
 
@@ -75,7 +77,11 @@ def test_roberta_fills_masks_as_transformers_does():
     model, reference = load(ROBERTA), pipeline("fill-mask", ROBERTA, device="cpu")
     for text in ("The capital of France is <mask>.", "<mask> is a café in <mask>, near the river."):
         theirs = reference(text)
-        for mine, expected in zip(model.fill(text), theirs if text.count("<mask>") > 1 else [theirs], strict=True):
+        for mine, expected in zip(
+            model.fill(text), theirs if text.count("<mask>") > 1 else [theirs], strict=True
+        ):
             assert [token for token, _ in mine] == [each["token_str"] for each in expected]
-            assert [chance for _, chance in mine] == pytest.approx([each["score"] for each in expected], abs=1e-4)
+            assert [chance for _, chance in mine] == pytest.approx(
+                [each["score"] for each in expected], abs=1e-4
+            )
     assert model.generate("The capital of France is <mask>.") == "The capital of France is Paris."

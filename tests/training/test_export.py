@@ -4,8 +4,8 @@ import json
 import re
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -15,44 +15,21 @@ from typer.testing import CliRunner
 
 from ambilm.cli.main import app
 from ambilm.errors import AmbilmError, UserError
+from ambilm.evaluation.finetune.items import Item
+from ambilm.evaluation.finetune.tasks import Setup, task_class
 from ambilm.example import NEVER, QUERY, Example, Targets
-from ambilm.models.config import HeadConfig
 from ambilm.models.huggingface import bert, shards
 from ambilm.models.transformer import Transformer
-from ambilm.models.weights import initial_weights
 from ambilm.pipelines.objectives.variants import rearrange
-from ambilm.training.checkpoints import FORMAT, RECORD, describe_file
+from ambilm.training.checkpoints import RECORD
 from ambilm.training.config import load_config
 from ambilm.training.export import export
 from ambilm.training.sources import open_model
-from ambilm.training.tensor_store import join_parts, write_part
-from tests.corpora import make_tokenizer
 from tests.training.runs import small, tensors, trained
+from tests.training.stored import checkpoint, tokenizer
 
 TEXTS = ("The old dog sees a bird.", "A cat hears the river and then the garden.")
 GROUPED = {"model": {"kv_heads": 2}}
-tokenizer = cache(make_tokenizer)
-
-
-def checkpoint(folder, *layers, heads=None, output_size=None, step=100):
-    """A checkpoint in which no weight is at its initial value, biases and gains included."""
-    size = {"model": {"layers": 2, "width": 32, "heads": 4, "max_positions": 48}, "train": {"steps": 100}}
-    config = load_config(*layers, size)
-    spec = config.model_spec(tokenizer().vocabulary.size, 48, output_size)
-    spec = spec if heads is None else spec.model_copy(update={"heads": heads})
-    torch.manual_seed(0)
-    state = {f"model.{name}": w + 0.2 * torch.randn_like(w) for name, w in initial_weights(spec, 0).items()}
-    tokenizer().save(folder / "tokenizer")
-    join_parts(folder, [write_part(folder, "model", state)])
-    record = {
-        "format": FORMAT,
-        "step": step,
-        "config": config.model_dump(mode="json"),
-        "model": spec.model_dump(),
-    }
-    files = {"model.distcp": describe_file(folder / "model.distcp")}
-    (folder / RECORD).write_text(json.dumps(record | {"files": files}))
-    return folder
 
 
 def our_logits(model, *texts, head="token", at=slice(None)):
@@ -105,6 +82,7 @@ def case(architecture, *layers, lacks=()):
         case("BertLMHeadModel", "bert-base", "hybuni"),
         case("XLNetLMHeadModel", "xlnet-base"),
         case("XLNetLMHeadModel", "xlnet-base", "bert", lacks=["sentence head"]),
+        case("LlamaForCausalLM", "modern", "nxtuni"),
         case("LlamaForCausalLM", "modern", GROUPED, "hybuni"),
         case("EuroBertForMaskedLM", "modern", GROUPED, "diffusion"),
         case("EuroBertForMaskedLM", "modern", "mntp", {"model": {"output_bias": True}}),
@@ -201,44 +179,68 @@ def test_an_added_token_takes_no_probability(tmp_path, layers, tied):
     assert open_model(out).spec.output_size == 300
 
 
-@pytest.mark.parametrize(
-    ("preset", "kind", "classes", "at"),
-    [
-        ("bert", "class", 3, slice(1)),
-        ("bert-base", "regression", 1, slice(1)),
-        ("xlnet-base", "class", 2, slice(-1, None)),
-    ],
-)
-def test_a_fine_tuned_classifier_keeps_its_head(tmp_path, preset, kind, classes, at):
-    heads = {"task": HeadConfig(kind=kind, classes=classes)}
-    source, out = checkpoint(tmp_path / "source", preset, heads=heads), tmp_path / "out"
-    assert export(source, out).left_out == ()
-    model, stock_tokenizer = stock(out, "AutoModelForSequenceClassification")
-    expected = our_logits(source, *TEXTS, head="task", at=at)
-    pairs = stock_tokenizer([TEXTS[0], TEXTS[1]], [TEXTS[1], TEXTS[1]], return_tensors="pt", padding=True)
-    assert_close(model(**pairs).logits[:1], expected)
-    assert_close(our_logits(out, *TEXTS, head="task", at=at), expected)
+LABELS = ("no", "maybe", "yes")
+
+
+def fine_tuned(folder, preset, name, attention, texts=TEXTS):
+    """A checkpoint for a task, and its logits for `texts` as fine-tuning itself lays them out."""
+    labels = LABELS if name == "classification" else ()
+    setup = Setup(task=name, texts=len(texts), max_length=48, labels=labels, max_answer=4)
+    task = task_class(name)(setup, tokenizer(), load_config("tiny", preset).objective.abilities())
+    section = {"attention": attention, "setup": setup.model_dump()}
+    stored = open_model(checkpoint(folder, preset, heads=task.heads(), finetuned=section))
+    (row,) = task.rows(Item("", texts, answers=(labels[0] if labels else "1",)), Counter())
+    example = task.example(row, attention, np.random.default_rng(0))
+    (logits,) = Transformer.whole(stored.spec, stored.weights()).logits(example).values()
+    return folder, logits[:1]
 
 
 @pytest.mark.parametrize(
-    ("preset", "kind", "architecture"),
+    ("preset", "task"),
+    [("bert", "classification"), ("bert-base", "regression"), ("xlnet-base", "classification")],
+)
+def test_a_fine_tuned_classifier_keeps_its_head_and_labels(tmp_path, preset, task):
+    source, expected = fine_tuned(tmp_path / "source", preset, task, "bidirectional")
+    assert export(source, tmp_path / "out").left_out == ()
+    export(tmp_path / "out", tmp_path / "again")
+    for out in (tmp_path / "out", tmp_path / "again"):
+        model, stock_tokenizer = stock(out, "AutoModelForSequenceClassification")
+        pairs = stock_tokenizer([*TEXTS], [TEXTS[1], TEXTS[1]], return_tensors="pt", padding=True)
+        assert_close(model(**pairs).logits[:1], expected)
+        assert task == "regression" or model.config.id2label == dict(enumerate(LABELS))
+
+
+@pytest.mark.parametrize(
+    ("preset", "attention", "architecture"),
     [
-        ("nxtuni", "class", "GPT2Model"),
-        ("mskbi", "class", "MegatronBertModel"),
-        ("xlnet", "pointer", "MegatronBertModel"),
+        ("nxtuni", "causal", "GPT2Model"),
+        ("nxtuni", "bidirectional", "MegatronBertModel"),
+        ("mskbi", "causal", "GPT2Model"),
+        ("bert-base", "causal", "BertModel"),
+        ("modern", "bidirectional", "EuroBertModel"),
     ],
 )
-def test_any_other_fine_tuned_model_keeps_its_backbone(tmp_path, preset, kind, architecture):
-    source = checkpoint(tmp_path / "source", preset, heads={"task": HeadConfig(kind=kind, classes=2)})
+def test_any_other_classifier_keeps_its_backbone_and_its_attention(tmp_path, preset, attention, architecture):
+    source, expected = fine_tuned(tmp_path / "source", preset, "classification", attention)
     result = export(source, tmp_path / "out")
-    assert (result.architecture, result.left_out) == (architecture, ("The task head.",))
-    if kind == "class":
-        model, stock_tokenizer = stock(tmp_path / "out", "AutoModel")
-        last = model(**stock_tokenizer(TEXTS[0], return_tensors="pt")).last_hidden_state[:, -1]
-        head = {name.removeprefix("heads.task."): w for name, w in open_model(source).weights().items()}
-        pooled = (last @ head["pooler.weight"].T + head["pooler.bias"]).tanh()
-        expected = our_logits(source, TEXTS[0], head="task", at=slice(-1, None))
-        assert_close(pooled @ head["output.weight"].T + head["output.bias"], expected)
+    assert (result.architecture, result.attention) == (architecture, attention)
+    assert result.left_out == ("The classifier head.",)
+    model, stock_tokenizer = stock(tmp_path / "out", "AutoModel")
+    last = model(**stock_tokenizer(*TEXTS, return_tensors="pt")).last_hidden_state[:, -1]
+    head = {name.removeprefix("heads.classifier."): w for name, w in open_model(source).weights().items()}
+    pooled = (last @ head["pooler.weight"].T + head["pooler.bias"]).tanh()
+    assert_close(pooled @ head["output.weight"].T + head["output.bias"], expected)
+
+
+def test_a_seq2seq_model_exports_only_if_it_is_a_plain_decoder(tmp_path):
+    source, expected = fine_tuned(tmp_path / "source", "hybpre", "seq2seq", "causal", TEXTS[:1])
+    export(source, tmp_path / "out")
+    model, stock_tokenizer = stock(tmp_path / "out", "AutoModelForCausalLM")
+    assert_close(model(**stock_tokenizer(TEXTS[0], return_tensors="pt")).logits[:, -1], expected)
+    for preset, attention in (("hybpre", "bidirectional"), ("unilm", "causal")):
+        source, _ = fine_tuned(tmp_path / preset, preset, "seq2seq", attention, TEXTS[:1])
+        with pytest.raises(UserError, match="ambilm predict"):
+            export(source, tmp_path / "refused")
 
 
 @pytest.mark.parametrize(

@@ -99,14 +99,18 @@ class Abilities:
     If the two types differ, the prompt is the first text, bidirectional up to and including `between`,
     and what is generated is the second, left to right. If they are equal, all is one text, left to right.
     Generating `sep` means stop."""
+    append_mask_causal: Framing | None = None
+    """The one with equal types, in a mixture that may teach both. `combine` sets it."""
     diffusion: bool = False
     """Its loss bounds the likelihood: masks in place at any rate in `</s> text`, all bidirectional."""
 
 
 def combine(parts: Sequence[Abilities]) -> Abilities:
     """What a mixture of `parts` teaches: all that any does, in the manner of the first that does."""
+    framings = [each for part in parts for each in (part.append_mask, part.append_mask_causal) if each]
     return replace(
         parts[0],
+        append_mask_causal=next((each for each in framings if each.types[0] == each.types[1]), None),
         left_to_right=any(part.left_to_right for part in parts),
         prefix=any(part.prefix for part in parts),
         filling=next((part.filling for part in parts if part.filling), None),
