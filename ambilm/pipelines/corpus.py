@@ -13,8 +13,8 @@ import numpy as np
 from ambilm.errors import UserError
 from ambilm.example import Floats
 from ambilm.pipelines import storage
-from ambilm.pipelines.blocks import Table, load_array, load_block
-from ambilm.pipelines.document import Document, Row
+from ambilm.pipelines.blocks import Block, Table, load_array
+from ambilm.pipelines.document import Document
 from ambilm.pipelines.manifest import (
     MANIFEST,
     SPLITS,
@@ -92,33 +92,7 @@ class Corpus:
     def tokens(self, split: Split) -> int:
         return sum(shard.tokens for shard in self.manifest.shards(split))
 
-    def read_block(self, split: Split, index: int) -> list[Row]:
-        """Always `rows_per_block` rows: the last block of a shard may end in empty ones."""
-        table, pieces = self._read_pieces(split, index)
-        rows: list[list[Document]] = [[] for _ in range(self.rows_per_block)]
-        for row, piece in zip(table["row"].tolist(), pieces, strict=True):
-            rows[row].append(piece)
-        return list(rows)
-
-    def documents(self, split: Split) -> Iterator[Document]:
-        """Each source document once and whole, in a fixed shuffled order. Holds one shard at a time."""
-        edges = self._first_blocks[split]
-        for blocks in map(range, edges, edges[1:]):
-            found: dict[int, list[tuple[int, Document]]] = {}
-            for index in blocks:
-                table, pieces = self._read_pieces(split, index)
-                for offset, piece in zip(table["offset"].tolist(), pieces, strict=True):
-                    found.setdefault(piece.id, []).append((offset, piece))
-            for document in sorted(found):
-                pieces = [piece for _, piece in sorted(found.pop(document), key=lambda entry: entry[0])]
-                yield Document(
-                    document,
-                    np.concatenate([piece.tokens for piece in pieces]),
-                    np.concatenate([piece.word_start for piece in pieces]),
-                    np.concatenate([piece.sentence_start for piece in pieces]),
-                )
-
-    def _read_pieces(self, split: Split, index: int) -> tuple[Table, list[Document]]:
+    def read_block(self, split: Split, index: int) -> Block:
         if not 0 <= index < self.blocks(split):
             raise IndexError(f"the {split} split has {self.blocks(split)} blocks, so no block {index}")
         shard = bisect.bisect_right(self._first_blocks[split], index) - 1
@@ -128,9 +102,27 @@ class Corpus:
             self._indexes[split, shard] = load_array(data)
         offset, size, expected = self._indexes[split, shard][index - self._first_blocks[split][shard]].item()
         url = f"{self.location}/{shard_name(split, shard)}"
-        return load_block(
-            storage.read(url, span=(offset, offset + size), expected=expected, part=f"block {index}")
-        )
+        data = storage.read(url, span=(offset, offset + size), expected=expected, part=f"block {index}")
+        return Block(data, self.rows_per_block)
+
+    def documents(self, split: Split) -> Iterator[Document]:
+        """Each source document once and whole, in a fixed shuffled order. Holds one shard at a time."""
+        edges = self._first_blocks[split]
+        for blocks in map(range, edges, edges[1:]):
+            found: dict[int, list[tuple[int, Document]]] = {}
+            for index in blocks:
+                block = self.read_block(split, index)
+                pieces = [piece for row in block.rows() for piece in row]
+                for offset, piece in zip(block.pieces["offset"].tolist(), pieces, strict=True):
+                    found.setdefault(piece.id, []).append((offset, piece))
+            for document in sorted(found):
+                pieces = [piece for _, piece in sorted(found.pop(document), key=lambda entry: entry[0])]
+                yield Document(
+                    document,
+                    np.concatenate([piece.tokens for piece in pieces]),
+                    np.concatenate([piece.word_start for piece in pieces]),
+                    np.concatenate([piece.sentence_start for piece in pieces]),
+                )
 
     def _read_file(self, name: str) -> bytes:
         return storage.read(f"{self.location}/{name}", expected=bytes.fromhex(self.manifest.checksums[name]))

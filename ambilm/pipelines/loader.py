@@ -17,9 +17,9 @@ import numpy as np
 
 from ambilm.errors import UserError
 from ambilm.example import Example, pack
+from ambilm.pipelines.blocks import Block
 from ambilm.pipelines.corpus import Corpus
 from ambilm.pipelines.document import Row
-from ambilm.pipelines.loader_block import HeldBlock
 from ambilm.pipelines.loader_workers import in_lockstep
 from ambilm.pipelines.objectives import Context, Objective
 from ambilm.pipelines.objectives.contract import check_terms, draw
@@ -156,7 +156,7 @@ class Loader:
             return
         length = self._order.turn_steps
         pool = ThreadPoolExecutor(_FETCH_THREADS)
-        blocks: dict[tuple[int, int], Future[HeldBlock]] = {}
+        blocks: dict[tuple[int, int], Future[Block]] = {}
         coming = self._order.turn(start // length, lanes)
         try:
             for number in count(start // length):
@@ -179,18 +179,17 @@ class Loader:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _read(self, source: int, block: int) -> HeldBlock:
-        corpus = self._corpora[source]
-        return HeldBlock(corpus.read_block("train", block), corpus.vocabulary)
+    def _read(self, source: int, block: int) -> Block:
+        return self._corpora[source].read_block("train", block)
 
-    def _row(self, step: int, lane: int, source: int, block: HeldBlock, row: int, earlier: int) -> Example:
-        rng = np.random.default_rng([self._order.seed, step, lane])
-        context = replace(self._contexts[source], others=block, progress=step / self._total_steps)
+    def _row(self, step: int, lane: int, source: int, block: Block, row: int, earlier: int) -> Example:
+        rng, shared = np.random.default_rng([self._order.seed, step, lane]), self._contexts[source]
+        context = Context(shared.vocabulary, block, shared.unigram, step / self._total_steps)
         if self._streams is None:
             return self._mask(self._objective, block.row(row), context, rng)
         reverse = self._streams.bidirectional_data and (lane + step // self._order.turn_steps) % 2 == 1
-        seq_len = self._corpora[source].seq_len
-        return self._streams.window(block.stream(), row, earlier, seq_len, context, rng, reverse=reverse)
+        stream, seq_len = block.stream(context.vocabulary.end), self._corpora[source].seq_len
+        return self._streams.window(stream, row, earlier, seq_len, context, rng, reverse=reverse)
 
     def _mask(self, objective: Objective, row: Row, context: Context, rng: np.random.Generator) -> Example:
         examples = [draw(objective, document, context, rng) for document in row]
@@ -209,7 +208,7 @@ def _blocks_of(turn: Turn, start: int, stop: int) -> list[tuple[int, int]]:
 def _held_out(corpus: Corpus, context: Context) -> Iterator[tuple[Row, Context, list[int]]]:
     """The rows that are not empty, each with its context and the seed of its masks."""
     for block in range(corpus.blocks("holdout")):
-        rows = corpus.read_block("holdout", block)
+        rows = corpus.read_block("holdout", block).rows()
         within = replace(context, others=[document for row in rows for document in row])
         yield from ((row, within, [block, index]) for index, row in enumerate(rows) if row)
 

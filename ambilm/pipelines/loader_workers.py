@@ -6,6 +6,7 @@ answers on standard output. Only these two pipes carry pickles, and both ends ar
 """
 
 import contextlib
+import io
 import os
 import pickle
 import select
@@ -17,6 +18,8 @@ import traceback
 from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ambilm.errors import AmbilmError, UserError
 
@@ -36,6 +39,18 @@ def in_lockstep(jobs: Sequence[Callable[[], Iterable[T]]], prefetch: int) -> Gen
         workers = [stack.enter_context(contextlib.closing(_Worker(job, prefetch))) for job in jobs]
         while (items := [worker.take() for worker in workers])[0] is not None:
             yield items
+
+
+def serialise(item: object) -> memoryview:
+    """A pickle, made in half the time that numpy's own way takes over a batch's many small arrays."""
+    pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {np.ndarray: _reduce_array}
+    pickler.dump(item)
+    return file.getbuffer()
+
+
+def _reduce_array(array: np.ndarray) -> Any:
+    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(array.ravel()))
 
 
 class _Worker:
@@ -101,7 +116,7 @@ def _serve(parent: int) -> None:
 
     def send(item: object) -> None:
         try:
-            replies.write(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+            replies.write(serialise(item))
             replies.flush()
         except BrokenPipeError:
             os._exit(0)

@@ -93,7 +93,7 @@ def folder(tmp_path_factory) -> Path:
 def block(corpus: Corpus, split="train", index: int = 0) -> list:
     return [
         [(p.id, p.ends, p.tokens.tolist(), p.word_start.tolist(), p.sentence_start.tolist()) for p in row]
-        for row in corpus.read_block(split, index)
+        for row in corpus.read_block(split, index).rows()
     ]
 
 

@@ -12,14 +12,13 @@ import pytest
 
 from ambilm.errors import UserError
 from ambilm.example import MEMORY
+from ambilm.pipelines.blocks import PIECE, Block, dump_block
 from ambilm.pipelines.corpus import Corpus
-from ambilm.pipelines.document import Document
 from ambilm.pipelines.loader import Loader, check_compatible
-from ambilm.pipelines.loader_block import HeldBlock
 from ambilm.pipelines.objectives import objective_from
 from ambilm.pipelines.preparation import prepare
 from tests.corpora import make_corpus, make_texts, make_tokenizer, write_jsonl
-from tests.pipelines.objectives.samples import VOCABULARY, make_document
+from tests.pipelines.objectives.samples import make_document
 from tests.pipelines.objectives.test_every_objective import PLAIN
 
 XLNET = {"name": "xlnet", "memory": True, "memory_length": 24, "bidirectional_data": True}
@@ -63,7 +62,7 @@ def text_of(row, vocabulary):
 
 
 def stored_rows(corpus, split):
-    rows = (row for block in range(corpus.blocks(split)) for row in corpus.read_block(split, block))
+    rows = (row for block in range(corpus.blocks(split)) for row in corpus.read_block(split, block).rows())
     return [tuple(token for document in row for token in document.tokens.tolist()) for row in rows if row]
 
 
@@ -138,7 +137,9 @@ def test_without_isolation_documents_see_earlier_ones_and_positions_run_on(corpu
 
 @pytest.mark.parametrize("batch", [4, 400])
 def test_memory_is_what_the_lane_kept_or_nothing(stream, batch):
-    stored = (row for block in range(stream.blocks("train")) for row in stream.read_block("train", block))
+    stored = (
+        row for block in range(stream.blocks("train")) for row in stream.read_block("train", block).rows()
+    )
     pieces = [[*piece.tokens, *[stream.vocabulary.end] * piece.ends] for row in stored for piece in row]
     whole = np.concatenate(pieces).astype(np.uint16).tobytes()
     kept, resets, directions = [np.zeros(0)] * 4, 0, Counter()
@@ -280,12 +281,25 @@ def test_a_worker_reads_the_same_rows_over_http(corpus):
     assert fetched == contents(loader(corpus, total_steps=6).steps(0))
 
 
-def test_a_held_block_gives_back_its_documents_from_few_bytes():
-    rows = [[make_document(13, 1), make_document(700, 2, first=70_000, ends=False)], [], [make_document(1)]]
-    block = HeldBlock(rows, VOCABULARY)
+@pytest.mark.parametrize(("dtype", "first"), [("<u2", 60_000), ("<u4", 70_000)])
+def test_a_block_gives_back_its_documents_from_few_bytes(dtype, first):
+    rows = [
+        [make_document(13, 1), make_document(700, 2, first=first, ends=False)],
+        [],
+        [make_document(1)],
+        [],
+    ]
+    documents = [document for row in rows for document in row]
+    pieces = np.array([(k, d.id, 0, len(d), d.ends) for k, row in enumerate(rows) for d in row], PIECE)
+    tokens, *starts = (
+        np.concatenate([getattr(d, name) for d in documents])
+        for name in ("tokens", "word_start", "sentence_start")
+    )
+    block = Block(dump_block("key", pieces, tokens.astype(dtype), *starts), len(rows))
 
-    def fields(document: Document):
-        return [np.asarray(value).tolist() for value in vars(document).values()]
+    def fields(row):
+        return [[np.asarray(value).tolist() for value in vars(document).values()] for document in row]
 
-    assert [[fields(d) for d in block.row(k)] for k in range(3)] == [[fields(d) for d in row] for row in rows]
-    assert len(block) == 3 and len(pickle.dumps(block)) < 714 * 4.25 + 1000
+    assert list(map(fields, block.rows())) == list(map(fields, rows))
+    assert fields(block) == fields(documents)
+    assert len(pickle.dumps(block)) < 714 * (np.dtype(dtype).itemsize + 0.25) + 1000

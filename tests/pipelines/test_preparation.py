@@ -54,7 +54,7 @@ def contents(folder: Path) -> dict[str, bytes]:
 
 
 def rows_of(corpus: Corpus, split) -> list[Row]:
-    return [row for block in range(corpus.blocks(split)) for row in corpus.read_block(split, block)]
+    return [row for block in range(corpus.blocks(split)) for row in corpus.read_block(split, block).rows()]
 
 
 def texts_of(folder: Path, *splits) -> list[str]:
@@ -274,7 +274,7 @@ def test_stock_webdataset_opens_the_shards(source: Path, tmp_path: Path):
     samples = list(webdataset.WebDataset(tars, shardshuffle=False))
     assert len(samples) == corpus.blocks("train")
     for index, sample in enumerate(samples):
-        tokens = np.concatenate([piece.tokens for row in corpus.read_block("train", index) for piece in row])
+        tokens = np.concatenate([piece.tokens for piece in corpus.read_block("train", index)])
         assert np.array_equal(np.load(io.BytesIO(sample["tokens.npy"])), tokens)
 
 
