@@ -81,18 +81,20 @@ class _Mirror:
         self.tags = {"ambilm.version": __version__, **self.settings["tracking"]["tags"], **(tags or {})}
         self._client: MlflowClient | None = None
         self._run_id, self._sent = "", 0
+        self._there: dict[tuple[str, int], float] = {}
 
     def sync(self, status: str | None = None) -> str:
         """After a failure it cannot know what arrived, so the next call asks the server again."""
         client, self._client = self._client, None
         lines = self.run.metrics()
+        points: list[_Point] = []
         if client is None:
             client = connect(self.uri)
-            self._run_id = self._open_run(client)
-            self._send(client, self._missing(client, [point for line in lines for point in _points(line)]))
-            self._send(client, self._missing(client, _evaluation_points(self.run)))
-        else:
-            self._send(client, [point for line in lines[self._sent :] for point in _points(line)])
+            self._run_id, self._sent = self._open_run(client), 0
+            self._there = self._history(client)
+            points = _evaluation_points(self.run)
+        points += [point for line in lines[self._sent :] for point in _points(line)]
+        self._send(client, [point for point in points if self._is_news(point)])
         if status == "RUNNING":
             client.update_run(self._run_id, status)
         elif status:
@@ -118,20 +120,18 @@ class _Mirror:
         client.log_batch(run.info.run_id, params=new, tags=[RunTag(k, v) for k, v in tags.items()])  # type: ignore[no-untyped-call]
         return str(run.info.run_id)
 
-    def _missing(self, client: "MlflowClient", points: list["_Point"]) -> list["_Point"]:
+    def _history(self, client: "MlflowClient") -> dict[tuple[str, int], float]:
+        """The newest value that the server holds for each key and step."""
+        keys = client.get_run(self._run_id).data.metrics
+        metrics = [metric for key in keys for metric in client.get_metric_history(self._run_id, key)]
+        return {(m.key, m.step): m.value for m in sorted(metrics, key=lambda metric: metric.timestamp)}
+
+    def _is_news(self, point: "_Point") -> bool:
         """MLflow keeps a step logged twice, so a replayed step is sent only if its value has changed."""
-        there = {}
-        for key in {key for key, *_ in points} & client.get_run(self._run_id).data.metrics.keys():
-            history = sorted(
-                client.get_metric_history(self._run_id, key), key=lambda metric: metric.timestamp
-            )
-            there |= {(key, metric.step): metric.value for metric in history}
-        return [
-            (key, value, step, at)
-            for key, value, step, at in points
-            if (key, step) not in there
-            or not (key in _SPEEDS or math.isclose(there[key, step], value, rel_tol=1e-4))
-        ]
+        key, value, step, _ = point
+        if (there := self._there.get((key, step))) is None:
+            return True
+        return key not in _SPEEDS and not math.isclose(there, value, rel_tol=1e-4)
 
     def _send(self, client: "MlflowClient", points: list["_Point"]) -> None:
         from mlflow.entities import Metric
@@ -174,9 +174,7 @@ def mirroring(run: Run, training: bool = True) -> Iterator[None]:
                 failures.clear()
             except Exception as error:  # whatever goes wrong there, training goes on
                 if not failures and not last:
-                    say(
-                        f"warning: MLflow at {without_secrets(mirror.uri)} is out of reach; trying again later."
-                    )
+                    say(f"warning: MLflow at {without_secrets(mirror.uri)} is out of reach. Will try again.")
                 failures.append(error)
             if last:
                 return
@@ -196,9 +194,7 @@ def mirroring(run: Run, training: bool = True) -> Iterator[None]:
         thread.join(_SECONDS_FOR_LAST_SYNC["local" if _database(mirror.uri) else "remote"])
         if thread.is_alive() or failures:
             reason = without_secrets(str(failures[-1]))[:200] if failures else "no answer"
-            say(
-                f"warning: MLflow is behind ({reason}). Nothing is lost: `ambilm sync {run.path}` sends the rest."
-            )
+            say(f"warning: MLflow is behind ({reason}). `ambilm sync {run.path}` sends the rest.")
 
 
 def describes_another_run(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
