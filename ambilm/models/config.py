@@ -19,13 +19,13 @@ class ModelConfig(Settings):
     kv_heads: PositiveInt | None = None
     """Key and value heads, for grouped-query attention. Unset, as many as `heads`."""
     mlp_width: PositiveInt | None = None
-    """The MLP's inner size. Unset, 4 × `width`; for `swiglu` the multiple of 64 next above two thirds of that."""
+    """The MLP's inner size. Unset, 4 × `width`; for `swiglu` two thirds of that, up to a multiple of 64."""
     activation: Literal["gelu", "gelu_tanh", "relu", "swiglu"] = "gelu"
     """The MLP's activation."""
     norm: Literal["layer", "rms"] = "layer"
     """LayerNorm or RMSNorm."""
     norm_placement: Literal["pre", "post"] = "pre"
-    """`pre` normalises each sublayer's input and the final state; `post` normalises after each residual sum."""
+    """`pre` normalises each sublayer's input and the final state; `post`, each residual sum."""
     norm_eps: PositiveFloat = 1e-5
     """Added to the variance in every norm."""
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"

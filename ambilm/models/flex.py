@@ -15,7 +15,7 @@ BLOCK = 128
 
 
 def block_mask(example: Example, device: torch.device) -> BlockMask:
-    """Classify pairs of blocks from their extremes alone, on the host. The length is a multiple of `BLOCK`."""
+    """Classify pairs of blocks by their extremes, on the host. The length is a multiple of `BLOCK`."""
     document = np.cumsum(np.diff(example.document, prepend=example.document[0]) != 0)
     # Ordered by (document, rank), a key is visible when it is no later than the query and in its document.
     blocks = document.reshape(-1, BLOCK)

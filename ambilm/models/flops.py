@@ -1,8 +1,8 @@
 """The matrix FLOPs that training on an example needs, forward and backward.
 
 Work that the model can skip is not counted: attention between slots that do not see one another, logits away
-from targets, and the last layer's projection and MLP at slots that no head reads. Nor is recomputation. So the
-count is the same in every layout.
+from targets, and the last layer's projection and MLP at slots that no head reads. Nor is recomputation. So
+the count is the same in every layout.
 """
 
 import math

@@ -64,7 +64,7 @@ class Transformer(nn.Module):
         dtype: torch.dtype,
         partition: Callable[[nn.Module], object] = lambda _: None,
     ) -> None:
-        """Give the parameters zeroed memory. `partition` may take most of it away again, a layer at a time."""
+        """Give the parameters zeroed memory. `partition` may take most of it back, a layer at a time."""
         self.device = torch.empty(0, device=device).device
         for module in (*self.layers.values(), self):
             for parameter in module.parameters():
@@ -149,7 +149,7 @@ class Transformer(nn.Module):
 
 
 def _exchange_memory(hidden: Tensor, batch: Batch, layer: int) -> Tensor:
-    """XLNet's memory: put the last row's inputs to this layer in their slots, and set aside the next row's."""
+    """XLNet's memory: put the last row's inputs to this layer in their slots, and keep the next row's."""
     if len(batch.memory_slots):
         hidden = hidden.index_copy(0, batch.memory_slots, batch.recalled[layer][:, None].to(hidden))
     batch.kept[layer] = hidden.detach()[batch.keep, 0]

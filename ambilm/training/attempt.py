@@ -1,4 +1,4 @@
-"""One attempt at a run, on one rank: take the folder, restore the state, train, and leave word of a failure."""
+"""One attempt at a run, on one rank: take the folder, restore the state, train, and record a failure."""
 
 import contextlib
 import traceback
@@ -105,7 +105,7 @@ def _prepare_folder(run: Run, recipe: Recipe, latest: Checkpoint | None) -> None
     settings = recipe.config.model_dump(mode="json")
     if latest and (before := latest.record["config"]["train"]["steps"]) != recipe.steps:
         run.log(
-            f"warning: the budget was {before} steps and is now {recipe.steps}, so the schedules stretch to fit."
+            f"warning: the budget was {before} steps and is now {recipe.steps}. Schedules stretch to fit."
         )
     if not latest and run.exists() and tracking.describes_another_run(run.settings(), settings):
         tracking.forget(run)

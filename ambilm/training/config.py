@@ -53,11 +53,11 @@ class TrainConfig(Settings):
     steps: PositiveInt | None = None
     """The budget in optimizer steps. Setting it replaces `tokens`."""
     tokens: PositiveInt | None = None
-    """The budget in tokens, counted as steps × `global_batch` × sequence length. Setting it replaces `steps`."""
+    """The budget in tokens: steps × `global_batch` × sequence length. Setting it replaces `steps`."""
     global_batch: PositiveInt = 512
     """Rows per step, over all ranks."""
     micro_batch: PositiveInt | None = None
-    """The most rows that a rank runs at once. Of the result, it changes only dropout's draws. Unset, a guess."""
+    """The most rows that a rank runs at once. It changes no result but dropout's draws. Unset, a guess."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the initial weights, the data order, the masks and dropout."""
     precision: Precision = "auto"
@@ -224,10 +224,10 @@ def _read_layer(layer: str | Path) -> dict[str, Any]:
 def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     """Merge key by key, except that a new objective or a new budget replaces the old one whole."""
     base = {"objective": "nxtuni", **base}
-    budget = layer.get("train")
-    if isinstance(budget, Mapping) and isinstance(base.get("train"), Mapping):
-        if any(budget.get(key) is not None for key in ("steps", "tokens")):
-            base["train"] = {**base["train"], "steps": None, "tokens": None}
+    train = layer.get("train")
+    new_budget = isinstance(train, Mapping) and any(train.get(key) is not None for key in ("steps", "tokens"))
+    if new_budget and isinstance(base.get("train"), Mapping):
+        base["train"] = {**base["train"], "steps": None, "tokens": None}
     return _overlay(base, layer)
 
 

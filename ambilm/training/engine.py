@@ -57,7 +57,7 @@ class Engine:
         """The rows of each step that this rank must be given."""
         self.memory: dict[int, dict[int, Tensor]] = {}
         """XLNet's, by lane and layer."""
-        self._terms, self._micro_batch, self._seed = dict(terms), micro_batch, seed
+        self._terms, self._micro_batch, self.seed = dict(terms), micro_batch, seed
         self._micro_batches = self._count_micro_batches(global_batch)
         self._pipelined = parallel.pipeline > 1
         self._queue: Iterator[tuple[Batch, Sequence[tuple[int, Example]]]] = iter(())
@@ -67,7 +67,7 @@ class Engine:
         self.optimizer = self._engine.optimizer
 
     def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[Outcome, float]:
-        """Take the step that follows `done` others. If the gradient norm is not finite, nothing is updated."""
+        """Take the step that follows `done` others. A gradient that is not finite updates nothing."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         normalisers, tokens, flops = self._count(rows)
@@ -120,7 +120,7 @@ class Engine:
                 self.grid.placement,
                 self.world.device,
                 scales=scales,
-                seed=(self._seed, done, self.lanes.start + index * self._micro_batch),
+                seed=(self.seed, done, self.lanes.start + index * self._micro_batch),
                 recalled={
                     layer: torch.cat([m[layer] for m in memories]) for layer in next(iter(memories), ())
                 },

@@ -89,8 +89,6 @@ def _finite(value: float) -> float | None:
 def _peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if (
-        sys.platform == "linux"
-    ):  # where `ru_maxrss` would include the peak of whichever process started this one
+    if sys.platform == "linux":  # where `ru_maxrss` includes the peak of the process that started this one
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -109,7 +109,7 @@ def make_recipe(config: RunConfig, run: Run, processes: int) -> Recipe:
 
 
 def guess_micro_batch(config: RunConfig, seq_len: int, replicas: int, on_gpu: bool) -> int:
-    """The rows whose activations take about 16 GB on a GPU or 1.5 GB on a CPU, and enough to fill a pipeline."""
+    """Rows whose activations take about 16 GB on a GPU or 1.5 GB on a CPU; fewer, to fill a pipeline."""
     model, parallel = config.model, config.parallel
     per_token = (34 if on_gpu else 68) * model.width * model.layers / parallel.tensor
     rows = math.ceil(config.train.global_batch / replicas)

@@ -138,7 +138,5 @@ class Run:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            say(
-                f"warning: the filesystem of {self.path} has no locks, so a second job there would go unnoticed."
-            )
+            say(f"warning: {self.path} cannot be locked, so a second job there would go unnoticed.")
         return True

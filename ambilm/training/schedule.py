@@ -17,7 +17,7 @@ class OptimizerConfig(Settings):
     lr: PositiveFloat = 6e-4
     """The peak learning rate."""
     schedule: Literal["linear", "cosine", "wsd", "constant"] = "linear"
-    """What follows the warm-up. `wsd` holds the peak, then decays linearly over the last `decay` of the run."""
+    """What follows the warm-up. `wsd` holds the peak, then falls linearly over the run's last `decay`."""
     warmup: float = Field(0.01, ge=0, le=1)
     """The share of the steps over which the rate climbs from zero."""
     decay: float | None = Field(None, gt=0, le=1)

@@ -28,7 +28,7 @@ def on_stop_signals(react: Callable[[int], object]) -> Iterator[None]:
 def watchdog(seconds: float | None, report: Callable[[str], object]) -> Iterator[Callable[[], None]]:
     """End the process unless the function that this yields is called at least every `seconds`.
 
-    A collective that waits for a frozen rank cannot be interrupted, and DeepSpeed makes groups with no timeout.
+    A collective that waits for a frozen rank cannot be interrupted, and DeepSpeed's groups have no timeout.
     """
     last, done, watched = time.monotonic(), threading.Event(), threading.get_ident()
 

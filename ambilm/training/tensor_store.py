@@ -1,7 +1,7 @@
 """torch.distributed.checkpoint, written a few tensors at a time and read without running code.
 
-Stock `save` wants every tensor at once, and stock `load` unpickles whatever `.metadata` holds. This is the one
-module that relies on that file's contents: `storage_data`, whose values have a `relative_path`.
+Stock `save` wants every tensor at once, and stock `load` unpickles whatever `.metadata` holds. This is the
+one module that relies on that file's contents: `storage_data`, whose values have a `relative_path`.
 """
 
 import pickle
@@ -73,7 +73,7 @@ def join_parts(folder: Path, parts: Iterable[Metadata]) -> None:
 
 
 def read_tensors(checkpoint: Checkpoint, prefix: str) -> Weights:
-    """The tensors whose names start with `prefix`, under the rest of their names, each read when asked for."""
+    """The tensors whose names start with `prefix`, under the rest of their names, read on demand."""
     reader = _Reader(checkpoint)
     entries = reader.metadata.state_dict_metadata
 

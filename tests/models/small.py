@@ -34,7 +34,9 @@ ARCHITECTURES = {
 def small_spec(architecture="shared", **changes):
     settings = {"layers": 3, "width": 32, "heads": 4, "max_positions": 64, **ARCHITECTURES[architecture]}
     config = ModelConfig(**settings | changes)
-    return ModelSpec(config=config, vocab_size=101, output_size=101, heads=PRETRAINING_HEADS, query_stream=True)
+    return ModelSpec(
+        config=config, vocab_size=101, output_size=101, heads=PRETRAINING_HEADS, query_stream=True
+    )
 
 
 def random_weights(spec):

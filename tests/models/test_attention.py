@@ -95,7 +95,7 @@ def padded(example):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_block_lists_are_right_and_skip_what_they_can(seed):
-    """The kernel attends to every pair of a full block, asks `mask_mod` in a partial one, and skips the rest."""
+    """The kernel takes every pair of a full block, asks `mask_mod` in a partial one, and skips the rest."""
     example = padded(mixed_batch(seed, count=4, longest=500))
     mask, visible = flex.block_mask(example, torch.device("cpu")), example.visible()
     slots = torch.arange(len(example))

@@ -26,7 +26,9 @@ every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
 def text(length, seed=0, targets=None, **layout):
     rng = np.random.default_rng(seed)
     at = np.arange(length) if targets is None else np.asarray(targets)
-    return Example.of(rng.integers(101, size=length), {"token": Targets.of(at, rng.integers(101, size=len(at)))}, **layout)
+    return Example.of(
+        rng.integers(101, size=length), {"token": Targets.of(at, rng.integers(101, size=len(at)))}, **layout
+    )
 
 
 def total_loss(model, example):
@@ -80,10 +82,14 @@ def test_the_fused_loss_equals_cross_entropy_in_value_and_gradient(head, monkeyp
     states, ready = torch.randn(20, 32, requires_grad=True), batch.heads[head]
 
     total, losses = model.heads[head](states, ready)
-    expected = functional.cross_entropy(model.heads[head].logits(states, ready), ready.label, reduction="none")
+    expected = functional.cross_entropy(
+        model.heads[head].logits(states, ready), ready.label, reduction="none"
+    )
     torch.testing.assert_close(losses, expected)
     inputs = [states, *model.heads[head].parameters()]
-    pairs = (torch.autograd.grad(3 * loss, inputs) for loss in (total, expected @ torch.tensor(targets.weight)))
+    pairs = (
+        torch.autograd.grad(3 * loss, inputs) for loss in (total, expected @ torch.tensor(targets.weight))
+    )
     torch.testing.assert_close(*pairs, atol=1e-4, rtol=1e-4)
 
 
@@ -91,14 +97,18 @@ def test_an_added_token_takes_no_probability():
     spec = small_spec().model_copy(update={"output_size": 100})
     model, example = Transformer.whole(spec, random_weights(spec)), text(5, targets=[1])
     logits = small_model().logits(example)["token"][:, :100]
-    expected = functional.cross_entropy(logits, torch.tensor(example.targets["token"].label), reduction="none")
+    expected = functional.cross_entropy(
+        logits, torch.tensor(example.targets["token"].label), reduction="none"
+    )
     torch.testing.assert_close(model.losses(example)["token"], expected)
 
 
 def test_a_pointer_chooses_only_among_the_slots_it_reads():
     spec = small_spec().model_copy(update={"heads": {"choice": HeadConfig(kind="pointer")}})
     targets = Targets.of([[1, 4, 7], [1, 4, UNUSED]], [2, 0])
-    logits = Transformer.whole(spec, random_weights(spec)).logits(replace(text(9), targets={"choice": targets}))
+    logits = Transformer.whole(spec, random_weights(spec)).logits(
+        replace(text(9), targets={"choice": targets})
+    )
     assert logits["choice"][0, :2].equal(logits["choice"][1, :2]) and logits["choice"][1, 2] == -torch.inf
 
 
@@ -114,7 +124,10 @@ def test_nothing_of_the_size_of_all_logits_or_all_scores_is_kept_for_the_backwar
 @pytest.mark.parametrize("targets", [None, [0, 5, 9]])
 def test_flops_agree_with_torchs_counter(targets):
     spec = small_spec("bert").model_copy(update={"vocab_size": 128, "output_size": 128})
-    model, example = Transformer.whole(spec, random_weights(spec)).train(), text(40, targets=targets, reveal=0)
+    model, example = (
+        Transformer.whole(spec, random_weights(spec)).train(),
+        text(40, targets=targets, reveal=0),
+    )
     unfused = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with unfused, FlopCounterMode(display=False, custom_mapping=in_place) as counter:

@@ -32,7 +32,9 @@ def rows_with(*counts):
 def start(micro_batch=1, dropout=0.0, zeroed=False, **parallel):
     spec = SPEC.model_copy(update={"config": CONFIG.model_copy(update={"dropout": dropout})})
     settings = {"global_batch": 4, "micro_batch": micro_batch, "dtype": torch.float32, "seed": 0}
-    engine = Engine(spec, {"token": 1.0}, join(), parallel=ParallelConfig(**parallel), optimizer=OPTIMIZER, **settings)
+    engine = Engine(
+        spec, {"token": 1.0}, join(), parallel=ParallelConfig(**parallel), optimizer=OPTIMIZER, **settings
+    )
     if not zeroed:
         load_weights(engine, initial_weights(spec, 0))
     return engine
@@ -77,18 +79,26 @@ def weights_after_dropout(steps, settings):
         loss = step(engine, rows_with(30, 40, 50, 60), done)[0].loss
         if done == steps // 2:
             engine.evaluate(rows_with(5, 6))
-    return loss, {name: read_state(p).cpu() for name, p in engine.model.named_parameters()}, engine.model.entries
+    return (
+        loss,
+        {name: read_state(p).cpu() for name, p in engine.model.named_parameters()},
+        engine.model.entries,
+    )
 
 
 @pytest.mark.parametrize("sequence", [False, True])
 def test_dropout_leaves_replicated_weights_identical(sequence):
-    (_, first, entries), (_, second, _) = run_ranks(2, weights_after_dropout, 20, {"tensor": 2, "sequence": sequence})
+    (_, first, entries), (_, second, _) = run_ranks(
+        2, weights_after_dropout, 20, {"tensor": 2, "sequence": sequence}
+    )
     for name, entry in entries.items():
         assert first[name].equal(second[name]) == (entry.split is None), name
 
 
 def test_the_tied_embedding_is_the_same_on_the_first_and_the_last_stage():
-    copies = [weights["words.weight"] for _, weights, _ in run_ranks(4, weights_after_dropout, 3, {"pipeline": 2})]
+    copies = [
+        weights["words.weight"] for _, weights, _ in run_ranks(4, weights_after_dropout, 3, {"pipeline": 2})
+    ]
     assert all(copy.equal(copies[0]) for copy in copies)
 
 

@@ -34,13 +34,28 @@ def train_with_nan(config, out, steps):
 
 @pytest.mark.parametrize(
     ("ranks", "precision", "parallel"),
-    [(2, "fp32", {"pipeline": 2}), (2, "bf16", {"tensor": 2}), (2, "bf16", {"zero": 2}), (2, "fp32", {"zero": 3})],
+    [
+        (2, "fp32", {"pipeline": 2}),
+        (2, "bf16", {"tensor": 2}),
+        (2, "bf16", {"zero": 2}),
+        (2, "fp32", {"zero": 3}),
+    ],
 )
 def test_a_non_finite_gradient_skips_the_step_everywhere(corpus, tmp_path, ranks, precision, parallel):
     settings = {"parallel": parallel, "checkpoint": {"every": 1, "keep": 3}}
-    run_ranks(ranks, train_with_nan, small(corpus, settings, train__steps=3, train__precision=precision), tmp_path, [2])
+    run_ranks(
+        ranks,
+        train_with_nan,
+        small(corpus, settings, train__steps=3, train__precision=precision),
+        tmp_path,
+        [2],
+    )
     run = Run(tmp_path)
-    assert [(line["grad_norm"] is None, line["skipped"]) for line in run.metrics()] == [(0, 0), (1, 1), (0, 1)]
+    assert [(line["grad_norm"] is None, line["skipped"]) for line in run.metrics()] == [
+        (0, 0),
+        (1, 1),
+        (0, 1),
+    ]
     first, second, third = (tensors(run, index) for index in range(3))
     for name, value in first.items():
         assert value.equal(second[name]) and third[name].isfinite().all()
@@ -102,7 +117,16 @@ def test_a_lost_rank_ends_the_job(corpus, tmp_path, event):
 @contextlib.contextmanager
 def command(config, folder, *flags):
     (folder / "settings.yaml").write_text(dump_yaml(config.model_dump(mode="json")))
-    arguments = [sys.executable, "-m", "ambilm", "train", folder / "settings.yaml", "--out", folder / "run", *flags]
+    arguments = [
+        sys.executable,
+        "-m",
+        "ambilm",
+        "train",
+        folder / "settings.yaml",
+        "--out",
+        folder / "run",
+        *flags,
+    ]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             while not Run(folder / "run").metrics():

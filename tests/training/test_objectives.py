@@ -12,7 +12,12 @@ from ambilm.training.run import Run
 from tests.training.ranks import run_ranks
 from tests.training.runs import assert_same_run, before_step, small
 
-BERT_LAYERS = {"norm_placement": "post", "positions": "learned", "embedding_norm": True, "head_transform": True}
+BERT_LAYERS = {
+    "norm_placement": "post",
+    "positions": "learned",
+    "embedding_norm": True,
+    "head_transform": True,
+}
 XLNET_LAYERS = {"norm_placement": "post", "positions": "relative", "bias": "mlp", "output_bias": True}
 PHASES = [{"objective": "nxtuni", "share": 0.5}, {"objective": "mskbi", "share": 0.5}]
 RECIPES = {
@@ -91,4 +96,6 @@ def test_each_head_and_part_is_logged_apart(alone, configs):
     for name in ("bert", "spanbert", "unilm"):
         line, weights = Run(alone / name).metrics()[-1], configs()[name].objective.terms()
         assert len(weights) > 1
-        assert line["val_loss"] == pytest.approx(sum(w * line[f"val_loss/{term}"] for term, w in weights.items()))
+        assert line["val_loss"] == pytest.approx(
+            sum(w * line[f"val_loss/{term}"] for term, w in weights.items())
+        )

@@ -28,7 +28,7 @@ NOISY = {
 
 @pytest.fixture(scope="module")
 def short_corpus(tmp_path_factory):
-    return make_corpus(tmp_path_factory.mktemp("short") / "data", documents=40)
+    return make_corpus(tmp_path_factory.mktemp("short") / "data", documents=28)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def copied(noisy, tmp_path):
 
 def test_resumes_bit_for_bit_in_warm_up_in_decay_mid_block_and_in_epoch_two(short_corpus, noisy, tmp_path):
     data, config = Corpus.open(short_corpus), small(short_corpus, NOISY, data__workers=2)
-    assert 3 % data.rows_per_block and 6 * 9 > data.blocks("train") * data.rows_per_block
+    assert 3 % data.rows_per_block and data.blocks("train") * data.rows_per_block < 6 * 9
     for step, number in ((3, signal.SIGUSR1), (4, signal.SIGTERM), (9, signal.SIGINT)):
         assert complete_checkpoints(stopped_at(step, config, tmp_path, number=number))[-1].step == step
     assert_same_run(trained(config, tmp_path), noisy)
@@ -70,7 +70,7 @@ def test_a_gated_grouped_untied_model_moves_between_layouts(corpus, tmp_path):
 
 
 def kill_repeatedly(config, out, ranks, moments, seed):
-    """SIGKILL at random moments, every other one during a save. Return how many left a half-made checkpoint."""
+    """SIGKILL at random moments, every other one during a save. Return how many tore a checkpoint."""
     rng, run, torn = random.Random(seed), Run(out), 0
     for moment in range(moments):
         job, lines = Ranks(ranks, train, config, out), len(run.metrics())

@@ -22,7 +22,9 @@ def assert_mirrored(lines, uri):
     client = tracking.connect(uri)
     [found] = client.search_runs([client.get_experiment_by_name("ambilm").experiment_id])
     for key in MIRRORED:
-        history = sorted((point.step, point.value) for point in client.get_metric_history(found.info.run_id, key))
+        history = sorted(
+            (point.step, point.value) for point in client.get_metric_history(found.info.run_id, key)
+        )
         assert history == [(line["step"], pytest.approx(line[key])) for line in lines]
     assert found.info.status == "FINISHED"
     return found
@@ -31,10 +33,23 @@ def assert_mirrored(lines, uri):
 @contextlib.contextmanager
 def mlflow_server(folder, port):
     store = f"sqlite:///{folder}/server.db"
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = subprocess.Popen([*command, "--backend-store-uri", store], cwd=folder, env=env, process_group=0, **quiet)
+    server = subprocess.Popen(
+        [*command, "--backend-store-uri", store], cwd=folder, env=env, process_group=0, **quiet
+    )
     try:
         while True:
             assert server.poll() is None
@@ -80,10 +95,14 @@ def test_the_default_is_a_database_beside_the_run_and_replayed_steps_appear_once
     run.record_evaluation("infill", 5, {"metrics": {"accuracy": 0.25}})
     tracking.mirror_once(run)
     found = assert_mirrored(first, f"sqlite:///{tmp_path}/mlflow.db")
-    assert found.data.params["objective.name"] == "hybpre" and found.data.metrics["eval/infill/accuracy"] == 0.25
+    assert (
+        found.data.params["objective.name"] == "hybpre" and found.data.metrics["eval/infill/accuracy"] == 0.25
+    )
 
 
-@pytest.mark.parametrize(("given", "expected"), [({}, "true"), ({"MLFLOW_DISABLE_TELEMETRY": "false"}, "false")])
+@pytest.mark.parametrize(
+    ("given", "expected"), [({}, "true"), ({"MLFLOW_DISABLE_TELEMETRY": "false"}, "false")]
+)
 def test_telemetry_is_off_unless_the_user_turns_it_on(given, expected):
     env = {name: value for name, value in os.environ.items() if name != "MLFLOW_DISABLE_TELEMETRY"} | given
     code = "import ambilm, os; print(os.environ['MLFLOW_DISABLE_TELEMETRY'])"

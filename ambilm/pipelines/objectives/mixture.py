@@ -59,6 +59,7 @@ class Blend(Objective):
 
 class Part(Settings):
     objective: AnyObjective
+    """A name, or a mapping with `name` and the objective's parameters."""
     weight: float = Field(1.0, gt=0)
     """Relative to the other parts."""
 

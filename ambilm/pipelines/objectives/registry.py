@@ -37,6 +37,10 @@ def objective_names() -> list[str]:
     return [*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names - _BUILT_IN.keys())]
 
 
+def built_in_classes() -> dict[str, type[Objective]]:
+    return {name: _class_named(name) for name in _BUILT_IN}
+
+
 def objective_from(values: str | Mapping[str, Any] | Objective, *, trusted: bool = True) -> Objective:
     """The objective that a name or a config section describes. Mistakes raise `UserError`.
 

@@ -23,6 +23,7 @@ from ambilm.settings import Settings
 
 class Phase(Settings):
     objective: AnyObjective
+    """A name, or a mapping with `name` and the objective's parameters."""
     share: float = Field(ge=1e-6, le=1)
     """Its share of the run's steps."""
 

@@ -26,12 +26,14 @@ _FRAMINGS = {
 
 
 class Shares(Settings):
-    """The relative weight of each task. 0 leaves it out."""
-
     bidirectional: float = Field(2.0, ge=0)
+    """Two segments that see each other."""
     seq2seq: float = Field(2.0, ge=0)
+    """A bidirectional source, and a target that is read left to right."""
     left_to_right: float = Field(1.0, ge=0)
+    """One segment, in which a slot sees those before it."""
     right_to_left: float = Field(1.0, ge=0)
+    """One segment, in which a slot sees those after it."""
 
 
 class NGramCloze(Paired):
@@ -41,6 +43,7 @@ class NGramCloze(Paired):
 
 class UniLM(Blend, NGramCloze):
     shares: Shares = Shares()
+    """The relative weight of each task. 0 leaves it out."""
 
     @model_validator(mode="after")
     def _check_shares(self) -> Self:
