@@ -100,8 +100,10 @@ class Loader:
         check_compatible(corpora, objective, isolate_documents)
         if not lanes or min(lanes) < 0 or max(lanes) >= global_batch:
             raise ValueError(f"{lanes} is not a part of a batch of {global_batch} rows")
-        if seed < 0 or workers < 0 or prefetch < 1:
-            raise UserError("The seed and the number of workers must be at least 0, and prefetch at least 1.")
+        if not 0 <= seed < 2**32 or workers < 0 or prefetch < 1:
+            raise UserError(
+                "The seed must be from 0 to 2^32 - 1, workers at least 0 and prefetch at least 1."
+            )
         self._corpora = [corpus for corpus, _ in corpora]
         self._objective, self._isolate = objective, isolate_documents
         self._total_steps, self._lanes = total_steps, lanes
@@ -170,9 +172,12 @@ class Loader:
                 }
                 for at in range(first, min(length, left)):
                     places = (part[at].tolist() for part in (turn.source, turn.block, turn.row, turn.earlier))
+                    step = number * length + at
+                    seeds = np.array([(self._order.seed, step, lane) for lane in lanes], np.uint32)
+                    rngs = [np.random.default_rng(seed) for seed in seeds]  # twice as fast in one go
                     yield [
-                        self._row(number * length + at, lane, source, blocks[source, block].result(), *place)
-                        for lane, source, block, *place in zip(lanes, *places, strict=True)
+                        self._row(step, lane, rng, source, blocks[source, block].result(), *place)
+                        for lane, rng, source, block, *place in zip(lanes, rngs, *places, strict=True)
                     ]
                 if left <= length:
                     return
@@ -182,8 +187,17 @@ class Loader:
     def _read(self, source: int, block: int) -> Block:
         return self._corpora[source].read_block("train", block)
 
-    def _row(self, step: int, lane: int, source: int, block: Block, row: int, earlier: int) -> Example:
-        rng, shared = np.random.default_rng([self._order.seed, step, lane]), self._contexts[source]
+    def _row(
+        self,
+        step: int,
+        lane: int,
+        rng: np.random.Generator,
+        source: int,
+        block: Block,
+        row: int,
+        earlier: int,
+    ) -> Example:
+        shared = self._contexts[source]
         context = Context(shared.vocabulary, block, shared.unigram, step / self._total_steps)
         if self._streams is None:
             return self._mask(self._objective, block.row(row), context, rng)

@@ -4,7 +4,6 @@ On short documents the cost is the number of numpy calls, so this package avoids
 (`np.append`, `np.diff`, `Generator.integers`) where a plainer call does the same.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Self
 
@@ -101,7 +100,10 @@ def choose_tokens(length: int, count: int, rng: np.random.Generator) -> Ints:
 
 def edges_of(starts: Bools) -> Ints:
     """Where words or sentences start, and then the length. A piece cut inside one starts with its rest."""
-    return np.concatenate([[True], starts[1:], [True]]).nonzero()[0]
+    edges = np.empty(len(starts) + 1, bool)
+    edges[:-1] = starts
+    edges[0] = edges[-1] = True
+    return edges.nonzero()[0]
 
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
@@ -110,16 +112,18 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return shifts + np.arange(len(shifts))
 
 
-def cover(sizes: Ints, count: int, lengths: Callable[[int], Ints], rng: np.random.Generator) -> Ints:
+def cover(sizes: Ints, count: int, odds: tuple[float, ...], rng: np.random.Generator) -> Ints:
     """Draw spans of units (tokens or words, of `sizes` tokens each) until `count` tokens are covered.
 
-    Returns the covered units in order. The last span stops at the unit that reaches the count.
+    `odds[k]` are those of a span of k + 1 units. Returns the covered units in order. The last span stops at
+    the unit that reaches the count.
     """
+    cumulative, mean = _running_sum_and_mean(odds)
     drawn = covered = np.zeros(0, np.int64)
     first_drawn = np.empty(len(sizes), np.int64)
     while len(drawn) < len(sizes) and not (len(drawn) and covered[-1] >= count):
-        batch = count + len(drawn)
-        units = ranges(picks(len(sizes), batch, rng), lengths(batch))
+        batch = 4 + int(1.3 * count / mean) + len(drawn)  # nearly always enough, despite overlaps
+        units = ranges(picks(len(sizes), batch, rng), 1 + weighted_picks(cumulative, batch, rng))
         units = np.concatenate([drawn, units[units < len(sizes)]])
         turns = np.arange(len(units))
         first_drawn[units] = len(units)
@@ -129,3 +133,8 @@ def cover(sizes: Ints, count: int, lengths: Callable[[int], Ints], rng: np.rando
     drawn = drawn[: covered.searchsorted(count) + 1]
     drawn.sort()
     return drawn
+
+
+@cache
+def _running_sum_and_mean(odds: tuple[float, ...]) -> tuple[NDArray[np.float64], float]:
+    return np.cumsum(odds), float(np.average(np.arange(1, len(odds) + 1), weights=odds))

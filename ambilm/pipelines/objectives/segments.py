@@ -17,7 +17,7 @@ def excerpt(document: Document, start: int, stop: int) -> Document:
         document.tokens[start:stop],
         document.word_start[start:stop],
         document.sentence_start[start:stop],
-        ends=document.ends and stop >= len(document),
+        ends=document.ends and stop >= len(document.tokens),
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -40,7 +41,7 @@ class SpanBERT(Cloze):
         if self.spans:
             edges = edges_of(document.word_start)
             sizes = edges[1:] - edges[:-1]
-            words = cover(sizes, count, lambda draws: self.span_lengths(draws, rng), rng)
+            words = cover(sizes, count, self.span_odds(), rng)
             at = text[ranges(edges[words], sizes[words])]
         else:
             at = text[choose_tokens(len(text), count, rng)]
@@ -56,8 +57,9 @@ class SpanBERT(Cloze):
             targets["boundary"] = Targets.of(sides[near], tokens[at[near]], offset=offset[near])
         return Example.of(self.corrupt(tokens, at, context, rng, groups=span), targets, reveal=0)
 
-    def span_lengths(self, count: int, rng: np.random.Generator) -> Ints:
-        return 1 + weighted_picks(((1 - self.span_p) ** np.arange(self.max_span)).cumsum(), count, rng)
+    def span_odds(self) -> tuple[float, ...]:
+        """Of a span of one word, of two, and so on."""
+        return _geometric(self.span_p, self.max_span)
 
     def random_tokens(self, count: int, context: Context, rng: np.random.Generator) -> Ints:
         if context.unigram is None:
@@ -69,6 +71,11 @@ class SpanBERT(Cloze):
 
     def abilities(self) -> Abilities:
         return encoder_abilities(pairs=False)
+
+
+@cache
+def _geometric(p: float, longest: int) -> tuple[float, ...]:
+    return tuple((1 - p) ** length for length in range(longest))
 
 
 _running_sums: dict[int, NDArray[np.float64]] = {}

@@ -12,7 +12,7 @@ from ambilm.pipelines.document import Document
 from ambilm.pipelines.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.pipelines.objectives.base import Context, Needs, Objective
 from ambilm.pipelines.objectives.bert import Paired, encoder_abilities
-from ambilm.pipelines.objectives.masking import budget, cover, weighted_picks
+from ambilm.pipelines.objectives.masking import budget, cover
 from ambilm.pipelines.objectives.mixture import Blend
 from ambilm.pipelines.objectives.segments import excerpt, split
 from ambilm.settings import Settings
@@ -90,9 +90,9 @@ class _Task(NGramCloze):
         else:
             reveal = np.arange(n) if self.pattern == "left_to_right" else np.arange(n)[::-1]
 
-        up_to = np.array([1 - self.ngram_rate, 1 - self.ngram_rate / 2, 1])
+        odds = (1 - self.ngram_rate, self.ngram_rate / 2, self.ngram_rate / 2)
         count = budget(self.rate(context), len(maskable))
-        chosen = cover(np.ones_like(maskable), count, lambda k: 1 + weighted_picks(up_to, k, rng), rng)
+        chosen = cover(np.ones(len(maskable), np.int64), count, odds, rng)
         at = maskable[chosen]
         targets = {"token": Targets.of(at, tokens[at]), **sentence}
         return Example.of(self.corrupt(tokens, at, context, rng), targets, reveal=reveal, types=types)

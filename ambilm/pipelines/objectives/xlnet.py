@@ -7,9 +7,11 @@ it in the order see, and a query slot at the end, which sees only what comes bef
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from ambilm.example import MEMORY, NEVER, QUERY, Bools, Example, Ints, Targets
@@ -134,7 +136,7 @@ class XLNet(Masked):
 
         size = memory + n + len(at)
         content, queries = slice(memory, memory + n), slice(memory + n, size)
-        slots, kinds, reveal = np.zeros((3, size), np.int64)
+        slots, kinds, reveal, document = np.zeros((4, size), np.int64)
         slots[:memory], slots[content], slots[queries] = MEMORY, tokens, QUERY
         kinds[content], kinds[queries] = types, types[at]
         positions = np.arange(size)
@@ -148,13 +150,14 @@ class XLNet(Masked):
         reveal[:memory], reveal[queries] = -1, NEVER
         horizon = reveal.copy()
         horizon[queries] = ranks[at] - 1
-        return Example.of(
-            slots,
-            {"token": Targets.of(np.arange(memory + n, size), tokens[at])},
-            reveal=reveal,
-            horizon=horizon,
+        return Example(
+            tokens=slots,
             positions=memory + n - 1 - positions if reverse else positions,
             types=kinds,
+            document=document,
+            reveal=reveal,
+            horizon=horizon,
+            targets={"token": Targets.of(np.arange(memory + n, size), tokens[at])},
         )
 
     def _targets(self, word_start: Bools, rate: float, rng: np.random.Generator) -> Ints:
@@ -162,7 +165,7 @@ class XLNet(Masked):
         count = min(budget(rate, n), n - 1)  # One token stays as context, so that every query sees a key.
         if not (self.spans and count):
             return choose_tokens(n, count, rng)
-        lengths = 1 + weighted_picks((1 / np.arange(1, self.max_span + 1)).cumsum(), count, rng)
+        lengths = 1 + weighted_picks(_harmonic_sums(self.max_span), count, rng)
         lengths = lengths[: lengths.cumsum().searchsorted(count) + 1]
         lengths[-1] -= lengths.sum() - count
         rng.shuffle(lengths)
@@ -182,3 +185,8 @@ class XLNet(Masked):
 
     def abilities(self) -> Abilities:
         return Abilities("bidirectional", FRAMING, filling=Filling("query", "bidirectional", FRAMING))
+
+
+@cache
+def _harmonic_sums(longest: int) -> NDArray[np.float64]:
+    return (1 / np.arange(1, longest + 1)).cumsum()

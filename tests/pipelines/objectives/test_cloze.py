@@ -114,9 +114,9 @@ def test_words_are_masked_whole(values):
 
 
 def test_spanbert_draws_spans_of_3_8_words():
-    lengths = objective_from("spanbert").span_lengths(100_000, np.random.default_rng(0))
-    assert lengths.mean() == pytest.approx(3.797, abs=0.025)
-    assert (lengths.min(), lengths.max()) == (1, 10)
+    assert np.average(range(1, 11), weights=objective_from("spanbert").span_odds()) == pytest.approx(
+        3.797, abs=1e-3
+    )
     document = replace(make_document(4000), word_start=np.ones(4000, bool))
     sparse = draws({"name": "spanbert", "mask_rate": 0.03}, document, 150)
     assert np.mean([len(run) for e in sparse for run in runs(slots(e))]) == pytest.approx(3.8, abs=0.15)
