@@ -28,7 +28,7 @@ SameProfile = Annotated[
 Processes = Annotated[
     int | None,
     Option(
-        help="Without --cluster: processes for each training.",
+        help="Without --cluster: processes for each training and fine-tuning.",
         show_default="the fewest that its layout allows",
     ),
 ]

@@ -6,6 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError
+from ambilm.evaluation.benchmarks import read_questions
+from ambilm.evaluation.config import InfillConfig, TextConfig, ZeroshotConfig
+from ambilm.evaluation.finetune import FinetuneConfig
+from ambilm.evaluation.finetune.splits import read_splits
 from ambilm.progress import say
 from ambilm.settings import flatten, read_yaml
 from ambilm.studies import slurm
@@ -15,11 +19,13 @@ from ambilm.studies.resolve import Resolved
 from ambilm.studies.study import Cell, Study
 from ambilm.training.checkpoints import checkpoint_path, checkpoint_paths
 from ambilm.training.recipe import make_recipe
+from ambilm.training.sources import open_model
 
-# These move no result. The last follows from the others.
+# These move no result, or follow from the others.
 _FREE = (
-    *("parallel.", "checkpoint.", "tracking.", "data.workers", "data.prefetch", "batch_tokens"),
-    *("train.micro_batch", "train.log_every", "train.validate_", "train.max_skipped", "fork_from"),
+    *("parallel.", "checkpoint.", "tracking.", "data.workers", "data.prefetch", "fork_from"),
+    *("train.micro_batch", "train.log_every", "train.validate_", "train.max_skipped"),
+    *("batch_tokens", "micro_batch"),
 )
 
 
@@ -29,7 +35,7 @@ def refuse_changes(study: Study, cell: Cell, task: str) -> None:
     if not job.settings_file.is_file():
         return
     if task == TRAIN:
-        free = _FREE + ("train.steps", "train.tokens") * (study.config.match == "flops")
+        free = _FREE + ("train.steps", "train.tokens") * bool(study.matched_to(cell))
         wanted = cell.config.model_dump(mode="json") | ({"init_from": None} if cell.trunk else {})
         fix = f"remove {cell.run.path} to train it afresh"
     else:
@@ -57,10 +63,17 @@ def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job],
             raise UserError(f"In the run {cell.name}: {error}") from None
         if forks_later and cell.trunk:
             _check_fork_point(study, runs[cell.trunk.name], run, due)
-    for label in dict.fromkeys(job.task for job in due if job.task != TRAIN):
+    for job in due:
+        if job.task != TRAIN:
+            _check_own_inputs(study, runs[job.run_name], job.task)
+    labels = dict.fromkeys(job.task for job in due if job.task != TRAIN)
+    readers = {path: label for label in reversed(labels) for path in study.evaluations[label].paths()}
+    for path, label in readers.items():
         with _only_warn(warn):
-            if missing := [path for path in study.evaluations[label].paths() if not path.exists()]:
-                raise UserError(f"The evaluation '{label}' reads {missing[0]}, which does not exist.")
+            if not path.exists():
+                raise UserError(f"The evaluation '{label}' reads {path}, which does not exist.")
+    for label in () if warn else labels:
+        _open_inputs(study, label)
 
 
 def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) -> None:
@@ -75,6 +88,40 @@ def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) 
             )
         for script in {slurm.resources(script): script for script in scripts}.values():
             slurm.rehearse(script)
+
+
+def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
+    """What an evaluation takes from the study itself: held-out text, a length, and candidates."""
+    config, corpora = study.evaluations[label].config, run.workload.corpora
+    own_text = isinstance(config, TextConfig) and not config.data
+    if own_text and corpora and (len(corpora) > 1 or not corpora[0][0].tokens("holdout")):
+        raise UserError(f"The evaluation '{label}' needs `data`, or else a single corpus with held-out text.")
+    longest = config.max_length if isinstance(config, FinetuneConfig) else getattr(config, "window", None)
+    if longest and corpora and longest > (most := run.workload.spec.max_positions):
+        raise UserError(
+            f"The evaluation '{label}' reads {longest} tokens, and {run.cell.name} at most {most}."
+        )
+    if (proposer := study.proposer(run.cell, label)) and not proposer.config.objective.abilities().filling:
+        raise UserError(
+            f"The evaluation '{label}' takes its candidates from {proposer.objective}, which never learnt "
+            "to fill a mask. Name a masked objective."
+        )
+
+
+def _open_inputs(study: Study, label: str) -> None:
+    """Read what an evaluation takes from outside the study, as its job will after the training."""
+    config = study.evaluations[label].config
+    try:
+        if isinstance(config, FinetuneConfig):
+            read_splits(config, say)
+        elif isinstance(config, ZeroshotConfig):
+            for location in filter(None, (config.data, config.shots_from)):
+                read_questions(location)
+        elif isinstance(config, InfillConfig) and config.candidates not in (None, *study.objectives):
+            open_model(str(config.candidates))
+    except UserError as error:
+        hint = " `candidates` can also be an objective of the study." * isinstance(config, InfillConfig)
+        raise UserError(f"In the evaluation '{label}': {error}{hint}") from None
 
 
 def _check_fork_point(study: Study, trunk: Resolved, ending: Resolved, due: Sequence[Job]) -> None:

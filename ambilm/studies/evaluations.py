@@ -7,14 +7,16 @@ from typing import Any, Self
 
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.config import EvaluationConfig, InfillConfig, PerplexityConfig, ZeroshotConfig
+from ambilm.evaluation.finetune import FinetuneConfig
 from ambilm.pipelines.objectives import Objective
 from ambilm.pipelines.storage import is_url
 
 FORMAT = 1
-_METHODS: dict[str, type[EvaluationConfig]] = {
+_METHODS: dict[str, type[EvaluationConfig | FinetuneConfig]] = {
     "perplexity": PerplexityConfig,
     "infill": InfillConfig,
     "zeroshot": ZeroshotConfig,
+    "finetune": FinetuneConfig,
 }
 
 
@@ -23,7 +25,7 @@ class Evaluation:
     label: str
     method: str
     values: Mapping[str, Any]
-    config: EvaluationConfig
+    config: EvaluationConfig | FinetuneConfig
     shown: tuple[str, ...]
     """The metrics that the report draws. Empty means the headline."""
 
@@ -36,9 +38,8 @@ class Evaluation:
         if "name" in values:
             raise UserError(f"The label '{label}' is that evaluation's name. Remove its `name`.")
         config = _METHODS[method].parse({**values, "name": label}, f"the evaluation '{label}'")
-        return cls(
-            label, method, values, config, tuple(map(str, shown if isinstance(shown, list) else [shown]))
-        )
+        metrics = shown if isinstance(shown, list) else [shown]
+        return cls(label, method, values, config, tuple(map(str, metrics)))
 
     def stored(self) -> dict[str, Any]:
         return {"format": FORMAT, "method": self.method, **self.values}
@@ -49,7 +50,7 @@ class Evaluation:
     def paths(self) -> list[Path]:
         """The local files and folders that it reads. A pattern stands for the folder that it starts in."""
         found = []
-        for key in ("data", "shots_from"):
+        for key in ("data", "dev", "shots_from"):
             if (value := self.values.get(key)) and not is_url(value) and not value.startswith("hf:"):
                 path = Path(value).expanduser().absolute()
                 while set(str(path)) & set("*?[{") and not path.exists():

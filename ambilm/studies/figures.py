@@ -1,8 +1,8 @@
-"""Scaling curves and training curves."""
+"""The report's figures: scores by objective, scaling curves and training curves."""
 
 import math
+import textwrap
 from collections.abc import Sequence
-from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,46 +12,43 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ambilm.studies.fits import count_scales, mean_interval
-from ambilm.studies.results import AXES, Axis, Column, Fit, group_by
+from ambilm.studies.results import AXES, Axis, Column, Fit, Score, group_by
 from ambilm.studies.study import Study
+from ambilm.studies.tables import Entry
 from ambilm.studies.units import short
 
 _TITLES = {"parameters": "Parameters", "tokens": "Training tokens", "flops": "Training FLOPs"}
 # Okabe and Ito's colours, for colour-blind readers. With one marker more than colours, pairs do not repeat.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
+_RED = "#B00020"
 _MARKERS = "osD^vPX*"
 _MOST_POINTS = 500
 
 
+def overview_figure(
+    study: Study, columns: Sequence[Column], fits: Sequence[Fit], failed: Sequence[str]
+) -> Figure:
+    """One panel for each of `columns`: against scale, or where there is only one size, by objective."""
+    figure, panels = _grid(len(columns), 3.3)
+    scores = [score for column in columns for score in column.scores]
+    for panel, column in zip(panels, columns, strict=True):
+        panel.set_title(_title(column), fontsize="medium")
+        if len(study.config.sizes) > 1:
+            _draw_curves(panel, study, column, _varying_axes(scores)[0], fits)
+        else:
+            _draw_dots(panel, study, column)
+    return _finish(figure, study, failed)
+
+
 def scaling_figure(study: Study, column: Column, fits: Sequence[Fit], failed: Sequence[str]) -> Figure:
-    """One panel for each measure of scale. An objective keeps its colour across all figures."""
-    labels = dict.fromkeys(cell.objective for cell in study.cells)
-    styles = {
-        label: {"color": colour, "marker": marker}
-        for label, colour, marker in zip(labels, cycle(_COLOURS), cycle(_MARKERS))
-    }
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(AXES), sharey=True)
-    for panel, axis in zip(panels, AXES, strict=True):
-        for fit in fits:
-            if fit.column is column and fit.axis == axis:
-                _draw_objective(panel, fit, styles[fit.objective])
-        _scale_axis(panel, axis, [getattr(score, axis) for score in column.scores])
-    finite = [score.value for score in column.scores if math.isfinite(score.value)]
-    if column.is_perplexity and finite and max(finite) > 4 * min(finite):
-        panels[0].set_yscale("log")
-        panels[0].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        panels[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-        panels[0].yaxis.set_minor_formatter(NullFormatter())
-    panels[0].set_ylabel(column.metric.replace("_", " "))
-    figure.suptitle(f"{column.title} ({'lower' if column.lower_is_better else 'higher'} is better)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    if failed:
-        more = f" and {len(failed) - 4} more" * (len(failed) > 4)
-        figure.supxlabel(
-            f"Failed, and not drawn: {', '.join(failed[:4])}{more}", color="#B00020", fontsize="small"
-        )
-    return figure
+    """One panel for each measure of scale that differs between the runs."""
+    axes = _varying_axes(column.scores)
+    figure, panels = _grid(len(axes), 3.5)
+    for panel, axis in zip(panels, axes, strict=True):
+        panel.sharey(panels[0])
+        _draw_curves(panel, study, column, axis, fits)
+    figure.suptitle(_title(column))
+    return _finish(figure, study, failed)
 
 
 def training_figure(study: Study) -> Figure | None:
@@ -62,13 +59,8 @@ def training_figure(study: Study) -> Figure | None:
     if not (curves := [(cell, lines) for cell, lines in curves if lines]):
         return None
     objectives, sizes = list(dict.fromkeys(cell.objective for cell, _ in curves)), list(study.config.sizes)
-    across = min(len(objectives), 3)
-    down = math.ceil(len(objectives) / across)
-    figure = Figure(figsize=(12, 0.5 + 2.8 * down), layout="constrained")
-    panels = {
-        label: figure.add_subplot(down, across, index, title=label)
-        for index, label in enumerate(objectives, 1)
-    }
+    figure, cells = _grid(len(objectives), 2.8)
+    panels = dict(zip(objectives, cells, strict=True))
     handles = {}
     for cell, lines in curves:
         parts = np.array_split(
@@ -79,13 +71,88 @@ def training_figure(study: Study) -> Figure | None:
         (handles[cell.size],) = panels[cell.objective].plot(
             *points, "." if len(lines) == 1 else "-", color=colour, linewidth=1
         )
-    for panel in panels.values():
-        panel.set(xlabel=_TITLES["tokens"], ylabel="loss")
+    for objective, panel in panels.items():
+        panel.set(title=objective, xlabel=_TITLES["tokens"], ylabel="loss")
         panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
-        _tidy(panel)
     figure.suptitle("Training loss (not comparable between objectives)")
     figure.legend(handles.values(), handles, title="size", loc="outside right center", frameon=False)
     return figure
+
+
+def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    across = 2 if count == 4 else min(count, 3)
+    down = math.ceil(count / across)
+    figure = Figure(figsize=(1.5 + 3.8 * across, 0.5 + height * down), layout="constrained")
+    panels = [figure.add_subplot(down, across, index + 1) for index in range(count)]
+    for panel in panels:
+        panel.grid(alpha=0.25)
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
+    drawn = {}
+    for panel in figure.axes:
+        handles, labels = panel.get_legend_handles_labels()
+        drawn |= dict(zip(labels, handles, strict=True))
+    if labels := sorted(drawn, key=lambda label: study.objectives.index(label.split()[0])):
+        figure.legend([drawn[label] for label in labels], labels, loc="outside right center", frameon=False)
+    if failed:
+        more = f" and {len(failed) - 3} more" * (len(failed) > 3)
+        figure.supxlabel(
+            f"Failed, and not drawn: {', '.join(failed[:3])}{more}", color=_RED, fontsize="small"
+        )
+    return figure
+
+
+def _title(column: Column) -> str:
+    return f"{textwrap.fill(column.title, 44)}\n({'lower' if column.lower_is_better else 'higher'} is better)"
+
+
+def _style(study: Study, objective: str) -> dict[str, Any]:
+    """An objective keeps its colour across all figures."""
+    index = study.objectives.index(objective)
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "capsize": 2}
+
+
+def _varying_axes(scores: Sequence[Score]) -> list[Axis]:
+    """Those along which some objective has more than one scale, or else the first."""
+    groups = group_by(scores, "objective").values()
+    return [
+        axis
+        for axis in AXES
+        if any(count_scales([getattr(each, axis) for each in own]) > 1 for own in groups)
+    ] or [AXES[0]]
+
+
+def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
+    groups = group_by([score for score in column.scores if math.isfinite(score.value)], "objective")
+    for row, objective in enumerate(study.objectives):
+        if scores := groups.get(objective):
+            mean, reach = mean_interval([score.value for score in scores])
+            panel.errorbar(mean, row, xerr=reach, **_style(study, objective))
+            text = Entry(mean, bound=scores[0].kind == "bound").number
+            panel.annotate(text, (mean, row), (0, 6), textcoords="offset points", ha="center", size="small")
+        else:
+            panel.text(
+                0.02, row, "no score", transform=panel.get_yaxis_transform(), va="center", color="grey"
+            )
+    panel.margins(x=0.15)
+    panel.set_yticks(range(len(study.objectives)), study.objectives)
+    panel.set_ylim(len(study.objectives) - 0.5, -0.7)
+
+
+def _draw_curves(panel: Axes, study: Study, column: Column, axis: Axis, fits: Sequence[Fit]) -> None:
+    for fit in fits:
+        if fit.column is column and fit.axis == axis:
+            _draw_objective(panel, fit, _style(study, fit.objective))
+    _scale_axis(panel, axis, [getattr(score, axis) for score in column.scores])
+    finite = [score.value for score in column.scores if math.isfinite(score.value)]
+    if column.is_perplexity and finite and max(finite) > 4 * min(finite):
+        panel.set_yscale("log")
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        panel.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _draw_objective(panel: Axes, fit: Fit, style: dict[str, Any]) -> None:
@@ -108,7 +175,6 @@ def _draw_objective(panel: Axes, fit: Fit, style: dict[str, Any]) -> None:
         [each or math.nan for each in reach] if any(reach) else None,
         linestyle="-" if count_scales(x) == len(x) else "none",
         linewidth=1.2,
-        capsize=2,
         markersize=5,
         markerfacecolor="white" if bound else None,
         label=fit.objective + " (bound)" * bound,
@@ -127,18 +193,10 @@ def _draw_objective(panel: Axes, fit: Fit, style: dict[str, Any]) -> None:
 
 def _scale_axis(panel: Axes, axis: Axis, values: Sequence[float]) -> None:
     low, high = min(values), max(values)
-    margin = max(
-        (high / low) ** 0.08, math.sqrt(4 * low / high)
-    )  # at least a factor of 4, so that noise looks small
+    margin = max((high / low) ** 0.08, math.sqrt(4 * low / high))  # a factor of 4 or more holds two ticks
     panel.set(xscale="log", xlim=(low / margin, high * margin), xlabel=_TITLES[axis])
     panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     panel.xaxis.set_major_formatter(
         FuncFormatter(lambda value, _: f"{value:.0e}".replace("e+", "e") if axis == "flops" else short(value))
     )
     panel.xaxis.set_minor_formatter(NullFormatter())
-    _tidy(panel)
-
-
-def _tidy(panel: Axes) -> None:
-    panel.grid(alpha=0.25)
-    panel.spines[["top", "right"]].set_visible(False)

@@ -63,17 +63,15 @@ class Job:
         """The exit code of each attempt since the job was submitted, one to a line."""
         return self._file("exits")
 
-    @property
-    def command(self) -> list[str]:
+    def command(self, nproc: int = 1) -> list[str]:
         """A module for `python -m`, and its arguments."""
+        settings, run, spawns = str(self.settings_file), str(self.run.path), nproc > 1
         if self.task == TRAIN:
-            return ["ambilm", "train", str(self.settings_file), "--out", str(self.run.path)]
-        return ["ambilm.studies.evaluate", str(self.settings_file), str(self.run.path)]
+            return ["ambilm", "train", settings, "--out", run, *["--nproc", str(nproc)] * spawns]
+        return ["ambilm.studies.evaluate", settings, run, *[str(nproc)] * spawns]
 
     def exits(self) -> list[int]:
-        return (
-            [int(code) for code in self.exits_file.read_text().split()] if self.exits_file.is_file() else []
-        )
+        return list(map(int, self.exits_file.read_text().split())) if self.exits_file.is_file() else []
 
     def receipt(self) -> Receipt | None:
         if not (file := self._file("json")).is_file():

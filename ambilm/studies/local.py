@@ -4,6 +4,7 @@ Importing the training stack takes longer than a small run does. So this process
 nothing itself, and forks each job.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -12,18 +13,26 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import NoReturn
 
 from ambilm.errors import AmbilmError, Interrupted
+from ambilm.pipelines.workers import usable_cores
 from ambilm.progress import say
 from ambilm.studies.jobs import Job
 from ambilm.training.run import Run
 from ambilm.training.signals import STOP_SIGNALS, on_stop_signals
 
-_SHARED_IMPORTS = ("ambilm.training.attempt", "mlflow.store.tracking.sqlalchemy_store")
+_SHARED_IMPORTS = (
+    "ambilm.cli.main",
+    "ambilm.evaluation.model",
+    "ambilm.training.attempt",
+    "mlflow.store.tracking.sqlalchemy_store",
+)
 
 
 @dataclass(frozen=True)
@@ -31,15 +40,15 @@ class Order:
     job: Job
     after: Sequence[str]
     """The names of the jobs that must succeed first."""
-    flags: Sequence[str] = ()
+    nproc: int
 
 
 def run_locally(orders: Sequence[Order], width: int) -> None:
     """Run `width` jobs at a time, in order. Those whose prerequisite fails are left out."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = {"OMP_NUM_THREADS": str(max(cores // width, 1))} if width > 1 else {}
+    share = max(usable_cores() // (width * max(order.nproc for order in orders)), 1)
+    threads = {"OMP_NUM_THREADS": str(share)} if width > 1 else {}
     rows = [
-        [each.job.study, str(each.job.run.path), each.job.task, each.after, each.flags] for each in orders
+        [each.job.study, str(each.job.run.path), each.job.task, each.after, each.nproc] for each in orders
     ]
     command = [sys.executable, "-m", __name__, str(width)]
     # A session of its own, so that Ctrl-C reaches each job once.
@@ -84,7 +93,9 @@ def _serve(waiting: list[Order], width: int) -> Order:
             break
         elif (ended := os.waitpid(-1, os.WNOHANG))[0] in running:
             job, code = running.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])
-            codes[job.name] = 128 - code if code < 0 else code
+            if code < 0:  # an evaluation has nothing to save, so a stop simply ends it
+                code = Interrupted.exit_code if -code in stops else 128 - code
+            codes[job.name] = code
             job.exits_file.write_text(f"{codes[job.name]}\n")
             if code and not stops:
                 say(f"{job.name} failed. See {job.log}")
@@ -95,25 +106,38 @@ def _serve(waiting: list[Order], width: int) -> Order:
     sys.exit(Interrupted.exit_code if stops else 0)
 
 
-def _main() -> None:
-    import torch
-
-    rows = json.load(sys.stdin)
-    orders = [
-        Order(Job(study, Run(Path(run)), task), after, flags) for study, run, task, after, flags in rows
-    ]
-    if not torch.cuda.device_count():  # with a GPU these imports start CUDA, which no fork survives
-        for module in _SHARED_IMPORTS:
-            importlib.import_module(module)
-    order = _serve(orders, int(sys.argv[1]))
-
+def _become(order: Order) -> NoReturn:
+    """Do what `python -m` would, but for its last second of tearing down the imported modules."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     with order.job.log.open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-    sys.argv = [*order.job.command, *order.flags]
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    sys.argv, code = order.job.command(order.nproc), 0
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    except SystemExit as exit:
+        code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    sys.stdout.flush()
+    os._exit(code)
+
+
+def _main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C during the imports
+    gc.disable()  # they make millions of objects and no garbage
+    import torch
+
+    rows = json.load(sys.stdin)
+    orders = [Order(Job(study, Run(Path(run)), task), *rest) for study, run, task, *rest in rows]
+    if not torch.cuda.device_count():  # with a GPU these imports start CUDA, which no fork survives
+        for module in _SHARED_IMPORTS:
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    _become(_serve(orders, int(sys.argv[1])))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ tbody { border-top: 1px solid #999 } tbody tr:hover { background: #f3f3f3 }
 _READING = (
     "Each entry is a mean over seeds, with its 95% interval (Student's) where there are two or more. Bold "
     "is the best mean of its size, whether or not the intervals overlap. ≤ marks a bound, and n/a a score "
-    "that the objective cannot give."
+    "that the objective cannot give. The last row is the largest standard error that a single score has "
+    "from the size of the evaluation's data alone."
 )
 _PSEUDO = (
     "A pseudo-likelihood predicts each token from both sides, so it is no likelihood and cannot be "
@@ -38,7 +39,7 @@ def render_page(
     columns: Sequence[Column],
     states: Sequence[JobStatus],
 ) -> str:
-    """`figures` are PNG files, by their column's slug, and `training`."""
+    """`figures` are PNG files, by their names."""
     finished = sum(each.state == "done" and each.task == "train" for each in states)
     matched = {
         "tokens": " Objectives of one size train on equal tokens.",
@@ -54,9 +55,11 @@ def render_page(
     if columns:
         note = f"{_READING} {_PSEUDO}" if any(column.pseudo for column in columns) else _READING
         parts += ["<h2>Results</h2>", _results(table), f'<p class="quiet">{escape(note)}</p>']
+    if "overview" in figures:
+        parts.append(_image(figures["overview"], "Every evaluation, by objective"))
     for column in columns:
-        if column.slug in figures:
-            parts += [f"<h2>{escape(column.title)}</h2>", _image(figures[column.slug], column.title)]
+        if figure := figures.get(f"scaling-{column.slug}"):
+            parts += [f"<h2>{escape(column.title)}</h2>", _image(figure, column.title)]
             parts.append(_fits(column, [fit for fit in fits if fit.column is column]))
     if "training" in figures:
         parts += ["<h2>Training</h2>", _image(figures["training"], "Training loss against tokens")]
@@ -78,7 +81,8 @@ def _results(table: Table) -> str:
     for size, objective, entries in table.rows:
         rows = groups.setdefault(size, [])
         rows.append([escape(size) * (not rows), escape(objective), *map(entry, entries)])
-    return _table(["Size", "Objective", *table.headings], groups.values(), "numbers")
+    errors = [[f'<span class="quiet">{text}</span>' for text in row] for row in table.footer()]
+    return _table(["Size", "Objective", *table.headings], [*groups.values(), errors], "numbers")
 
 
 def _fits(column: Column, fits: Sequence[Fit]) -> str:

@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ambilm.errors import UserError
 from ambilm.models.inventory import count_parameters
+from ambilm.pipelines.objectives import objective_from
 from ambilm.settings import flatten
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.resolve import Resolved, resolve
@@ -53,7 +56,7 @@ class Plan:
 
 def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = None) -> Plan:
     """Needs neither SLURM nor the data, though FLOPs are closer with the data. Evaluations are not costed."""
-    workloads = Workloads(study.config.assume)
+    workloads = Workloads(study.config, needs_data=False)
     runs = list(resolve(study, cluster, workloads, nproc).values())
     speed = cluster.peak_tflops * 1e12 * cluster.utilisation if cluster and cluster.peak_tflops else None
     first = runs[0].cell
@@ -103,10 +106,23 @@ def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
         values = run.config.model_dump(
             mode="json", exclude={"parallel", "checkpoint", "fork_from", "objective"}
         )
-        objective = run.config.objective
-        own = objective.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-        settings[label] = flatten(values) | {"objective": own if len(own) > 1 else objective.name}
+        objective = run.config.objective.model_dump(mode="json", by_alias=True)
+        settings[label] = flatten(values) | {"objective": _as_written(objective)}
         del settings[label]["train.micro_batch"]  # like the layout, it cannot move a result
     keys = dict.fromkeys(key for values in settings.values() for key in values)
     table = {key: {label: values.get(key) for label, values in settings.items()} for key in keys}
     return {key: row for key, row in table.items() if len({*map(json.dumps, row.values())}) > 1}
+
+
+def _as_written(values: Any) -> Any:
+    """Every objective within `values` as its name, with any settings that the name does not imply."""
+    if isinstance(values, list):
+        return list(map(_as_written, values))
+    if not isinstance(values, dict):
+        return values
+    implied = {}
+    if name := values.get("name"):
+        with suppress(UserError):  # a schedule or a mixture is nothing without its parts
+            implied = objective_from(name).model_dump(mode="json", by_alias=True, exclude={"name"})
+    kept = {key: _as_written(value) for key, value in values.items() if value != implied.get(key)}
+    return name if kept.keys() == {"name"} else kept

@@ -12,10 +12,11 @@ from ambilm.atomic import write_atomically
 from ambilm.errors import UserError
 from ambilm.progress import say
 from ambilm.studies import tables
-from ambilm.studies.figures import scaling_figure, training_figure
+from ambilm.studies.figures import overview_figure, scaling_figure, training_figure
+from ambilm.studies.jobs import TRAIN
 from ambilm.studies.page import render_page
-from ambilm.studies.results import Fit, arrange, fit_columns, read_scores
-from ambilm.studies.status import status
+from ambilm.studies.results import Column, Fit, arrange, fit_columns, read_scores
+from ambilm.studies.status import JobStatus, status
 from ambilm.studies.study import Study
 from ambilm.studies.tracking import Unreachable, publish
 
@@ -37,17 +38,7 @@ def report(study: Study) -> Report:
     columns = arrange(study, scores)
     fits, table = fit_columns(columns), tables.make_table(study, columns, states)
 
-    figures = {}
-    for column in columns:
-        failed = [
-            each.run
-            for each in states
-            if each.state == "failed" and each.task in ("train", column.evaluation)
-        ]
-        if column.scores:
-            figures[column.slug] = scaling_figure(study, column, fits, failed)
-    if training := training_figure(study):
-        figures["training"] = training
+    figures = _draw(study, columns, fits, states)
     pictures = {name: _render(figure, "png") for name, figure in figures.items()}
     contents: dict[str, str | bytes] = {
         "index.html": render_page(study, table, fits, pictures, columns, states),
@@ -66,6 +57,25 @@ def report(study: Study) -> Report:
         except Unreachable as error:
             say(f"warning: {error}\nThe report is on disk. Run it again later to send it.")
     return Report(files[0], files, table, fits)
+
+
+def _draw(
+    study: Study, columns: Sequence[Column], fits: Sequence[Fit], states: Sequence[JobStatus]
+) -> dict[str, Figure]:
+    """By the names of their files."""
+
+    def failed(*tasks: str) -> list[str]:
+        broken = (each for each in states if each.state == "failed" and each.task in (TRAIN, *tasks))
+        return list(dict.fromkeys(each.run for each in broken))
+
+    figures = {}
+    if scored := [column for column in columns if column.scores]:
+        figures["overview"] = overview_figure(study, scored, fits, failed(*study.evaluations))
+    for column in scored if len(study.config.sizes) > 1 else ():
+        figures[f"scaling-{column.slug}"] = scaling_figure(study, column, fits, failed(column.evaluation))
+    if training := training_figure(study):
+        figures["training"] = training
+    return figures
 
 
 def _render(figure: Figure, format: str) -> bytes:

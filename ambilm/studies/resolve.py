@@ -66,7 +66,7 @@ def resolve(
         }
         if hardware.memory_gib:  # otherwise training, which can see the device, makes the better guess
             changes["train.micro_batch"] = layout.micro_batch
-        if study.config.match == "flops":
+        if study.matched_to(cell):
             changes["train.steps"] = steps[cell.name]
         if cell.trunk:
             changes |= {
@@ -96,11 +96,10 @@ def _steps(study: Study, cell: Cell, workloads: Workloads) -> int:
             f"{cell.name} has a budget of {steps * per_step:,} tokens, but {first.name} has "
             f"{first_steps * first_per_step:,}. Give both one budget under `set`, or say `match: none`."
         )
-    if study.config.match == "tokens":
+    if not study.matched_to(cell):
         return steps
-    return max(
-        round(first_steps * workloads.flops_per_step(first.config) / workloads.flops_per_step(cell.config)), 1
-    )
+    flops = first_steps * workloads.flops_per_step(first.config)
+    return max(round(flops / workloads.flops_per_step(cell.config)), 1)
 
 
 def _fork_step(ending: Cell, trunk: Cell, steps: Mapping[str, int]) -> int:

@@ -69,7 +69,7 @@ class Column:
 
     @property
     def lower_is_better(self) -> bool:
-        return any(word in self.metric for word in ("perplexity", "bits_per", "loss", "nll"))
+        return any(word in self.metric for word in ("perplexity", "bits_per", "loss", "rmse"))
 
     @property
     def fitted(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ambilm.errors import Diverged, Interrupted, UserError
 from ambilm.studies.cluster import Cluster, Container, one_line
-from ambilm.studies.jobs import ATTEMPT, TRAIN, Job
+from ambilm.studies.jobs import ATTEMPT, Job
 
 # Stopping every rank at the first exit would kill those still writing, and hide the exit code.
 _SECONDS_FOR_STRAGGLERS = 300
@@ -43,8 +43,8 @@ export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 """
 
 
-def render_script(job: Job, cluster: Cluster, nodes: int, mounts: Sequence[Path]) -> str:
-    """`mounts` are the paths that the job must see inside a container."""
+def render_script(job: Job, cluster: Cluster, nodes: int, mounts: Sequence[Path], saves: bool) -> str:
+    """`mounts` must be seen inside a container. A job that `saves` is warned of its time limit."""
     try:
         one_line(str(job.log))
     except ValueError as error:
@@ -60,9 +60,8 @@ def render_script(job: Job, cluster: Cluster, nodes: int, mounts: Sequence[Path]
         setup="".join(f"{line}\n" for line in cluster.setup),
         launch=" \\\n    ".join(shlex.join(words) for words in _launch(job, cluster, mounts) if words),
     )
-    return "".join(
-        ["#!/bin/bash\n", *(f"#SBATCH {line}\n" for line in _directives(job, cluster, nodes)), "\n", body]
-    )
+    header = "".join(f"#SBATCH {line}\n" for line in _directives(job, cluster, nodes, saves))
+    return f"#!/bin/bash\n{header}\n{body}"
 
 
 def check_syntax(script: str) -> None:
@@ -72,7 +71,7 @@ def check_syntax(script: str) -> None:
         raise UserError(f"The profile's `setup` lines are not valid bash: {result.stderr.strip()}")
 
 
-def _directives(job: Job, cluster: Cluster, nodes: int) -> list[str]:
+def _directives(job: Job, cluster: Cluster, nodes: int, saves: bool) -> list[str]:
     extra = [directive.partition("=") for directive in cluster.directives]
     asks_for_gpus = any(
         option.startswith("--gpus") or (option == "--gres" and "gpu" in value) for option, _, value in extra
@@ -86,7 +85,7 @@ def _directives(job: Job, cluster: Cluster, nodes: int) -> list[str]:
         "ntasks-per-node": cluster.node_ranks,
         "gpus-per-node": None if asks_for_gpus else cluster.gpus_per_node,
         "cpus-per-task": cluster.cpus_per_rank,
-        "signal": f"USR1@{cluster.save_before}" if job.task == TRAIN else None,
+        "signal": f"USR1@{cluster.save_before}" if saves else None,
         "output": str(job.log).replace("%", "%%"),
         "open-mode": "append",
     }
@@ -102,7 +101,7 @@ def _launch(job: Job, cluster: Cluster, mounts: Sequence[Path]) -> list[list[str
     srun = ["srun", f"--cpus-per-task={cluster.cpus_per_rank}", "--kill-on-bad-exit=0"]
     python = cluster.python or ("python" if cluster.container else sys.executable)
     wrapper = _wrapper(cluster.container, bool(cluster.gpus_per_node), mounts) if cluster.container else []
-    return [[*srun, f"--wait={_SECONDS_FOR_STRAGGLERS}"], *wrapper, [python, "-m", *job.command]]
+    return [[*srun, f"--wait={_SECONDS_FOR_STRAGGLERS}"], *wrapper, [python, "-m", *job.command()]]
 
 
 def _wrapper(container: Container, gpus: bool, paths: Sequence[Path]) -> list[list[str]]:

@@ -1,11 +1,13 @@
 """Where each job of a study stands. Results on disk come first, then the queue, then how it last ended."""
 
+import json
 import os
 import re
 import signal
 import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median
 from typing import Literal
 
@@ -23,7 +25,7 @@ State = Literal[
 
 _BROKEN = ("failed", "stopped", "blocked")
 
-_LOG_TAIL = 2**18
+_TAIL_BYTES = 2**18
 _LINES_FOR_PACE = 20
 _ERROR = re.compile(
     r"^(?:\[rank\d+\]: )?(error: .*|[\w.]+(?:Error|Exception)\b.*|.*: command not found)$", re.M
@@ -98,12 +100,10 @@ def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
 
 def final_step(run: Run) -> int | None:
     """The last step of a run that has finished."""
-    checkpoints = complete_checkpoints(run) if run.exists() else []
-    return (
-        checkpoints[-1].step
-        if checkpoints and checkpoints[-1].step == run.settings()["train"]["steps"]
-        else None
-    )
+    for latest in complete_checkpoints(run)[-1:]:
+        if latest.step == latest.record["config"]["train"]["steps"]:
+            return latest.step
+    return None
 
 
 def _finished_tasks(run: Run) -> set[str]:
@@ -147,22 +147,19 @@ def _attempt(
 
 
 def _post_mortem(job: Job, ending: str, code: int | None) -> tuple[State, str]:
-    with job.log.open("rb") as file:
-        file.seek(max(job.log.stat().st_size - _LOG_TAIL, 0))
-        log = file.read().decode(errors="replace").rpartition(ATTEMPT)[2]
+    log = _tail(job.log).rpartition(ATTEMPT)[2]
     for state, (trace, cause) in _KILLED.items():
         if ending == state or re.search(f"slurmstepd.*{trace}", log):
             return "failed", cause
     if re.search(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ \*\*\*", log):
         return "stopped", "cancelled"
     if code == Interrupted.exit_code:
-        return "stopped", "saved and stopped"
+        return "stopped", "saved and stopped" if job.task == TRAIN else "interrupted"
     recorded = job.run.first_error() if job.task == TRAIN else None
     causes = [line for line in _ERROR.findall(f"{recorded or ''}\n{log}") if not _ECHO.search(line)]
     if causes:
-        return "failed", ("diverged: " if code == Diverged.exit_code else "") + causes[0].removeprefix(
-            "error: "
-        )
+        cause = causes[0].removeprefix("error: ")
+        return "failed", f"diverged: {cause}" if code == Diverged.exit_code else cause
     if code is None:
         return "stopped", "ended without an exit code"
     if code - 128 in set(signal.Signals):
@@ -176,11 +173,20 @@ def _post_mortem(job: Job, ending: str, code: int | None) -> tuple[State, str]:
 
 
 def _with_progress(entry: JobStatus, run: Run) -> JobStatus:
-    steps = run.settings()["train"]["steps"]
     if entry.state == "done":
-        return replace(entry, step=steps, steps=steps)
-    lines = run.metrics()
+        return replace(entry, step=(step := final_step(run)), steps=step)
+    # A long run's metrics take megabytes, and their last line may be half written.
+    rows = _tail(run.metrics_file).split("\n")[:-1][-_LINES_FOR_PACE:]
+    lines, steps = [json.loads(row) for row in rows], run.settings()["train"]["steps"]
     step = lines[-1]["step"] if lines else 0
-    paces = [line["seconds_per_step"] for line in lines[-_LINES_FOR_PACE:]]
+    paces = [line["seconds_per_step"] for line in lines]
     eta = median(paces) * (steps - step) if paces and entry.active else None
     return replace(entry, step=step, steps=steps, eta=eta)
+
+
+def _tail(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        return file.read().decode(errors="replace")

@@ -47,8 +47,18 @@ class Study:
     def name(self) -> str:
         return self.config.name
 
+    @property
+    def objectives(self) -> list[str]:
+        """Their labels, with each ending after its trunk."""
+        return list(dict.fromkeys(cell.objective for cell in self.cells))
+
     def job(self, cell: Cell, task: str = TRAIN) -> Job:
         return Job(self.name, cell.run, task)
+
+    def matched_to(self, cell: Cell) -> Cell | None:
+        """The run whose FLOPs decide this one's steps, if any: the first of its size."""
+        first = next(each for each in self.cells if each.size == cell.size)
+        return first if self.config.match == "flops" and first.objective != cell.objective else None
 
     def tasks(self) -> Iterator[tuple[Cell, str]]:
         """Every job, whether it applies or not, after its prerequisites."""
@@ -68,6 +78,10 @@ class Study:
         """What the job of one evaluation is given."""
         proposer = self.proposer(cell, task)
         return self.evaluations[task].stored() | ({"candidates": str(proposer.run.path)} if proposer else {})
+
+    def saves(self, task: str) -> bool:
+        """Whether this job saves when it is told to stop, and carries on when it is started again."""
+        return task == TRAIN or self.evaluations[task].method == "finetune"
 
     def refusal(self, cell: Cell, task: str) -> str | None:
         """Why this evaluation makes no sense for this run, if it does not."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ambilm.atomic import write_atomically
 from ambilm.errors import UserError
+from ambilm.evaluation.finetune import FinetuneConfig
 from ambilm.pipelines.storage import is_url
 from ambilm.progress import say
 from ambilm.settings import dump_yaml
@@ -26,6 +27,7 @@ from ambilm.studies.study import Study
 from ambilm.studies.tracking import Unreachable, child_tags, open_parent, tracking_uri
 from ambilm.studies.workload import Workloads
 from ambilm.training.checkpoints import checkpoint_paths
+from ambilm.training.layout import check_layout
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,13 @@ def submit(
         raise UserError(
             "--jobs is how many jobs run at once on this machine: 1 or more, and without --cluster."
         )
-    runs = resolve(study, cluster, Workloads(study.config.assume if dry_run else None), nproc)
+    runs = resolve(study, cluster, Workloads(study.config, needs_data=not dry_run), nproc)
     with nullcontext() if dry_run else submitting(study.folder):
         states = {(each.run, each.task): each for each in status(study)}
         due = _due(study, states, bool(cluster), dry_run)
         check_inputs(study, runs, due, warn=dry_run)
-        scripts = {job: _script(study, runs[job.run_name], job, cluster) for job in due}
+        ranks = {job: _ranks(study, runs[job.run_name], job.task, cluster, nproc) for job in due}
+        scripts = {job: _script(study, runs[job.run_name], job, cluster, ranks[job]) for job in due}
         if cluster and due:
             check_syntax(scripts[due[0]])
             check_nodes_can_start(cluster, list(scripts.values()), warn=dry_run)
@@ -68,7 +71,7 @@ def submit(
             if cluster:
                 _enqueue(study, runs, scripts, states)
             else:
-                _run_here(study, runs, due, jobs)
+                _run_here(study, runs, ranks, jobs)
     receipts = {job: None if dry_run else job.receipt() for job in due}
     return [
         Submission(job.run_name, job.task, scripts[job], each and each.slurm_id)
@@ -93,28 +96,42 @@ def _due(study: Study, states: Mapping[tuple[str, str], JobStatus], queued: bool
     return due
 
 
-def _script(study: Study, run: Resolved, job: Job, cluster: Cluster | None) -> str:
+def _ranks(study: Study, run: Resolved, task: str, cluster: Cluster | None, nproc: int | None) -> int:
+    if task == TRAIN:
+        return run.ranks
+    config, ranks = study.evaluations[task].config, cluster.node_ranks if cluster else 1
+    if isinstance(config, FinetuneConfig):
+        ranks = ranks if cluster else nproc or config.parallel.model_ranks
+        try:
+            check_layout(config.parallel, run.config.model, ranks)
+        except UserError as error:
+            raise UserError(f"In the evaluation '{task}' of {run.cell.name}: {error}") from None
+    return ranks
+
+
+def _script(study: Study, run: Resolved, job: Job, cluster: Cluster | None, ranks: int) -> str:
     if not cluster:
-        return shlex.join([sys.executable, "-m", *job.command, *_local_flags(run, job)]) + "\n"
-    named = [*(source.path for source in run.config.data.sources if not is_url(source.path))]
-    named += filter(os.path.exists, filter(None, [run.config.init_from]))
+        return shlex.join([sys.executable, "-m", *job.command(ranks)]) + "\n"
+    named = [source.path for source in run.config.data.sources if not is_url(source.path)]
+    models = (
+        [run.config.init_from]
+        if job.task == TRAIN
+        else [study.evaluations[job.task].values.get("candidates")]
+    )
+    named += [name for name in models if name and Path(name).exists()]
     mounts = [study.folder, *(Path(path).expanduser().absolute() for path in named)]
     if job.task == TRAIN:
-        return render_script(job, cluster, run.nodes, mounts)
-    return render_script(job, cluster, 1, mounts + study.evaluations[job.task].paths())
-
-
-def _local_flags(run: Resolved, job: Job) -> list[str]:
-    return ["--nproc", str(run.ranks)] if job.task == TRAIN and run.ranks > 1 else []
+        return render_script(job, cluster, run.nodes, mounts, saves=True)
+    return render_script(
+        job, cluster, 1, mounts + study.evaluations[job.task].paths(), saves=study.saves(job.task)
+    )
 
 
 def _prepare(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], cluster: Cluster | None) -> None:
     parent = None
     if study.cells[0].config.tracking.enabled:
         if cluster and tracking_uri(study).startswith("sqlite:"):
-            say(
-                "warning: SQLite is unsafe on many shared filesystems. Point MLFLOW_TRACKING_URI at a server."
-            )
+            say("warning: SQLite is unsafe on many shared filesystems. Set MLFLOW_TRACKING_URI to a server.")
         try:
             parent = open_parent(study)
         except Unreachable as error:
@@ -150,12 +167,13 @@ def _enqueue(
         job.record(Receipt(slurm_id=ids[name, job.task]))
 
 
-def _run_here(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], width: int) -> None:
+def _run_here(study: Study, runs: Mapping[str, Resolved], due: Mapping[Job, int], width: int) -> None:
+    """`due` has each job's number of processes."""
     orders = []
     for job in due:
         run = runs[job.run_name]
         after = [each.name for each in study.prerequisites(run.cell, job.task) if each in due]
-        orders.append(Order(job, after, _local_flags(run, job)))
+        orders.append(Order(job, after, due[job]))
         job.record(Receipt(host=socket.gethostname(), pid=os.getpid()))
     say(f"Running {len(due)} jobs here, with their logs in {study.folder / 'jobs'}.")
     run_locally(orders, width)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 
 from ambilm.studies.fits import mean_interval
+from ambilm.studies.jobs import TRAIN
 from ambilm.studies.results import Column, Fit, Score
 from ambilm.studies.status import JobStatus
 from ambilm.studies.study import Study
@@ -41,6 +42,23 @@ class Table:
     headings: Sequence[str]
     rows: Sequence[tuple[str, str, Sequence[Entry]]]
     """Size, objective, and an entry for each heading."""
+    errors: Sequence[float | None]
+    """For each heading, the largest standard error of one score, from the size of the evaluation's data."""
+
+    def texts(self) -> list[list[str]]:
+        """The headings and the rows."""
+        rows = (
+            [size, objective, *(each.number + each.remark for each in entries)]
+            for size, objective, entries in self.rows
+        )
+        return [["size", "objective", *self.headings], *rows]
+
+    def footer(self) -> list[list[str]]:
+        """One row for the errors, if there are any."""
+        errors = [
+            "" if each is None else f"{each:.2g}" if each < 10 else f"{each:.0f}" for each in self.errors
+        ]
+        return [["", "std. error", *errors]] * any(errors)
 
 
 def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStatus]) -> Table:
@@ -53,13 +71,11 @@ def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStat
         entries = {}
         for key, names in runs.items():
             scores = [score for score in column.scores if score.run in names]
-            failed = [
-                by_job[name, "train"] == "failed" and by_job[name, column.evaluation] == "blocked"
-                for name in names
-            ]
             seeds = [
-                "failed" if broke else by_job[name, column.evaluation]
-                for name, broke in zip(names, failed, strict=True)
+                "failed"
+                if by_job[name, column.evaluation] == "blocked" and by_job[name, TRAIN] == "failed"
+                else by_job[name, column.evaluation]
+                for name in names
             ]
             entries[key] = _entry(scores, seeds)
         for key, entry in entries.items():
@@ -72,7 +88,8 @@ def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStat
         f"{column.title} {'↓' if column.lower_is_better else '↑'}" if column.metric else column.title
         for column in columns
     ]
-    return Table(headings, [(*key, entries) for key, entries in rows.items()])
+    errors = [max((each.stderr for each in column.scores if each.stderr), default=None) for column in columns]
+    return Table(headings, [(*key, entries) for key, entries in rows.items()], errors)
 
 
 def _entry(scores: Sequence[Score], states: Sequence[str]) -> Entry:
@@ -80,9 +97,8 @@ def _entry(scores: Sequence[Score], states: Sequence[str]) -> Entry:
     if not all(map(math.isfinite, values)):
         return Entry(note="not finite")
     if values:
-        missing = f"{len(values)} of {len(states)} seeds" + f", {states.count('failed')} failed" * (
-            "failed" in states
-        )
+        failed = f", {states.count('failed')} failed" * ("failed" in states)
+        missing = f"{len(values)} of {len(states)} seeds{failed}"
         bound = scores[0].metric.endswith("_bound")
         return Entry(*mean_interval(values), bound, note=missing if len(values) < len(states) else "")
     if "failed" in states:
@@ -93,11 +109,7 @@ def _entry(scores: Sequence[Score], states: Sequence[str]) -> Entry:
 
 
 def table_csv(table: Table) -> str:
-    rows = (
-        [size, objective, *(each.number + each.remark for each in entries)]
-        for size, objective, entries in table.rows
-    )
-    return _csv([["size", "objective", *table.headings], *rows])
+    return _csv(table.texts())
 
 
 def scores_csv(study: Study, scores: Sequence[Score], states: Sequence[JobStatus]) -> str:

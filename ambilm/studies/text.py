@@ -27,19 +27,8 @@ def describe_plan(plan: "Plan") -> str:
     tokens, flops, gpu_hours, disk = (
         sum(getattr(run, name) or 0 for run in plan.runs) for name in ("tokens", "flops", "gpu_hours", "disk")
     )
-    rows.append(
-        [
-            f"all {len(plan.runs)}",
-            "",
-            "",
-            short(tokens),
-            f"{flops:.2e}",
-            hours(gpu_hours),
-            in_bytes(disk),
-            "",
-            "",
-        ]
-    )
+    totals = (short(tokens), f"{flops:.2e}", hours(gpu_hours), in_bytes(disk))
+    rows.append([f"all {len(plan.runs)}", "", "", *totals, "", ""])
     lines = [_align(rows, numbers=range(1, 8)), ""]
     if plan.peak_tflops:
         lines.append(f"Hours assume {plan.utilisation:.0%} of {plan.peak_tflops:g} TFLOP/s a GPU.")
@@ -82,11 +71,7 @@ def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:
 
 
 def describe_table(table: "Table") -> str:
-    rows = [
-        [size, objective, *(each.number + each.remark for each in entries)]
-        for size, objective, entries in table.rows
-    ]
-    return _align([["size", "objective", *table.headings], *rows], numbers=range(2, 2 + len(table.headings)))
+    return _align(table.texts() + table.footer(), numbers=range(2, 2 + len(table.headings)))
 
 
 def _layout(run: "PlannedRun") -> str:

@@ -114,7 +114,7 @@ def _describe(study: Study) -> str:
     config = study.config
     axes = {
         "Sizes": config.sizes,
-        "Objectives": dict.fromkeys(cell.objective for cell in study.cells),
+        "Objectives": study.objectives,
         "Seeds": config.seeds,
         "Evaluations": config.evaluations,
     }

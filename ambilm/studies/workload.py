@@ -8,17 +8,18 @@ import numpy as np
 from ambilm.errors import UserError
 from ambilm.example import Example, pack
 from ambilm.models.config import ModelSpec
-from ambilm.models.flops import training_flops
+from ambilm.models.flops import training_flops, visible_pairs
 from ambilm.pipelines.corpus import Corpus
 from ambilm.pipelines.document import SPECIAL_SLOTS, Document, Vocabulary
 from ambilm.pipelines.loader import Loader, check_compatible
 from ambilm.pipelines.objectives import Context, Objective
 from ambilm.progress import say
-from ambilm.studies.config import AssumedCorpus
+from ambilm.studies.config import StudyConfig
 from ambilm.training.config import RunConfig, Source
 
 # The sample is a whole run in miniature, so that it meets every phase of a schedule.
-_STEPS, _LANES = 100, 8
+_STEPS = 100
+_LANES = {"estimate": 2, "budget": 16}
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,13 @@ class Workload:
 
 
 class Workloads:
-    """Opens each corpus and samples each objective once. Without `assumed`, a missing corpus is an error."""
+    """Opens each corpus and samples each objective once. Unless it `needs_data`, a corpus may be missing."""
 
-    def __init__(self, assumed: AssumedCorpus | None) -> None:
-        self._assumed = assumed
+    def __init__(self, study: StudyConfig, *, needs_data: bool) -> None:
+        self._assumed = None if needs_data else study.assume
+        self._lanes = _LANES["budget" if study.match == "flops" else "estimate"]
         self._open = cache(self._open_now)
-        self._samples: dict[str, tuple[Example, int]] = {}
+        self._samples: dict[str, tuple[Example, int, int]] = {}
 
     def of(self, config: RunConfig) -> Workload:
         if corpora := self._open(config.data.sources):
@@ -52,13 +54,13 @@ class Workloads:
         key = config.model_dump_json(include={"objective", "data"})
         if key not in self._samples:
             rows = (
-                _real_rows(config, workload)
+                _real_rows(config, workload, self._lanes)
                 if workload.corpora
                 else _made_up_rows(config.objective, workload)
             )
-            self._samples[key] = pack(rows), len(rows)
-        sample, count = self._samples[key]
-        return training_flops(workload.spec, sample) / count * config.train.global_batch
+            self._samples[key] = (sample := pack(rows)), visible_pairs(sample), len(rows)
+        sample, pairs, count = self._samples[key]
+        return training_flops(workload.spec, sample, pairs) / count * config.train.global_batch
 
     def _open_now(self, sources: tuple[Source, ...]) -> tuple[tuple[Corpus, float], ...]:
         try:
@@ -73,14 +75,14 @@ class Workloads:
             return ()
 
 
-def _real_rows(config: RunConfig, workload: Workload) -> list[Example]:
+def _real_rows(config: RunConfig, workload: Workload, lanes: int) -> list[Example]:
     loader = Loader(
         workload.corpora,
         config.objective,
         seed=0,
-        global_batch=_LANES,
+        global_batch=lanes,
         total_steps=_STEPS,
-        lanes=range(_LANES),
+        lanes=range(lanes),
         isolate_documents=config.data.isolate_documents,
     )
     return [row for rows in loader.steps() for row in rows]

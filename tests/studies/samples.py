@@ -23,7 +23,12 @@ def size(width, layers=2):
 
 def write_study(folder, data="nowhere", **keys):
     """`set` adds to the settings in `SMALL`."""
-    values = {"out": str(folder / "runs"), "data": str(data), "sizes": {"s": size(16)}, "objectives": "nxtuni"}
+    values = {
+        "out": str(folder / "runs"),
+        "data": str(data),
+        "sizes": {"s": size(16)},
+        "objectives": "nxtuni",
+    }
     file = folder / "study.yaml"
     file.write_text(dump_yaml(values | keys | {"set": SMALL | keys.get("set", {})}))
     return file

@@ -1,0 +1,42 @@
+"""`ambilm demo`."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+commands = typer.Typer()
+
+
+@commands.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an earlier demo's.")] = Path(
+        "demo"
+    ),
+) -> None:
+    """Train and compare six small models, one for each variant. It needs no network and a few minutes."""
+    from ambilm.pipelines.storage import without_secrets
+    from ambilm.studies.demo import CREDIT, demo
+    from ambilm.studies.text import describe_table
+
+    result = demo(out)
+    uri = without_secrets(result.tracking_uri)
+    # The environment's programs are not on the PATH under `make demo`.
+    mlflow = ["mlflow"] if shutil.which("mlflow") else [sys.executable, "-m", "mlflow"]
+    command = shlex.join([*mlflow, "server", "--backend-store-uri", uri])
+    lines = [
+        f"\n{describe_table(result.report.table)}\n",
+        f"Token frequencies alone give a perplexity of {result.unigram_perplexity:.0f} and an accuracy of "
+        f"{result.unigram_accuracy:.3f}.",
+        "These scores are on held-out text. The training losses of two objectives are not comparable.",
+        "Models this small show that the tools work, and say little about large ones.",
+        f"Text: {CREDIT}.\n",
+        f"Study:   {result.study_file}",
+        f"Figure:  {result.report.page.with_name('overview.png')}",
+        f"Report:  {result.report.page}",
+        f"MLflow:  {uri if uri.startswith('http') else f'MLFLOW_DISABLE_TELEMETRY=true {command}'}",
+    ]
+    print("\n".join(lines))
