@@ -8,7 +8,7 @@ Slot i sees slot j exactly when `document[i] == document[j]` and `reveal[j] <= h
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -161,13 +161,14 @@ def join_targets(parts: Sequence[Targets]) -> Targets:
     """One list of targets from several that count slots from the same origin."""
     filled = [part for part in parts if len(part)] or parts[:1]
     at = np.full((sum(map(len, filled)), max(part.at.shape[1] for part in filled)), UNUSED, np.int64)
+    labels: list[NDArray[Any]] = [part.label for part in filled]
     row = 0
     for part in filled:
         at[row : row + len(part), : part.at.shape[1]] = part.at
         row += len(part)
     return Targets(
         at=at,
-        label=np.concatenate([part.label for part in filled]),
+        label=np.concatenate(labels),
         offset=np.concatenate([part.offset for part in filled]),
         weight=np.concatenate([part.weight for part in filled]),
         normaliser=sum(part.normaliser for part in parts),

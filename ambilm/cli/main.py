@@ -1,25 +1,30 @@
-"""The `ambilm` command."""
+"""The `ambilm` command. Each subcommand imports its work when it runs, so that `--help` is quick."""
 
-import importlib
-import pkgutil
 import sys
+from typing import Annotated
 
 import typer
 
-import ambilm.cli
+from ambilm import __version__
+from ambilm.cli import data, demo, doctor, evaluate, export, finetune, generate, show, studies, train
 from ambilm.errors import AmbilmError, Interrupted
 
-app = typer.Typer(
-    help="Pre-train language models under causal and bidirectional objectives, and compare them fairly.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for module in pkgutil.iter_modules(ambilm.cli.__path__):
-    if module.name != "main":
-        commands = getattr(importlib.import_module(f"ambilm.cli.{module.name}"), "commands", None)
-        if commands:
-            app.add_typer(commands)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for module in (demo, data, show, train, evaluate, finetune, generate, export, studies, doctor):
+    app.add_typer(module.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ambilm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Pre-train language models under causal and bidirectional objectives, and compare them fairly."""
 
 
 def main() -> None:

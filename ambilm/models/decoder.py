@@ -26,7 +26,7 @@ class Decoder(nn.Module):
 
     def forward(self, states: Tensor, targets: HeadTargets) -> tuple[Tensor, Tensor]:
         """The scaled total, to differentiate, and each target's own loss."""
-        result: tuple[Tensor, Tensor] = _CrossEntropy.apply(
+        result: tuple[Tensor, Tensor] = _CrossEntropy.apply(  # type: ignore[no-untyped-call]
             states, self.weight, self.bias, targets, self, torch.is_grad_enabled()
         )
         return result

@@ -41,5 +41,5 @@ class Embedding(nn.Module):
             hidden = hidden + self.types(batch.types)
         if self.training and self.config.dropout:
             batch.reseed(0, divided=False)
-        hidden = self.dropout(self.norm(hidden))
-        return hidden[:, None]  # Megatron's layout, with a batch of one
+        states: Tensor = self.dropout(self.norm(hidden))
+        return states[:, None]  # Megatron's layout, with a batch of one

@@ -16,13 +16,14 @@ from ambilm.models.inventory import Entry, head_inventory, layer_inventory
 _PER_PRODUCT = 6  # a multiply and an add, once forward and twice backward
 
 
-def training_flops(spec: ModelSpec, example: Example) -> int:
+def training_flops(spec: ModelSpec, example: Example, pairs: int | None = None) -> int:
+    """`pairs` is `visible_pairs(example)`, for a caller that asks about one example many times."""
     config = spec.config
     layer = layer_inventory(config)
     before = math.prod(layer["self_attention.linear_qkv.weight"].shape)
     after = _matrix_size({name: entry for name, entry in layer.items() if "linear_" in name}) - before
     per_pair = (3 if config.positions == "relative" else 2) * config.width
-    products = config.layers * (before * len(example) + per_pair * visible_pairs(example))
+    products = config.layers * (before * len(example) + per_pair * (pairs or visible_pairs(example)))
     products += after * ((config.layers - 1) * len(example) + len(slots_read(example)))
     for term, targets in example.targets.items():
         head = spec.heads[head_of(term)]

@@ -48,7 +48,7 @@ class Placement:
         if entry.vocabulary:
             rows = whole[self.tensor_rank * shape[0] :][: shape[0]]
             return torch.cat([rows, rows.new_zeros(shape[0] - len(rows), *shape[1:])])
-        blocks = whole.unflatten(entry.split, (entry.parts, self.tensor_size, -1))
+        blocks: Tensor = whole.unflatten(entry.split, (entry.parts, self.tensor_size, -1))
         return blocks.select(entry.split + 1, self.tensor_rank).reshape(shape)
 
     def unshard(self, part: Tensor, entry: Entry) -> Tensor:

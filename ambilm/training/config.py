@@ -212,7 +212,7 @@ def _is_whole(model: object) -> bool:
 
 def _read_layer(layer: str | Path) -> dict[str, Any]:
     preset, path = _PRESETS / f"{Path(layer).name}.yaml", Path(layer)
-    if isinstance(layer, str) and layer in preset_names():
+    if isinstance(layer, str) and ((layer == preset.stem and preset.is_file()) or layer in preset_names()):
         return read_yaml(preset) if preset.is_file() else {"objective": layer}
     if not path.is_file():
         raise UserError(f"'{layer}' is neither a preset nor a file. {suggest(str(layer), preset_names())}")
@@ -238,8 +238,8 @@ def _overlay(base: Mapping[str, Any], layer: Mapping[str, Any], path: str = "") 
         is_objective = key == "objective" and here.startswith("objective.")  # a mixture's parts have them too
         if is_objective:
             before, value = ({"name": each} if isinstance(each, str) else each for each in (before, value))
-        nested = isinstance(before, Mapping) and isinstance(value, Mapping)
-        if nested and is_objective:
-            nested = value.get("name", before.get("name")) == before.get("name")
-        merged[key] = _overlay(before, value, here) if nested else value
+        if isinstance(before, Mapping) and isinstance(value, Mapping):
+            renamed = is_objective and value.get("name", before.get("name")) != before.get("name")
+            value = value if renamed else _overlay(before, value, here)
+        merged[key] = value
     return merged

@@ -21,7 +21,8 @@ _PR_SET_PDEATHSIG = 1
 def launcher_variables() -> dict[str, str]:
     """This process's place in its job, under torchrun's names."""
     env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env:
+    # A world of one may be inherited, from a process that trained and then called sbatch.
+    if "RANK" in env and (env.get("WORLD_SIZE", "1") != "1" or "TORCHELASTIC_RUN_ID" in env):
         return {
             "RANK": env["RANK"],
             "WORLD_SIZE": env["WORLD_SIZE"],

@@ -44,9 +44,7 @@ def write_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Metada
     """Write `tensors` to one file in `folder`, without involving other ranks."""
     scratch = folder / name
     try:
-        metadata: Metadata = dcp.save(
-            dict(tensors), storage_writer=dcp.FileSystemWriter(scratch), no_dist=True
-        )  # type: ignore[assignment]
+        metadata = dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(scratch), no_dist=True)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         # torch's serialiser reports a failed write as an error of its own, with the real one behind it.

@@ -64,10 +64,9 @@ def experiment_id(client: "MlflowClient", name: str) -> str:
 
     if not (experiment := client.get_experiment_by_name(name)):
         database = _database(client.tracking_uri)
+        artifacts = (database.parent / "mlartifacts").as_uri() if database else None
         try:
-            return str(
-                client.create_experiment(name, database and (database.parent / "mlartifacts").as_uri())
-            )
+            return str(client.create_experiment(name, artifacts))
         except MlflowException:
             if not (experiment := client.get_experiment_by_name(name)):  # another run may have been quicker
                 raise
@@ -116,8 +115,8 @@ class _Mirror:
         known = run.data.params
         # A param can never change, so a resume's new layout or budget becomes a tag.
         tags = self.tags | {f"resumed.{k}": v for k, v in params.items() if known.get(k, v) != v}
-        new = [Param(_legal(k), v) for k, v in params.items() if _legal(k) not in known]  # type: ignore[no-untyped-call]
-        client.log_batch(run.info.run_id, params=new, tags=[RunTag(k, v) for k, v in tags.items()])  # type: ignore[no-untyped-call]
+        new = [Param(_legal(k), v) for k, v in params.items() if _legal(k) not in known]
+        client.log_batch(run.info.run_id, params=new, tags=[RunTag(k, v) for k, v in tags.items()])
         return str(run.info.run_id)
 
     def _history(self, client: "MlflowClient") -> dict[tuple[str, int], float]:

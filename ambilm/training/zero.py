@@ -69,5 +69,6 @@ def write_state(parameter: Any, value: Tensor, moment: str | None = None) -> Non
 
 def _partitions(optimizer: Any) -> Iterator[Tensor]:
     if hasattr(optimizer, "fp32_partitioned_groups_flat"):
-        return iter(optimizer.fp32_partitioned_groups_flat)
-    return (flat for group in optimizer.optimizer.param_groups for flat in group["params"])
+        yield from optimizer.fp32_partitioned_groups_flat
+    else:
+        yield from (flat for group in optimizer.optimizer.param_groups for flat in group["params"])

@@ -135,4 +135,6 @@ def test_srun_tasks_are_ranks_and_a_batch_script_is_not(monkeypatch):
     assert launcher_variables()["WORLD_SIZE"] == "1"
     for name, value in {"STEP_ID": "0", "STEP_NUM_TASKS": "8", "STEP_NODELIST": "n[3-4]"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("RANK", "0")  # inherited from the process that called sbatch
+    monkeypatch.setenv("WORLD_SIZE", "1")
     assert launcher_variables().items() >= {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}.items()

@@ -1,0 +1,63 @@
+"""Check that each objective learns: every head's held-out loss beside the baseline that ignores the text.
+
+    python benchmarks/learning.py --data demo/data
+
+A word head's baseline is the cross entropy of the training split's token frequencies on the same targets.
+The sentence head's is the entropy of its labels, near ln 2.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import ambilm
+from ambilm.example import head_of, pack
+from ambilm.pipelines.corpus import Corpus
+from ambilm.pipelines.loader import Loader
+
+ROWS = 1024
+SETTINGS = {
+    "model": {"layers": 2, "width": 64, "heads": 4, "positions": "rotary", "rotary_base": 100},
+    "train": {"global_batch": 16, "log_every": 500, "validate_every": 100_000, "validate_rows": ROWS},
+    "optimizer": {"lr": 3e-3, "schedule": "wsd", "warmup": 0.03, "decay": 0.3},
+    "data": {"workers": 0},
+    "tracking": {"enabled": False},
+}
+
+
+def baselines(corpus: Corpus, config: ambilm.RunConfig) -> dict[str, float]:
+    loader = Loader([(corpus, 1.0)], config.objective, seed=0, global_batch=1, total_steps=1, lanes=range(1))
+    found = {}
+    for term, targets in pack(loader.holdout(ROWS)).targets.items():
+        shares = np.maximum(corpus.unigram(), 1 / corpus.tokens("train"))
+        if head_of(term) == "sentence":
+            shares = np.bincount(targets.label) / len(targets)
+        elif (ends := np.isin(targets.label, corpus.vocabulary.special)).any():  # the counts leave these out
+            shares *= 1 - ends.mean()
+            shares[targets.label[ends]] = ends.mean()
+        found[term] = float(-np.log(shares[targets.label]).mean())
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("objectives", nargs="*", default=["gpt2", "bert", "unilm", "spanbert", "xlnet"])
+    parser.add_argument("--data", type=Path, required=True, help="the corpus that `ambilm demo` prepares")
+    parser.add_argument("--steps", type=int, default=2000)
+    arguments = parser.parse_args()
+    print("| Objective | Term | Held-out loss | Baseline |\n|---|---|---|---|")
+    for name in arguments.objectives:
+        overrides = {"train.steps": arguments.steps, "model.init_std": 0.07}
+        config = ambilm.load_config(SETTINGS, name, data=arguments.data, overrides=overrides)
+        expected = baselines(Corpus.open(arguments.data), config)
+        with tempfile.TemporaryDirectory() as out:
+            line = ambilm.train(config, out)
+        for term, baseline in expected.items():
+            loss = line.get(f"val_loss/{term}", line["val_loss"])
+            print(f"| `{name}` | `{term}` | {loss:.3f} | {baseline:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
