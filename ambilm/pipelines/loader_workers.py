@@ -6,7 +6,6 @@ answers on standard output. Only these two pipes carry pickles, and both ends ar
 """
 
 import contextlib
-import io
 import os
 import pickle
 import select
@@ -17,7 +16,7 @@ import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -41,12 +40,12 @@ def in_lockstep(jobs: Sequence[Callable[[], Iterable[T]]], prefetch: int) -> Gen
             yield items
 
 
-def serialise(item: object) -> memoryview:
-    """A pickle, made in half the time that numpy's own way takes over a batch's many small arrays."""
-    pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+def write_reply(item: object, file: IO[bytes]) -> None:
+    """Pickle `item`, in half the time that numpy's own way takes over a batch's many small arrays."""
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
     pickler.dispatch_table = {np.ndarray: _reduce_array}
     pickler.dump(item)
-    return file.getbuffer()
+    file.flush()
 
 
 def _reduce_array(array: np.ndarray) -> Any:
@@ -116,8 +115,7 @@ def _serve(parent: int) -> None:
 
     def send(item: object) -> None:
         try:
-            replies.write(serialise(item))
-            replies.flush()
+            write_reply(item, replies)
         except BrokenPipeError:
             os._exit(0)
 

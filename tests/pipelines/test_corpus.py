@@ -4,14 +4,8 @@ import gzip
 import json
 import multiprocessing
 import pickle
-import re
 import shutil
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,59 +18,7 @@ from ambilm.pipelines.corpus import Corpus, inspect
 from ambilm.pipelines.manifest import SPLITS
 from ambilm.pipelines.readers import read_texts
 from tests.corpora import make_corpus, make_texts, write_jsonl
-
-FAULTS = ("drop", None, "cut", None, "busy", None, None)
-
-
-class Unreliable(BaseHTTPRequestHandler):
-    """Serves a folder, or relays to an S3 server, and spoils replies to GET in turn."""
-
-    def do_GET(self) -> None:
-        fault = next(self.server.faults) if self.command == "GET" else None
-        self.server.log.append((self.path, self.headers["Range"], fault))
-        if fault == "drop":
-            return
-        status, headers, body = (503, {}, b"") if fault == "busy" else self._reply()
-        self.send_response(status)
-        for name, value in ({"Content-Length": len(body)} | headers).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if fault == "flip":
-            body = body[:-1] + bytes([body[-1] ^ 1])
-        if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
-
-    do_HEAD = do_GET
-
-    def _reply(self) -> tuple[int, dict, bytes]:
-        if isinstance(self.server.origin, int):
-            connection = HTTPConnection("127.0.0.1", self.server.origin)
-            connection.request(self.command, self.path, headers=dict(self.headers))
-            with connection.getresponse() as reply:
-                headers = {k: v for k, v in reply.getheaders() if k not in ("Server", "Date")}
-                return reply.status, headers, reply.read()
-        path = self.server.origin / self.path.lstrip("/")
-        if not path.is_file():
-            return 404, {}, b""
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
-        if span and self.server.ranges:
-            return 206, {}, path.read_bytes()[int(span[1]) : int(span[2]) + 1]
-        return 200, {}, path.read_bytes()
-
-    def log_message(self, *_) -> None:
-        pass
-
-
-@contextmanager
-def serve(origin: Path | int, faults=(None,), ranges: bool = True) -> Iterator[ThreadingHTTPServer]:
-    with ThreadingHTTPServer(("127.0.0.1", 0), Unreliable) as server:
-        server.origin, server.faults, server.ranges, server.log = origin, cycle(faults), ranges, []
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+from tests.pipelines.servers import FAULTS, serve, serve_s3
 
 
 @pytest.fixture(autouse=True)
@@ -120,35 +62,17 @@ def test_a_forked_worker_reads_what_its_parent_opened(folder: Path):
 
 
 def test_s3_with_faults_equals_disk(folder: Path, tmp_path: Path, monkeypatch):
-    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
-    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(f"AWS_{name}", "dummy")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    store = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    store.start()
-    try:
-        port = store.get_host_and_port()[1]
-        direct = s3fs.S3FileSystem(endpoint_url=f"http://127.0.0.1:{port}")
-        direct.mkdir("bucket")
-        direct.put(str(folder), "bucket/corpus", recursive=True)
-        direct.pipe({"bucket/raw/a.txt": b"one", "bucket/raw/b/c.txt.gz": gzip.compress(b"two")})
-        with serve(port, ("cut", None, None, "drop", None, None, None, None)) as proxy:
-            monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-            s3fs.S3FileSystem.clear_instance_cache()
-            assert everything("s3://bucket/corpus") == everything(folder)
-            assert {fault for _, span, fault in proxy.log if span} == {"cut", "drop", None}
-            proxy.faults = cycle([None])
-            assert (
-                list(read_texts("s3://bucket/raw"))
-                == list(read_texts("s3://bucket/raw/**"))
-                == ["one", "two"]
-            )
-            with pytest.raises(UserError, match="no prepared corpus at s3://bucket/raw"):
-                Corpus.open("s3://bucket/raw")
-    finally:
-        s3fs.S3FileSystem.clear_instance_cache()
-        store.stop()
+    shutil.copytree(folder, tmp_path / "corpus")
+    (tmp_path / "raw" / "b").mkdir(parents=True)
+    (tmp_path / "raw" / "a.txt").write_text("one")
+    (tmp_path / "raw" / "b" / "c.txt.gz").write_bytes(gzip.compress(b"two"))
+    with serve_s3(tmp_path, ("cut", None, None, "drop", None, None, None, None), monkeypatch) as proxy:
+        assert everything("s3://bucket/corpus") == everything(folder)
+        assert {fault for _, span, fault in proxy.log if span} == {"cut", "drop", None}
+        proxy.faults = cycle([None])
+        assert list(read_texts("s3://bucket/raw")) == list(read_texts("s3://bucket/raw/**")) == ["one", "two"]
+        with pytest.raises(UserError, match="no prepared corpus at s3://bucket/raw"):
+            Corpus.open("s3://bucket/raw")
 
 
 def test_remote_sources_outlast_faults(tmp_path: Path):
