@@ -55,8 +55,10 @@ def _recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Questio
 
 
 def _simple(record: Record) -> Iterator[Question]:
-    context = record.text("context" if "context" in record else "query")
-    yield _question(record, context, _texts(record, "choices"), "answer" if "answer" in record else "gold")
+    """One space joins a context and a choice, so any that were typed there are dropped."""
+    context = record.text("context" if "context" in record else "query").strip(" ")
+    choices = [choice.strip(" ") for choice in _texts(record, "choices")]
+    yield _question(record, context, choices, "answer" if "answer" in record else "gold")
 
 
 def _piqa(record: Record) -> Iterator[Question]:
@@ -73,7 +75,8 @@ def _winogrande(record: Record) -> Iterator[Question]:
 
 
 def _schema(record: Record) -> Iterator[Question]:
-    options = [(context, record.text("continuation")) for context in _texts(record, "context_options")]
+    continuation = record.text("continuation").strip(" ")
+    options = [(context.strip(" "), continuation) for context in _texts(record, "context_options")]
     yield Question(options, [_answer(record, "gold", range(len(options)))])
 
 
@@ -88,7 +91,8 @@ def _openbookqa(record: Record) -> Iterator[Question]:
             *(_texts(record, f"choices.{k}") for k in ("label", "text")),
         )
     else:
-        stem, parts = record.text("Question Stem"), re.split(r"(?:^| )\(([A-E])\) ", record.text("Choices"))
+        stem, listed = record.text("Question Stem").strip(), record.text("Choices").strip()
+        parts = re.split(r"(?:^| )\(([A-E])\) ", listed)
         labels, texts = parts[1::2], parts[2::2]
         if len(labels) < 2 or "".join(labels) != "ABCDE"[: len(labels)]:
             raise UserError(f"{record.place}: 'Choices' must read '(A) one (B) another ...'.")
@@ -104,8 +108,8 @@ def _hellaswag(record: Record) -> Iterator[Question]:
 
 
 def _storycloze(record: Record) -> Iterator[Question]:
-    story = " ".join(record.text(f"InputSentence{number}") for number in "1234")
-    endings = [record.text(f"RandomFifthSentenceQuiz{number}") for number in "12"]
+    story = " ".join(record.text(f"InputSentence{number}").strip() for number in "1234")
+    endings = [record.text(f"RandomFifthSentenceQuiz{number}").strip() for number in "12"]
     yield _question(record, story, endings, "AnswerRightEnding", ["1", "2"])
 
 
@@ -154,7 +158,8 @@ def _question(
 
 def _answer(record: Record, key: str, labels: Sequence[object]) -> int:
     names = [*map(str, labels)]
-    if (label := record.text(key).strip()) not in names:
+    label = record.text(key).strip().removesuffix(".0")  # as pandas writes a column that has a gap
+    if label not in names:
         raise UserError(
             f"{record.place}: '{key}' is '{label}', but must be one of {', '.join(names)}. "
             "A test split without answers cannot be scored."

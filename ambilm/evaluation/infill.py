@@ -68,7 +68,8 @@ def infill(model: str | Path | LanguageModel, config: InfillConfig) -> Result:
     if full:
         offered = [gap.answer in tokens for gap, tokens in zip(gaps, candidates, strict=True)]
         merged |= share_of("candidate_recall", offered)
-    return conclude(model, config, "none", merged, items=len(gaps), documents=len(texts), window=window)
+    kind = "exact" if full else "none"
+    return conclude(model, config, kind, merged, items=len(gaps), documents=len(texts), window=window)
 
 
 def draw_gaps(texts: Sequence[Text], window: int, count: int, seed: int) -> list[Gap]:

@@ -47,7 +47,7 @@ moved = {name: values[:, order] for name, values in inputs.items()}
 logits = model(**moved, position_ids=order[None]).logits[0, masked[order]]""",
     ),
     "query": (
-        "A hidden token is predicted by the query stream. The mask only marks its place, and nothing sees it.",
+        "The query stream predicts a hidden token. The mask only marks its place, and nothing sees it.",
         """\
 special = torch.isin(inputs["input_ids"][0], torch.tensor(tokenizer.all_special_ids))
 perm_mask = special.float().expand(1, len(special), -1)

@@ -72,7 +72,9 @@ def test_full_sequence_scoring_lets_a_causal_model_choose(model_of, plant, prese
     texts, accuracy = plant(guess)
     recall = np.mean([tokens[at] in candidates(tokens, at) for tokens in texts for at in range(4)])
     full = {"scoring": "full", "candidates": proposer.stored.name, "top_k": 5, "r_bidir": r_bidir}
-    metrics = measure(model, gaps=4, **full)["metrics"]
+    result = measure(model, gaps=4, **full)
+    metrics = result["metrics"]
+    assert result["kind"] == "exact"
     assert (metrics["accuracy"], metrics["candidate_recall"]) == pytest.approx((accuracy, recall))
 
 

@@ -133,6 +133,12 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, saved):
     assert question.options == [('A "café" sells', choice) for choice in ("tea", "salt", "x (y)", "ink")]
 
 
+def test_typed_spaces_and_whole_floats_change_nothing(tmp_path):
+    row = {"context": "The cat sees ", "choices": [" a dog", "birds "], "answer": 1.0}
+    _, [question] = read_questions(write(tmp_path / "q.jsonl", row))
+    assert (question.options, question.right) == ([("The cat sees", "a dog"), ("The cat sees", "birds")], [1])
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

@@ -134,7 +134,7 @@ class RoBERTa(BERT):
 
 
 def _output_bias(head: str, config: ModelConfig) -> Link:
-    """transformers makes these two one tensor only when the word embeddings are tied. It adds the decoder's."""
+    """transformers adds the decoder's, and makes the two one tensor only when the embeddings are tied."""
     shared, used = f"{head}.bias", f"{head}.decoder.bias"
     name, twin = (shared, used) if config.tied_output else (used, shared)
     return Link("heads.token.decoder.bias", (name,), twin=twin)

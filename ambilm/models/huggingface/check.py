@@ -35,7 +35,7 @@ class Mismatch(AmbilmError):
 
 
 def check_logits(folder: Path, counterpart: Counterpart, weights: Weights, text: Example) -> float:
-    """The largest difference on `text`, alone and padded, over all heads. One model is in memory at a time."""
+    """The largest difference on `text`, alone and padded, over all heads. It holds one model at a time."""
     example = _with_targets(text, counterpart)
     worst = 0.0
     for head, expected in _our_logits(counterpart, weights, example).items():

@@ -31,7 +31,7 @@ class Files:
         self._unpickled: tuple[Path, dict[str, Tensor]] | None = None
         if self._folder is None and (path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
             raise UserError(
-                f"There is no model at '{name}'. Give a run folder, a checkpoint, or a Hugging Face name or folder."
+                f"There is no model at '{name}'. Give a run, a checkpoint, or a Hugging Face name or folder."
             )
 
     def config(self) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class Files:
                 state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             except (pickle.UnpicklingError, RuntimeError, EOFError):
                 raise UserError(
-                    f"{path} is damaged, or holds more than tensors, and ambilm runs no code from a checkpoint."
+                    f"{path} is damaged, or holds more than tensors. ambilm runs no code from a checkpoint."
                 ) from None
             self._unpickled = path, state
         return self._unpickled[1]
@@ -103,7 +103,7 @@ class Files:
 
     def _not_on_hub(self, cause: str) -> str:
         return (
-            f"'{self.name}' is not a path here, and the Hugging Face hub gave no model of that name ({cause}). "
+            f"'{self.name}' is not a path here, and the Hugging Face hub gave no such model ({cause}). "
             "Check the name and the connection; a gated model also needs HF_TOKEN."
         )
 

@@ -33,7 +33,7 @@ _BUFFERS = re.compile(r"(\.attn\.(masked_)?bias|position_ids|token_type_ids|inv_
 
 
 class _Source:
-    """A checkpoint's tensors under their usual names, whether or not it has a prefix or TensorFlow's names."""
+    """A checkpoint's tensors under their usual names, even if it has a prefix or TensorFlow's names."""
 
     def __init__(self, files: Files, family: Family) -> None:
         self.files, self.family = files, family

@@ -71,7 +71,7 @@ class _Restated:
         return 0.0
 
     def _without_added_words(self, output: Tensor) -> Tensor:
-        """A row that is the mean of the others has the mean logit, so at most an even share of probability."""
+        """The mean of the other rows has the mean logit, so at most an even share of probability."""
         size = self.spec.output_size
         if size == len(output) or self.theirs.output_bias or not self.spec.predicts_words:
             return output
