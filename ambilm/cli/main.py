@@ -1,5 +1,6 @@
 """The `ambilm` command. Each subcommand imports its work when it runs, so that `--help` is quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -28,6 +29,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy locale, or a file name that is not Unicode
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="ambilm")
     except AmbilmError as error:
