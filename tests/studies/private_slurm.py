@@ -104,6 +104,7 @@ class PrivateSlurm:
         def empty() -> bool:
             jobs = self.queue()
             for id in (id for id, state in jobs.items() if state == ("PENDING", "BeginTime")):
+                time.sleep(2)  # within a second of the requeue, the node takes the new start for the old one
                 self.run("scontrol", "update", f"JobId={id}", "StartTime=now", code=None)
             return not jobs
 
