@@ -158,8 +158,8 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
     yield f"\n{result['name']}: {result['items']:,} dev items; the best setting, by {seeds}"
     yield from _metric_lines(result["metrics"])
     yield (
-        f"The best trial ({best['attention']}, lr {best['lr']:g}, batch {best['batch']}, seed {best['seed']}) "
-        f"is saved in {result['out']}"
+        f"The best trial ({best['attention']}, lr {best['lr']:g}, batch {best['batch']}, "
+        f"seed {best['seed']}) is saved in {result['out']}"
     )
 
 

@@ -153,6 +153,7 @@ def _distribute(engine: Engine, tensors: Weights, moment: str | None) -> None:
                 whole = torch.empty(entry.shape, device=device)
             dist.broadcast(whole, group=stage, group_src=reader)
             zero.write_state(parameter, model.placement.shard(whole, entry), moment)
+    zero.drop_gathered(engine.optimizer)
     if errors := [error for each in engine.world.gather(failures) for error in each]:
         engine.world.fail(errors[0])
 

@@ -20,7 +20,15 @@ from deepspeed import utils
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 utils.logger.setLevel(logging.ERROR)
 
-__all__ = ["MOMENTS", "adam_steps", "create_adam_state", "deepspeed", "read_state", "write_state"]
+__all__ = [
+    "MOMENTS",
+    "adam_steps",
+    "create_adam_state",
+    "deepspeed",
+    "drop_gathered",
+    "read_state",
+    "write_state",
+]
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -65,6 +73,12 @@ def write_state(parameter: Any, value: Tensor, moment: str | None = None) -> Non
         working.data.copy_(value)
     else:
         set_moment(parameter, value, moment)
+
+
+def drop_gathered(optimizer: Any) -> None:
+    """ZeRO 3 keeps small weights whole between steps, and would go on using those after `write_state`."""
+    if hasattr(optimizer, "empty_partition_cache"):
+        optimizer.empty_partition_cache()
 
 
 def _partitions(optimizer: Any) -> Iterator[Tensor]:

@@ -85,7 +85,7 @@ class FinetuneConfig(Settings):
     """For `seq2seq`: the width of the beam search."""
 
     name: str | None = Field(None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$")
-    """What the result is stored under in the model's run. Unset, a name made from the task and the settings."""
+    """What the result is stored under in the model's run. Unset, one made from the task and the settings."""
     precision: Precision = "auto"
     """`auto` is bf16 where the hardware has it."""
     micro_batch: PositiveInt | None = None

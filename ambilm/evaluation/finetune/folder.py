@@ -54,8 +54,6 @@ class Folder:
 
     def check(self, identity: Mapping[str, Any], trials: Sequence[Trial]) -> None:
         """Refuse a folder in which this grid would mix with, or replace, something else."""
-        if self.path.is_file():
-            raise UserError(f"{self.path} is a file. Give --out a folder.")
         if not (self.path / _MANIFEST).exists():
             if any(not path.name.startswith(".") for path in self.path.glob("*")):
                 raise UserError(f"{self.path} is not empty, and holds no fine-tuning. Choose another --out.")
@@ -68,8 +66,8 @@ class Folder:
             raise UserError(f"{self.path} holds trials with {change}. Choose another --out.")
         if left_out := sorted(outcomes.keys() - set(trials)):
             raise UserError(
-                f"{self.path} holds the trial {left_out[0].name}, which this grid leaves out. A grid can only "
-                "grow: include it, or choose another --out."
+                f"{self.path} holds the trial {left_out[0].name}, which this grid leaves out. A grid can "
+                "only grow: include it, or choose another --out."
             )
 
     def begin(self, identity: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Scores of predictions against answers, each with its standard error over the items."""
 
 import re
-import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ambilm.evaluation.squad import normalize_answer
 
 Answers = Sequence[Sequence[str]]
 """For each item, every answer that counts as right."""
@@ -83,9 +84,7 @@ def _ranks(values: Array) -> Array:
 
 
 def _squad_words(text: str) -> list[str]:
-    """SQuAD's own normalisation: no case, no ASCII punctuation and no English articles."""
-    bare = unicodedata.normalize("NFC", text).lower().translate(str.maketrans("", "", string.punctuation))
-    return _WORD.findall(re.sub(r"\b(a|an|the)\b", " ", bare))
+    return _WORD.findall(normalize_answer(unicodedata.normalize("NFC", text)))
 
 
 def _rouge_words(text: str) -> list[str]:

@@ -53,7 +53,7 @@ class Predictor:
         return self._loaded.predict(self._encode([item]))[0]
 
     def predict_file(self, data: str | Path, encoding: str | None = None) -> dict[str, Any]:
-        """`predictions` for a file like the training data, what was `truncated`, and `metrics` if labelled."""
+        """For a file like the training data: `predictions`, what was `truncated`, and any `metrics`."""
         setup = self._task.setup
         source = Source(setup.task, setup.text_fields, setup.label_field, encoding)
         encoded = self._encode(source.read(str(data), labelled=False))

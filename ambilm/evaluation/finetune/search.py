@@ -114,7 +114,7 @@ def _gist(outcome: dict[str, Any]) -> str:
 
 @contextlib.contextmanager
 def _collecting_only_new_garbage() -> Iterator[None]:
-    """DeepSpeed collects a dozen times as an engine starts, and each time would walk every module and item."""
+    """DeepSpeed collects a dozen times as an engine starts, and would walk every module and item."""
     ours = not gc.get_freeze_count()
     gc.freeze()
     try:

@@ -39,6 +39,9 @@ def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits
     if not dev:
         # By the first text, so that neither a duplicate nor a passage's other questions land on both sides.
         held = [_draw(item.texts[0] or item.texts[-1]) % _ONE_HELD_OUT_IN == 0 for item in train]
+        if TASKS[config.task].kind == "classification":  # a class must not go missing from training
+            stays = {item.answers for item, out in zip(train, held, strict=True) if not out}
+            held = [out and item.answers in stays for item, out in zip(train, held, strict=True)]
         dev[""] = [item for item, out in zip(train, held, strict=True) if out]
         train = [item for item, out in zip(train, held, strict=True) if not out]
         if not (train and dev[""]):
@@ -74,6 +77,8 @@ def _find(config: FinetuneConfig) -> tuple[str, dict[str, str]]:
 
 def _named(folder: Path, stems: str) -> str | None:
     found = [path for path in _entries(folder) if re.match(rf"({stems})([-._ ]|$)", path.name, re.IGNORECASE)]
+    exact = [path for path in found if re.fullmatch(stems, path.stem, re.IGNORECASE)]
+    found = exact or found  # MRPC has dev_ids.tsv beside dev.tsv
     if len(found) > 1:
         raise UserError(
             f"{folder} has both {found[0].name} and {found[1].name}. Name the files with --data and --dev, "

@@ -57,8 +57,8 @@ def _folder(start: StoredModel, config: FinetuneConfig, out: str | Path | None) 
         out = start.run.path / "finetune" / config.result_name()
     path = Path(out).expanduser().absolute()
     nearest = next(each for each in (path, *path.parents) if each.exists())
-    if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UserError(f"Cannot make a folder in {nearest}. Choose another --out.")
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"{nearest} is not a folder that can be written to. Choose another --out.")
     return Folder(path)
 
 

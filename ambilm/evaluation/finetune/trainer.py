@@ -29,7 +29,7 @@ _ADAM_EPS = 1e-6  # RoBERTa's
 
 
 class Trainer:
-    """Runs the trials of one batch size. They share an engine, which is slow to make and holds process groups."""
+    """The trials of one batch size share an engine, since each new one costs time and process groups."""
 
     def __init__(self, plan: Plan, pretrained: Weights, batch: int, world: World, dtype: torch.dtype) -> None:
         config = plan.config

@@ -71,7 +71,8 @@ class Classification(_Labelling):
                 first := spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", label.casefold()), label)
             ) != label:
                 raise UserError(
-                    f"{item.place}: the label '{label}' would be another class than '{first}'. Spell them alike."
+                    f"{item.place}: the label '{label}' would be another class than '{first}'. "
+                    "Spell them alike."
                 )
         if len(spellings) == 1:
             raise UserError(f"Every training item has the label '{label}'. Check --label-field.")

@@ -1,4 +1,4 @@
-"""Writing a target after a source. The target is causal, and is learnt the way that the model was pre-trained.
+"""Writing a target after a source. The target is causal, and is learnt in the manner of pre-training.
 
 A causal model predicts each next token. A masked one does as UniLM does: it fills masks in the target, and
 writes by appending a mask. XLNet predicts each token through its query stream.
