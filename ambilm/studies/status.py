@@ -98,7 +98,7 @@ def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
     }
 
 
-def final_step(run: Run) -> int | None:
+def _final_step(run: Run) -> int | None:
     """The last step of a run that has finished."""
     for latest in complete_checkpoints(run)[-1:]:
         if latest.step == latest.record["config"]["train"]["steps"]:
@@ -107,7 +107,7 @@ def final_step(run: Run) -> int | None:
 
 
 def _finished_tasks(run: Run) -> set[str]:
-    if (step := final_step(run)) is None:
+    if (step := _final_step(run)) is None:
         return set()
     return {TRAIN, *(each["name"] for each in run.evaluations() if each["step"] == step)}
 
@@ -174,7 +174,7 @@ def _post_mortem(job: Job, ending: str, code: int | None) -> tuple[State, str]:
 
 def _with_progress(entry: JobStatus, run: Run) -> JobStatus:
     if entry.state == "done":
-        return replace(entry, step=(step := final_step(run)), steps=step)
+        return replace(entry, step=(step := _final_step(run)), steps=step)
     # A long run's metrics take megabytes, and their last line may be half written.
     rows = _tail(run.metrics_file).split("\n")[:-1][-_LINES_FOR_PACE:]
     lines, steps = [json.loads(row) for row in rows], run.settings()["train"]["steps"]

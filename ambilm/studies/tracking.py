@@ -12,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.models.inventory import count_parameters
 from ambilm.pipelines.storage import without_secrets
 from ambilm.progress import Progress
-from ambilm.studies.status import final_step
+from ambilm.studies.status import status
 from ambilm.studies.study import Cell, Study
 from ambilm.training import tracking
 from ambilm.training.checkpoints import complete_checkpoints
@@ -38,9 +38,10 @@ def tracking_uri(study: Study) -> str:
 
 
 def open_parent(study: Study) -> str:
-    """The id of the study's MLflow run, which is made if need be."""
+    """The id of the study's MLflow run, which is made if need be, for a study that is about to run."""
     with _connected(tracking_uri(study)) as client:
-        return _parent(client, study)
+        client.update_run(parent := _parent(client, study), "RUNNING")
+        return parent
 
 
 def sync(target: Study | str | Path, uri: str | None = None) -> str:
@@ -76,8 +77,9 @@ def publish(
         _log_changed(client, parent, metrics or {}, 0)
         for file in files:
             client.log_artifact(parent, str(file))
-        if all(final_step(cell.run) for cell in study.cells):
-            client.set_terminated(parent)
+        if not (states := {each.state for each in status(study)}) & {"waiting", "running", "unknown"}:
+            unfinished = "FAILED" if "failed" in states else "KILLED"
+            client.set_terminated(parent, unfinished if states - {"done", "not applicable"} else "FINISHED")
         return parent
 
 
@@ -87,9 +89,7 @@ def _connected(uri: str) -> Iterator["MlflowClient"]:
         yield tracking.connect(uri)
     except UserError:
         raise
-    except (
-        Exception
-    ) as error:  # the client passes on the errors of requests, SQLAlchemy and the artifact store
+    except Exception as error:  # it passes on those of requests, SQLAlchemy and the artifact store
         reason = without_secrets(str(error)).partition("\n")[0][:200]
         raise Unreachable(f"MLflow at {without_secrets(uri)} failed: {reason}") from error
 

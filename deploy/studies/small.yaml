@@ -14,7 +14,7 @@ objectives: [nxtuni, nxtpre, mskuni, mskbi, hybuni, hybpre]
 set:
   # A masked model predicts token frequencies until it finds a mask's neighbours. These settings hasten that.
   model: {positions: rotary, rotary_base: 100, init_std: 0.07}
-  train: {steps: 1700, global_batch: 16, precision: fp32, log_every: 20}
+  train: {steps: 1500, global_batch: 16, precision: fp32, log_every: 20}
   optimizer: {lr: 3e-3, schedule: wsd, warmup: 0.02, decay: 0.3}
   data.workers: 0
 evaluations:
@@ -24,5 +24,5 @@ evaluations:
   - infill: {gaps: 20}
   - infill-full: {method: infill, gaps: 4, scoring: full, candidates: mskbi, top_k: 8}
   - sst2:
-      {method: finetune, task: sst2, data: data/SST-2, limit: 6000, epochs: 1, lr: 1e-3, batch: 32, seed: 0,
-       precision: fp32, show: [causal/accuracy, bidirectional/accuracy]}
+      {method: finetune, task: sst2, data: data/SST-2, limit: 6000, epochs: 1, lr: 3e-3, batch: 32, seed: 0,
+       dropout: 0, precision: fp32, show: [causal/accuracy, bidirectional/accuracy]}

@@ -92,7 +92,8 @@ def test_mlflow_has_one_parent_with_the_report_and_a_child_for_each_run(study):
     written = report(study)
     client = tracking.connect(tracking_uri(study))
     runs = {run.info.run_name: run for run in client.search_runs([tracking.experiment_id(client, "ambilm")])}
-    parent = runs.pop("study").info.run_id
+    parent = runs["study"].info.run_id
+    assert runs["study"].info.status == "FAILED"
     assert {each.path for each in client.list_artifacts(parent)} == {file.name for file in written.files}
     assert len(client.search_runs([tracking.experiment_id(client, "ambilm")])) == 1 + len(study.cells)
     for cell in study.cells:

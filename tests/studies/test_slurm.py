@@ -13,6 +13,12 @@ from tests.studies.samples import AMBILM, write_study
 
 SERVER = "http://127.0.0.1:5000"  # in the cluster's own network namespace
 AWKWARD = """it's "50%j" $HOME `id` #1"""
+REQUEST = """
+import sys
+from urllib.request import Request, urlopen
+request = Request(sys.argv[1], sys.argv[2].encode() or None, {"Content-Type": "application/json"})
+print(urlopen(request).read().decode())
+"""
 
 
 class User:
@@ -57,9 +63,8 @@ def tracking_server(slurm, tmp_path):
     ]
 
     def call(path, **body):
-        code = "import sys, urllib.request as r; print(r.urlopen(r.Request(sys.argv[1], sys.argv[2].encode() or None, {'Content-Type': 'application/json'})).read().decode())"
-        url = f"{SERVER}/api/2.0/mlflow/{path}"
-        return json.loads(slurm.run(sys.executable, "-c", code, url, json.dumps(body) if body else "").stdout)
+        url, data = f"{SERVER}/api/2.0/mlflow/{path}", json.dumps(body) if body else ""
+        return json.loads(slurm.run(sys.executable, "-c", REQUEST, url, data).stdout)
 
     with slurm.daemon(*command, log=(log := tmp_path / "server.log")):
         wait_until(lambda: "Uvicorn running" in log.read_text(), "MLflow listens")
@@ -74,22 +79,22 @@ def test_a_signalled_job_requeues_and_ends_as_if_uninterrupted(slurm, tracking_s
     settings = {
         "parallel": {"tensor": 2, "pipeline": 2},
         "model.dropout": 0.1,
-        "train.steps": 40,
+        "train.steps": 20,
         "train.micro_batch": 2,
         "tracking": {"enabled": True, "uri": SERVER},
     }
     profile = {"nodes": 2, "ranks_per_node": 2}
     user = User(slurm, folder, corpus, profile, objectives="hybpre", set=settings, evaluations=["perplexity"])
     (cell,) = load_study(user.file).cells
-    training, evaluation = user.json("submit")
+    training, _ = user.json("submit")
     assert user.json("submit") == []
 
-    wait_until(lambda: cell.run.metrics() or training["slurm_id"] not in slurm.queue(), "it trains")
+    wait_until(lambda: cell.run.exists() or training["slurm_id"] not in slurm.queue(), "it starts")
     slurm.run("scancel", "--signal=USR1", training["slurm_id"])
     wait_until(lambda: slurm.queue()[training["slurm_id"]][0] == "PENDING", "it has requeued itself")
     stopped, waiting = user.json("status")
     assert (stopped["state"], stopped["detail"], waiting["state"]) == ("waiting", "requeued", "waiting")
-    assert 0 < stopped["step"] < 40 and stopped["eta"] > 0
+    assert 0 < stopped["step"] < 20 and stopped["eta"] > 0
     slurm.drain()
     assert user.states() == [("done", None)] * 2 and user.json("submit") == []
     assert (cell.run.path.parent / "jobs" / cell.name / "train.exits").read_text() == "75\n0\n"
@@ -112,7 +117,7 @@ def test_a_signalled_job_requeues_and_ends_as_if_uninterrupted(slurm, tracking_s
     history = tracking_server(
         f"metrics/get-history?run_id={child['info']['run_id']}&metric_key=loss&max_results=99"
     )
-    assert sorted(point["step"] for point in history["metrics"]) == list(range(1, 41))
+    assert sorted(point["step"] for point in history["metrics"]) == list(range(1, 21))
 
 
 def test_a_crash_is_retried_so_often_and_no_more(slurm, corpus, tmp_path):
