@@ -108,6 +108,8 @@ class _Reader(dcp.FileSystemReader):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # how early releases of Python 3.11 pickle an enum
+            return lambda enum, member: enum.__members__.get(member)
         if name not in _HARMLESS.get(module, ()):
             raise pickle.UnpicklingError(f"it would call {module}.{name}")
         return super().find_class(module, name)
