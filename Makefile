@@ -13,6 +13,10 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 3600
 
+image-test: $(READY)
+	docker/build-local.sh localhost/ambilm:cpu
+	AMBILM_REQUIRE_SLURM=1 AMBILM_TEST_IMAGE=localhost/ambilm:cpu $(BIN)/pytest tests/studies/test_image.py
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

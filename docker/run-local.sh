@@ -15,6 +15,6 @@ chown "$owner" "$variables"
 trap 'rm "$variables"; [[ -z ${container-} ]] || buildah rm "$container" > /dev/null' EXIT
 trap : TERM USR1  # SLURM signals every process of a rank, and only the command should react
 container=$(buildah from --pull-never --name "ambilm-${variables##*.}" "$image")
-buildah run --isolation chroot --network host --user "$owner" --env HOME=/tmp \
+buildah run --isolation chroot --network host --uts host --user "$owner" --env HOME=/tmp \
     --volume "$variables:/mnt/variables:ro" --volume "$PWD:$PWD" --workingdir "$PWD" \
     "$container" -- bash -c 'source /mnt/variables && exec "$@"' bash "$@"

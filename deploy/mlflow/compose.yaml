@@ -31,6 +31,7 @@ services:
       - --backend-store-uri=postgresql+psycopg2://mlflow@database/mlflow
       - --artifacts-destination=/artifacts
       - --allowed-hosts=localhost:*,127.0.0.1:*${MLFLOW_HOST_NAME:+,${MLFLOW_HOST_NAME}:*}
+      - --cors-allowed-origins=http://${MLFLOW_HOST_NAME:-localhost}:${MLFLOW_PORT:-5000}  # or its UI gets 403
     environment:
       PGPASSWORD: *password  # not in the URI, where it would need escaping and show in `ps`
       MLFLOW_DISABLE_TELEMETRY: "true"
