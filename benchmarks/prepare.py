@@ -1,6 +1,6 @@
 """Time `prepare` against the bare tokenizer, and see how its time and memory grow with the corpus.
 
-    python benchmarks/prepare.py --megabytes 100 1000 --tokenizer gpt2
+    python benchmarks/prepare.py [--megabytes 30 300] [--tokenizer gpt2]
 
 Each measurement is a fresh process that may use the same cores, timed from after its imports. The bare
 tokenizer parses the same JSONL and makes the library's fastest batched call, with its own threads, and takes
@@ -10,6 +10,7 @@ the ids. It finds no boundaries and writes nothing. On a busy machine, trust the
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import resource
 import tempfile
@@ -38,6 +39,7 @@ def write_corpus(path: Path, megabytes: int) -> None:
 
 
 def run_bare(source: Path, tokenizer: Path) -> int:
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"  # the shell may say otherwise, and leave it one core
     backend, tokens = tokenizers.Tokenizer.from_file(str(tokenizer / "tokenizer.json")), 0
     with source.open() as file:
         while texts := [json.loads(line)["text"] for line in islice(file, 1000)]:
@@ -70,7 +72,7 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[30, 300])
     parser.add_argument("--tokenizer", default="gpt2")
     arguments = parser.parse_args()
     print(f"{arguments.tokenizer} on {usable_cores()} cores\n")
