@@ -60,7 +60,15 @@ def test_question_answering_across_windows_with_accents(barely_trained, tmp_path
     assert max(line["start"] or 0 for line in predictions) > 100  # far beyond the first window
 
 
-@pytest.mark.parametrize(("objective", "beams"), [("nxtuni", 1), ("unilm", 2), ("bert", 1), ("xlnet", 1)])
+@pytest.mark.parametrize(
+    ("objective", "beams"),
+    [
+        ("nxtuni", 1),
+        ("unilm", 2),
+        pytest.param("bert", 1, marks=pytest.mark.slow),
+        pytest.param("xlnet", 1, marks=pytest.mark.slow),
+    ],
+)
 def test_seq2seq(barely_trained, tmp_path, objective, beams):
     metrics, *_ = learn(barely_trained(objective), "seq2seq", tmp_path, beams=beams, epochs=12, lr=1e-2)
     assert metrics["exact_match"] > 0.9

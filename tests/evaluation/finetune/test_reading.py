@@ -92,7 +92,7 @@ def test_a_table_as_people_save_it(tmp_path, name, text, encoding):
 
 def test_named_columns_and_a_legacy_encoding(tmp_path):
     (file := tmp_path / "a.csv").write_bytes("text,b,a,kind\nx,thé,café,drink\n".encode("cp1252"))
-    with pytest.raises(UserError, match="line 2.*cp1252"):
+    with pytest.raises(UserError, match=r"line 2.*cp1252"):
         Source("classification", ("a", "b"), "kind").read(str(file))
     found = Source("classification", ("a", "b"), "kind", "cp1252").read(str(file))
     assert contents(found) == [("café", "thé", "drink")]
@@ -162,7 +162,7 @@ def test_squads_nesting_and_flat_rows_give_the_same_items(tmp_path):
         assert contents(items) == [(" a b", "q", "b", "a b"), (" a b", "r", "")]
         assert [(item.id, item.start) for item in items] == [("1", 3), ("2", None)]
     write(tmp_path / "train-v1.1.json", flat)
-    with pytest.raises(UserError, match="both train-v1.1.json and train-v2.0.json"):
+    with pytest.raises(UserError, match=r"both train-v1.1.json and train-v2.0.json"):
         splits("qa", tmp_path)
 
 

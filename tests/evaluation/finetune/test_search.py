@@ -63,10 +63,10 @@ def whole(barely_trained, data, tmp_path_factory):
 @pytest.mark.parametrize(
     ("task", "ranks", "parallel"),
     [
-        ("classification", 3, {"zero": 2}),
+        pytest.param("classification", 3, {"zero": 2}, marks=pytest.mark.slow),
         ("regression", 2, {"zero": 3}),
-        ("choice", 2, {"tensor": 2, "sequence": True}),
-        ("qa", 2, {"pipeline": 2}),
+        pytest.param("choice", 2, {"tensor": 2, "sequence": True}, marks=pytest.mark.slow),
+        pytest.param("qa", 2, {"pipeline": 2}, marks=pytest.mark.slow),
         ("seq2seq", 4, {"tensor": 2, "pipeline": 2}),
     ],
 )
@@ -111,6 +111,7 @@ def test_a_stopped_grid_goes_on_from_its_step_and_ends_the_same(barely_trained, 
     assert not list(tmp_path.glob("paused*"))
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_and_another_layout_goes_on(barely_trained, data, tmp_path):
     model, config = barely_trained("nxtuni"), settings("classification", data, batch=8, epochs=2)
     with pytest.raises(Interrupted):
@@ -120,6 +121,7 @@ def test_a_signal_to_one_rank_stops_all_and_another_layout_goes_on(barely_traine
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "alone"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_grid_can_grow_and_a_lost_model_is_made_again(barely_trained, data, whole, tmp_path):
     model, out = barely_trained("nxtuni"), shutil.copytree(whole[0], tmp_path / "out")
     shutil.rmtree(out / "model")

@@ -1,5 +1,6 @@
 """From items to examples, with no model."""
 
+import itertools
 import unicodedata
 from dataclasses import replace
 
@@ -77,7 +78,7 @@ def test_labels_that_are_probably_a_mistake_are_refused(labels, message):
 
 def test_a_dev_item_must_be_like_the_training_items():
     task = task_for("classification", [Item("row", ("a",), (label,)) for label in ("good", "bad")])
-    with pytest.raises(UserError, match="dev 3: the label 'god'.*Did you mean 'good'"):
+    with pytest.raises(UserError, match=r"dev 3: the label 'god'.*Did you mean 'good'"):
         task.encode([Item("dev 3", ("a",), ("god",))])
     with pytest.raises(UserError, match="dev 3: it has 2 texts"):
         task.encode([Item("dev 3", ("a", "b"), ("good",))])
@@ -100,7 +101,7 @@ def test_options_fill_the_blank_survive_a_cut_and_do_not_see_one_another():
 def test_every_answer_comes_back_from_every_window_that_holds_it(tokenizer, form):
     passage = unicodedata.normalize(form, PASSAGE)
     words = passage.split()
-    answers = [*words, *(" ".join(pair) for pair in zip(words[2:], words[3:], strict=False))]
+    answers = [*words, *(" ".join(pair) for pair in itertools.pairwise(words[2:]))]
     items = [
         Item("here", (passage, "a"), (answer,), start=f"{passage} ".index(f" {answer} ") + 1)
         for answer in answers
