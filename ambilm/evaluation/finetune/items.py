@@ -51,6 +51,8 @@ class Source:
             items = list(self._table(path, entry, labelled))
         if not items:
             raise UserError(f"There are no items in {path}.")
+        if labelled and (empty := next((item for item in items if not any(item.texts)), None)):
+            raise UserError(f"{empty.place}: it has no text. Remove it.")  # a spreadsheet's total, perhaps
         bare = [item for item in items if not item.answers]
         if bare and (labelled or len(bare) < len(items)):
             raise UserError(f"{bare[0].place}: it has no label or answer. Give it one, or remove it.")

@@ -43,7 +43,7 @@ def _resampled(statistic: Callable[[Array, Array], float], dtype: type) -> Metri
     """For a score that is no mean over items, the error comes from a bootstrap."""
 
     def metric(predictions: Sequence[Any], answers: Answers) -> tuple[float, float]:
-        both = np.array([predictions, [right[0] for right in answers]]).astype(dtype)
+        both: Array = np.array([predictions, [right[0] for right in answers]]).astype(dtype)
         if dtype is str:
             both = np.unique(both, return_inverse=True)[1].reshape(both.shape)
         rng, n = np.random.default_rng(0), len(answers)
@@ -80,7 +80,7 @@ def _pearson(given: Array, right: Array) -> float:
 def _ranks(values: Array) -> Array:
     """Equal values share the mean of their ranks."""
     _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[place]
+    return np.asarray(counts.cumsum() - (counts - 1) / 2).take(place)
 
 
 def _squad_words(text: str) -> list[str]:

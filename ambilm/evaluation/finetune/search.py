@@ -64,7 +64,8 @@ def _score(
     dtype: torch.dtype,
     beat: Callable[[], None],
 ) -> dict[str, Any]:
-    model, metrics, predictions = Loaded(plan.task, candidate, world, dtype), {}, {}
+    model, predictions = Loaded(plan.task, candidate, world, dtype), {}
+    metrics: dict[str, float] = {}
     for prefix, encoded in plan.dev.items():
         predictions[split_name(prefix)], scores = model.evaluate(encoded, beat)
         metrics |= {prefix + name: value for name, value in scores.items()}

@@ -33,7 +33,7 @@ def summarise(outcomes: Outcomes, trials: Sequence[Trial]) -> dict[str, Any]:
 def _setting(trials: Sequence[Trial], outcomes: Outcomes, headline: str) -> dict[str, Any]:
     """A standard error covers both the draw of dev items, which the seeds share, and the draw of seeds."""
     scores = [outcomes[trial]["metrics"] for trial in trials]
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name in (name for name in scores[0] if not name.endswith("_stderr")):
         values = [each[name] for each in scores]
         by_items = statistics.fmean(each[f"{name}_stderr"] ** 2 for each in scores)

@@ -110,6 +110,7 @@ def test_named_columns_and_a_legacy_encoding(tmp_path):
         ("sst2", "text,label\nx,1\n", "no field 'sentence'.*--task classification"),
         ("regression", "text;label\nx;1,234\n", "line 2: '1,234' has a comma"),
         ("regression", "text;label\nx;1,5\ny;1.234\n", "line 2: '1,5' has a comma"),
+        ("regression", "id,text,label\n1,x,2\nTotal,,2\n", "line 3: it has no text"),
         ("regression", "text,label\nx,nan\n", "'nan' is not a number"),
         (
             "choice",
