@@ -2,10 +2,10 @@
 
     python benchmarks/loader.py [--json]
 
-The loader does all that a worker does: it reads and checks blocks, masks, packs, and pickles the batch for the
-trainer. The collators get the same text, already tokenised, cut into full rows and in memory, in whichever
-form of input they take fastest. Rounds alternate and are timed in CPU seconds on one thread. A batch counts
-for the share of its slots that hold a token, so padding earns nothing.
+The loader does all that a worker does: it reads and checks blocks, masks, packs and pickles. The collators
+get the same text, already tokenised, cut into full rows and in memory, in whichever form of input they take
+fastest. Rounds alternate, and are timed in CPU seconds with torch on one thread. A batch counts for the share
+of its slots that hold a token, so padding earns nothing.
 """
 
 import argparse
@@ -139,7 +139,7 @@ def start_up(corpus: Corpus, folder: Path) -> list[dict[str, float]]:
 
         def first_batch(ranks: int = ranks) -> None:
             corpora, lanes = [(Corpus.open(folder), 1.0)], range(2048 // ranks)
-            sizes = {"seed": 0, "global_batch": 2048, "total_steps": 50_000}
+            sizes: dict[str, Any] = {"seed": 0, "global_batch": 2048, "total_steps": 50_000}
             next(Loader(corpora, objective_from("hybpre"), lanes=lanes, **sizes).steps(40_000))
 
         tracemalloc.start()

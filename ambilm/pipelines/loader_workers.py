@@ -49,7 +49,7 @@ def write_reply(item: object, file: IO[bytes]) -> None:
 
 
 def _reduce_array(array: np.ndarray) -> Any:
-    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(array.ravel()))
+    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(array.ravel().data))
 
 
 class _Worker:

@@ -106,14 +106,19 @@ class Abilities:
 
 
 def combine(parts: Sequence[Abilities]) -> Abilities:
-    """What a mixture of `parts` teaches: all that any does, in the manner of the first that does."""
+    """What a mixture of `parts` teaches: all that any does, in the manner of the first that does.
+
+    Where a later part does the same and can also read a bidirectional prefix, its manner is taken.
+    """
+    fillings = [part.filling for part in parts if part.filling]
+    wider = [replace(each, attention="prefix") for each in fillings[:1]]
     framings = [each for part in parts for each in (part.append_mask, part.append_mask_causal) if each]
     return replace(
         parts[0],
         append_mask_causal=next((each for each in framings if each.types[0] == each.types[1]), None),
         left_to_right=any(part.left_to_right for part in parts),
         prefix=any(part.prefix for part in parts),
-        filling=next((part.filling for part in parts if part.filling), None),
-        append_mask=next((part.append_mask for part in parts if part.append_mask), None),
+        filling=next((each for each in (*wider, *fillings) if each in fillings), None),
+        append_mask=min(framings, key=lambda each: each.types[0] == each.types[1], default=None),
         diffusion=any(part.diffusion for part in parts),
     )

@@ -63,13 +63,31 @@ def passage(document: Document, room: int, rng: np.random.Generator) -> Document
     return excerpt(document, start, start + (longest or room))
 
 
+def look_alike(document: Document, rest: Document, rng: np.random.Generator) -> Document | None:
+    """A stretch from inside one sentence that is as long as `rest`, up to a word, and ends as it does."""
+    n = len(rest)
+    begun = document.sentence_start.cumsum()
+    starts = 1 + (begun[:-n] == begun[n:]).nonzero()[0]
+    if not len(starts):
+        return None
+    word_edge = np.concatenate([document.word_start, [True]])
+    likeness = (
+        4 * (document.tokens[starts + n - 1] == rest.tokens[-1])
+        + 2 * word_edge[starts + n]
+        + word_edge[starts]
+    )
+    best = starts[likeness == likeness.max()]
+    start = int(best[pick(len(best), rng)])
+    return excerpt(document, start + int(word_edge[start : start + n].argmax()), start + n)
+
+
 def sentence_pair(
     document: Document, others: Sequence[Document], short_rate: float, rng: np.random.Generator
 ) -> tuple[list[Document], int | None]:
     """The segments for next-sentence prediction, together no longer than `document`, and their label.
 
     Label 1 means that the second is random. There is no label where there was no choice: for a lone token,
-    and in a block that holds no other document.
+    and in a block that holds no other document, or nothing like the rest of a lone sentence.
     """
     if rng.random() < short_rate:
         ends = edges_of(document.sentence_start)
@@ -81,7 +99,15 @@ def sentence_pair(
     other = stranger(document, others, rng)
     if other is None:
         return [first, second], None
-    if second.sentence_start[0] and rng.random() < 0.5:
+    if not second.sentence_start[0]:
+        # BERT gives a lone sentence a random B, but a row has no room for more. So it is cut, and must then
+        # get either label, or the cut alone would tell.
+        for _ in range(_QUICK_TRIES):
+            if foreign := look_alike(other, second, rng):
+                return ([first, second], 0) if rng.random() < 0.5 else ([first, foreign], 1)
+            other = stranger(document, others, rng) or other
+        return [first, second], None
+    if rng.random() < 0.5:
         return [first, second], 0
     for _ in range(_QUICK_TRIES):  # Look for a document with a sentence that is short enough.
         edges = edges_of(other.sentence_start)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ambilm.pipelines.document import Vocabulary
+from ambilm.pipelines.document import Document, Vocabulary
 from ambilm.pipelines.objectives import objective_from
 from ambilm.pipelines.objectives.masking import uniform_tokens
 from tests.pipelines.objectives.samples import (
@@ -52,10 +52,12 @@ def test_bert_pairs():
         assert example.types.tolist() == [0] * (len(a) + 2) + [1] * (len(b) + 1)
         assert np.array_equal(a, document.tokens[: len(a)]) and (np.diff(b) == 1).all()
         assert len(slots(example)) == max(1, round(0.15 * len(tokens))) and example.visible().all()
+        between_sentences = document.sentence_start[len(a)]
+        assert between_sentences or not document.sentence_start[1 : len(a) + len(b)].any()
         if label:
-            assert b[0] == FOREIGN or OTHER.sentence_start[b[0] - FOREIGN]
+            assert between_sentences == (b[0] == FOREIGN or OTHER.sentence_start[b[0] - FOREIGN])
         else:
-            assert b[0] == a[-1] + 1 and document.sentence_start[len(a)]
+            assert b[0] == a[-1] + 1
             whole.append(len(a) + len(b) == 200)
         labels.append(label)
     assert np.mean(labels) == pytest.approx(0.5, abs=0.035)
@@ -73,9 +75,27 @@ def test_neither_its_length_nor_its_ending_gives_a_random_segment_away():
     assert np.mean(shortfalls) < 2
 
 
-def test_one_sentence_always_gets_a_random_second_segment():
-    document = replace(make_document(20), sentence_start=np.arange(20) == 0)
-    assert {example.targets["sentence"].label[0] for example in draws("bert", document, 50)} == {1}
+def test_cutting_a_lone_sentence_does_not_give_the_label_away():
+    def sentences(count, first):
+        """Of 20 tokens, with words of two, and a full stop."""
+        at = np.arange(20 * count)
+        tokens = np.where(at % 20 == 19, 99, first + at)
+        return Document(first, tokens, at % 2 == 0, at % 20 == 0)
+
+    shapes = Counter(), Counter()
+    for example in draws(
+        {"name": "bert", "short_rate": 0}, sentences(1, 100), 1500, others=[sentences(5, 200)]
+    ):
+        tokens, (label,) = restored(example), example.targets["sentence"].label
+        b = tokens[np.flatnonzero(tokens == SEP)[0] + 1 : -1]
+        assert (b[0] >= 200) == label and b[-1] == 99 and len(tokens) == 23
+        shapes[label][len(b), b[0] % 20] += 1
+    assert shapes[0].keys() == shapes[1].keys()
+    assert shapes[1].total() / 1500 == pytest.approx(0.5, abs=0.04)
+    assert all(
+        "sentence" not in e.targets
+        for e in draws("bert", sentences(1, 100), 20, others=[make_document(1, 7)])
+    )
 
 
 def test_pieces_of_the_same_document_are_never_the_random_segment():

@@ -81,3 +81,10 @@ def test_a_schedule_can_do_what_its_phase_teaches():
     ):
         assert objective.abilities() == objective.at(1).abilities() == objective_from("mskbi").abilities()
         assert objective.at(0.2).abilities() == objective_from("nxtuni").abilities()
+
+
+def test_a_mixture_keeps_what_a_lighter_part_adds():
+    can = objective_from({"name": "unilm", "shares": {"left_to_right": 3}}).abilities()
+    assert (can.append_mask.types, can.append_mask_causal.types) == ((4, 5), (2, 2))
+    parts = {"a": {"objective": "mskuni", "weight": 2}, "b": {"objective": "hybpre"}}
+    assert objective_from({"name": "mixture", "parts": parts}).abilities().filling.attention == "prefix"
