@@ -7,7 +7,7 @@
 ARG BASE=nvidia/cuda:13.0.0-devel-ubuntu24.04
 FROM ${BASE}
 
-# The compiler is for DeepSpeed's optimizer offload and for Triton.
+# The compiler is for Triton, which builds FlexAttention's kernels.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         ca-certificates g++ python3 python3-dev python3-venv \

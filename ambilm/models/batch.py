@@ -13,7 +13,7 @@ from ambilm.errors import UserError
 from ambilm.example import MEMORY, UNUSED, Example, Ints, Targets, head_of, join_targets, pack
 from ambilm.models import flex
 from ambilm.models.cache import Cache
-from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.config import ModelSpec
 from ambilm.models.flops import slots_read
 from ambilm.models.placement import Placement
 from ambilm.models.segments import Pattern, Segment, split_segments
@@ -50,8 +50,10 @@ class Batch:
         _check_ranges(example, spec)
         self.device, self.cache, self._seed, self._tensor_rank = device, cache, seed, placement.tensor_rank
         relative = spec.config.positions == "relative"
-        blocks = cache is None and uses_flex(spec.config, device)
-        multiple = (flex.BLOCK if blocks else 1) * (placement.tensor_size if placement.sequence else 1)
+        # The padding must be the same on every rank, even on one whose kernels do not build.
+        padded = cache is None and flex.suits(spec.config, device)
+        blocks = padded and flex.works(spec.config.head_width, device)
+        multiple = (flex.BLOCK if padded else 1) * (placement.tensor_size if placement.sequence else 1)
         if padding := -len(example) % multiple if len(example) else multiple:
             example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=0)])
 
@@ -125,16 +127,6 @@ class Batch:
 
     def _put(self, values: Any) -> Tensor:
         return torch.tensor(values).to(self.device, non_blocking=True)
-
-
-def uses_flex(config: ModelConfig, device: torch.device) -> bool:
-    """FlexAttention has no CPU backward, no dropout, no tiny heads and no term like XLNet's."""
-    return (
-        device.type == "cuda"
-        and not config.dropout
-        and config.head_width >= 16
-        and config.positions != "relative"
-    )
 
 
 def _check_ranges(example: Example, spec: ModelSpec) -> None:

@@ -1,6 +1,7 @@
 """The visibility rule as a FlexAttention block mask: one GPU kernel for a micro-batch of mixed patterns."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
-from ambilm.example import NEVER, Bools, Example
+from ambilm.example import NEVER, Bools, Example, pack, prefix_reveal
+from ambilm.models.config import ModelConfig
+from ambilm.progress import say
 
 BLOCK = 128
 
@@ -41,10 +45,47 @@ def block_mask(example: Example, device: torch.device) -> BlockMask:
 def attend_by_block(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
     """All three inputs and the result are [slots, heads, head width]."""
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
-    result: Tensor = _compiled()(q, k, v, block_mask=mask, enable_gqa=q.shape[1] != k.shape[1])
+    grouped = q.shape[1] != k.shape[1]
+    whole_blocks = {"IS_DIVISIBLE": True}  # which the compiler cannot tell of a length that varies
+    result: Tensor = _compiled()(q, k, v, block_mask=mask, enable_gqa=grouped, kernel_options=whole_blocks)
     return result[0].transpose(0, 1)
+
+
+def suits(config: ModelConfig, device: torch.device) -> bool:
+    """FlexAttention has no CPU backward, no dropout, no tiny heads and no term like XLNet's."""
+    plain = not config.dropout and config.head_width >= 16 and config.positions != "relative"
+    return device.type == "cuda" and plain and os.environ.get("AMBILM_FLEX_ATTENTION") != "0"
+
+
+@functools.cache
+def works(head_width: int, device: torch.device) -> bool:
+    """Whether the kernels build here, which takes a C compiler, and then agree with the dense rule."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            _compare_with_dense(head_width, device)
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        say(f"warning: FlexAttention does not work here ({reason}). Using SDPA, a document at a time.")
+        return False
+    return True
+
+
+def _compare_with_dense(head_width: int, device: torch.device) -> None:
+    reveals = (prefix_reveal(2 * BLOCK + 9, BLOCK + 5), np.arange(BLOCK - 9))
+    example = pack([Example.of(np.zeros(len(reveal)), reveal=reveal) for reveal in reveals])
+    noise = torch.randn(4, len(example), 2, head_width, generator=torch.Generator().manual_seed(0))
+    *inputs, upstream = (each.requires_grad_() for each in noise.to(device, torch.bfloat16).unbind())
+    found = attend_by_block(inputs[0], inputs[1], inputs[2], block_mask(example, device))
+    q, k, v = (x.float().transpose(0, 1) for x in inputs)
+    visible = torch.from_numpy(example.visible()).to(device)
+    expected = scaled_dot_product_attention(q, k, v, visible).transpose(0, 1).to(found.dtype)
+    ours, dense = ((result, *torch.autograd.grad(result, inputs, upstream)) for result in (found, expected))
+    torch.testing.assert_close(ours, dense, atol=0.05, rtol=0.05)
 
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
-    return torch.compile(flex_attention)
+    # Each head count, precision and gradient mode is a compilation. Past the limit, and without `fullgraph`,
+    # torch would quietly build the scores of the whole micro-batch.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)

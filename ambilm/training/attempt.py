@@ -10,7 +10,7 @@ import torch
 
 from ambilm.atomic import write_atomically
 from ambilm.errors import AmbilmError, Interrupted, UserError
-from ambilm.models.batch import uses_flex
+from ambilm.models import flex
 from ambilm.models.inventory import count_parameters
 from ambilm.models.weights import initial_weights
 from ambilm.progress import say
@@ -140,9 +140,8 @@ def _start_engine(recipe: Recipe, world: World, latest: Checkpoint | None) -> En
 
 def _introduction(recipe: Recipe, world: World, latest: Checkpoint | None) -> str:
     config, parallel = recipe.config, recipe.config.parallel
-    attention = (
-        "FlexAttention for packed rows" if uses_flex(config.model, world.device) else "SDPA by document"
-    )
+    by_block = flex.suits(config.model, world.device) and flex.works(config.model.head_width, world.device)
+    attention = "FlexAttention for packed rows" if by_block else "SDPA by document"
     lines = [
         f"{config.objective.name}, {count_parameters(recipe.spec):,} parameters, {recipe.steps:,} steps of "
         f"{config.train.global_batch} rows × {recipe.corpora[0][0].seq_len} tokens",

@@ -89,9 +89,9 @@ def describe_file(path: Path) -> list[int]:
 
 
 def prune(run: Run, keep: int, milestones: Collection[int]) -> None:
-    """Remove all but the newest `keep` complete checkpoints and the milestones."""
+    """Remove all but the newest `keep` complete checkpoints and the milestones, past or present."""
     for checkpoint in complete_checkpoints(run)[:-keep]:
-        if checkpoint.step not in milestones:
+        if checkpoint.step not in milestones and not checkpoint.record.get("milestone"):
             shutil.rmtree(checkpoint.path.rename(draft_path(checkpoint.path)))
 
 

@@ -61,7 +61,7 @@ class TrainConfig(Settings):
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the initial weights, the data order, the masks and dropout."""
     precision: Precision = "auto"
-    """`auto` is bf16 where the hardware has it. Master weights and gradient sums are always fp32."""
+    """`auto` is bf16 where the hardware has it. Master weights and accumulated gradients stay fp32."""
     log_every: PositiveInt = 10
     """Steps between lines of `metrics.jsonl`."""
     validate_every: PositiveInt = 1000

@@ -93,6 +93,7 @@ class Loop:
     def _save(self, step: int) -> None:
         record = {
             "step": step,
+            "milestone": step in self.recipe.milestones,
             "counters": self.meter.counters(),
             "data": self.recipe.data_identity(),
             "seq_len": self.recipe.corpora[0][0].seq_len,

@@ -56,8 +56,9 @@ class Recipe:
                 f"{checkpoint.path.parent.parent} was started with other settings:{differences}\n"
                 "Give the same ones to resume it, or choose another --out."
             )
-        if checkpoint.step > self.steps:
-            raise UserError(f"{checkpoint.path} is already past the budget of {self.steps} steps.")
+        cut_short = checkpoint.step == self.steps != checkpoint.record["config"]["train"]["steps"]
+        if checkpoint.step > self.steps or cut_short:
+            raise UserError(f"{checkpoint.path} leaves nothing of a budget of {self.steps} steps. Raise it.")
 
     def _check_forks(self, parent: Checkpoint) -> None:
         same = (*_SAME_IN_A_FORK, "objective.") if self.config.objective.needs().memory else _SAME_IN_A_FORK
@@ -73,9 +74,9 @@ class Recipe:
             raise UserError(f"{checkpoint.path} is not from pre-training. Use init_from to take its weights.")
         before = flatten(checkpoint.record["config"]) | {"data.sources": checkpoint.record["data"]}
         now = flatten(self.config.model_dump(mode="json")) | {"data.sources": self.data_identity()}
-        return _describe(
-            before, now, [key for key in before if key.startswith(prefixes) and key not in _FREE]
-        )
+        # A key that the checkpoint lacks is from a later release, unless it is a new part of a mixture.
+        keys = {*before, *(key for key in now if key.endswith(".objective.name"))}
+        return _describe(before, now, [key for key in keys if key.startswith(prefixes) and key not in _FREE])
 
 
 def make_recipe(config: RunConfig, run: Run, processes: int) -> Recipe:
@@ -165,5 +166,5 @@ def _check_start(start: StoredModel, model: ModelConfig, corpus: Corpus) -> None
 
 
 def _describe(before: Mapping[str, Any], now: Mapping[str, Any], keys: Sequence[str]) -> str:
-    changed = sorted(key for key in keys if before[key] != now.get(key))
-    return "".join(f"\n  {key}: was {before[key]}, now {now.get(key)}" for key in changed)
+    changed = sorted(key for key in keys if before.get(key) != now.get(key))
+    return "".join(f"\n  {key}: was {before.get(key)}, now {now.get(key)}" for key in changed)

@@ -118,12 +118,13 @@ def _pipeline(stage: Stage, grid: Grid) -> nn.Module:
     topology = deepspeed.runtime.pipe.topology.PipeModelDataParallelTopology(
         num_pp=stages, num_mp=grid.placement.tensor_size, num_dp=grid.replicas.size()
     )
-    pipeline: nn.Module = deepspeed.PipelineModule(
-        [entry for marker in markers for entry in (marker, stage)],
-        topology=topology,
-        partition_method="uniform",
-        dynamic_shape=True,
-    )
+    with torch.no_grad():  # or its broadcast of the tied weight enters the graph, and every backward warns
+        pipeline: nn.Module = deepspeed.PipelineModule(
+            [entry for marker in markers for entry in (marker, stage)],
+            topology=topology,
+            partition_method="uniform",
+            dynamic_shape=True,
+        )
     return pipeline
 
 

@@ -92,7 +92,13 @@ def join(timeout: float = 1200.0) -> World:
         raise RuntimeError(
             f"the launcher started {size} ranks, but a group of {dist.get_world_size()} exists"
         )
-    return World(rank, size, device)
+    world = World(rank, size, device)
+    if (
+        device.type == "cuda"
+        and len({*world.gather(str(torch.cuda.get_device_properties(device).uuid))}) < size
+    ):
+        world.fail(UserError(f"Some of the {size} processes share a GPU. Start one per GPU."))
+    return world
 
 
 def _claim_device(local_rank: int) -> torch.device:

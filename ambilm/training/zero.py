@@ -5,6 +5,7 @@ This is the one module that uses DeepSpeed's private names. The resume tests fai
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from deepspeed import utils
 # Otherwise the first collective on a CPU compiles a shared-memory extension.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 utils.logger.setLevel(logging.ERROR)
+# DeepSpeed calls these collectives by their old names, at every step.
+warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor)", FutureWarning)
 
 __all__ = [
     "MOMENTS",

@@ -10,7 +10,8 @@ import traceback
 import pytest
 import torch
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+# Importing DeepSpeed touches the GPU, after which a forked process cannot use it.
+_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
 _CONTEXT.set_forkserver_preload(["tests.training.preload"])
 
 

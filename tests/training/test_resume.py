@@ -150,6 +150,9 @@ def test_keeps_the_newest_and_the_milestones_and_forks_from_one(corpus, tmp_path
     with pytest.raises(UserError, match=r"train.seed: was 0, now 1"):
         train(small(corpus, wsd, fork_from=shared, train__seed=1), tmp_path / "refused")
 
+    longer = trained(small(corpus, wsd, train__steps=12, checkpoint__every=1), parent.path)
+    assert [checkpoint.step for checkpoint in complete_checkpoints(longer)] == [2, 7, 11, 12]
+
 
 def test_init_from_takes_the_weights_and_not_the_optimizer(corpus, plain, tmp_path):
     frozen = {"optimizer": {"lr": 1e-12}, "train": {"steps": 1}, "parallel": {"tensor": 2}}
@@ -171,7 +174,7 @@ def test_init_from_takes_the_weights_and_not_the_optimizer(corpus, plain, tmp_pa
         ({"model__width": 64}, "model.width: was 32, now 64"),
         ({"objective": "mskbi"}, "objective.name: was hybpre, now mskbi"),
         ({"optimizer__lr": 0.5}, "optimizer.lr"),
-        ({"train__steps": 3}, "past the budget"),
+        ({"train__steps": 3}, "leaves nothing of a budget of 3"),
     ],
 )
 def test_a_resume_with_other_settings_is_refused(corpus, plain, change, named):
@@ -179,6 +182,18 @@ def test_a_resume_with_other_settings_is_refused(corpus, plain, change, named):
     with pytest.raises(UserError, match=named):
         train(small(corpus, **change), plain.path)
     assert plain.config_file.read_text() == before
+
+
+def test_a_budget_cut_down_to_the_last_checkpoint_is_not_a_finished_run(short_corpus, copied):
+    shutil.rmtree(checkpoint_path(copied, 10))
+    with pytest.raises(UserError, match="leaves nothing of a budget of 8"):
+        train(small(short_corpus, NOISY, train__steps=8), copied.path)
+
+
+def test_a_mixture_cannot_gain_a_part_on_resume(corpus, tmp_path):
+    trained(small(corpus, "gpt-bert", train__steps=1), tmp_path)
+    with pytest.raises(UserError, match=r"parts.new.objective.name: was None, now hybpre"):
+        train(small(corpus, "gpt-bert", objective__parts__new__objective="hybpre"), tmp_path)
 
 
 def test_data_is_recognised_by_its_content(short_corpus, corpus, copied, tmp_path):
