@@ -41,6 +41,9 @@ def refuse_changes(study: Study, cell: Cell, task: str) -> None:
     else:
         free, wanted, fix = _FREE, study.evaluation_settings(cell, task), "give the evaluation a new label"
     before, now = (_deciding(values, free) for values in (read_yaml(job.settings_file), wanted))
+    if task != TRAIN and study.proposer(cell, task):  # the study's folder may have moved
+        for values in (before, now):
+            values["candidates"] = Path(values.get("candidates", "")).name
     if changed := [key for key in before | now if before.get(key) != now.get(key)]:
         details = ", ".join(f"{key}={before.get(key)!r} (now {now.get(key)!r})" for key in changed)
         raise UserError(f"{job.name} ran with {details}. Change the study back, or {fix}.")

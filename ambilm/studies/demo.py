@@ -33,12 +33,12 @@ objectives: [nxtuni, nxtpre, mskuni, mskbi, hybuni, hybpre]
 set:
   # A masked model predicts token frequencies until it finds a mask's neighbours. These settings hasten that.
   model: {{positions: rotary, rotary_base: 100, init_std: 0.07}}
-  train: {{steps: 700, global_batch: 16, precision: fp32, log_every: 20, validate_rows: 0}}
+  train: {{steps: 600, global_batch: 16, precision: fp32, log_every: 5, validate_rows: 0}}
   optimizer: {{lr: 3e-3, schedule: wsd, warmup: 0.03, decay: 0.3}}
   data.workers: 0
 evaluations:
   - perplexity: {{kind: exact}}
-  - infill: {{gaps: 20}}
+  - infill: {{gaps: 12}}
 """
 
 

@@ -22,7 +22,7 @@ _TITLES = {"parameters": "Parameters", "tokens": "Training tokens", "flops": "Tr
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 _RED = "#B00020"
 _MARKERS = "osD^vPX*"
-_MOST_POINTS = 500
+_LINES_PER_POINT, _FEWEST_POINTS, _MOST_POINTS = 5, 20, 500
 
 
 def overview_figure(
@@ -63,9 +63,8 @@ def training_figure(study: Study) -> Figure | None:
     panels = dict(zip(objectives, cells, strict=True))
     handles = {}
     for cell, lines in curves:
-        parts = np.array_split(
-            [(line["tokens"], line["loss"]) for line in lines], min(len(lines), _MOST_POINTS)
-        )
+        count = min(max(len(lines) // _LINES_PER_POINT, _FEWEST_POINTS), len(lines), _MOST_POINTS)
+        parts = np.array_split([(line["tokens"], line["loss"]) for line in lines], count)
         colour = colormaps["viridis"](0.85 * sizes.index(cell.size) / max(len(sizes) - 1, 1))
         points = np.array([part.mean(0) for part in parts]).T
         (handles[cell.size],) = panels[cell.objective].plot(
@@ -74,7 +73,7 @@ def training_figure(study: Study) -> Figure | None:
     for objective, panel in panels.items():
         panel.set(title=objective, xlabel=_TITLES["tokens"], ylabel="loss")
         panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
-    figure.suptitle("Training loss (not comparable between objectives)")
+    figure.suptitle("Training loss, smoothed (not comparable between objectives)")
     figure.legend(handles.values(), handles, title="size", loc="outside right center", frameon=False)
     return figure
 
@@ -82,7 +81,8 @@ def training_figure(study: Study) -> Figure | None:
 def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
     across = 2 if count == 4 else min(count, 3)
     down = math.ceil(count / across)
-    figure = Figure(figsize=(1.5 + 3.8 * across, 0.5 + height * down), layout="constrained")
+    figure = Figure(figsize=(1.5 + 3.8 * across, 0.5 + height * down))
+    figure.set_layout_engine("constrained", wspace=0.06, hspace=0.08)
     panels = [figure.add_subplot(down, across, index + 1) for index in range(count)]
     for panel in panels:
         panel.grid(alpha=0.25)
@@ -95,7 +95,7 @@ def _finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         drawn |= dict(zip(labels, handles, strict=True))
-    if labels := sorted(drawn, key=lambda label: study.objectives.index(label.split()[0])):
+    if labels := sorted(drawn, key=study.objectives.index):
         figure.legend([drawn[label] for label in labels], labels, loc="outside right center", frameon=False)
     if failed:
         more = f" and {len(failed) - 3} more" * (len(failed) > 3)
@@ -131,7 +131,7 @@ def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
         if scores := groups.get(objective):
             mean, reach = mean_interval([score.value for score in scores])
             panel.errorbar(mean, row, xerr=reach, **_style(study, objective))
-            text = Entry(mean, bound=scores[0].kind == "bound").number
+            text = Entry(mean).number
             panel.annotate(text, (mean, row), (0, 6), textcoords="offset points", ha="center", size="small")
         else:
             panel.text(
@@ -168,7 +168,6 @@ def _draw_objective(panel: Axes, fit: Fit, style: dict[str, Any]) -> None:
         for seeds in group_by(scores, "size").values()
     )
     x, y, reach = zip(*points, strict=True)
-    bound = scores[0].kind == "bound"
     panel.errorbar(
         x,
         y,
@@ -176,8 +175,7 @@ def _draw_objective(panel: Axes, fit: Fit, style: dict[str, Any]) -> None:
         linestyle="-" if count_scales(x) == len(x) else "none",
         linewidth=1.2,
         markersize=5,
-        markerfacecolor="white" if bound else None,
-        label=fit.objective + " (bound)" * bound,
+        label=fit.objective,
         **style,
     )
     if fit.law:

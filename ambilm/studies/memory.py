@@ -15,7 +15,7 @@ from ambilm.training.recipe import guess_micro_batch
 
 GIB = 2**30
 _USABLE = 0.9  # the rest is for the allocator's fragments
-_RUNTIME = {True: 2 * GIB, False: GIB // 2}  # CUDA and NCCL, or Python and its libraries
+_RUNTIME = {True: 2 * GIB, False: round(0.6 * GIB)}  # CUDA and NCCL, or Python and its libraries
 _LOGITS_AT_ONCE = {True: 2**28, False: 2**24}
 
 

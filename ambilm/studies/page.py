@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from ambilm import __version__
+from ambilm.pipelines.objectives import Objective
+from ambilm.pipelines.objectives.variants import Variant
+from ambilm.studies.plan import as_written
 from ambilm.studies.results import AXES, Column, Fit
 from ambilm.studies.status import JobStatus
 from ambilm.studies.study import Study
@@ -21,14 +24,13 @@ tbody { border-top: 1px solid #999 } tbody tr:hover { background: #f3f3f3 }
 """
 _READING = (
     "Each entry is a mean over seeds, with its 95% interval (Student's) where there are two or more. Bold "
-    "is the best mean of its size, whether or not the intervals overlap. ≤ marks a bound, and n/a a score "
-    "that the objective cannot give. The last row is the largest standard error that a single score has "
-    "from the size of the evaluation's data alone."
+    "is the best mean of its size, whether or not the intervals overlap. n/a is a score that the objective "
+    "cannot give. The standard error is the largest of any one run's score in that column."
 )
-_PSEUDO = (
-    "A pseudo-likelihood predicts each token from both sides, so it is no likelihood and cannot be "
-    "compared with one."
-)
+_CAVEATS = {
+    "bound": "A diffusion model's bound is for a text of known length, so it has its own column.",
+    "pseudo": "A pseudo-likelihood predicts each token from both sides, so it cannot be compared with a likelihood.",
+}
 
 
 def render_page(
@@ -47,13 +49,13 @@ def render_page(
     }
     parts = [
         f"<h1>{escape(study.name)}</h1>",
-        f"<p>{finished} of {len(study.cells)} runs have finished. "
-        f"Sizes: {escape(', '.join(study.config.sizes))}. "
-        f"Seeds: {', '.join(map(str, study.config.seeds))}.{matched.get(study.config.match, '')}</p>",
+        f"<p>{finished} of {len(study.cells)} runs have finished: {len(study.config.sizes)} size(s) × "
+        f"{len(study.objectives)} objective(s) × {len(study.config.seeds)} seed(s)."
+        f"{matched.get(study.config.match, '')}</p>",
         _unfinished(states),
     ]
     if columns:
-        note = f"{_READING} {_PSEUDO}" if any(column.pseudo for column in columns) else _READING
+        note = " ".join([_READING, *{_CAVEATS[each.inexact]: None for each in columns if each.inexact}])
         parts += ["<h2>Results</h2>", _results(table), f'<p class="quiet">{escape(note)}</p>']
     if "overview" in figures:
         parts.append(_image(figures["overview"], "Every evaluation, by objective"))
@@ -63,7 +65,7 @@ def render_page(
             parts.append(_fits(column, [fit for fit in fits if fit.column is column]))
     if "training" in figures:
         parts += ["<h2>Training</h2>", _image(figures["training"], "Training loss against tokens")]
-    parts += [_not_applicable(study, states), f'<p class="quiet">ambilm {__version__}</p>']
+    parts += [_glossary(study), _not_applicable(study, states), f'<p class="quiet">ambilm {__version__}</p>']
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(study.name)}</title><style>{_STYLE}</style>"
@@ -102,6 +104,30 @@ def _fits(column: Column, fits: Sequence[Fit]) -> str:
         f"<p>The dotted curves are fits of {escape(column.fitted)} = a · x<sup>b</sup>. "
         f"The exponent b, with its 95% bootstrap interval:</p>{_table(headings, [rows.values()], 'numbers')}"
     )
+
+
+def _glossary(study: Study) -> str:
+    """What the labels stand for, for a reader who has the page and not the study file."""
+    objectives = {cell.objective: _describe(cell.config.objective) for cell in study.cells}
+    evaluations = {
+        label: ", ".join([each.method, *(f"{key}={value}" for key, value in each.values.items())])
+        for label, each in study.evaluations.items()
+    }
+    groups = [[list(map(escape, row)) for row in each.items()] for each in (objectives, evaluations)]
+    return f"<h2>What the names mean</h2>{_table(['Objective or evaluation', ''], groups)}"
+
+
+def _describe(objective: Objective) -> str:
+    if not isinstance(objective, Variant) or objective.final_mask_rate is not None:
+        return str(as_written(objective))
+    only_masks = objective.predict == "masks" or objective.attention == "bidirectional"
+    targets = ["next tokens"] * (not only_masks) + [f"{objective.mask_rate:.0%} masked tokens"] * bool(
+        objective.mask_rate
+    )
+    attention = (
+        "a bidirectional prefix" if objective.attention == "prefix" else f"{objective.attention} attention"
+    )
+    return f"predicts {' and '.join(targets)}, with {attention}"
 
 
 def _unfinished(states: Sequence[JobStatus]) -> str:
@@ -143,4 +169,6 @@ def _table(headings: Sequence[str], groups: Iterable[Iterable[Sequence[str]]], s
 
 
 def _image(png: bytes, description: str) -> str:
-    return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+    width = int.from_bytes(png[16:20]) * 2 // 3  # from its header; at two thirds, its text matches the page's
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img alt="{escape(description)}" width="{width}" src="{source}">'

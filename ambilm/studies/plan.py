@@ -8,7 +8,7 @@ from typing import Any
 
 from ambilm.errors import UserError
 from ambilm.models.inventory import count_parameters
-from ambilm.pipelines.objectives import objective_from
+from ambilm.pipelines.objectives import Objective, objective_from
 from ambilm.settings import flatten
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.resolve import Resolved, resolve
@@ -106,23 +106,26 @@ def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
         values = run.config.model_dump(
             mode="json", exclude={"parallel", "checkpoint", "fork_from", "objective"}
         )
-        objective = run.config.objective.model_dump(mode="json", by_alias=True)
-        settings[label] = flatten(values) | {"objective": _as_written(objective)}
+        settings[label] = flatten(values) | {"objective": as_written(run.config.objective)}
         del settings[label]["train.micro_batch"]  # like the layout, it cannot move a result
     keys = dict.fromkeys(key for values in settings.values() for key in values)
     table = {key: {label: values.get(key) for label, values in settings.items()} for key in keys}
     return {key: row for key, row in table.items() if len({*map(json.dumps, row.values())}) > 1}
 
 
-def _as_written(values: Any) -> Any:
-    """Every objective within `values` as its name, with any settings that the name does not imply."""
+def as_written(objective: Objective) -> Any:
+    """Its name, with any settings that the name does not imply."""
+    return _shortened(objective.model_dump(mode="json", by_alias=True))
+
+
+def _shortened(values: Any) -> Any:
     if isinstance(values, list):
-        return list(map(_as_written, values))
+        return list(map(_shortened, values))
     if not isinstance(values, dict):
         return values
     implied = {}
     if name := values.get("name"):
         with suppress(UserError):  # a schedule or a mixture is nothing without its parts
             implied = objective_from(name).model_dump(mode="json", by_alias=True, exclude={"name"})
-    kept = {key: _as_written(value) for key, value in values.items() if value != implied.get(key)}
+    kept = {key: _shortened(value) for key, value in values.items() if value != implied.get(key)}
     return name if kept.keys() == {"name"} else kept

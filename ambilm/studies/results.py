@@ -17,6 +17,8 @@ from ambilm.training.checkpoints import complete_checkpoints
 
 Axis = Literal["parameters", "tokens", "flops"]
 AXES: tuple[Axis, ...] = get_args(Axis)
+# Neither compares with a likelihood. Diffusion's bound is for a text whose length is given.
+_INEXACT = {"bound": "a bound", "pseudo": "pseudo-likelihood"}
 
 
 @dataclass(frozen=True)
@@ -39,28 +41,26 @@ class Score:
 
 @dataclass(frozen=True)
 class Column:
-    """Scores that may be compared. A bound goes with exact likelihoods; a pseudo-likelihood never does."""
+    """Scores that may be compared with one another."""
 
     evaluation: str
     metric: str
-    pseudo: bool
+    inexact: str
+    """`bound` or `pseudo` for the scores that rest on one, and otherwise empty."""
     scores: tuple[Score, ...]
 
     @property
     def title(self) -> str:
-        if not self.metric:
-            return self.evaluation
-        metric = (
-            f"{self.metric}, by pseudo-likelihood"
-            if self.pseudo and "pseudo" not in self.metric
-            else self.metric
-        )
-        return metric if self.evaluation == self.metric else f"{self.evaluation}: {metric}"
+        metric = self.metric.replace("_", " ")
+        if self.inexact not in self.metric:
+            metric += f", by {_INEXACT[self.inexact]}"
+        parts = (self.evaluation * (self.evaluation != _plain(self.metric)), metric)
+        return ": ".join(filter(None, parts))
 
     @property
     def slug(self) -> str:
         """A name for its files and its MLflow metrics."""
-        parts = (self.evaluation, "pseudo" * (self.pseudo and "pseudo" not in self.metric), self.metric)
+        parts = (self.evaluation, self.inexact * (self.inexact not in self.metric), self.metric)
         return re.sub(r"[^\w.-]", "_", "-".join(dict.fromkeys(filter(None, parts))))
 
     @property
@@ -127,12 +127,12 @@ def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:
     columns = []
     for label, evaluation in study.evaluations.items():
         own = [score for score in scores if score.evaluation == label]
-        groups: dict[tuple[bool, str], list[Score]] = {}
+        groups: dict[tuple[str, str], list[Score]] = {}
         for score in _shown(own, evaluation.shown, label):
-            groups.setdefault((score.kind == "pseudo", score.metric.removesuffix("_bound")), []).append(score)
+            groups.setdefault((score.kind * (score.kind in _INEXACT), score.metric), []).append(score)
         ordered = sorted(groups.items(), key=lambda group: group[0][0])
-        found = [Column(label, metric, pseudo, tuple(group)) for (pseudo, metric), group in ordered]
-        columns += found or [Column(label, "", False, ())]
+        found = [Column(label, metric, inexact, tuple(group)) for (inexact, metric), group in ordered]
+        columns += found or [Column(label, "", "", ())]
     return columns
 
 

@@ -20,7 +20,6 @@ class Entry:
 
     mean: float | None = None
     reach: float | None = None
-    bound: bool = False
     best: bool = False
     note: str = ""
 
@@ -28,9 +27,9 @@ class Entry:
     def number(self) -> str:
         if self.mean is None:
             return ""
-        digits = 3 if abs(self.mean) < 10 else 2 if abs(self.mean) < 100 else 1
+        digits = 3 if abs(self.mean) < 10 else 2
         spread = "" if self.reach is None else f" ± {self.reach:.{digits}f}"
-        return f"{'≤ ' * self.bound}{self.mean:.{digits}f}{spread}"
+        return f"{self.mean:.{digits}f}{spread}"
 
     @property
     def remark(self) -> str:
@@ -99,8 +98,7 @@ def _entry(scores: Sequence[Score], states: Sequence[str]) -> Entry:
     if values:
         failed = f", {states.count('failed')} failed" * ("failed" in states)
         missing = f"{len(values)} of {len(states)} seeds{failed}"
-        bound = scores[0].metric.endswith("_bound")
-        return Entry(*mean_interval(values), bound, note=missing if len(values) < len(states) else "")
+        return Entry(*mean_interval(values), note=missing if len(values) < len(states) else "")
     if "failed" in states:
         return Entry(note="failed")
     if "not applicable" in states or "done" in states:  # done, but with a score of another kind
@@ -137,7 +135,7 @@ def fits_csv(fits: Sequence[Fit]) -> str:
         [
             fit.column.evaluation,
             fit.column.fitted,
-            fit.column.pseudo,
+            fit.column.scores[0].kind,
             fit.objective,
             fit.axis,
             fit.points,
@@ -146,7 +144,7 @@ def fits_csv(fits: Sequence[Fit]) -> str:
         ]
         for fit in fits
     )
-    return _csv([["evaluation", "y", "pseudo", "objective", "x", "points", *law, "refusal"], *rows])
+    return _csv([["evaluation", "y", "kind", "objective", "x", "points", *law, "refusal"], *rows])
 
 
 def table_latex(table: Table) -> str:
@@ -173,7 +171,7 @@ def table_latex(table: Table) -> str:
 
 
 def _latex(text: str) -> str:
-    symbols = {"±": r"$\pm$", "≤": r"$\leq$", "↓": r"$\downarrow$", "↑": r"$\uparrow$"}
+    symbols = {"±": r"$\pm$", "↓": r"$\downarrow$", "↑": r"$\uparrow$"}
     return re.sub(r"([_%&#$])", r"\\\1", text).translate(str.maketrans(symbols))
 
 

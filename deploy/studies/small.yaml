@@ -14,7 +14,7 @@ objectives: [nxtuni, nxtpre, mskuni, mskbi, hybuni, hybpre]
 set:
   # A masked model predicts token frequencies until it finds a mask's neighbours. These settings hasten that.
   model: {positions: rotary, rotary_base: 100, init_std: 0.07}
-  train: {steps: 1500, global_batch: 16, precision: fp32, log_every: 20}
+  train: {steps: 1500, global_batch: 16, precision: fp32, log_every: 10}
   optimizer: {lr: 3e-3, schedule: wsd, warmup: 0.02, decay: 0.3}
   data.workers: 0
 evaluations:

@@ -19,7 +19,9 @@ def test_a_folder_with_other_work_is_left_alone(tmp_path, name, fix):
 def test_every_variant_beats_token_frequencies_and_a_second_run_trains_nothing(tmp_path):
     first, second = (command("demo", "--out", tmp_path / "my demo") for _ in range(2))
     assert second.stdout == first.stdout and "starting" not in second.stderr
-    perplexity, accuracy = map(float, re.search(r"of (\d+) and an accuracy of (0\.\d+)", first.stdout).groups())
+    perplexity, accuracy = map(
+        float, re.search(r"of (\d+) and an accuracy of (0\.\d+)", first.stdout).groups()
+    )
     rows = re.findall(r"^mini +\w+ +(\S+) +(\S+)$", first.stdout, re.M)
     assert [float(each) < perplexity / 2 for each, _ in rows if each != "n/a"] == [True] * 4
     assert [float(each) > accuracy for _, each in rows if each != "n/a"] == [True] * 4

@@ -83,7 +83,7 @@ def test_the_plan_foretold_the_flops(study):
 
 
 def test_an_ending_cannot_be_added_where_the_trunk_kept_nothing(study, corpus, tmp_path):
-    late = {"out": str(study.folder), "endings": {"nxtuni": {"late": {"train.steps": 7}}}}
+    late = {"out": str(study.folder), "endings": {"nxtuni": ["mskbi", {"late": {"train.steps": 7}}]}}
     with pytest.raises(UserError, match="forks at step 6, which s-nxtuni-s0 does not keep"):
         submit(make_study(tmp_path, corpus, **KEYS | late))
 

@@ -14,7 +14,7 @@ from ambilm.studies.jobs import Receipt
 from ambilm.studies.report import report
 from ambilm.studies.results import arrange, fit_columns, read_scores
 from ambilm.studies.status import status
-from ambilm.studies.tables import make_table
+from ambilm.studies.tables import make_table, table_latex
 from tests.studies.samples import make_study, pretend_trained, size
 
 EXPONENTS = {"nxtuni": -0.1, "diffusion": -0.05, "mskbi": -0.2}
@@ -84,13 +84,13 @@ def test_fits_recover_the_exponents_and_refuse_a_single_scale(written):
     assert len(rows(written, "fits.csv")) == 9
 
 
-def test_a_pseudo_likelihood_shares_no_column_and_no_axis_with_a_likelihood(study, written):
-    assert written.table.headings == ["perplexity ↓", "perplexity: pseudo_perplexity ↓"]
+def test_the_kinds_of_likelihood_share_no_column_and_no_axis(study, written):
+    assert written.table.headings == ["perplexity ↓", "perplexity bound ↓", "pseudo perplexity ↓"]
     columns = arranged(study)
-    fits, expected = fit_columns(columns), [["nxtuni", "diffusion (bound)"], ["mskbi"]]
+    fits, expected = fit_columns(columns), [["nxtuni"], ["diffusion"], ["mskbi"]]
     panels = overview_figure(study, columns, fits, []).axes
     assert [panel.get_legend_handles_labels()[1] for panel in panels] == expected
-    assert not panels[0].get_shared_y_axes().joined(*panels)
+    assert not panels[0].get_shared_y_axes().joined(panels[0], panels[2])
     panels = scaling_figure(study, columns[0], fits, []).axes
     assert [panel.get_xlabel() for panel in panels] == ["Parameters", "Training FLOPs"]
     assert all(panel.get_legend_handles_labels()[1] == expected[0] for panel in panels)
@@ -99,16 +99,14 @@ def test_a_pseudo_likelihood_shares_no_column_and_no_axis_with_a_likelihood(stud
 def test_the_table_has_means_and_intervals_over_seeds(study, written):
     a, b = map(perplexity, study.cells[:2])
     causal, diffusion, masked = rows(written, "table.csv")[:3]
-    assert causal["perplexity ↓"] == f"{(a + b) / 2:.1f} ± {12.706 * abs(a - b) / 2:.1f}"
-    assert diffusion["perplexity ↓"].startswith("≤ ") and masked["perplexity ↓"] == "n/a"
+    assert causal["perplexity ↓"] == f"{(a + b) / 2:.2f} ± {12.706 * abs(a - b) / 2:.2f}"
+    assert diffusion["perplexity ↓"] == masked["perplexity ↓"] == "n/a"
     latex = written.page.with_name("table.tex").read_text()
-    assert rf"s\_1 & nxtuni & \textbf{{{(a + b) / 2:.1f} $\pm$" in latex and latex.isascii()
+    assert rf"s\_1 & nxtuni & {(a + b) / 2:.2f} $\pm$" in latex and latex.isascii()
 
 
 def test_a_failed_run_is_shown_as_failed(written):
-    assert rows(written, "table.csv")[-1]["perplexity: pseudo_perplexity ↓"].endswith(
-        "(1 of 2 seeds, 1 failed)"
-    )
+    assert rows(written, "table.csv")[-1]["pseudo perplexity ↓"].endswith("(1 of 2 seeds, 1 failed)")
     assert [row["state"] for row in rows(written, "scores.csv") if row["run"] == BROKEN] == [
         "failed",
         "blocked",
@@ -118,9 +116,11 @@ def test_a_failed_run_is_shown_as_failed(written):
 
 def test_the_page_needs_no_other_file(written):
     figures = {file.stem for file in written.files if file.suffix == ".png"}
-    assert figures == {"overview", "training", "scaling-perplexity", "scaling-perplexity-pseudo_perplexity"}
+    assert figures == {"overview", "training"} | {
+        f"scaling-perplexity{end}" for end in ("", "-perplexity_bound", "-pseudo_perplexity")
+    }
     assert all(written.page.with_name(f"{name}.pdf").read_bytes().startswith(b"%PDF") for name in figures)
-    assert re.findall(r'(?:src|href)="(.{14})', written.page.read_text()) == ["data:image/png"] * 4
+    assert re.findall(r'(?:src|href)="(.{14})', written.page.read_text()) == ["data:image/png"] * 5
 
 
 def test_results_are_not_passed_off_as_those_of_a_changed_file(study):
@@ -142,6 +142,7 @@ def test_show_picks_metrics_and_higher_accuracy_is_best(tmp_path):
     table = make_table(study, arranged(study), status(study))
     assert table.texts()[0] == ["size", "objective", "infill: accuracy ↑", "infill: recall ↑"]
     assert [row[2] for row in table.texts()[1:]] == ["n/a", "0.200", "0.300"]
+    assert r"\textbf{0.300}" in table_latex(table)
     assert [[each.best for each in entries] for *_, entries in table.rows] == [[0, 0], [0, 0], [1, 0]]
 
 
