@@ -3,18 +3,21 @@
 import contextlib
 import importlib
 import math
+import random
 import re
 import sys
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
-from ambilm.errors import UserError, suggest
+from ambilm.errors import AmbilmError, UserError, suggest
 from ambilm.evaluation import squad
 from ambilm.evaluation.batching import divide
 from ambilm.evaluation.config import DEFAULT_TASKS, GenerationConfig, ZeroshotConfig
@@ -23,7 +26,7 @@ from ambilm.evaluation.results import Metrics
 from ambilm.progress import Progress, say
 
 Tasks = dict[str, dict[str, Any]]
-"""lm-eval's `tasks` and `groups`, each by name."""
+"""lm-eval's `tasks`, `groups` and `group_map` (each group's members), each by name."""
 
 _BY_REQUEST_ONLY = "storycloze_2016"  # Its publishers ask for a form, so the hub may refuse it.
 _BOOTSTRAP_DRAWS = 1000
@@ -38,11 +41,11 @@ class Adapter(LM):  # type: ignore[misc]
         self._primer = primer
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        scores = self._primer.score([request.args for request in requests], greedy=True)
+        scores = self._primer.score(self._agreed(requests), greedy=True)
         return [(-score.loss, bool(score.greedy)) for score in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        return [-score.loss for score in self._primer.score([("", request.args[0]) for request in requests])]
+        return [-each.loss for each in self._primer.score([("", text) for (text,) in self._agreed(requests)])]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         world = self._primer.model.world
@@ -50,12 +53,21 @@ class Adapter(LM):  # type: ignore[misc]
         def work(mine: Sequence[Any]) -> list[str]:
             texts = []
             with Progress("generate", len(mine), quiet=not world.leads) as progress:
-                for request in mine:
-                    texts.append(self._write(*request.args))
+                for context, options in mine:
+                    texts.append(self._write(context, options))
                     progress.advance()
             return texts
 
-        return divide(world, requests, work)
+        return divide(world, self._agreed(requests), work)
+
+    def _agreed(self, requests: Sequence[Any]) -> list[Any]:
+        """Their arguments. Were those to differ by rank, one rank's scores would meet another's answers."""
+        arguments, checksum = [request.args for request in requests], 0
+        for each in arguments:
+            checksum = zlib.crc32(ascii(each).encode(), checksum)
+        if len(set(self._primer.model.world.gather(checksum))) > 1:
+            raise AmbilmError("The ranks made different prompts of these tasks. Evaluate on one process.")
+        return arguments
 
     def _write(self, context: str, options: Mapping[str, Any]) -> str:
         model, window = self._primer.model, self._primer.window
@@ -90,10 +102,10 @@ def load_tasks(config: ZeroshotConfig) -> Tasks:
             )
         if name not in named and not Path(name).is_file():
             raise UserError(f"There is no task file {name}.")
-    loaded: Tasks = {"tasks": {}, "groups": {}}
+    loaded: Tasks = {"tasks": {}, "groups": {}, "group_map": {}}
     for name in names:
         try:
-            with contextlib.redirect_stdout(sys.stderr):
+            with _inside_lm_eval(config.seed):
                 found = manager.load([name])
         except Exception as error:  # whatever the hub's client, `datasets` or the task's own code raises
             problem = f"lm-eval could not load the task '{name}' ({type(error).__name__}: {error})"
@@ -107,6 +119,26 @@ def load_tasks(config: ZeroshotConfig) -> Tasks:
             raise UserError(f"The task '{name}' runs generated code or reads more than text. Leave it out.")
         task.set_config(key="num_fewshot", value=config.shots)
     return loaded
+
+
+def outermost(tasks: Tasks) -> list[str]:
+    """The tasks and groups that are in no group."""
+    members = {member for group in tasks["group_map"].values() for member in group}
+    return [name for name in (*tasks["tasks"], *tasks["groups"]) if name not in members]
+
+
+@contextlib.contextmanager
+def _inside_lm_eval(seed: int) -> Iterator[None]:
+    """Some tasks print, and some shuffle their options with the global generators."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _restore_squad_metrics() -> None:
@@ -123,7 +155,7 @@ def run_tasks(tasks: Tasks, primer: Primer, config: ZeroshotConfig) -> tuple[dic
     """The metrics of each task and group, and the count of items."""
     for task in tasks["tasks"].values():
         task.set_fewshot_seed(seed=config.seed)
-    with contextlib.redirect_stdout(sys.stderr):
+    with _inside_lm_eval(config.seed):
         outcome = evaluate(
             lm=Adapter(primer),
             task_dict=tasks,

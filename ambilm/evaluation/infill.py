@@ -15,8 +15,10 @@ from ambilm.evaluation.results import Metrics, Result, conclude, ratio, swept
 from ambilm.evaluation.scoring import Passage, Scorer, choose_window
 from ambilm.evaluation.texts import Text, read_documents
 from ambilm.example import Ints, pack
-from ambilm.progress import Progress
+from ambilm.progress import Progress, say
 from ambilm.training.sources import open_model
+
+_FEW_GAPS = 100
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,15 @@ def infill(model: str | Path | LanguageModel, config: InfillConfig) -> Result:
     if full:
         window = min(window, choose_window(model, config.window, layouts.overhead("exact")))
     gaps = draw_gaps(texts, window, config.gaps, config.seed)
+    if len(gaps) < _FEW_GAPS and model.world.leads:
+        say(
+            f"warning: the accuracy rests on few gaps ({len(gaps)}). Raise --gaps, or divide plain text "
+            "into documents with --split."
+        )
 
     def share_of(name: str, hits: Sequence[bool]) -> Metrics:
+        if len(texts) == 1:  # One document has no spread, but its gaps have.
+            return ratio(name, hits)
         documents = [gap.document for gap in gaps]
         return ratio(name, np.bincount(documents, hits), np.bincount(documents))
 

@@ -170,7 +170,7 @@ def load(model: str | Path, precision: Precision = "fp32") -> LanguageModel:
 def loaded(source: Source, precision: Precision) -> LanguageModel:
     if isinstance(source, LanguageModel):
         return source
-    abilities, world = abilities_of(source), _world()
+    abilities, world = abilities_of(source), current_world()
     keep_freed_memory()
     transformer = Transformer.whole(source.spec, source.weights(), world.device, world.dtype(precision))
     return LanguageModel(transformer, source.tokenizer, abilities, world=world, stored=source)
@@ -194,7 +194,7 @@ def abilities_of(source: Source) -> Abilities:
     return source.abilities if isinstance(source, LanguageModel) else last_objective(source).abilities()
 
 
-def _world() -> World:
+def current_world() -> World:
     """Joining sets RANK in the environment, which every job that a notebook then starts would inherit."""
     if launched_ranks() > 1:
         return join()

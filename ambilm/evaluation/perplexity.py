@@ -60,7 +60,8 @@ def perplexity(model: str | Path | LanguageModel, config: PerplexityConfig) -> R
         units, unit = _cut_stream(data, model.tokenizer, window, stride, config.limit), "window"
         read = min(len(data), window + (len(units) - 1) * stride)
     else:
-        units = [_cut_document(text, model.tokenizer, window, stride, config.suffix) for text in data]
+        ahead = (window - stride) // 2 if kind == "pseudo" else 0  # It reads both sides of a token.
+        units = [_cut_document(text, model.tokenizer, window, stride, ahead, config.suffix) for text in data]
         unit, read = "document", sum(len(text.tokens) for text in data)
         if len(units) == 1:  # One document has no spread, but its windows have.
             whole, unit = units[0], "window"
@@ -88,11 +89,13 @@ def perplexity(model: str | Path | LanguageModel, config: PerplexityConfig) -> R
     )
 
 
-def _cut_document(text: Text, tokenizer: Tokenizer, window: int, stride: int, suffix: float | None) -> _Unit:
+def _cut_document(
+    text: Text, tokenizer: Tokenizer, window: int, stride: int, ahead: int, suffix: float | None
+) -> _Unit:
     n = len(text.tokens)
     first = n - max(round(suffix * n), 1) if suffix else 0
     size = _scored_bytes(Passage(text.tokens, first), tokenizer) if first else text.size
-    return _Unit(windows(text.tokens, first, window, stride), size)
+    return _Unit(windows(text.tokens, first, window, stride, ahead), size)
 
 
 def _cut_stream(

@@ -24,10 +24,12 @@ class Passage:
 
     tokens: Ints
     first: int
+    ahead: int = 0
+    """For a pseudo-likelihood: so many at the end are given too."""
 
     @property
     def scored(self) -> int:
-        return len(self.tokens) - self.first
+        return len(self.tokens) - self.first - self.ahead
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,17 @@ class Score:
     """If asked for: whether every one of them was the model's first choice."""
 
 
-def windows(tokens: Ints, first: int, window: int, stride: int) -> list[Passage]:
-    """Passages that score each token from `first` on once, after as much context as a window holds."""
+def windows(tokens: Ints, first: int, window: int, stride: int, ahead: int = 0) -> list[Passage]:
+    """Passages that score each token from `first` on once, amid as much context as a window holds.
+
+    Up to `ahead` tokens of that come after them.
+    """
     passages = []
     while first < len(tokens):
-        stop = min(max(window, first + stride), len(tokens))
+        stop = min(max(window, first + stride + ahead), len(tokens))
         start = max(stop - window, 0)
-        passages.append(Passage(tokens[start:stop], first - start))
-        first = stop
+        passages.append(Passage(tokens[start:stop], first - start, ahead if stop < len(tokens) else 0))
+        first += passages[-1].scored
     return passages
 
 
@@ -80,7 +85,7 @@ class Scorer:
         if self.kind == "exact":
             yield from self.layouts.left_to_right(tokens, first, self.r_bidir)
         elif self.kind == "pseudo":
-            yield from (self.layouts.hide(tokens, np.array([place])) for place in range(first, len(tokens)))
+            yield from (self.layouts.hide(tokens, np.array([place])) for place in range(first, first + n))
         else:
             # The bound is n times a masked token's mean loss, where the count of masks is uniform on 1..n.
             # Each draw takes its count from its own slice of that range, which is unbiased and less noisy.

@@ -11,7 +11,7 @@ from ambilm.errors import UserError
 from ambilm.evaluation.benchmarks import Question, read_questions
 from ambilm.evaluation.config import ZeroshotConfig
 from ambilm.evaluation.methods import resolve_kind
-from ambilm.evaluation.model import LanguageModel, Source, loaded, open_for
+from ambilm.evaluation.model import LanguageModel, Source, current_world, loaded, open_for
 from ambilm.evaluation.priming import Primer
 from ambilm.evaluation.results import Metrics, Result, conclude, ratio, swept
 
@@ -73,19 +73,20 @@ def _harness(source: Source, config: ZeroshotConfig) -> _Outcome:
         raise UserError(
             "These tasks need lm-eval: pip install 'ambilm[zeroshot]'. Or give --data a local file."
         )
-    from ambilm.evaluation.harness import load_tasks, run_tasks
+    from ambilm.evaluation.harness import Tasks, load_tasks, outermost, run_tasks
 
-    tasks = load_tasks(config)
+    tasks: Tasks = {}
+    current_world().each(lambda: tasks.update(load_tasks(config)))  # A download may fail on one rank alone.
     model = loaded(source, config.precision)
     metrics, items = [], 0
     for r_bidir in config.r_bidir or [None]:
         by_task, items = run_tasks(tasks, Primer(model, config, r_bidir), config)
-        metrics.append(_summary(by_task, list(tasks["tasks"])))
+        metrics.append(_summary(by_task, outermost(tasks)))
     return model, metrics, list(tasks["tasks"]), items
 
 
 def _summary(by_task: Mapping[str, Metrics], tasks: Sequence[str]) -> Metrics:
-    """A lone task's metrics as they are. Those of several, after their mean accuracy if each has one."""
+    """A lone task's metrics as they are. Those of several, after the mean accuracy of `tasks`, if any."""
     if len(by_task) == 1:
         return next(iter(by_task.values()))
     mean: Metrics = {}

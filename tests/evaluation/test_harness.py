@@ -2,6 +2,8 @@
 
 import json
 import math
+import random
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +14,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from ambilm.errors import UserError
+from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation import squad
 from ambilm.evaluation.benchmarks import read_questions
 from ambilm.evaluation.config import DEFAULT_TASKS, ZeroshotConfig
@@ -20,6 +22,7 @@ from ambilm.evaluation.harness import Adapter, load_tasks
 from ambilm.evaluation.model import load
 from ambilm.evaluation.priming import Primer
 from ambilm.evaluation.zeroshot import zeroshot
+from ambilm.training.world import World
 from tests.corpora import WORDS, make_texts
 from tests.evaluation.questions import BENCHMARKS, COUNT, write_benchmark
 from tests.evaluation.references import END, save_gpt2
@@ -127,6 +130,47 @@ def test_any_kind_of_model_answers_a_task_as_it_answers_the_file(model_of, bench
     )
     assert (harness["kind"], harness["items"]) == (local["kind"], COUNT)
     assert harness["metrics"] == pytest.approx(local["metrics"])
+
+
+def test_a_group_counts_once_in_the_mean(models, benchmarks, tmp_path):
+    member = {
+        "dataset_path": "json",
+        "dataset_kwargs": json.loads(Path(benchmarks["piqa"][1]).read_text())["dataset_kwargs"],
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "goal",
+        "doc_to_choice": "{{[sol1, sol2]}}",
+        "doc_to_target": "label",
+    }
+    members = [member | {"task": name} for name in ("one", "two")]
+    means = [{"metric": "acc", "weight_by_size": True}]
+    (tmp_path / "both.yaml").write_text(
+        json.dumps({"group": "both", "task": members, "aggregate_metric_list": means})
+    )
+    config = ZeroshotConfig(tasks=[str(tmp_path / "both.yaml"), benchmarks["openbookqa"][1]])
+    metrics = zeroshot(models[0], config)["metrics"]
+    assert metrics["both/acc"] != metrics["openbookqa/acc"]
+    assert metrics["acc"] == pytest.approx((metrics["both/acc"] + metrics["openbookqa/acc"]) / 2)
+
+
+def test_a_task_that_shuffles_its_options_is_repeatable(models, benchmarks, tmp_path):
+    (tmp_path / "shuffling.py").write_text(
+        "import random\n\ndef choices(doc):\n    return random.sample([doc['sol1'], doc['sol2']], 2)\n"
+    )
+    task = tmp_path / "task.yaml"
+    task.write_text(
+        f"include: {benchmarks['piqa'][1]}\ntask: mine\ndoc_to_choice: !function shuffling.choices\n"
+    )
+    random.seed(1)
+    first, second, third = (zeroshot(models[0], ZeroshotConfig(tasks=str(task))) for _ in range(3))
+    assert first == second == third
+    assert random.random() == random.Random(1).random()
+
+
+def test_ranks_that_disagree_on_the_prompts_give_no_score(models, monkeypatch):
+    monkeypatch.setattr(World, "gather", lambda _, checksum: [checksum, checksum + 1])
+    with pytest.raises(AmbilmError, match="different prompts"):
+        Adapter(Primer(models[0], ZeroshotConfig())).loglikelihood(requests("loglikelihood", ("A", " cat")))
 
 
 def test_answers_are_compared_as_in_squad():

@@ -78,6 +78,11 @@ def test_full_sequence_scoring_lets_a_causal_model_choose(model_of, plant, prese
     assert (metrics["accuracy"], metrics["candidate_recall"]) == pytest.approx((accuracy, recall))
 
 
+def test_one_document_gives_a_warning_and_an_error_over_its_gaps(model_of, data, capsys):
+    assert "accuracy_stderr" in measure(model_of("mskbi"), data=data, limit=1, gaps=3)["metrics"]
+    assert "few gaps (3)" in capsys.readouterr().err
+
+
 def test_gaps_are_uniform_and_belong_to_their_text():
     texts = [Text(np.arange(start, start + 10), 10) for start in range(3000)]
     gaps = draw_gaps(texts, 4, 1, seed=0)

@@ -22,6 +22,7 @@ from tests.evaluation.references import (
     dense,
     encode,
     masked,
+    moved_mask,
     next_token_loss,
     unilm_next,
     xlnet_next,
@@ -96,6 +97,16 @@ def test_a_long_document_is_read_in_overlapping_windows(model_of, file_of):
         stop = min(start + 15, len(tokens))
         expected += next_token_loss(model, tokens[stop - 20 : stop], 20 - (stop - start))
     result = measure(model, data=file_of(LONG), window=20, stride=15)
+    assert (result["tokens"], total(result)) == (len(tokens), pytest.approx(expected, 1e-5))
+
+
+def test_pseudo_likelihood_keeps_context_on_both_sides_in_a_long_document(model_of, file_of):
+    model, text = model_of("mskbi"), " ".join(make_texts(2))
+    tokens, expected = encode(text), 0
+    for at, token in enumerate(tokens):  # Windows of 8 move by 4, and each scores its middle 4.
+        start = min(max((at - 2) // 4 * 4, 0), len(tokens) - 8)
+        expected -= moved_mask(model, tokens[start : start + 8], at - start, 1)[token].item()
+    result = measure(model, data=file_of(text), window=8)
     assert (result["tokens"], total(result)) == (len(tokens), pytest.approx(expected, 1e-5))
 
 
