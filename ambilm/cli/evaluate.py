@@ -215,5 +215,5 @@ def _report(evaluate: Callable[[], dict[str, Any]], as_json: bool) -> None:
     metrics = result["metrics"]
     for name, value in metrics.items():
         if not name.endswith("_stderr"):
-            error = f" ± {metrics[f'{name}_stderr']:.4f}" if f"{name}_stderr" in metrics else ""
-            print(f"  {name:{max(map(len, metrics))}}{value:12.4f}{error}")
+            spread = f" ± {metrics[f'{name}_stderr']:.4f}" if f"{name}_stderr" in metrics else ""
+            print(f"  {name:{max(map(len, metrics))}}{value:12.4f}{spread}")

@@ -69,7 +69,7 @@ class Layouts:
             case "query":
                 yield _with_queries(whole, at, whole.reveal[at] - 1)
             case _:  # A mask sees itself and no other mask, which one pass cannot arrange for two.
-                for slot, label in zip(at, labels, strict=True):
+                for slot, label in zip(at.tolist(), labels, strict=True):
                     example = _head(whole, slot + 1)
                     masked = np.append(example.tokens[:-1], self.vocabulary.mask)
                     yield replace(example, tokens=masked, targets={TERM: Targets.of([slot], [label])})

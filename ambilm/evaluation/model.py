@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -63,7 +64,7 @@ class LanguageModel:
                 raise UserError("Each mask is filled with one token, so leave out --beams and --max-tokens.")
             self._check_filling(tokens, config.r_bidir)
             writer = Writer(self.transformer, self.tokenizer.vocabulary, config)
-            filled = writer.unmask(tokens, hidden, lambda *both: self.layouts.hide(*both, config.r_bidir))
+            filled = writer.unmask(tokens, hidden, partial(self.layouts.hide, r_bidir=config.r_bidir))
             return self.tokenizer.decode(filled)
         prompt = self.prompt(tokens, config.r_bidir)
         written = self.complete([prompt], config)[0]

@@ -54,8 +54,10 @@ def _local(source: Source, data: str, config: ZeroshotConfig) -> _Outcome:
 
 def _preamble(index: int, question: Question, solved: Sequence[Question], config: ZeroshotConfig) -> str:
     """Solved examples, drawn for each question by itself."""
+    if not config.shots:
+        return ""
     shots: list[str] = []
-    order = np.random.default_rng([config.seed, index]).permutation(len(solved)) if config.shots else []
+    order = np.random.default_rng([config.seed, index]).permutation(len(solved))
     for other in map(solved.__getitem__, order):
         if not other.gives_away(question):
             shots.append(f"{other.solved()}\n\n")

@@ -132,7 +132,7 @@ def test_any_kind_of_model_answers_a_task_as_it_answers_the_file(model_of, bench
     assert harness["metrics"] == pytest.approx(local["metrics"])
 
 
-def test_a_group_counts_once_in_the_mean(models, benchmarks, tmp_path):
+def test_a_group_counts_once_in_the_mean(models, benchmarks, tmp_path, monkeypatch):
     member = {
         "dataset_path": "json",
         "dataset_kwargs": json.loads(Path(benchmarks["piqa"][1]).read_text())["dataset_kwargs"],
@@ -147,7 +147,9 @@ def test_a_group_counts_once_in_the_mean(models, benchmarks, tmp_path):
     (tmp_path / "both.yaml").write_text(
         json.dumps({"group": "both", "task": members, "aggregate_metric_list": means})
     )
-    config = ZeroshotConfig(tasks=[str(tmp_path / "both.yaml"), benchmarks["openbookqa"][1]])
+    manager = TaskManager(include_path=str(tmp_path), include_defaults=False)  # Groups load only by name.
+    monkeypatch.setattr("ambilm.evaluation.harness.TaskManager", lambda **_: manager)
+    config = ZeroshotConfig(tasks=["both", benchmarks["openbookqa"][1]])
     metrics = zeroshot(models[0], config)["metrics"]
     assert metrics["both/acc"] != metrics["openbookqa/acc"]
     assert metrics["acc"] == pytest.approx((metrics["both/acc"] + metrics["openbookqa/acc"]) / 2)

@@ -86,7 +86,7 @@ def _with_targets(text: Example, counterpart: Counterpart) -> Example:
 
 
 def _probe(width: int) -> Tensor:
-    return torch.randn(1, width, generator=torch.Generator().manual_seed(0)) / width**0.5
+    return torch.randn(1, width, generator=torch.Generator().manual_seed(0)).div_(width**0.5)
 
 
 def _our_logits(counterpart: Counterpart, weights: Weights, example: Example) -> dict[str, Tensor]:
