@@ -27,6 +27,9 @@ def demo(
     # The environment's programs are not on the PATH under `make demo`.
     mlflow = ["mlflow"] if shutil.which("mlflow") else [sys.executable, "-m", "mlflow"]
     command = shlex.join([*mlflow, "server", "--backend-store-uri", uri])
+    opening = (
+        f"MLFLOW_DISABLE_TELEMETRY=true {command}\n{'':9}then open http://127.0.0.1:5000/#/experiments/1/runs"
+    )
     lines = [
         f"\n{describe_table(result.report.table)}\n",
         f"Token frequencies alone give a perplexity of {result.unigram_perplexity:.0f} and an accuracy of "
@@ -37,6 +40,6 @@ def demo(
         f"Study:   {result.study_file}",
         f"Figure:  {result.report.page.with_name('overview.png')}",
         f"Report:  {result.report.page}",
-        f"MLflow:  {uri if uri.startswith('http') else f'MLFLOW_DISABLE_TELEMETRY=true {command}'}",
+        f"MLflow:  {uri if uri.startswith('http') else opening}",
     ]
     print("\n".join(lines))

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from ambilm.studies.fits import count_scales, mean_interval
+from ambilm.studies.fits import PowerLaw, count_scales, mean_interval
 from ambilm.studies.results import AXES, Axis, Column, Fit, Score, group_by
 from ambilm.studies.study import Study
 from ambilm.studies.tables import Entry
@@ -25,16 +25,14 @@ _MARKERS = "osD^vPX*"
 _LINES_PER_POINT, _FEWEST_POINTS, _MOST_POINTS = 5, 20, 500
 
 
-def overview_figure(
-    study: Study, columns: Sequence[Column], fits: Sequence[Fit], failed: Sequence[str]
-) -> Figure:
+def overview_figure(study: Study, columns: Sequence[Column], failed: Sequence[str]) -> Figure:
     """One panel for each of `columns`: against scale, or where there is only one size, by objective."""
     figure, panels = _grid(len(columns), 3.3)
     scores = [score for column in columns for score in column.scores]
     for panel, column in zip(panels, columns, strict=True):
         panel.set_title(_title(column), fontsize="medium")
         if len(study.config.sizes) > 1:
-            _draw_curves(panel, study, column, _varying_axes(scores)[0], fits)
+            _draw_curves(panel, study, column, _varying_axes(scores)[0], ())
         else:
             _draw_dots(panel, study, column)
     return _finish(figure, study, failed)
@@ -79,7 +77,7 @@ def training_figure(study: Study) -> Figure | None:
 
 
 def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
-    across = 2 if count == 4 else min(count, 3)
+    across = {4: 2, 7: 4, 8: 4}.get(count, min(count, 3))
     down = math.ceil(count / across)
     figure = Figure(figsize=(1.5 + 3.8 * across, 0.5 + height * down))
     figure.set_layout_engine("constrained", wspace=0.06, hspace=0.08)
@@ -143,11 +141,12 @@ def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
 
 
 def _draw_curves(panel: Axes, study: Study, column: Column, axis: Axis, fits: Sequence[Fit]) -> None:
-    for fit in fits:
-        if fit.column is column and fit.axis == axis:
-            _draw_objective(panel, fit, _style(study, fit.objective))
+    laws = {fit.objective: fit.law for fit in fits if fit.column is column and fit.axis == axis}
+    drawn = [score for score in column.scores if math.isfinite(score.value)]
+    for objective, scores in group_by(drawn, "objective").items():
+        _draw_objective(panel, column, axis, scores, laws.get(objective), _style(study, objective))
     _scale_axis(panel, axis, [getattr(score, axis) for score in column.scores])
-    finite = [score.value for score in column.scores if math.isfinite(score.value)]
+    finite = [score.value for score in drawn]
     if column.is_perplexity and finite and max(finite) > 4 * min(finite):
         panel.set_yscale("log")
         panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -155,14 +154,17 @@ def _draw_curves(panel: Axes, study: Study, column: Column, axis: Axis, fits: Se
         panel.yaxis.set_minor_formatter(NullFormatter())
 
 
-def _draw_objective(panel: Axes, fit: Fit, style: dict[str, Any]) -> None:
-    column = fit.column
-    scores = [each for each in column.scores if each.objective == fit.objective and math.isfinite(each.value)]
-    if not scores:
-        return
+def _draw_objective(
+    panel: Axes,
+    column: Column,
+    axis: Axis,
+    scores: Sequence[Score],
+    law: PowerLaw | None,
+    style: dict[str, Any],
+) -> None:
     points = sorted(
         (
-            float(np.mean([getattr(each, fit.axis) for each in seeds])),
+            float(np.mean([getattr(each, axis) for each in seeds])),
             *mean_interval([each.value for each in seeds]),
         )
         for seeds in group_by(scores, "size").values()
@@ -175,14 +177,14 @@ def _draw_objective(panel: Axes, fit: Fit, style: dict[str, Any]) -> None:
         linestyle="-" if count_scales(x) == len(x) else "none",
         linewidth=1.2,
         markersize=5,
-        label=fit.objective,
+        label=scores[0].objective,
         **style,
     )
-    if fit.law:
+    if law:
         along = np.geomspace(x[0], x[-1], 32)
         panel.plot(
             along,
-            [column.from_fitted(each) for each in fit.law(along)],
+            [column.from_fitted(each) for each in law(along)],
             ":",
             color=style["color"],
             linewidth=1,

@@ -1,6 +1,7 @@
 """The report as one HTML page that needs no other file."""
 
 import base64
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
@@ -29,7 +30,7 @@ _READING = (
 )
 _CAVEATS = {
     "bound": "A diffusion model's bound is for a text of known length, so it has its own column.",
-    "pseudo": "A pseudo-likelihood predicts each token from both sides, so it cannot be compared with a likelihood.",
+    "pseudo": "A pseudo-likelihood reads both sides of each token, so it does not compare with a likelihood.",
 }
 
 
@@ -84,7 +85,8 @@ def _results(table: Table) -> str:
         rows = groups.setdefault(size, [])
         rows.append([escape(size) * (not rows), escape(objective), *map(entry, entries)])
     errors = [[f'<span class="quiet">{text}</span>' for text in row] for row in table.footer()]
-    return _table(["Size", "Objective", *table.headings], [*groups.values(), errors], "numbers")
+    headings = [re.sub(" (?=[↓↑])", "\N{NO-BREAK SPACE}", heading) for heading in table.headings]
+    return _table(["Size", "Objective", *headings], [*groups.values(), errors], "numbers")
 
 
 def _fits(column: Column, fits: Sequence[Fit]) -> str:

@@ -70,7 +70,7 @@ def _draw(
 
     figures = {}
     if scored := [column for column in columns if column.scores]:
-        figures["overview"] = overview_figure(study, scored, fits, failed(*study.evaluations))
+        figures["overview"] = overview_figure(study, scored, failed(*study.evaluations))
     for column in scored if len(study.config.sizes) > 1 else ():
         figures[f"scaling-{column.slug}"] = scaling_figure(study, column, fits, failed(column.evaluation))
     if training := training_figure(study):

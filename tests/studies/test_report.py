@@ -88,7 +88,7 @@ def test_the_kinds_of_likelihood_share_no_column_and_no_axis(study, written):
     assert written.table.headings == ["perplexity ↓", "perplexity bound ↓", "pseudo perplexity ↓"]
     columns = arranged(study)
     fits, expected = fit_columns(columns), [["nxtuni"], ["diffusion"], ["mskbi"]]
-    panels = overview_figure(study, columns, fits, []).axes
+    panels = overview_figure(study, columns, []).axes
     assert [panel.get_legend_handles_labels()[1] for panel in panels] == expected
     assert not panels[0].get_shared_y_axes().joined(panels[0], panels[2])
     panels = scaling_figure(study, columns[0], fits, []).axes
