@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -72,7 +73,7 @@ def training_figure(study: Study) -> Figure | None:
         panel.set(title=objective, xlabel=_TITLES["tokens"], ylabel="loss")
         panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
     figure.suptitle("Training loss, smoothed (not comparable between objectives)")
-    figure.legend(handles.values(), handles, title="size", loc="outside right center", frameon=False)
+    figure.legend(handles.values(), handles, title="size", loc="outside right upper", frameon=False)
     return figure
 
 
@@ -89,12 +90,12 @@ def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
 
 
 def _finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
-    drawn = {}
+    drawn: dict[str, Artist] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         drawn |= dict(zip(labels, handles, strict=True))
     if labels := sorted(drawn, key=study.objectives.index):
-        figure.legend([drawn[label] for label in labels], labels, loc="outside right center", frameon=False)
+        figure.legend([drawn[label] for label in labels], labels, loc="outside right upper", frameon=False)
     if failed:
         more = f" and {len(failed) - 3} more" * (len(failed) > 3)
         figure.supxlabel(

@@ -64,8 +64,8 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
     by_objective = {run.cell.objective: run for run in runs if run.cell.size == first.size}
     return Plan(
         runs=[_planned(study, run, workloads, speed) for run in runs],
-        peak_tflops=cluster and cluster.peak_tflops,
-        utilisation=cluster and cluster.utilisation,
+        peak_tflops=cluster.peak_tflops if cluster else None,
+        utilisation=cluster.utilisation if cluster else None,
         assumed_corpus=not all(run.workload.corpora for run in runs),
         differences={"sizes": _differences(by_size), "objectives": _differences(by_objective)},
     )

@@ -82,7 +82,9 @@ def status(study: Study) -> list[JobStatus]:
         if broken and state in ("new", "waiting", "stopped"):
             state, detail = "blocked", f"needs {broken[0]}"
         log = str(job.log) if job.log.is_file() else None
-        entry = JobStatus(cell.name, task, state, detail, slurm_id=receipt and receipt.slurm_id, log=log)
+        entry = JobStatus(
+            cell.name, task, state, detail, slurm_id=receipt.slurm_id if receipt else None, log=log
+        )
         found[job] = _with_progress(entry, cell.run) if task == TRAIN and cell.run.exists() else entry
     return list(found.values())
 

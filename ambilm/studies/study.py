@@ -118,7 +118,8 @@ def _cells(study: StudyConfig, folder: Path) -> Iterator[Cell]:
     for size, objective, seed in product(study.sizes, study.objectives, study.seeds):
         own = (*study.sizes[size], *study.objectives[objective])
         presets = [layer for layer in own if isinstance(layer, str)]
-        layers = [*presets, data, study.set, *(layer for layer in own if not isinstance(layer, str))]
+        mappings = [layer for layer in own if not isinstance(layer, str)]
+        layers: list[Layer] = [*presets, data, study.set, *mappings]
         yield (trunk := cell(size, objective, seed, layers))
         for ending, more in study.endings.get(objective, {}).items():
             yield cell(size, f"{objective}-then-{ending}", seed, [*layers, *more], trunk)

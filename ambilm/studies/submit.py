@@ -74,7 +74,7 @@ def submit(
                 _run_here(study, runs, ranks, jobs)
     receipts = {job: None if dry_run else job.receipt() for job in due}
     return [
-        Submission(job.run_name, job.task, scripts[job], each and each.slurm_id)
+        Submission(job.run_name, job.task, scripts[job], each.slurm_id if each else None)
         for job, each in receipts.items()
     ]
 

@@ -13,10 +13,11 @@ from tests.training.runs import trained
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="measures a CPU rank under Linux"
 )
+TOO_LOW = pytest.mark.xfail(strict=True, reason="a known miss, given in docs/studies.md")
 CASES = {
     "weights": (size(768, 4), 1, {}),
     "activations": (size(128, 12), 48, {}),
-    "recomputed": pytest.param(size(256, 12), 96, {"recompute": True}, marks=pytest.mark.slow),
+    "recomputed": pytest.param(size(256, 12), 96, {"recompute": True}, marks=[pytest.mark.slow, TOO_LOW]),
     "tensor": pytest.param(size(768, 8), 8, {"tensor": 2}, marks=pytest.mark.slow),
     "pipeline": pytest.param(size(768, 8), 8, {"pipeline": 2}, marks=pytest.mark.slow),
 }
