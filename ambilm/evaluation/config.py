@@ -56,7 +56,7 @@ class EvaluationConfig(Settings):
     def settings(self) -> dict[str, Any]:
         """The values that were changed and that can move the result."""
         values = self.model_dump(mode="json", exclude_defaults=True, exclude={"name", "batch_tokens"})
-        return values | {key: _location(values[key]) for key in _PATHS if key in values}
+        return values | {key: location(values[key]) for key in _PATHS if key in values}
 
     def flags(self) -> list[str]:
         """These settings as a command line."""
@@ -235,5 +235,5 @@ def _changed(settings: Settings, *keys: str) -> bool:
     return any(getattr(settings, key) != type(settings).model_fields[key].default for key in keys)
 
 
-def _location(path: str) -> str:
+def location(path: str) -> str:
     return without_secrets(path) if is_url(path) else str(Path(path).expanduser().resolve())

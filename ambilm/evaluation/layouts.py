@@ -67,7 +67,7 @@ class Layouts:
             case "next_token":
                 yield replace(_head(whole, len(whole) - 1), targets={TERM: Targets.of(at - 1, labels)})
             case "query":
-                yield _with_queries(whole, at, whole.reveal[at] - 1)
+                yield with_queries(whole, at, whole.reveal[at] - 1)
             case _:  # A mask sees itself and no other mask, which one pass cannot arrange for two.
                 for slot, label in zip(at.tolist(), labels, strict=True):
                     example = _head(whole, slot + 1)
@@ -83,7 +83,7 @@ class Layouts:
             reveal[text], reveal[at] = 0, 2
             # With all of the text hidden, the queries see the special tokens, for want of a key.
             nothing_shown = len(at) == len(text)
-            return _with_queries(Example.of(slots, reveal=reveal, types=types), at, int(nothing_shown))
+            return with_queries(Example.of(slots, reveal=reveal, types=types), at, int(nothing_shown))
         slots[at] = self.vocabulary.mask
         order = np.arange(n)
         if self._filling.method == "moved":
@@ -111,7 +111,7 @@ def _head(example: Example, length: int) -> Example:
     return Example.of(example.tokens[:length], reveal=example.reveal[:length], types=example.types[:length])
 
 
-def _with_queries(content: Example, at: Ints, horizon: Ints | int) -> Example:
+def with_queries(content: Example, at: Ints, horizon: Ints | int) -> Example:
     """Append a query for each of the slots `at`."""
     count = len(at)
     return Example.of(

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from ambilm.errors import suggest
+from ambilm.evaluation.config import location
 from ambilm.evaluation.finetune.catalogue import TASKS, task_name
 from ambilm.pipelines.objectives import Abilities
-from ambilm.pipelines.storage import is_url, without_secrets
 from ambilm.settings import Settings
 from ambilm.training.config import Precision
 from ambilm.training.layout import ParallelConfig
@@ -106,7 +106,7 @@ class FinetuneConfig(Settings):
         values = self.model_dump(
             mode="json", exclude_defaults=True, exclude={"name", "micro_batch", "parallel"}
         )
-        return values | {key: _location(values[key]) for key in ("data", "dev") if key in values}
+        return values | {key: location(values[key]) for key in ("data", "dev") if key in values}
 
     def result_name(self) -> str:
         digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()[:8]
@@ -146,7 +146,3 @@ class FinetuneConfig(Settings):
         if self.label_field in self.text_fields:
             raise ValueError(f"'{self.label_field}' cannot be both a text and the label.")
         return self
-
-
-def _location(path: str) -> str:
-    return without_secrets(path) if is_url(path) else str(Path(path).expanduser().resolve())

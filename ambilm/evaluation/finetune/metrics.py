@@ -28,6 +28,19 @@ def score(metrics: Mapping[str, Metric], predictions: Sequence[Any], answers: An
     return scores
 
 
+def score_by_passage(
+    metrics: Mapping[str, Metric], predictions: Sequence[Any], answers: Answers, passages: Sequence[str]
+) -> dict[str, float]:
+    """For means over questions. Those of one passage are not independent, so the error is over passages."""
+    scores, ids = score(metrics, predictions, answers), dict[str, int]()
+    groups = [ids.setdefault(passage, len(ids)) for passage in passages]
+    for name, metric in metrics.items() if len(ids) > 1 else ():
+        values = [metric([given], [right])[0] for given, right in zip(predictions, answers, strict=True)]
+        excess = np.bincount(groups, np.subtract(values, scores[name]))
+        scores[f"{name}_stderr"] = float(np.sqrt(excess @ excess * len(ids) / (len(ids) - 1)) / len(values))
+    return scores
+
+
 def _mean_of(compare: Callable[[str, str], float]) -> Metric:
     """Each item scores against the answer that suits the prediction best."""
 

@@ -11,7 +11,7 @@ from ambilm.evaluation.batching import batches, divide
 from ambilm.evaluation.finetune.catalogue import TASKS
 from ambilm.evaluation.finetune.folder import FORMAT, SECTION, Folder, trial_of
 from ambilm.evaluation.finetune.items import LETTERS, Item, Source
-from ambilm.evaluation.finetune.metrics import score
+from ambilm.evaluation.finetune.metrics import score, score_by_passage
 from ambilm.evaluation.finetune.tasks import Encoded, Prediction, Setup, Task, task_class
 from ambilm.evaluation.model import LanguageModel
 from ambilm.models.transformer import Transformer
@@ -104,5 +104,8 @@ class Loaded:
             )
         if not items[0].answers:
             return lines, {}
-        predicted = [line["prediction"] for line in lines]
-        return lines, score(self.entry.metrics, predicted, [item.answers for item in items])
+        predicted, right = [line["prediction"] for line in lines], [item.answers for item in items]
+        if self.entry.kind in ("choice", "qa"):
+            passages = [item.texts[0] or item.place for item in items]
+            return lines, score_by_passage(self.entry.metrics, predicted, right, passages)
+        return lines, score(self.entry.metrics, predicted, right)

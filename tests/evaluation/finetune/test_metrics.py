@@ -34,6 +34,12 @@ def test_label_metrics_equal_scikit_learns(classes):
     assert metrics.macro_f1(given, answers(right))[0] == pytest.approx(macro)
 
 
+def test_questions_of_one_passage_count_as_one_draw():
+    given, passages = "AAAABBBBAB", "ppqqrrsstt"
+    found = metrics.score_by_passage({"accuracy": metrics.accuracy}, given, answers("A" * 10), passages)
+    assert found == pytest.approx({"accuracy": 0.5, "accuracy_stderr": stats.sem([1, 1, 0, 0, 0.5])})
+
+
 def test_glues_f1_is_that_of_the_class_1():
     given, right = noisy_labels(2)
     assert metrics.binary_f1(given, answers(right))[0] == pytest.approx(

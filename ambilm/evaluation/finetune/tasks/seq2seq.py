@@ -16,9 +16,9 @@ from ambilm.evaluation.config import GenerationConfig
 from ambilm.evaluation.finetune.config import Attention
 from ambilm.evaluation.finetune.items import Item
 from ambilm.evaluation.finetune.tasks.base import Prediction, Task
-from ambilm.evaluation.layouts import TERM
+from ambilm.evaluation.layouts import TERM, with_queries
 from ambilm.evaluation.methods import Stepping, stepping
-from ambilm.example import NEVER, QUERY, Example, Ints, Targets, prefix_reveal
+from ambilm.example import Example, Ints, Targets, prefix_reveal
 from ambilm.models.config import PRETRAINING_HEADS, HeadConfig
 from ambilm.pipelines.objectives.abilities import Framing
 
@@ -66,14 +66,7 @@ class Seq2Seq(Task[_Row]):
         if self._method == "next_token":
             return replace(example, targets={TERM: Targets.of(at - 1, row.target)})
         if self._method == "query":
-            return Example.of(
-                np.append(example.tokens, np.full(len(at), QUERY)),
-                {TERM: Targets.of(at + len(at), row.target)},
-                reveal=np.append(example.reveal, np.full(len(at), NEVER)),
-                horizon=np.append(example.horizon, example.reveal[at] - 1),
-                positions=np.append(example.positions, at),
-                types=np.append(example.types, example.types[at]),
-            )
+            return with_queries(example, at, example.reveal[at] - 1)
         draws, tokens = rng.random(len(at)), example.tokens.copy()
         hidden = at[draws <= max(_MASK_RATE, draws.min())]
         tokens[hidden] = self.tokenizer.vocabulary.mask
