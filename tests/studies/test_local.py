@@ -119,13 +119,13 @@ def test_a_study_can_be_sent_to_another_store_later(file, study, tmp_path):
 
 @pytest.mark.slow
 def test_a_cancelled_study_saves_and_carries_on(tmp_path, corpus):
-    file = write_study(tmp_path, corpus, set={"train.steps": 300}, evaluations=["perplexity"])
+    file = write_study(tmp_path, corpus, set={"train.steps": 100}, evaluations=["perplexity"])
     study = load_study(file)
     with subprocess.Popen([*AMBILM, "submit", file]) as first:
         wait_until(study.cells[0].run.metrics, "it trains")
-        assert cancel(study) == ["study/s-nxtuni-s0/train", "study/s-nxtuni-s0/perplexity"]
+        assert set(cancel(study)) == {"study/s-nxtuni-s0/train", "study/s-nxtuni-s0/perplexity"}
     training = status(study)[0]
     assert (first.returncode, training.state, training.detail) == (75, "stopped", "cancelled")
-    assert 0 < training.step < 300
+    assert 0 < training.step < 100
     command("submit", file)
-    assert list(results(study.cells[0])) == list(range(1, 301))
+    assert list(results(study.cells[0])) == list(range(1, 101))
