@@ -20,7 +20,7 @@ _PUBLIC = {
     "evaluation.finetune.predictor": ["Predictor"],
     "evaluation.finetune.start": ["finetune"],
     "evaluation.infill": ["infill"],
-    "evaluation.model": ["load"],
+    "evaluation.model": ["LanguageModel", "load"],
     "evaluation.perplexity": ["perplexity"],
     "evaluation.zeroshot": ["zeroshot"],
     "example": ["Example", "Targets", "prefix_reveal"],
@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from ambilm.evaluation.finetune.predictor import Predictor as Predictor
     from ambilm.evaluation.finetune.start import finetune as finetune
     from ambilm.evaluation.infill import infill as infill
+    from ambilm.evaluation.model import LanguageModel as LanguageModel
     from ambilm.evaluation.model import load as load
     from ambilm.evaluation.perplexity import perplexity as perplexity
     from ambilm.evaluation.zeroshot import zeroshot as zeroshot

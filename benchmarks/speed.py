@@ -123,12 +123,12 @@ class Bench:
         if torch.cuda.device_count() == 1:
             return
         rows = max(self.arguments.rows // 2, 1)
-        entrants = {ranks: self.ambilm("nxtuni", rows, accumulation=8, ranks=ranks) for ranks in (1, 2)}
+        entrants = {ranks: self.ambilm("nxtuni", rows, accumulation=4, ranks=ranks) for ranks in (1, 2)}
         for ranks, entrant in entrants.items():
             entrant.env = {"OMP_NUM_THREADS": "1"}
             self.run(entrant, steps=1)
             ratio = round(entrant.median() / entrants[1].median() / ranks, 2)
-            yield {"ranks": ranks, "accumulation": 8, **entrant.figures(), "of linear": ratio}
+            yield {"ranks": ranks, "accumulation": 4, **entrant.figures(), "of linear": ratio}
 
     def startup(self) -> Iterator[Row]:
         deploy = HERE.parent / "deploy"
