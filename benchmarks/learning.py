@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("objectives", nargs="*", default=["gpt2", "bert", "unilm", "spanbert", "xlnet"])
     parser.add_argument("--data", type=Path, required=True, help="the corpus that `ambilm demo` prepares")
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
     print("| Objective | Term | Held-out loss | Baseline |\n|---|---|---|---|")
     for name in arguments.objectives:

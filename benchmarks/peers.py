@@ -1,7 +1,7 @@
 """What users would run instead of ambilm: transformers' Trainer, and a plain torch loop.
 
-`speed.py` starts this once per measurement. It trains until it is killed, on the text of a prepared corpus cut
-into full rows, and writes the same fields to `metrics.jsonl` as ambilm does.
+`speed.py` starts this once per measurement. It trains until it is killed, on the text of a prepared corpus
+cut into full rows, and writes the same fields to `metrics.jsonl` as ambilm does.
 """
 
 import argparse

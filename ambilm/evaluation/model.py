@@ -22,7 +22,7 @@ from ambilm.models.transformer import Transformer
 from ambilm.pipelines.objectives import Abilities
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.progress import say
-from ambilm.training.allocator import keep_freed_memory
+from ambilm.training.allocator import tune_allocator
 from ambilm.training.config import Precision
 from ambilm.training.history import is_foreign, last_objective, trained_length
 from ambilm.training.launch import launched_ranks
@@ -172,7 +172,7 @@ def loaded(source: Source, precision: Precision) -> LanguageModel:
     if isinstance(source, LanguageModel):
         return source
     abilities, world = abilities_of(source), current_world()
-    keep_freed_memory()
+    tune_allocator(frugal=False)
     transformer = Transformer.whole(source.spec, source.weights(), world.device, world.dtype(precision))
     return LanguageModel(transformer, source.tokenizer, abilities, world=world, stored=source)
 

@@ -1,19 +1,21 @@
-"""Making glibc reuse the memory of large tensors."""
+"""Choosing whether glibc reuses the memory of large tensors."""
 
 import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_FAST = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+_FRUGAL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20, _M_TRIM_THRESHOLD: 2**20}
 
 
-def keep_freed_memory() -> None:
+def tune_allocator(frugal: bool) -> None:
     """By default every large CPU tensor is mapped afresh, and a step spends much of its time in page faults.
 
-    A user's own allocator settings win.
+    Keeping freed memory avoids those, but leaves holes in the heap that would undo most of what recomputation
+    saves. A `frugal` run hands it back instead. A user's own allocator settings win.
     """
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        for option, value in (_FRUGAL if frugal else _FAST).items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -16,7 +16,7 @@ from ambilm.models.weights import initial_weights
 from ambilm.progress import say
 from ambilm.settings import dump_yaml
 from ambilm.training import tracking
-from ambilm.training.allocator import keep_freed_memory
+from ambilm.training.allocator import tune_allocator
 from ambilm.training.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_paths, remove_drafts
 from ambilm.training.engine import Engine
 from ambilm.training.loop import Loop
@@ -56,7 +56,7 @@ def attempt(recipe: Recipe, run: Run, stop_requested: Callable[[], bool]) -> dic
             world.once(lambda: run.log(_introduction(recipe, world, latest)))
             engine = stack.enter_context(contextlib.closing(_start_engine(recipe, world, latest)))
             beat()
-            keep_freed_memory()
+            tune_allocator(frugal=recipe.config.parallel.recompute)
             Loop(recipe, run, engine, latest or recipe.fork).run(stop_requested, beat)
         return world.once(lambda: run.metrics()[-1])
 

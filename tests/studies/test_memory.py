@@ -13,11 +13,9 @@ from tests.training.runs import trained
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="measures a CPU rank under Linux"
 )
-TOO_LOW = pytest.mark.xfail(strict=True, reason="a known miss, given in docs/studies.md")
 CASES = {
     "weights": (size(768, 4), 1, {}),
     "activations": (size(128, 12), 48, {}),
-    "recomputed": pytest.param(size(256, 12), 96, {"recompute": True}, marks=[pytest.mark.slow, TOO_LOW]),
     "tensor": pytest.param(size(768, 8), 8, {"tensor": 2}, marks=pytest.mark.slow),
     "pipeline": pytest.param(size(768, 8), 8, {"pipeline": 2}, marks=pytest.mark.slow),
 }
@@ -28,11 +26,23 @@ def full_rows(tmp_path_factory):
     return make_corpus(tmp_path_factory.mktemp("memory") / "data", seq_len=128, documents=1000)
 
 
-@pytest.mark.parametrize(("model", "rows", "parallel"), CASES.values(), ids=CASES)
-def test_the_estimate_is_near_the_measured_peak(tmp_path, full_rows, model, rows, parallel):
+def planned_and_measured(tmp_path, full_rows, model, rows, parallel):
     settings = {"train.steps": 2, "train.global_batch": rows, "train.micro_batch": rows, "parallel": parallel}
     study = make_study(tmp_path, full_rows, sizes={"s": model}, set=settings)
     (planned,), (cell,) = plan(study).runs, study.cells
     peak = trained(cell.config, cell.run.path, planned.ranks).metrics()[-1]["peak_memory"]
     print(f"planned {planned.memory / 2**30:.2f} GiB, measured {peak / 2**30:.2f}")
-    assert planned.memory == pytest.approx(peak, rel=0.2)
+    return planned.memory, peak
+
+
+@pytest.mark.parametrize(("model", "rows", "parallel"), CASES.values(), ids=CASES)
+def test_the_estimate_is_near_the_measured_peak(tmp_path, full_rows, model, rows, parallel):
+    planned, peak = planned_and_measured(tmp_path, full_rows, model, rows, parallel)
+    assert planned == pytest.approx(peak, rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_run_that_recomputes_stays_within_the_estimate(tmp_path, full_rows):
+    """Without recomputation, its activations alone would exceed the estimate."""
+    planned, peak = planned_and_measured(tmp_path, full_rows, size(256, 12), 96, {"recompute": True})
+    assert 0.7 * planned < peak < planned

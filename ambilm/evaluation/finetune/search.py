@@ -17,7 +17,7 @@ from ambilm.evaluation.finetune.summary import summarise
 from ambilm.evaluation.finetune.trainer import Trainer
 from ambilm.evaluation.results import Result, store
 from ambilm.progress import say
-from ambilm.training.allocator import keep_freed_memory
+from ambilm.training.allocator import tune_allocator
 from ambilm.training.checkpoints import Checkpoint
 from ambilm.training.run import EVALUATION_FORMAT, Run
 from ambilm.training.signals import watchdog
@@ -36,7 +36,7 @@ def search(plan: Plan, folder: Folder, stop_requested: Callable[[], bool]) -> Re
         timeout = config.parallel.timeout if world.size > 1 else None
         beat = stack.enter_context(watchdog(timeout, lambda stall: say(f"error: rank {world.rank}: {stall}")))
         stack.enter_context(_collecting_only_new_garbage())
-        keep_freed_memory()
+        tune_allocator(frugal=config.parallel.recompute)
 
         while pending := world.once(lambda: folder.pending(trials)):
             for batch, group in itertools.groupby(pending, lambda trial: trial.batch):
