@@ -3,10 +3,10 @@
 import sys
 import time
 from datetime import timedelta
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import rich.progress
-from rich.console import Console
+if TYPE_CHECKING:
+    import rich.progress
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -23,24 +23,16 @@ class Progress:
         self._title, self._total, self._quiet = title, total, quiet
         self._first = self._done = done
         self._began = self._printed = time.monotonic()
-        self._bar = rich.progress.Progress(
-            rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(bar_width=20),
-            rich.progress.TextColumn("{task.fields[status]}", markup=False),
-            console=Console(stderr=True),
-            redirect_stdout=False,
-        )
-        self._task = self._bar.add_task(title, total=total, completed=done, status="")
-        self._live = sys.stderr.isatty() and not quiet
+        self._bar = _make_bar(title, total, done) if sys.stderr.isatty() and not quiet else None
         self._note = ""
 
     def __enter__(self) -> Self:
-        if self._live:
+        if self._bar:
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._live:
+        if self._bar:
             self._bar.stop()
 
     def advance(self, count: int = 1, note: str | None = None) -> None:
@@ -48,8 +40,8 @@ class Progress:
         self._done += count
         self._note = note or self._note
         now = time.monotonic()
-        if self._live:
-            self._bar.update(self._task, completed=self._done, status=self._status(now))
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=self._done, status=self._status(now))
         elif not self._quiet and (note or now - self._printed >= _SECONDS_BETWEEN_LINES):
             self._printed = now
             say(f"{self._title} {self._status(now)}")
@@ -60,3 +52,17 @@ class Progress:
         pace = (now - self._began) / max(self._done - self._first, 1)
         eta = timedelta(seconds=round(pace * max(self._total - self._done, 0)))
         return "  ".join(filter(None, (f"{self._done:,}/{self._total:,}", self._note, f"ETA {eta}")))
+
+
+def _make_bar(title: str, total: int | None, done: int) -> "rich.progress.Progress":
+    from rich import console, progress  # slow to import, and most commands draw no bar
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+    )
+    bar.add_task(title, total=total, completed=done, status="")
+    return bar

@@ -133,11 +133,13 @@ class Bench:
     def startup(self) -> Iterator[Row]:
         deploy = HERE.parent / "deploy"
         study = ["submit", deploy / "studies/paper.yaml", "--cluster", deploy / "clusters/pyxis.yaml"]
+        (self.folder / "bash").symlink_to(shutil.which("bash") or "/bin/bash")
+        env = os.environ | {"PATH": str(self.folder)}  # so that no cluster is asked
         for name, flags in (("--help", ["--help"]), ("submit --dry-run", [*study, "--dry-run"])):
             seconds = []
             for _ in range(5):
                 began = time.perf_counter()
-                subprocess.run([*AMBILM, *flags], cwd=self.folder, check=True, capture_output=True)
+                subprocess.run([*AMBILM, *flags], cwd=self.folder, env=env, check=True, capture_output=True)
                 seconds.append(time.perf_counter() - began)
             yield {"command": f"ambilm {name}", "seconds": round(statistics.median(seconds), 2)}
 

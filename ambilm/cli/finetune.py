@@ -83,7 +83,8 @@ def finetune(
     quiet: Annotated[bool, Option("--quiet", hidden=True)] = False,  # for the ranks that --nproc starts
 ) -> None:
     """Fine-tune over a grid of settings and seeds, and keep the best model."""
-    from ambilm.evaluation.finetune import FinetuneConfig, finetune
+    from ambilm.evaluation.finetune.config import FinetuneConfig
+    from ambilm.evaluation.finetune.start import finetune
     from ambilm.training.config import parse_overrides
 
     given = context.params

@@ -8,7 +8,7 @@ from typing import Any
 from ambilm.errors import UserError
 from ambilm.evaluation.benchmarks import read_questions
 from ambilm.evaluation.config import InfillConfig, TextConfig, ZeroshotConfig
-from ambilm.evaluation.finetune import FinetuneConfig
+from ambilm.evaluation.finetune.config import FinetuneConfig
 from ambilm.evaluation.finetune.splits import read_splits
 from ambilm.progress import say
 from ambilm.settings import flatten, read_yaml

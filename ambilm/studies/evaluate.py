@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from ambilm.errors import AmbilmError, Interrupted, UserError
-from ambilm.evaluation.finetune import FinetuneConfig, finetune
+from ambilm.evaluation.finetune.config import FinetuneConfig
+from ambilm.evaluation.finetune.start import finetune
 from ambilm.progress import say
 from ambilm.settings import read_yaml, require_format
 from ambilm.studies.evaluations import FORMAT, Evaluation

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.config import EvaluationConfig, InfillConfig, PerplexityConfig, ZeroshotConfig
-from ambilm.evaluation.finetune import FinetuneConfig
+from ambilm.evaluation.finetune.config import FinetuneConfig
 from ambilm.pipelines.objectives import Objective
 from ambilm.pipelines.storage import is_url
 

@@ -1,6 +1,7 @@
 """SLURM's commands, each with a time limit. `sacct` is used where it works and never needed."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -51,7 +52,7 @@ def rehearse(script: str) -> None:
 
 def resources(script: str) -> tuple[str, ...]:
     """What a script asks for. Scripts that agree in this need one rehearsal between them."""
-    return tuple(option for option in _options(script) if not option.startswith(("--job-name=", "--output=")))
+    return tuple(line for line in _header(script) if not re.match(r"#SBATCH .?--(job-name|output)=", line))
 
 
 def enqueue(script: str, after: Collection[str]) -> str:
@@ -85,8 +86,11 @@ def look_up(ids: Collection[str]) -> dict[str, Queued]:
 
 def _options(script: str) -> list[str]:
     """The script's own options. Variables such as SBATCH_PARTITION outrank them, but not a command line."""
-    header = script.partition("\n\n")[0].splitlines()[1:]
-    return [shlex.split(line)[1] for line in header]
+    return [shlex.split(line)[1] for line in _header(script)]
+
+
+def _header(script: str) -> list[str]:
+    return script.partition("\n\n")[0].splitlines()[1:]
 
 
 def _accounted(ids: Collection[str]) -> dict[str, Queued]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ambilm.atomic import write_atomically
 from ambilm.errors import UserError
-from ambilm.evaluation.finetune import FinetuneConfig
+from ambilm.evaluation.finetune.config import FinetuneConfig
 from ambilm.pipelines.storage import is_url
 from ambilm.progress import say
 from ambilm.settings import dump_yaml

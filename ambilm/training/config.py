@@ -1,5 +1,6 @@
 """A run's settings, and how presets, files and overrides merge into them. Nothing here imports torch."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -210,11 +211,18 @@ def _is_whole(model: object) -> bool:
     return not isinstance(model, Mapping) or model.keys() >= ModelConfig.model_fields.keys()
 
 
-def _read_layer(layer: str | Path) -> dict[str, Any]:
-    preset, path = _PRESETS / f"{Path(layer).name}.yaml", Path(layer)
-    if isinstance(layer, str) and ((layer == preset.stem and preset.is_file()) or layer in preset_names()):
-        return read_yaml(preset) if preset.is_file() else {"objective": layer}
-    if not path.is_file():
+@functools.cache
+def _preset_file(name: str) -> Mapping[str, Any] | None:
+    path = _PRESETS / f"{Path(name).name}.yaml"
+    return read_yaml(path) if name == path.stem and path.is_file() else None
+
+
+def _read_layer(layer: str | Path) -> Mapping[str, Any]:
+    if isinstance(layer, str) and (preset := _preset_file(layer)):
+        return preset
+    if isinstance(layer, str) and layer in objective_names():
+        return {"objective": layer}
+    if not (path := Path(layer)).is_file():
         raise UserError(f"'{layer}' is neither a preset nor a file. {suggest(str(layer), preset_names())}")
     values = read_yaml(path)
     require_format(values.get("format", FORMAT), FORMAT, path)

@@ -7,10 +7,5 @@
     search     every trial that the `folder` lacks, then the `summary`
     predictor  the saved model, for dev items and for the user's own
 
-Importing this package imports no torch.
+`config` and `start` import no torch.
 """
-
-from ambilm.evaluation.finetune.config import FinetuneConfig
-from ambilm.evaluation.finetune.start import finetune
-
-__all__ = ["FinetuneConfig", "finetune"]

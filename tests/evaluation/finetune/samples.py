@@ -3,7 +3,8 @@
 import json
 import random
 
-from ambilm.evaluation.finetune import FinetuneConfig, finetune
+from ambilm.evaluation.finetune.config import FinetuneConfig
+from ambilm.evaluation.finetune.start import finetune
 from tests.training.ranks import run_ranks
 
 FILLER = ["the", "a", "sees", "likes", "hears", "small", "old", "red", "and", "then", "near"]

@@ -12,8 +12,8 @@ from tests.evaluation.finetune import samples
 from tests.evaluation.finetune.samples import lines, settings, tuned, write_task
 
 
-def learn(model, task, folder, **changes):
-    data = write_task(folder / "data", getattr(samples, task))
+def learn(model, task, folder, train=48, **changes):
+    data = write_task(folder / "data", getattr(samples, task), train)
     result = tuned(model, settings(task, data, **changes), folder / "out")
     predictions, predictor = lines(folder / "out" / "predictions.jsonl"), Predictor(folder / "out")
     again = predictor.predict_file(data / "dev.jsonl")
@@ -70,7 +70,7 @@ def test_question_answering_across_windows_with_accents(barely_trained, tmp_path
     ],
 )
 def test_seq2seq(barely_trained, tmp_path, objective, beams):
-    metrics, *_ = learn(barely_trained(objective), "seq2seq", tmp_path, beams=beams, epochs=12, lr=1e-2)
+    metrics, *_ = learn(barely_trained(objective), "seq2seq", tmp_path, train=192, beams=beams, epochs=5)
     assert metrics["exact_match"] > 0.9
 
 

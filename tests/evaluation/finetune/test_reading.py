@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.evaluation.finetune import FinetuneConfig
+from ambilm.evaluation.finetune.config import FinetuneConfig
 from ambilm.evaluation.finetune.items import Source
 from ambilm.evaluation.finetune.splits import draw, read_splits
 from tests.evaluation.finetune.samples import write

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ambilm.errors import Interrupted, UserError
-from ambilm.evaluation.finetune import finetune
+from ambilm.evaluation.finetune.start import finetune
 from ambilm.settings import dump_yaml
 from ambilm.training.checkpoints import Checkpoint
 from ambilm.training.engine import Engine
