@@ -39,7 +39,8 @@ _PUBLIC = {
     "studies.study": ["load_study"],
     "studies.submit": ["submit"],
     "studies.tracking": ["sync"],
-    "training.config": ["RunConfig", "load_config"],
+    "training.config": ["RunConfig"],
+    "training.merging": ["load_config"],
     "training.export": ["export"],
     "training.pretrain": ["train"],
 }
@@ -86,8 +87,8 @@ if TYPE_CHECKING:
     from ambilm.studies.submit import submit as submit
     from ambilm.studies.tracking import sync as sync
     from ambilm.training.config import RunConfig as RunConfig
-    from ambilm.training.config import load_config as load_config
     from ambilm.training.export import export as export
+    from ambilm.training.merging import load_config as load_config
     from ambilm.training.pretrain import train as train
 else:
     __all__ = sorted(_HOMES)

@@ -1,6 +1,7 @@
-"""Frozen, strict settings, and the YAML that they are written in."""
+"""Frozen, strict settings, and the YAML and JSON that they are written in."""
 
 import io
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -75,6 +76,16 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise UserError(f"{path} must hold `key: value` lines, not a {type(values).__name__}.")
     return values or {}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return values
 
 
 def dump_yaml(values: Mapping[str, Any]) -> str:

@@ -85,7 +85,7 @@ def finetune(
     """Fine-tune over a grid of settings and seeds, and keep the best model."""
     from ambilm.evaluation.finetune.config import FinetuneConfig
     from ambilm.evaluation.finetune.start import finetune
-    from ambilm.training.config import parse_overrides
+    from ambilm.training.merging import parse_overrides
 
     given = context.params
     values = {key: given[key] for key in FinetuneConfig.model_fields if given.get(key) is not None}

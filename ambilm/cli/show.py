@@ -29,7 +29,7 @@ def show(
 ) -> None:
     """Print the inputs, positions, targets and attention that an objective makes of a text."""
     from ambilm.pipelines.show import show
-    from ambilm.training.config import parse_overrides
+    from ambilm.training.merging import parse_overrides
 
     values = parse_overrides(overrides or [])
     draws = show(objectives, text, tokenizer=tokenizer, seed=seed, count=count, overrides=values, plot=plot)

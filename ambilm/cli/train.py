@@ -27,7 +27,7 @@ def train(
 ) -> None:
     """Pre-train a model, or resume one."""
     from ambilm.training import pretrain
-    from ambilm.training.config import load_config, parse_overrides
+    from ambilm.training.merging import load_config, parse_overrides
     from ambilm.training.run import Run
 
     stored = [Run(out).config_file] if Run(out).exists() else []

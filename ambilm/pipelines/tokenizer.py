@@ -21,7 +21,7 @@ from ambilm.errors import UserError
 from ambilm.example import Ints
 from ambilm.pipelines.document import Document, Vocabulary
 from ambilm.pipelines.encoder import Encoded, Encoder
-from ambilm.settings import require_format
+from ambilm.settings import read_json, require_format
 
 FORMAT = 1
 FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -83,7 +83,7 @@ class Tokenizer:
         config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
             if path.with_name(name).is_file():
-                config |= _parse_config(path.with_name(name))
+                config |= read_json(path.with_name(name))
         serialised = read_text(path)
         try:
             backend = tokenizers.Tokenizer.from_str(serialised)
@@ -198,16 +198,6 @@ def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dic
         elif known := [name for name in usual if (name in added if added else has(name))]:
             roles[role] = known[0]
     return roles
-
-
-def _parse_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(config, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return config
 
 
 def _locate(name: str) -> Path:

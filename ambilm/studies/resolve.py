@@ -10,7 +10,8 @@ from ambilm.studies.memory import Hardware, Layout, choose_layout
 from ambilm.studies.study import Cell, Study
 from ambilm.studies.workload import Workload, Workloads
 from ambilm.training.checkpoints import checkpoint_path
-from ambilm.training.config import RunConfig, load_config
+from ambilm.training.config import RunConfig
+from ambilm.training.merging import load_config
 
 _SHARED_WITH_THE_TRUNK: dict[str, Callable[[RunConfig], object]] = {
     "model": lambda config: config.model,

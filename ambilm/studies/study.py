@@ -12,7 +12,8 @@ from ambilm.settings import flatten, read_yaml, require_format
 from ambilm.studies.config import FORMAT, Layer, StudyConfig
 from ambilm.studies.evaluations import Evaluation
 from ambilm.studies.jobs import TRAIN, Job
-from ambilm.training.config import RunConfig, load_config
+from ambilm.training.config import RunConfig
+from ambilm.training.merging import load_config
 from ambilm.training.run import Run
 
 _DECIDED_BY_THE_STUDY = {"train.seed": "seeds", "fork_from": "endings"}

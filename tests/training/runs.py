@@ -9,8 +9,8 @@ import torch.distributed.checkpoint as dcp
 
 from ambilm.errors import Interrupted
 from ambilm.training.checkpoints import complete_checkpoints
-from ambilm.training.config import load_config
 from ambilm.training.engine import Engine
+from ambilm.training.merging import load_config
 from ambilm.training.pretrain import train
 from ambilm.training.run import Run
 from tests.training.ranks import run_ranks

@@ -7,7 +7,7 @@ import torch
 
 from ambilm.models.weights import initial_weights
 from ambilm.training.checkpoints import FORMAT, RECORD, describe_file
-from ambilm.training.config import load_config
+from ambilm.training.merging import load_config
 from ambilm.training.tensor_store import join_parts, write_part
 from tests.corpora import make_tokenizer
 

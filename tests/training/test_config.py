@@ -4,8 +4,8 @@ import pytest
 
 from ambilm.errors import UserError
 from ambilm.settings import dump_yaml, parse_yaml
-from ambilm.training.config import load_config, parse_overrides, preset_names
 from ambilm.training.launch import first_host, launcher_variables
+from ambilm.training.merging import load_config, parse_overrides, preset_names
 from ambilm.training.pretrain import train
 from ambilm.training.schedule import OptimizerConfig
 from tests.training.runs import small

@@ -22,8 +22,8 @@ from ambilm.models.huggingface import bert, shards
 from ambilm.models.transformer import Transformer
 from ambilm.pipelines.objectives.variants import rearrange
 from ambilm.training.checkpoints import RECORD
-from ambilm.training.config import load_config
 from ambilm.training.export import export
+from ambilm.training.merging import load_config
 from ambilm.training.sources import open_model
 from tests.training.runs import small, tensors, trained
 from tests.training.stored import checkpoint, tokenizer

@@ -9,8 +9,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ambilm.models.inventory import count_parameters
 from ambilm.models.transformer import Transformer
-from ambilm.training.config import load_config
 from ambilm.training.grid import make_grid
+from ambilm.training.merging import load_config
 from tests.training.ranks import run_ranks
 
 VOCABULARY = 50_258  # GPT-2's, with a mask token

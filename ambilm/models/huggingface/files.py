@@ -1,6 +1,5 @@
 """The files of a stock checkpoint, in a folder or on the hub. Only reading a tensor imports torch."""
 
-import json
 import pickle
 import pickletools
 import re
@@ -12,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from ambilm.decoding import read_text
 from ambilm.errors import UserError
+from ambilm.settings import read_json
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +35,7 @@ class Files:
 
     def config(self) -> dict[str, Any]:
         if path := self._find(CONFIG):
-            return _read_json(path)
+            return read_json(path)
         if self._folder is None:
             raise UserError(self._not_on_hub(f"it has no {CONFIG}, or cannot be reached"))
         raise UserError(
@@ -79,7 +78,7 @@ class Files:
         return self._unpickled[1]
 
     def _shards(self, index: Path) -> Iterator[Path]:
-        places = _read_json(index).get("weight_map")
+        places = read_json(index).get("weight_map")
         if not isinstance(places, dict):
             raise UserError(f"{index} has no weight_map.")
         for name in sorted(set(map(str, places.values()))):
@@ -106,16 +105,6 @@ class Files:
             f"'{self.name}' is not a path here, and the Hugging Face hub gave no such model ({cause}). "
             "Check the name and the connection; a gated model also needs HF_TOKEN."
         )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(values, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return values
 
 
 def _names(path: Path) -> list[str]:
