@@ -132,6 +132,8 @@ class Decoder:
     def _repair(self, line: str) -> str:
         if is_unicode(line) or not _is_legacy(line):
             return line
+        if self._fallback in _LATIN and re.search("[À-ÿ‘-…]", line):  # part of it is UTF-8, so it is refused
+            return line
         return _unescape(line).decode(self._fallback or "utf-8", "ambilm.escape")
 
 

@@ -46,6 +46,7 @@ def test_a_fallback_never_garbles_the_unicode_lines_of_a_mixed_file(tmp_path: Pa
     [
         ("é北京".encode() + b"\xff", None, "0xFF does not belong"),
         ("é北京".encode() + b"\xff", "cp1252", "neither all UTF-8 nor all cp1252"),
+        ("café ".encode() + b"\x93hi\x94", "cp1252", "neither all UTF-8 nor all cp1252"),
         (codecs.BOM_UTF16_LE + "text".encode("utf-16-le") + b"x", None, "not valid UTF-16"),
         (bytes(range(32)) * 9, None, "not a text file"),
         (b"text", "rot13", "no encoding 'rot13'"),

@@ -59,8 +59,9 @@ def adopt(folder: Path, plan: Mapping[str, Any], overwrite: bool) -> None:
     if has_work(folder):
         saved = json.loads((folder / _PLAN).read_bytes())
         require_format(saved.get("format"), FORMAT, folder / _PLAN)
-        # What was read without a fallback encoding needed none, so one may be added on the way.
-        saved["--encoding"] = saved["--encoding"] or plan["--encoding"]
+        # What was read without a fallback encoding needed none, unless rows were skipped for lack of it.
+        if not any(json.loads(path.read_bytes())["bad"] for path in folder.glob("spill-*.json")):
+            saved["--encoding"] = saved["--encoding"] or plan["--encoding"]
         changed = [key for key in plan if saved.get(key) != plan[key]]
         if changed and not overwrite:
             raise UserError(

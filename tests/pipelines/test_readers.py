@@ -333,3 +333,47 @@ def test_the_one_legacy_file_of_an_archive_is_named_and_then_read():
         names = [name for name in archive.namelist() if not name.endswith("/")]
         expected = [archive.read(name).decode("big5" if "2005" in name else "utf-8") for name in names]
     assert items(INAUGURAL, encoding="big5") == [text.replace("\r\n", "\n") for text in expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "pack", "gap"), [("a.bz2", bz2.compress, b""), ("a.xz", lzma.compress, bytes(4))]
+)
+def test_every_stream_of_a_file_is_read_or_its_damage_is_told(read, name, pack, gap):
+    first, second = pack(b'{"text": "one"}\n'), pack(b'{"text": "two"}\n')
+    assert read(name, first + gap + second + gap) == ["one", "two"]
+    with pytest.raises(UserError, match=name):
+        read(name, first + b"?" + second[1:])
+
+
+def test_a_remote_pattern_takes_in_folders_as_a_local_one_does(tmp_path: Path):
+    (tmp_path / "sub").mkdir()
+    for name in ("a.txt", "sub/b.txt"):
+        (tmp_path / name).write_text("words")
+    assert len(find_sources([f"file://{tmp_path}/*"])) == len(find_sources([f"{tmp_path}/*"])) == 2
+
+
+def test_a_saved_dataset_gives_neither_its_test_split_nor_its_cache(tmp_path: Path):
+    (tmp_path / "dataset_dict.json").write_text("{}")
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        for name in ("state.json", "dataset_info.json", "data-00000.arrow", "cache-1.arrow"):
+            (tmp_path / split / name).write_text("{}")
+    with pytest.raises(UserError, match="the splits test, train"):
+        find_sources([str(tmp_path)])
+    assert [Path(each.name).name for each in find_sources([str(tmp_path / "train")])] == ["data-00000.arrow"]
+
+
+def test_a_cell_that_says_text_is_no_header(read):
+    with pytest.raises(UserError, match="The fields are: 'id', 'type', 'content'"):
+        read("a.csv", "id,type,content\n1,text,Hello there\n2,image,A cat\n")
+    assert read("b.csv", "Our chats, May 2024\nid,text\n1,Hello there\n") == ["Hello there"]
+
+
+def test_an_empty_download_is_named(read):
+    with pytest.raises(UserError, match=r"a\.jsonl\.gz.*no bytes"):
+        read("a.jsonl.gz", b"")
+
+
+def test_json_lines_beside_a_note_in_a_tar_are_data(read):
+    members = {"news.README.txt": b"About", "news.2020.json": b'{"text": "one"}\n{"text": "two"}\n'}
+    assert read("a.tar", tar_of(members)) == ["About", "one", "two"]

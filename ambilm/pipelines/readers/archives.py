@@ -97,7 +97,8 @@ class Unpacking:
         chosen = next((kind for kind in (*named, "json") if kind in kinds), None)
         self.trace.structured |= chosen in named
         for (place, content), kind in zip(members, kinds, strict=True):
-            if chosen and kind != chosen and _ANNOTATIONS.fullmatch(kind):
+            json_lines = kind == "json" and re.search(rb"\}\s*\n\{", content)  # data, and no annotation
+            if chosen and kind != chosen and not json_lines and _ANNOTATIONS.fullmatch(kind):
                 self.trace.note(kind, f"Reading each sample's .{chosen}, and not the likes of {place}.")
                 continue
             reader = self

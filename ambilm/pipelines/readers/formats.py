@@ -24,6 +24,9 @@ def suffix(name: str) -> str:
 
 
 def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[Row | str]:
+    if not stream.head and stream.path and _COMPRESSED.search(name.lower()):
+        yield Skipped(name, "it has no bytes, as after a failed download. Fetch it again")
+        return
     if columnar.recognises(stream.head):
         trace.structured = True
         yield from columnar.read(stream, name, request, trace)

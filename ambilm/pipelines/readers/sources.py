@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from braceexpand import braceexpand
 
@@ -113,7 +114,7 @@ def _walk(path: Path, exclude: Path | None, hidden: list[str], above: tuple[Path
         if {MANIFEST, UNIGRAM} <= names:
             raise UserError(f"{path} is a prepared corpus, not raw text. Leave it out of the sources.")
         if {"dataset_info.json", "state.json"} <= names or "dataset_dict.json" in names:
-            names -= _DATASET_NOTES
+            names = _dataset_files(path, names)
         for name in sorted(names):
             if is_hidden(name):
                 hidden.append(str(path / name))
@@ -121,20 +122,26 @@ def _walk(path: Path, exclude: Path | None, hidden: list[str], above: tuple[Path
                 yield from _walk(path / name, exclude, hidden, (*above, real))
 
 
+def _dataset_files(path: Path, names: set[str]) -> set[str]:
+    """Of a `save_to_disk` folder: neither its notes, nor the copies that `map` caches, nor its test split."""
+    if len(splits := sorted(name for name in names if (path / name / "state.json").is_file())) > 1:
+        raise UserError(f"{path} holds the splits {', '.join(splits)}. Name the folder of the one you want.")
+    return {name for name in names - _DATASET_NOTES if not name.startswith("cache-")}
+
+
 def _remote(url: str, hidden: list[str]) -> list[Source]:
     system, path = filesystem(url)
     try:
         if "*" in url.partition("?")[0]:
             entries = system.glob(path, detail=True)
+            for folder in [name for name, entry in entries.items() if entry["type"] == "directory"]:
+                entries |= _below(system, folder, hidden)
         elif not url.endswith("/") and (entry := system.info(path))["type"] == "file":
             if entry.get("mimetype") == "text/html" and not path.endswith((".html", ".htm")):
                 raise ValueError("it is a web page, not a file. End a folder's address with a slash")
             return [_remote_source(url, entry)]
         else:
-            entries = system.find(path, detail=True)
-            left_out = [name for name in entries if is_hidden(name.removeprefix(path).lstrip("/"))]
-            hidden += map(without_secrets, left_out)
-            entries = {name: entries[name] for name in entries.keys() - left_out}
+            entries = _below(system, path, hidden)
     except Exception as error:  # each filesystem has its own errors
         cause = error.__cause__ or error
         reason = "no such file" if isinstance(cause, FileNotFoundError) else without_secrets(str(cause))
@@ -146,6 +153,13 @@ def _remote(url: str, hidden: list[str]) -> list[Source]:
         for name, entry in sorted(entries.items())
         if entry["type"] == "file" and not name.endswith("/")
     ]
+
+
+def _below(system: Any, folder: str, hidden: list[str]) -> dict[str, Any]:
+    entries = system.find(folder, detail=True)
+    left_out = [name for name in entries if is_hidden(name.removeprefix(folder).lstrip("/"))]
+    hidden += map(without_secrets, left_out)
+    return {name: entries[name] for name in entries.keys() - left_out}
 
 
 def _remote_source(url: str, entry: dict[str, object]) -> Source:

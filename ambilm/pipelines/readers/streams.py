@@ -11,7 +11,7 @@ import time
 import zipfile
 import zlib
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -135,9 +135,9 @@ def decompress(stream: Stream) -> Iterator[bytes] | None:
     if stream.head.startswith(b"\x1f\x8b"):
         return chunks_of(gzip.GzipFile(fileobj=stream.buffered()))
     if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", stream.head):
-        return chunks_of(bz2.BZ2File(stream.buffered()))
+        return _joined(stream, bz2.BZ2Decompressor)
     if stream.head.startswith(b"\xfd7zXZ\x00"):
-        return chunks_of(lzma.LZMAFile(stream.buffered()))
+        return _joined(stream, lzma.LZMADecompressor)
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", stream.head):
         return _unzstd(stream)
     return None
@@ -169,6 +169,24 @@ def _open(location: str) -> Any:
     system, path = filesystem(location)
     # Size 0 makes one plain request, which every HTTP server can answer.
     return system.open(path, "rb", block_size=0 if location.startswith("http") else 1 << 24)
+
+
+def _joined(
+    stream: Stream, begin: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]
+) -> Iterator[bytes]:
+    """Parallel compressors write many streams, and Python's own readers take a damaged one for the end."""
+    part = begin()
+    while data := stream.read(_CHUNK):
+        while data or not (part.eof or part.needs_input):
+            if part.eof:
+                if not (data := data.lstrip(b"\0")):  # xz allows padding between streams
+                    break
+                part = begin()
+            if content := part.decompress(data, _CHUNK):
+                yield content
+            data = part.unused_data if part.eof else b""
+    if not part.eof:
+        raise EOFError("the data ends inside a stream")
 
 
 def _unzstd(stream: Stream) -> Iterator[bytes]:

@@ -134,6 +134,8 @@ def _find_header(top: Sequence[str], name: str, request: Request, text: Decoder,
     if not found:
         raise UserError(f"{name} has no header that names its columns.")
     named = [header for header in found if _names_all(header, request.fields)]
+    if request.documents and named and any(_heads(earlier, named[0]) for earlier in found):
+        named = []  # that was a row in which a cell happens to say "text"
     # A title fills only its first cell, and so does the header of one column. The rows below tell which.
     wide = [h for h in named if len(h.names) > 1 and (h is named[0] or _heads_the_rest(h, top))]
     if not named:
@@ -148,6 +150,12 @@ def _find_header(top: Sequence[str], name: str, request: Request, text: Decoder,
         if header.names.count(match_field(field, header.names, name) or "") > 1:
             raise UserError(f"{name}, line {header.lines}: two columns are called '{field}'. Rename one.")
     return header
+
+
+def _heads(earlier: _Header, row: _Header) -> bool:
+    """Whether `earlier` gives each of the row's columns a one-word name, as no title would."""
+    words = all(name.isidentifier() for name in earlier.names[1:]) and " " not in earlier.names[0]
+    return words and earlier.lines < row.lines and len(earlier.names) == len(row.names) > 1
 
 
 def _candidates(lines: Sequence[str], separators: str = _SEPARATORS) -> Iterator[_Header]:
