@@ -40,13 +40,27 @@ def refuse_changes(study: Study, cell: Cell, task: str) -> None:
         fix = f"remove {cell.run.path} to train it afresh"
     else:
         free, wanted, fix = _FREE, study.evaluation_settings(cell, task), "give the evaluation a new label"
-    before, now = (_deciding(values, free) for values in (read_yaml(job.settings_file), wanted))
+    stored = read_yaml(job.settings_file)
+    before, now = (_deciding(values, free) for values in (stored, wanted))
+    if task == TRAIN:
+        before["match"] = stored["tracking"]["tags"].get("matched_to")
+        now["match"] = study.matched_budget(cell)
     if task != TRAIN and study.proposer(cell, task):  # the study's folder may have moved
         for values in (before, now):
             values["candidates"] = Path(values.get("candidates", "")).name
     if changed := [key for key in before | now if before.get(key) != now.get(key)]:
         details = ", ".join(f"{key}={before.get(key)!r} (now {now.get(key)!r})" for key in changed)
         raise UserError(f"{job.name} ran with {details}. Change the study back, or {fix}.")
+
+
+def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
+    """For a job that has made something from a run that is gone, and would be trained afresh."""
+    for source in study.prerequisites(cell, task):
+        if not checkpoint_paths(source.run):
+            made = cell.run.path if task == TRAIN else f"its result in {cell.run.path / 'evaluations'}"
+            raise UserError(
+                f"{study.job(cell, task).name} came from {source.run_name}, which is gone. Remove {made} too."
+            )
 
 
 def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], warn: bool) -> None:

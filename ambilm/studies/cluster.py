@@ -28,6 +28,7 @@ _OWN_DIRECTIVES = {
     **dict.fromkeys(("no-requeue", "open-mode", "requeue", "wait", "wrap"), "ambilm decides it"),
     **dict.fromkeys(("gpus-per-task", "gpu-bind"), "every rank must see all of its node's GPUs"),
     **{key: f"set `{key}`" for key in ("account", "nodes", "partition", "time")},
+    **dict.fromkeys(("cluster", "clusters"), "export SLURM_CLUSTERS, which status and cancel follow too"),
     "cpus-per-task": "set `cpus_per_rank`",
     "signal": "set `save_before`",
 }

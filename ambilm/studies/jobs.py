@@ -63,6 +63,10 @@ class Job:
         """The exit code of each attempt since the job was submitted, one to a line."""
         return self._file("exits")
 
+    def is_called(self, name: str) -> bool:
+        """Whether SLURM's job of this name is this one. The study may have been renamed since."""
+        return name.endswith(f"/{self.run_name}/{self.task}")
+
     def command(self, nproc: int = 1) -> list[str]:
         """A module for `python -m`, and its arguments."""
         settings, run, spawns = str(self.settings_file), str(self.run.path), nproc > 1

@@ -45,7 +45,8 @@ def render_page(
     """`figures` are PNG files, by their names."""
     finished = sum(each.state == "done" and each.task == "train" for each in states)
     matched = {
-        "tokens": " Objectives of one size train on equal tokens.",
+        "tokens": " Objectives of one size train on equal tokens"
+        + (", but an ending may have a budget of its own." if study.config.endings else "."),
         "flops": " Objectives of one size train on equal FLOPs.",
     }
     parts = [

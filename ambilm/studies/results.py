@@ -4,15 +4,16 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from ambilm.errors import UserError, suggest
+from ambilm.evaluation.config import EvaluationConfig
 from ambilm.models.inventory import count_parameters
 from ambilm.studies.checks import refuse_changes
 from ambilm.studies.fits import PowerLaw, Unfit, fit_power_law
 from ambilm.studies.jobs import TRAIN
 from ambilm.studies.status import JobStatus
-from ambilm.studies.study import Study
+from ambilm.studies.study import Cell, Study
 from ambilm.training.checkpoints import complete_checkpoints
 
 Axis = Literal["parameters", "tokens", "flops"]
@@ -114,12 +115,24 @@ def read_scores(study: Study, states: Sequence[JobStatus]) -> list[Score]:
         for record in cell.run.evaluations():
             if (cell.name, record["name"]) in done and record["step"] == checkpoint.step:
                 refuse_changes(study, cell, record["name"])
+                _refuse_foreign(study, cell, record)
                 metrics = record["metrics"]
                 for metric in (name for name in metrics if not name.endswith("_stderr")):
                     value = math.nan if metrics[metric] is None else metrics[metric]
                     stderr = metrics.get(f"{metric}_stderr")
                     scores.append(Score(*run, *scale, record["name"], record["kind"], metric, value, stderr))
     return scores
+
+
+def _refuse_foreign(study: Study, cell: Cell, record: Mapping[str, Any]) -> None:
+    """`ambilm eval infill RUN` stores its result as `infill`, which may be a label of the study too."""
+    config = study.evaluations[record["name"]].config
+    wanted = config.settings() if isinstance(config, EvaluationConfig) else None
+    if wanted is not None and record.get("settings", wanted).keys() != wanted.keys():
+        raise UserError(
+            f"The result '{record['name']}' of {cell.name} was made outside the study, with other settings. "
+            f"Remove it from {cell.run.path / 'evaluations'}, and submit again."
+        )
 
 
 def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:

@@ -96,7 +96,7 @@ def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
     return {
         job: id
         for job, id in ids.items()
-        if id in queue and queue[id].name == job.name and not queue[id].ended
+        if id in queue and job.is_called(queue[id].name) and not queue[id].ended
     }
 
 
@@ -133,7 +133,7 @@ def _attempt(
         if queue is None:
             return "unknown", "SLURM cannot be asked"
         queued = queue.get(receipt.slurm_id)
-        if queued and queued.name == job.name:  # ids come round again
+        if queued and job.is_called(queued.name):  # ids come round again
             if queued.state == "PENDING":
                 return "waiting", "requeued" if exits else queued.reason
             if not queued.ended:

@@ -61,6 +61,12 @@ class Study:
         first = next(each for each in self.cells if each.size == cell.size)
         return first if self.config.match == "flops" and first.objective != cell.objective else None
 
+    def matched_budget(self, cell: Cell) -> str | None:
+        """What that run's FLOPs hang on. It is kept as a tag, so that a change is noticed."""
+        if first := self.matched_to(cell):
+            return f"{first.objective} at {first.config.train.steps or first.config.train.tokens}"
+        return None
+
     def tasks(self) -> Iterator[tuple[Cell, str]]:
         """Every job, whether it applies or not, after its prerequisites."""
         return chain(product(self.cells, [TRAIN]), product(self.cells, self.evaluations))

@@ -16,7 +16,7 @@ from ambilm.pipelines.storage import is_url
 from ambilm.progress import say
 from ambilm.settings import dump_yaml
 from ambilm.studies import slurm
-from ambilm.studies.checks import check_inputs, check_nodes_can_start, refuse_changes
+from ambilm.studies.checks import check_inputs, check_nodes_can_start, refuse_changes, refuse_orphans
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.jobs import TRAIN, Job, Receipt, submitting
 from ambilm.studies.local import Order, run_locally
@@ -89,8 +89,11 @@ def _due(study: Study, states: Mapping[tuple[str, str], JobStatus], queued: bool
             raise UserError(
                 f"{study.job(cell, task).name} is in SLURM's queue. Give --cluster, or cancel the study."
             )
-        if entry.state == "done" or entry.active or (task == TRAIN and checkpoint_paths(cell.run)):
+        has_made = entry.state == "done" or (task == TRAIN and checkpoint_paths(cell.run))
+        if has_made or entry.active:
             refuse_changes(study, cell, task)
+        if has_made:
+            refuse_orphans(study, cell, task)
         if not entry.active and entry.state not in ("done", "not applicable"):
             due.append(study.job(cell, task))
     return due
@@ -131,6 +134,11 @@ def _prepare(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], clu
     parent = None
     if study.cells[0].config.tracking.enabled:
         if cluster and tracking_uri(study).startswith("sqlite:"):
+            if any("MLFLOW_TRACKING_URI=" in line for line in cluster.setup):
+                raise UserError(
+                    "Only the profile's `setup` sets MLFLOW_TRACKING_URI, so the study and its runs would "
+                    "go to different stores. Export it where you submit, too."
+                )
             say("warning: SQLite is unsafe on many shared filesystems. Set MLFLOW_TRACKING_URI to a server.")
         try:
             parent = open_parent(study)
@@ -142,6 +150,8 @@ def _prepare(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], clu
         if job.task == TRAIN:
             settings = run.config.model_dump(mode="json")
             settings["tracking"]["tags"] |= child_tags(study, run.cell, parent)
+            if matched := study.matched_budget(run.cell):
+                settings["tracking"]["tags"]["matched_to"] = matched
         else:
             settings = study.evaluation_settings(run.cell, job.task)
         job.reset(dump_yaml(settings))

@@ -11,7 +11,6 @@ directives:
   - --mem=0
 setup:
   - module load apptainer
-  - export MLFLOW_TRACKING_URI=http://login1:5000
 container:
   runtime: apptainer
   image: /shared/images/ambilm.sif

@@ -11,4 +11,3 @@ directives:
   - --mem=0  # all of each node's memory
 setup:
   - module load cuda
-  - export MLFLOW_TRACKING_URI=http://login1:5000

@@ -9,8 +9,6 @@ memory_gib: 79  # an 80 GB H100
 peak_tflops: 989
 directives:
   - --mem=0
-setup:
-  - export MLFLOW_TRACKING_URI=http://login1:5000
 container:
   runtime: pyxis
   image: /shared/images/ambilm.sqsh
