@@ -174,7 +174,6 @@ class Bench:
         out, log, warmup = self.folder / "run", self.folder / "log", self.arguments.warmup
         command, lines = [*map(str, entrant.command), f"--out={out}"], []
         env = {name: value for name, value in os.environ.items() if name != "MLFLOW_TRACKING_URI"}
-        print(" ".join(command[2:]), file=sys.stderr)
         with log.open("w") as file:
             process = subprocess.Popen(
                 command, env=env | dict(entrant.env), stdout=file, stderr=file, process_group=0
@@ -194,6 +193,7 @@ class Bench:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
         entrant.lines += lines[warmup:]
+        print(f"{lines[-1]['tokens_per_s']:.0f} tokens/s: {' '.join(command[2:])}", file=sys.stderr)
         shutil.rmtree(out, ignore_errors=True)
 
     def bare_product(self, rows: int) -> float:
@@ -242,10 +242,11 @@ def main() -> None:
         results: Row = {"size": arguments.size, "hardware": hardware, "precision": bench.precision}
         print(f"{arguments.size}, {bench.precision}, {hardware}, torch {torch.__version__}")
         for name in arguments.only:
-            results[name] = list(PARTS[name](bench))
-            print(f"\n{table(results[name])}", flush=True)
-            if arguments.json:
-                arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+            for row in PARTS[name](bench):
+                results.setdefault(name, []).append(row)
+                if arguments.json:  # row by row, since the whole takes most of an hour on two cores
+                    arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+            print(f"\n{table(results.get(name, []))}", flush=True)
 
 
 if __name__ == "__main__":
