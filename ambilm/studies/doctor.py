@@ -20,7 +20,7 @@ from ambilm.studies.units import in_bytes
 from ambilm.training import tracking
 from ambilm.training.launch import launcher_variables
 
-_LIBRARIES = ("torch", "megatron-core", "deepspeed", "webdataset", "mlflow", "transformers")
+_LIBRARIES = ("torch", "megatron-core", "deepspeed", "mlflow", "transformers")
 _SECONDS_TO_MEET = 120
 _SUMMED = 2**20
 
