@@ -37,6 +37,7 @@ OBJECTIVES = ["nxtuni", "nxtpre", "mskuni", "mskbi", "hybuni", "hybpre", "bert",
 PEERS = {"nxtuni": ["gpt2", "plain"], "mskbi": ["roberta"], "xlnet": ["xlnet"]}
 XLNET_LAYERS = ["model.positions=relative", "model.norm_placement=post", "model.bias=mlp"]
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+NOT_INHERITED = {"MLFLOW_TRACKING_URI", "RANK", "LOCAL_RANK", "WORLD_SIZE"}  # `join` sets the last three
 
 Row = dict[str, Any]
 
@@ -173,7 +174,7 @@ class Bench:
         """Start the command, wait for enough lines of metrics, and kill it."""
         out, log, warmup = self.folder / "run", self.folder / "log", self.arguments.warmup
         command, lines = [*map(str, entrant.command), f"--out={out}"], []
-        env = {name: value for name, value in os.environ.items() if name != "MLFLOW_TRACKING_URI"}
+        env = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
         with log.open("w") as file:
             process = subprocess.Popen(
                 command, env=env | dict(entrant.env), stdout=file, stderr=file, process_group=0

@@ -9,6 +9,7 @@ from ambilm.atomic import sync
 from ambilm.errors import Diverged, Interrupted
 from ambilm.pipelines.loader import Loader
 from ambilm.progress import Progress
+from ambilm.training.allocator import HeapTrimmer
 from ambilm.training.checkpoints import Checkpoint, checkpoint_path, prune
 from ambilm.training.engine import Engine
 from ambilm.training.meter import Meter, loss_fields
@@ -39,12 +40,14 @@ class Loop:
     def run(self, stop_requested: Callable[[], bool], beat: Callable[[], None]) -> None:
         config, steps, meter = self.config, self.recipe.steps, self.meter
         progress = Progress("step", steps, done=self.start, quiet=not self.world.leads)
+        trim_heap = HeapTrimmer()
         with progress, closing(self.loader.steps(self.start)) as batches:
             for step, rows in enumerate(meter.waiting_for(batches), self.start + 1):
                 lr = config.optimizer.learning_rate(step - 1, steps)
                 outcome, grad_norm = self.engine.step(rows, step - 1, lr)
                 skipped = not math.isfinite(grad_norm)
                 meter.count(outcome, skipped)
+                trim_heap()
                 beat()
 
                 stop = step < steps and self.world.sum([stop_requested()])[0] > 0
