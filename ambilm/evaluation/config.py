@@ -29,6 +29,21 @@ DEFAULT_TASKS = ("record", "hellaswag", "piqa", "winogrande", "storycloze_2016",
 _PATHS = ("data", "shots_from")
 
 
+def path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def one_or_many(value: Any) -> Any:
+    """A number, or text with commas, as a list."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def without_repeats(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
+
+
 class EvaluationConfig(Settings):
     """What the three evaluations share."""
 
@@ -76,22 +91,9 @@ class EvaluationConfig(Settings):
         data = re.sub(r"[^A-Za-z0-9_.]+", "_", Path(settings.get("data", "")).stem)[:40]
         return "-".join(filter(None, (self.evaluation, data, digest)))
 
-    @field_validator(*_PATHS, "candidates", mode="before", check_fields=False)
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("r_bidir", "tasks", mode="before", check_fields=False)
-    @classmethod
-    def _from_one_or_many(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return [part.strip() for part in value.split(",")]
-        return [value] if isinstance(value, int | float) and not isinstance(value, bool) else value
-
-    @field_validator("r_bidir", "tasks", check_fields=False)
-    @classmethod
-    def _drop_repeats(cls, values: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(dict.fromkeys(values))
+    _from_path = field_validator(*_PATHS, "candidates", mode="before", check_fields=False)(path_as_text)
+    _from_one_or_many = field_validator("r_bidir", "tasks", mode="before", check_fields=False)(one_or_many)
+    _drop_repeats = field_validator("r_bidir", "tasks", check_fields=False)(without_repeats)
 
 
 class TextConfig(EvaluationConfig):

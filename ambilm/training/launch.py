@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 
 from ambilm.errors import Interrupted, UserError
+from ambilm.pipelines.workers import usable_cores
 from ambilm.progress import say
 from ambilm.training.signals import on_stop_signals
 
@@ -63,8 +64,7 @@ def spawn(arguments: Sequence[str], nproc: int) -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(cores // nproc, 1))}
+    defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // nproc, 1))}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     job = {"WORLD_SIZE": nproc, "AMBILM_SPAWNED": nproc, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}

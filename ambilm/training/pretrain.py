@@ -1,6 +1,5 @@
 """Pre-training, as the command line and Python start it."""
 
-import signal
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from ambilm.training.config import RunConfig
 from ambilm.training.launch import launched_ranks, should_spawn, spawn
 from ambilm.training.recipe import make_recipe
 from ambilm.training.run import Run
-from ambilm.training.signals import on_stop_signals
+from ambilm.training.signals import stop_requests
 
 
 def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, Any]:
@@ -20,22 +19,15 @@ def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, An
     With `nproc`, start that many ranks on this machine. Under torchrun or srun, call it on every rank.
     """
     run = Run(Path(out).absolute())
-    received: list[int] = []
-
-    def note(number: int) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
     if should_spawn(nproc):
         make_recipe(config, run, nproc)
         _train_in_ranks(config, run, nproc)
         return run.metrics()[-1]
-    with on_stop_signals(note):  # from here on, so that a signal during the slow imports is not fatal
+    with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
         recipe = make_recipe(config, run, launched_ranks())
         from ambilm.training.attempt import attempt
 
-        return attempt(recipe, run, stop_requested=lambda: bool(received))
+        return attempt(recipe, run, stop_requested)
 
 
 def _train_in_ranks(config: RunConfig, run: Run, nproc: int) -> None:

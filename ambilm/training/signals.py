@@ -25,6 +25,20 @@ def on_stop_signals(react: Callable[[int], object]) -> Iterator[None]:
 
 
 @contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether a stop signal has come. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def note(number: int) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with on_stop_signals(note):
+        yield lambda: bool(received)
+
+
+@contextmanager
 def watchdog(seconds: float | None, report: Callable[[str], object]) -> Iterator[Callable[[], None]]:
     """End the process unless the function that this yields is called at least every `seconds`.
 

@@ -3,13 +3,12 @@
 import hashlib
 import itertools
 import json
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from ambilm.errors import suggest
-from ambilm.evaluation.config import location
+from ambilm.evaluation.config import location, one_or_many, path_as_text, without_repeats
 from ambilm.evaluation.finetune.catalogue import TASKS, task_name
 from ambilm.pipelines.objectives import Abilities
 from ambilm.settings import Settings
@@ -119,22 +118,9 @@ class FinetuneConfig(Settings):
             raise ValueError(f"there is no task '{spelling}'. {suggest(name, TASKS)}")
         return name
 
-    @field_validator("data", "dev", mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("text_fields", *Trial._fields, mode="before")
-    @classmethod
-    def _from_one_or_many(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return [part.strip() for part in value.split(",")]
-        return [value] if isinstance(value, int | float) and not isinstance(value, bool) else value
-
-    @field_validator(*Trial._fields)
-    @classmethod
-    def _drop_repeats(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(dict.fromkeys(values))
+    _from_path = field_validator("data", "dev", mode="before")(path_as_text)
+    _from_one_or_many = field_validator("text_fields", *Trial._fields, mode="before")(one_or_many)
+    _drop_repeats = field_validator(*Trial._fields)(without_repeats)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

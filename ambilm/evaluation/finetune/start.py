@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from ambilm.evaluation.finetune.plan import make_plan
 from ambilm.progress import say
 from ambilm.training.launch import launched_ranks, launcher_variables, should_spawn, spawn
 from ambilm.training.layout import check_layout
-from ambilm.training.signals import on_stop_signals
+from ambilm.training.signals import stop_requests
 from ambilm.training.sources import StoredModel, open_model
 
 
@@ -26,14 +25,7 @@ def finetune(
     Under torchrun or srun, call it on every rank.
     """
     spawning, leads = should_spawn(nproc), launcher_variables()["RANK"] == "0"
-    received: list[int] = []
-
-    def note(number: int) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    with on_stop_signals(note):  # from here on, so that a signal during the slow imports is not fatal
+    with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
         try:
             start = open_model(model)
             check_layout(config.parallel, start.spec.config, nproc if spawning else launched_ranks())
@@ -47,7 +39,7 @@ def finetune(
             raise
         from ambilm.evaluation.finetune.search import search
 
-        return search(plan, folder, stop_requested=lambda: bool(received))
+        return search(plan, folder, stop_requested)
 
 
 def _folder(start: StoredModel, config: FinetuneConfig, out: str | Path | None) -> Folder:
