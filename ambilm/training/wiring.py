@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,10 @@ from ambilm.models.transformer import Transformer
 from ambilm.training.grid import Grid
 from ambilm.training.layout import ParallelConfig
 from ambilm.training.schedule import OptimizerConfig
-from ambilm.training.zero import deepspeed
+from ambilm.training.zero import deepspeed, economise
 
-_BUCKET = 2**25  # elements per collective; DeepSpeed's default would hold gigabytes for the smallest model
+# Elements per collective. DeepSpeed's default would hold gigabytes for the smallest model.
+_BUCKET = {"cpu": 2**22, "cuda": 2**25}
 
 
 class Stage(nn.Module):
@@ -53,13 +55,16 @@ def wire(
         else:
             stage.model.allocate(device, dtype)
         pipelined = parallel.pipeline > 1
+        # In fp32, DeepSpeed copies a whole group's gradients into one tensor for the update.
+        copies = dtype == torch.float32 and parallel.zero < 3 and not parallel.offload
         engine, *_ = deepspeed.initialize(
             model=_pipeline(stage, grid) if pipelined else stage,
             mpu=None if pipelined else grid,
-            optimizer=_adamw(stage.model, optimizer),
+            optimizer=_adamw(stage.model, optimizer, _BUCKET[device.type] if copies else math.inf),
             config=settings,
             dist_init_required=False,
         )
+    economise(engine.optimizer)
     return engine
 
 
@@ -74,7 +79,9 @@ def _settings(
         "stage": parallel.zero,
         # Stage 1 reduces once a step, and in a pipeline not before the tied gradients are summed.
         "overlap_comm": device.type == "cuda" and parallel.zero > 1,
-        "reduce_bucket_size": _BUCKET,
+        "reduce_bucket_size": _BUCKET[device.type],
+        # Stage 1 holds all gradients anyway, so one buffer for them would only be a second copy.
+        "contiguous_gradients": parallel.zero > 1 or parallel.offload,
         "memory_efficient_linear": False,  # it would replace torch's `linear` for the whole process
     }
     if parallel.offload:
@@ -94,13 +101,17 @@ def _settings(
     }
 
 
-def _adamw(model: Transformer, config: OptimizerConfig) -> torch.optim.AdamW:
-    groups: dict[float, list[nn.Parameter]] = {}
+def _adamw(model: Transformer, config: OptimizerConfig, largest: float) -> torch.optim.AdamW:
+    """A group holds one tensor, or at most `largest` elements."""
+    groups: dict[float, list[list[nn.Parameter]]] = {}
     for name, parameter in model.named_parameters():
         decays = len(model.entries[name].shape) > 1 and not name.endswith("bias")
-        groups.setdefault(config.weight_decay if decays else 0.0, []).append(parameter)
+        alike = groups.setdefault(config.weight_decay if decays else 0.0, [])
+        if not alike or sum(map(Tensor.numel, alike[-1])) + parameter.numel() > largest:
+            alike.append([])
+        alike[-1].append(parameter)
     return torch.optim.AdamW(
-        [{"params": groups[decay], "weight_decay": decay} for decay in sorted(groups)],
+        [{"params": group, "weight_decay": decay} for decay in sorted(groups) for group in groups[decay]],
         config.lr,
         config.betas,
         config.eps,

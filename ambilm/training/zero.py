@@ -1,6 +1,6 @@
-"""Importing DeepSpeed without a compiler, and reaching the fp32 state that its ZeRO optimizers hold.
+"""Importing DeepSpeed without a compiler, and reaching into its ZeRO optimizers.
 
-This is the one module that uses DeepSpeed's private names. The resume tests fail when those move.
+This is the one module that uses DeepSpeed's private names. The layout and resume tests fail when those move.
 """
 
 import logging
@@ -16,6 +16,7 @@ os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else
 
 import deepspeed
 from deepspeed import utils
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 # Otherwise the first collective on a CPU compiles a shared-memory extension.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -29,11 +30,36 @@ __all__ = [
     "create_adam_state",
     "deepspeed",
     "drop_gathered",
+    "economise",
     "read_state",
     "write_state",
 ]
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_NORM_PIECE = {"cpu": 2**20, "cuda": 2**25}
+
+
+def economise(optimizer: Any) -> None:
+    """Under stages 1 and 2, do without a second copy of fp32 weights, and without whole gradients in fp64."""
+    if not isinstance(optimizer, DeepSpeedZeroOptimizer) or optimizer.cpu_offload:
+        return
+    if optimizer.dtype == torch.float32:  # the weights can be their own masters
+        for group, master in enumerate(optimizer.single_partition_of_fp32_groups):
+            master.data = optimizer.get_bit16_param_group(group)[0].data
+        optimizer._link_all_hp_params()
+
+    norm = optimizer.get_grad_norm_direct
+
+    def norm_by_pieces(gradients: list[Tensor], parameters: list[nn.Parameter], **groups: Any) -> Any:
+        real = (each for each in gradients if not getattr(each, "_zero_padding", False))
+        pieces, owners = [], []
+        for gradient, parameter in zip(real, parameters, strict=False):  # padding may follow
+            for piece in gradient.flatten().split(_NORM_PIECE[gradient.device.type]):
+                pieces.append(piece)
+                owners.append(parameter)
+        return norm(pieces, owners, **groups)
+
+    optimizer.get_grad_norm_direct = norm_by_pieces
 
 
 def create_adam_state(optimizer: Any, steps: int) -> None:

@@ -29,9 +29,9 @@ def rows_with(*counts):
     ]
 
 
-def start(micro_batch=1, dropout=0.0, zeroed=False, **parallel):
+def start(micro_batch=1, dropout=0.0, zeroed=False, dtype=torch.float32, **parallel):
     spec = SPEC.model_copy(update={"config": CONFIG.model_copy(update={"dropout": dropout})})
-    settings = {"global_batch": 4, "micro_batch": micro_batch, "dtype": torch.float32, "seed": 0}
+    settings = {"global_batch": 4, "micro_batch": micro_batch, "dtype": dtype, "seed": 0}
     engine = Engine(
         spec, {"token": 1.0}, join(), parallel=ParallelConfig(**parallel), optimizer=OPTIMIZER, **settings
     )
@@ -62,6 +62,33 @@ def test_every_target_weighs_the_same_even_where_there_are_none(ranks, settings)
         for name, moment in moments.items():
             wanted = state[f"optimizer.exp_avg.{name}"]
             torch.testing.assert_close(moment[: len(wanted)], wanted, atol=1e-7, rtol=1e-4)
+
+
+def waits_in_a_step(micro_batch, dtype, zero):
+    engine = start(micro_batch, dtype=dtype, zero=zero)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step(engine, rows_with(9, 9, 9, 9))
+    return sum(event.name in ("aten::_local_scalar_dense", "aten::nonzero") for event in profile.events())
+
+
+@pytest.mark.parametrize("zero", [1, 2])
+def test_more_micro_batches_do_not_make_the_host_wait_more_often(zero):
+    [one], [four] = (run_ranks(1, waits_in_a_step, rows, torch.bfloat16, zero) for rows in (4, 1))
+    assert 0 < one == four
+
+
+def copies_of_the_weights(zero):
+    engine = start(zero=zero)
+    step(engine, rows_with(9, 9, 9, 9))
+    masters = [flat for group in engine.optimizer.param_groups for flat in group["params"]]
+    tensors = [*masters, *engine.model.parameters()]
+    sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
+    return sum(sizes.values()) / sum(parameter.nbytes for parameter in engine.model.parameters())
+
+
+@pytest.mark.parametrize("zero", [1, 2])
+def test_fp32_weights_are_held_once(zero):
+    assert run_ranks(2, copies_of_the_weights, zero) == pytest.approx([1, 1], abs=0.01)
 
 
 def loss_of_zero_logits(tensor):

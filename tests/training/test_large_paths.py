@@ -9,7 +9,7 @@ from ambilm.models import flex
 from ambilm.models.weights import initial_weights
 from ambilm.pipelines.corpus import Corpus
 from ambilm.pipelines.loader import Loader
-from ambilm.training import wiring
+from ambilm.training import wiring, zero
 from ambilm.training.pretrain import train
 from ambilm.training.run import Run
 from tests.corpora import make_corpus
@@ -77,20 +77,32 @@ def test_a_kernel_that_gives_wrong_numbers_is_not_used(monkeypatch, capsys):
 
 
 def train_in_small_pieces(config, out):
-    """Gradients span many buckets, the embedding overflows one, and ZeRO 3 keeps no weight whole."""
+    """There are many buckets and groups, the embedding overflows one, and ZeRO 3 keeps no weight whole."""
     settings = wiring._settings
+    wiring._BUCKET = dict.fromkeys(wiring._BUCKET, 17_000)
+    zero._NORM_PIECE = dict.fromkeys(zero._NORM_PIECE, 1_000)
 
     def lowered(*arguments):
         values = settings(*arguments)
-        values["zero_optimization"] |= {"reduce_bucket_size": 17_000, "stage3_param_persistence_threshold": 0}
+        values["zero_optimization"]["stage3_param_persistence_threshold"] = 0
         return values
 
     wiring._settings = lowered
     train(config, out)
 
 
-@pytest.mark.parametrize("zero", [1, 2, 3])
-def test_tensors_beyond_zeros_thresholds_match_plain_torch(long_rows, tmp_path, zero):
+@pytest.mark.parametrize(
+    ("ranks", "parallel"),
+    [
+        (2, {"zero": 1}),
+        (3, {"zero": 1}),
+        (2, {"zero": 2}),
+        (2, {"zero": 3}),
+        (4, {"tensor": 2, "pipeline": 2}),
+    ],
+    ids=str,
+)
+def test_tensors_beyond_zeros_thresholds_match_plain_torch(long_rows, tmp_path, ranks, parallel):
     corpus, expected = long_rows
-    run_ranks(2, train_in_small_pieces, small(corpus, WIDE, parallel__zero=zero), tmp_path)
+    run_ranks(ranks, train_in_small_pieces, small(corpus, WIDE, parallel=parallel), tmp_path)
     assert_same(Run(tmp_path), *expected, tolerance=1e-5)
