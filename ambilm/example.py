@@ -7,8 +7,9 @@ Slot i sees slot j exactly when `document[i] == document[j]` and `reveal[j] <= h
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -55,11 +56,13 @@ class Targets:
         if labels.shape != slots.shape[:1]:
             raise ValueError(f"targets need one label each: got {len(slots)} targets, {labels.size} labels")
         real = labels.dtype.kind == "f" and labels.size > 0
+        offsets, weights = np.empty(len(slots), np.int64), np.empty(len(slots), np.float32)
+        offsets[:], weights[:] = offset, weight
         return cls(
             at=slots[:, None] if slots.ndim == 1 else slots,
             label=labels.astype(np.float32) if real else labels.astype(np.int64),
-            offset=np.full(len(slots), offset, np.int64),
-            weight=np.full(len(slots), weight, np.float32),
+            offset=offsets,
+            weight=weights,
             normaliser=float(len(slots) if normaliser is None else normaliser),
         )
 
@@ -98,17 +101,14 @@ class Example:
     ) -> Self:
         """One document, read left to right unless `reveal` says otherwise (`reveal=0` is bidirectional)."""
         ids = np.asarray(tokens, np.int64)
-
-        def per_slot(value: ArrayLike | None) -> Ints:
-            return np.arange(len(ids)) if value is None else np.full(len(ids), value, np.int64)
-
+        n, ranks = len(ids), _per_slot(reveal, len(ids))
         return cls(
             tokens=ids,
-            positions=per_slot(positions),
-            types=per_slot(types),
-            document=per_slot(0),
-            reveal=per_slot(reveal),
-            horizon=per_slot(reveal if horizon is None else horizon),
+            positions=_per_slot(positions, n),
+            types=_per_slot(types, n),
+            document=np.zeros(n, np.int64),
+            reveal=ranks,
+            horizon=ranks.copy() if horizon is None else _per_slot(horizon, n),
             targets=targets or {},
         )
 
@@ -126,6 +126,14 @@ class Example:
         return together & (self.reveal[None, :] <= self.horizon[:, None])
 
 
+def _per_slot(value: ArrayLike | None, slots: int) -> Ints:
+    if value is None:
+        return np.arange(slots)
+    values = np.empty(slots, np.int64)  # for a short document, `np.full` takes three times as long
+    values[:] = value
+    return values
+
+
 def head_of(term: str) -> str:
     return term.rpartition("/")[2]
 
@@ -138,38 +146,46 @@ def prefix_reveal(length: int, n_bidir: int) -> Ints:
 def pack(examples: Sequence[Example]) -> Example:
     """Lay examples end to end, each blind to the others. Every term keeps its targets in order."""
     examples = examples or [Example.of([])]
-    starts = np.cumsum([0, *map(len, examples)])[:-1].tolist()
-    ids = np.cumsum([0, *(example.document.max(initial=-1) + 1 for example in examples)])[:-1].tolist()
-    terms: dict[str, list[Targets]] = {}
+    lengths = [len(example.tokens) for example in examples]
+    starts = [0, *accumulate(lengths[:-1])]
+    terms: dict[str, list[tuple[Targets, int]]] = {}
     for example, start in zip(examples, starts, strict=True):
         for term, targets in example.targets.items():
-            moved = np.where(targets.at == UNUSED, UNUSED, targets.at + start)
-            terms.setdefault(term, []).append(replace(targets, at=moved))
+            terms.setdefault(term, []).append((targets, start))
+    document = np.concatenate([example.document for example in examples])
+    if document.any():
+        counts = [int(example.document.max(initial=-1)) + 1 for example in examples]
+    else:
+        counts = [min(length, 1) for length in lengths]
+    keep = [
+        example.keep + start for example, start in zip(examples, starts, strict=True) if len(example.keep)
+    ]
     return Example(
         tokens=np.concatenate([example.tokens for example in examples]),
         positions=np.concatenate([example.positions for example in examples]),
         types=np.concatenate([example.types for example in examples]),
-        document=np.concatenate([e.document + first for e, first in zip(examples, ids, strict=True)]),
+        document=document + np.array([0, *accumulate(counts[:-1])]).repeat(lengths),
         reveal=np.concatenate([example.reveal for example in examples]),
         horizon=np.concatenate([example.horizon for example in examples]),
         targets={term: join_targets(parts) for term, parts in terms.items()},
-        keep=np.concatenate([e.keep + start for e, start in zip(examples, starts, strict=True)]),
+        keep=np.concatenate(keep) if keep else np.zeros(0, np.int64),
     )
 
 
-def join_targets(parts: Sequence[Targets]) -> Targets:
-    """One list of targets from several that count slots from the same origin."""
-    filled = [part for part in parts if len(part)] or parts[:1]
-    at = np.full((sum(map(len, filled)), max(part.at.shape[1] for part in filled)), UNUSED, np.int64)
-    labels: list[NDArray[Any]] = [part.label for part in filled]
-    row = 0
-    for part in filled:
-        at[row : row + len(part), : part.at.shape[1]] = part.at
-        row += len(part)
+def join_targets(parts: Sequence[tuple[Targets, int]]) -> Targets:
+    """One list of targets from several, each of which counts slots from the origin that comes with it."""
+    filled, origins = zip(*[part for part in parts if len(part[0].label)] or parts[:1], strict=True)
+    width = max(part.at.shape[1] for part in filled)
+    at = np.concatenate([part.at if part.at.shape[1] == width else _widen(part.at, width) for part in filled])
+    shifts = np.array(origins).repeat([len(part.label) for part in filled])
     return Targets(
-        at=at,
-        label=np.concatenate(labels),
+        at=at + shifts[:, None] * (at != UNUSED),
+        label=np.concatenate([part.label for part in filled]),
         offset=np.concatenate([part.offset for part in filled]),
         weight=np.concatenate([part.weight for part in filled]),
-        normaliser=sum(part.normaliser for part in parts),
+        normaliser=sum(part.normaliser for part, _ in parts),
     )
+
+
+def _widen(at: Ints, width: int) -> Ints:
+    return np.pad(at, [(0, 0), (0, width - at.shape[1])], constant_values=UNUSED)

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear
 
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
 from ambilm.models.flex import attend_by_block
 from ambilm.models.positions import rotate, sinusoid
+from ambilm.models.relative import attend_by_tile
 from ambilm.models.segments import attend_by_segment
 
 
@@ -49,26 +50,12 @@ class RelativeAttention(Attention):
         self.segment_bias = nn.Parameter(torch.empty(heads, config.head_width))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
-        scale, reach = self.config.head_width**-0.5, batch.reach
+        assert batch.tiling is not None
+        scale, reach = self.config.head_width**-0.5, batch.tiling.reach
         waves = sinusoid(torch.arange(-reach, reach + 1, device=query.device), self.config.width)
-        distances = linear(waves.to(query.dtype), self.position_weight).unflatten(1, query.shape[1:]) * scale
-        by_segment = torch.einsum("ihd,hsd->his", query + self.segment_bias, self.segment_weight * scale)
-
-        sizes = [segment.length for segment in batch.segments]
-        key_sizes = sizes if batch.cache is None else [len(key)]
-        asking = (query, by_segment.transpose(0, 1), batch.positions, batch.types)
-        answering = (key, value, batch.key_positions, batch.key_types)
-        pieces = zip(*(x.split(sizes) for x in asking), *(x.split(key_sizes) for x in answering), strict=True)
-        results = []
-        for segment, (q, segment_scores, at, types, *keys) in zip(batch.segments, pieces, strict=True):
-            assert segment.mask is not None
-            k, v, key_at, key_types = (x[: segment.mask.shape[1]] for x in keys)
-            distance = (at[:, None] - key_at + reach).expand(q.shape[1], -1, -1)  # [heads, queries, keys]
-            bias = torch.einsum("ihd,rhd->hir", q + self.position_bias, distances).gather(2, distance)
-            same, other = segment_scores.transpose(0, 1).split(1, 2)
-            # Softmax ignores what is added to a whole row, so only the difference between the two matters.
-            bias = torch.addcmul(bias, other - same, (types[:, None] != key_types).to(bias.dtype))
-            bias = bias.masked_fill_(~segment.mask, -torch.inf)
-            q, k, v = (x.transpose(0, 1)[None] for x in (q + self.content_bias, k, v))
-            results.append(scaled_dot_product_attention(q, k, v, bias[None], dropout)[0].transpose(0, 1))
-        return torch.cat(results)
+        distances = linear(waves.to(query.dtype), self.position_weight * scale).unflatten(1, query.shape[1:])
+        # Softmax ignores what is added to a whole row, so only the difference between the two matters.
+        same, other = (self.segment_weight * scale).unbind(1)
+        if_apart = ((query + self.segment_bias) * (other - same)).sum(2, keepdim=True)
+        queries = query + self.content_bias, query + self.position_bias, if_apart
+        return attend_by_tile(queries, key, value, distances, batch.tiling, dropout)

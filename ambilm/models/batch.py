@@ -16,7 +16,9 @@ from ambilm.models.cache import Cache
 from ambilm.models.config import ModelSpec
 from ambilm.models.flops import slots_read
 from ambilm.models.placement import Placement
+from ambilm.models.relative import Tiling
 from ambilm.models.segments import Pattern, Segment, split_segments
+from ambilm.models.upload import upload
 
 _NARROW_BELOW = 0.9  # above this share of slots, picking them out costs more than it saves
 
@@ -69,10 +71,10 @@ class Batch:
             )
             if blocks and (len(self.segments) > 1 or self.segments[0].mask is not None):
                 self.blocks = flex.block_mask(example, device)
-        keys = example if cache is None else cache
-        self.key_positions, self.key_types = self._put(keys.positions), self._put(keys.types)
-        self.reach = int(np.ptp(keys.positions))
-        """No two slots are further apart than this."""
+        self.tiling: Tiling | None = None
+        if relative:
+            keys = example if cache is None else cache
+            self.tiling = Tiling(self.segments, example, keys, spec.config.heads // placement.tensor_size)
 
         self.memory_slots = self._put(np.flatnonzero(example.tokens == MEMORY))
         self.keep = self._put(example.keep)
@@ -115,7 +117,7 @@ class Batch:
 
     def _head_targets(self, head: str, scales: Mapping[str, float], read: Ints | None) -> HeadTargets:
         terms = self._terms(head)
-        joined = join_targets(list(terms.values()) or [Targets.of([], [])])
+        joined = join_targets([(each, 0) for each in terms.values() or [Targets.of([], [])]])
         scale = np.repeat([scales.get(term, 1.0) for term in terms], [len(each) for each in terms.values()])
         at = (
             joined.at
@@ -126,7 +128,7 @@ class Batch:
         return HeadTargets(*map(self._put, (at, joined.label, joined.offset, scaled)))
 
     def _put(self, values: Any) -> Tensor:
-        return torch.tensor(values).to(self.device, non_blocking=True)
+        return upload(values, self.device)
 
 
 def _check_ranges(example: Example, spec: ModelSpec) -> None:

@@ -1,5 +1,6 @@
 """The projection onto the vocabulary and its cross entropy, fused, chunked and vocabulary-parallel."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.functional import linear
 from ambilm.models.batch import HeadTargets
 from ambilm.models.placement import Placement
 
-_LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+_LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 
 
 class Decoder(nn.Module):
@@ -41,6 +42,12 @@ class Decoder(nn.Module):
         return values
 
 
+def _chunk_size(targets: int, words: int, device: torch.device) -> int:
+    """Equal chunks, since even a small one costs three passes over the weight. GPUs like multiples of 8."""
+    chunks = max(math.ceil(targets * words / _LOGITS_PER_CHUNK[device.type]), 1)
+    return 8 * max(math.ceil(targets / chunks / 8), 1)
+
+
 class _CrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients while its logits exist, so that they are neither kept nor made twice."""
 
@@ -54,7 +61,7 @@ class _CrossEntropy(torch.autograd.Function):
         decoder: Decoder,
         differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
-        rows, size = len(weight), max(_LOGITS_PER_CHUNK[states.device.type] // len(weight), 1)
+        rows, size = len(weight), _chunk_size(len(states), len(weight), states.device)
         local = targets.label - decoder.first_word
         mine, local = (local >= 0) & (local < rows), local.clamp(0, rows - 1)[:, None]
         losses = states.new_empty(len(states), dtype=torch.float32)

@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ambilm.example import NEVER, Bools, Example, pack, prefix_reveal
 from ambilm.models.config import ModelConfig
+from ambilm.models.upload import upload
 from ambilm.progress import say
 
 BLOCK = 128
@@ -29,7 +30,7 @@ def block_mask(example: Example, device: torch.device) -> BlockMask:
     every = (keys.max(1) <= queries.min(1)[:, None]) & (blocks.min(1) >= blocks.max(1)[:, None])
 
     def on_device(values: Any) -> Tensor:
-        return torch.from_numpy(values.astype(np.int32)).to(device, non_blocking=True)
+        return upload(values.astype(np.int32), device)
 
     def listed(chosen: Bools) -> tuple[Tensor, Tensor]:
         return on_device(chosen.sum(1))[None, None], on_device(np.argsort(~chosen, 1, "stable"))[None, None]

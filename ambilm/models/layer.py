@@ -11,10 +11,11 @@ from ambilm.models.attention import Attention, RelativeAttention
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
 from ambilm.models.placement import Placement
+from ambilm.models.thrift import forgetting, repeatable
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "gelu": repeatable(functional.gelu),
+    "gelu_tanh": repeatable(functools.partial(functional.gelu, approximate="tanh")),
     "relu": functional.relu,
     "swiglu": functional.silu,
 }
@@ -89,8 +90,9 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
             hidden = hidden.index_select(0, batch.read)
         hidden = add(attended, hidden, dropout)
         if self.post_norm:  # the two norms keep Megatron's names, but each follows its sublayer
-            hidden = self.input_layernorm(hidden)
-            hidden = self.pre_mlp_layernorm(add(self.mlp(hidden), hidden, dropout))
+            hidden = normed = self.input_layernorm(hidden)
         else:
-            hidden = add(self.mlp(self.pre_mlp_layernorm(hidden)), hidden, dropout)
-        return hidden
+            normed = self.pre_mlp_layernorm(hidden)
+        with forgetting():
+            hidden = add(self.mlp(normed), hidden, dropout)
+        return self.pre_mlp_layernorm(hidden) if self.post_norm else hidden

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ambilm.example import NEVER, Example, Ints
+from ambilm.models.upload import upload
 
 
 class Pattern(Enum):
@@ -62,7 +63,7 @@ def _recognise(reveal: Ints, horizon: Ints) -> Segment | None:
 
 def _dense(reveal: Ints, horizon: Ints, device: torch.device) -> Segment:
     keys = np.flatnonzero(reveal != NEVER)[-1] + 1
-    mask = torch.as_tensor(reveal[:keys], device=device) <= torch.as_tensor(horizon, device=device)[:, None]
+    mask = upload(reveal[:keys], device) <= upload(horizon, device)[:, None]
     return Segment(Pattern.DENSE, len(reveal), mask=mask)
 
 

@@ -142,6 +142,8 @@ def _introduction(recipe: Recipe, world: World, latest: Checkpoint | None) -> st
     config, parallel = recipe.config, recipe.config.parallel
     by_block = flex.suits(config.model, world.device) and flex.works(config.model.head_width, world.device)
     attention = "FlexAttention for packed rows" if by_block else "SDPA by document"
+    if config.model.positions == "relative":
+        attention = "relative attention by document"
     lines = [
         f"{config.objective.name}, {count_parameters(recipe.spec):,} parameters, {recipe.steps:,} steps of "
         f"{config.train.global_batch} rows × {recipe.corpora[0][0].seq_len} tokens",

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from ambilm.example import Example, Targets
 from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec
 from ambilm.models.inventory import inventory
 from ambilm.models.transformer import Transformer
@@ -50,6 +51,14 @@ def random_weights(spec):
 def small_model(architecture="shared", **changes):
     spec = small_spec(architecture, **changes)
     return Transformer.whole(spec, random_weights(spec))
+
+
+def text(length, seed=0, targets=None, **layout):
+    rng = np.random.default_rng(seed)
+    at = np.arange(length) if targets is None else np.asarray(targets)
+    return Example.of(
+        rng.integers(101, size=length), {"token": Targets.of(at, rng.integers(101, size=len(at)))}, **layout
+    )
 
 
 def document_of(tokens, id=0):

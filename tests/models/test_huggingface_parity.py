@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import cross_entropy, one_hot
 
 from ambilm.example import MEMORY, NEVER, QUERY, Example, Targets
+from ambilm.models import relative
 from ambilm.models.batch import Batch
 from ambilm.models.huggingface import open_pretrained
 from ambilm.models.transformer import Transformer
@@ -107,8 +108,11 @@ def test_classifiers(tmp_path, family, slot):
     assert_same(tmp_path, reference, example, expected)
 
 
-@pytest.mark.parametrize("memory", [0, 5])
-def test_xlnet_with_a_permutation_segments_and_memory(tmp_path, memory):
+@pytest.mark.parametrize(("memory", "scores"), [(0, 10**6), (5, 10**6), (5, 200)])
+@pytest.mark.parametrize("fused", [set(), {"cpu"}], ids=["as on a CPU", "as on a GPU"])
+def test_xlnet_with_a_permutation_segments_and_memory(tmp_path, monkeypatch, memory, scores, fused):
+    monkeypatch.setitem(relative._SCORES_PER_TILE, "cpu", scores)
+    monkeypatch.setattr(relative, "_FUSES_A_BIAS", fused)
     reference = save_stock(tmp_path, "XLNetLMHeadModel")
     types, at = np.append(TYPES[:-1], 2), np.array([1, 4, 5, 9])
     order = np.zeros(LENGTH, np.int64)
@@ -134,5 +138,6 @@ def test_xlnet_with_a_permutation_segments_and_memory(tmp_path, memory):
     example = Example(**vars(example) | {"keep": np.arange(memory + LENGTH)})
     recalled = {layer: states[:, 0] for layer, states in enumerate(mems or [])}
     batch = assert_same(tmp_path, reference, example, {"token": output.logits[0]}, recalled)
+    assert (len(batch.tiling.documents[0]) > 3) == (scores == 200)
     for layer, states in enumerate(output.mems):
         torch.testing.assert_close(batch.kept[layer], states[:, 0])

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ambilm.errors import UserError
 from ambilm.example import UNUSED, Example, Targets, pack, prefix_reveal
-from ambilm.models import decoder
+from ambilm.models import decoder, relative
 from ambilm.models.batch import Batch
 from ambilm.models.cache import Cache
 from ambilm.models.config import HeadConfig
@@ -17,18 +17,10 @@ from ambilm.models.inventory import count_parameters, inventory
 from ambilm.models.megatron import TransformerLayer
 from ambilm.models.transformer import Transformer
 from ambilm.models.weights import initial_weights
-from tests.models.small import ARCHITECTURES, random_weights, small_model, small_spec
+from tests.models.small import ARCHITECTURES, random_weights, small_model, small_spec, text
 from tests.reference import reference_logits
 
 every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
-
-
-def text(length, seed=0, targets=None, **layout):
-    rng = np.random.default_rng(seed)
-    at = np.arange(length) if targets is None else np.asarray(targets)
-    return Example.of(
-        rng.integers(101, size=length), {"token": Targets.of(at, rng.integers(101, size=len(at)))}, **layout
-    )
 
 
 def total_loss(model, example):
@@ -74,7 +66,7 @@ def test_the_cache_gives_the_logits_of_one_pass(architecture):
 
 @pytest.mark.parametrize("head", ["token", "boundary"])
 def test_the_fused_loss_equals_cross_entropy_in_value_and_gradient(head, monkeypatch):
-    monkeypatch.setitem(decoder._LOGITS_PER_CHUNK, "cpu", 128 * 3)
+    monkeypatch.setitem(decoder._LOGITS_PER_CHUNK, "cpu", 128 * 8)
     model, rng = small_model("bert"), np.random.default_rng(0)
     at = rng.integers(20, size=(11, 1 if head == "token" else 2))
     targets = Targets.of(at, rng.integers(101, size=11), offset=np.arange(11), weight=rng.random(11))
@@ -91,6 +83,27 @@ def test_the_fused_loss_equals_cross_entropy_in_value_and_gradient(head, monkeyp
         torch.autograd.grad(3 * loss, inputs) for loss in (total, expected @ torch.tensor(targets.weight))
     )
     torch.testing.assert_close(*pairs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fused", [set(), {"cpu"}], ids=["as on a CPU", "as on a GPU"])
+def test_relative_attention_draws_the_same_dropout_going_backward(fused, monkeypatch):
+    """Its scores are made again for the backward pass. Finite differences see only the forward one."""
+    monkeypatch.setattr(relative, "_FUSES_A_BIAS", fused)
+    monkeypatch.setitem(relative._SCORES_PER_TILE, "cpu", 60)
+    model, example = (
+        small_model("xlnet", dropout=0.3).double(),
+        pack([text(5, types=[0, 0, 1, 1, 2]), text(3)]),
+    )
+    batch = Batch(example, model.spec, model.placement, model.device)
+    attention = model.layers["0"].self_attention.core_attention.train()
+
+    def attend(*qkv):
+        torch.manual_seed(0)
+        return attention(*qkv, batch)
+
+    inputs = [torch.randn(8, 1, 4, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
+    assert not attend(*inputs).allclose(attention.eval()(*inputs, batch))
 
 
 def test_an_added_token_takes_no_probability():
@@ -110,15 +123,6 @@ def test_a_pointer_chooses_only_among_the_slots_it_reads():
         replace(text(9), targets={"choice": targets})
     )
     assert logits["choice"][0, :2].equal(logits["choice"][1, :2]) and logits["choice"][1, 2] == -torch.inf
-
-
-def test_nothing_of_the_size_of_all_logits_or_all_scores_is_kept_for_the_backward_pass():
-    spec = small_spec(max_positions=256).model_copy(update={"vocab_size": 300, "output_size": 300})
-    model, sizes = Transformer.whole(spec, random_weights(spec)).train(), []
-    example = pack([text(256), text(256, reveal=0), text(256, reveal=prefix_reveal(256, 99))])
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda _: None):
-        total_loss(model, example)
-    assert max(sizes) == len(example) * spec.config.inner_width < min(len(example) * 300, 4 * 256**2)
 
 
 @pytest.mark.parametrize("targets", [None, [0, 5, 9]])

@@ -1,0 +1,11 @@
+"""Host arrays to the device, without waiting for it."""
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+def upload(values: ArrayLike, device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned may first wait for all the work queued on a GPU."""
+    host = torch.tensor(values)
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
