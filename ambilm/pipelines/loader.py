@@ -22,8 +22,9 @@ from ambilm.pipelines.corpus import Corpus
 from ambilm.pipelines.document import Row
 from ambilm.pipelines.loader_workers import in_lockstep
 from ambilm.pipelines.objectives import Context, Objective
-from ambilm.pipelines.objectives.contract import check_terms, draw
+from ambilm.pipelines.objectives.contract import built_in, check_terms, draw
 from ambilm.pipelines.objectives.mixture import prefixed
+from ambilm.pipelines.objectives.rearrangement import Rearranged
 from ambilm.pipelines.objectives.xlnet import SHORTEST_WINDOW, XLNet
 from ambilm.pipelines.order import Order, Source, Turn
 from ambilm.pipelines.storage import without_secrets
@@ -206,6 +207,8 @@ class Loader:
         return self._streams.window(stream, row, earlier, seq_len, context, rng, reverse=reverse)
 
     def _mask(self, objective: Objective, row: Row, context: Context, rng: np.random.Generator) -> Example:
+        if len(row) > 1 and self._isolate and isinstance(objective, Rearranged) and built_in(objective):
+            return objective.packed(row, context, rng)
         examples = [draw(objective, document, context, rng) for document in row]
         if len(examples) == 1:
             return examples[0]

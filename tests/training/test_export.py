@@ -20,7 +20,7 @@ from ambilm.evaluation.finetune.tasks import Setup, task_class
 from ambilm.example import NEVER, QUERY, Example, Targets
 from ambilm.models.huggingface import bert, shards
 from ambilm.models.transformer import Transformer
-from ambilm.pipelines.objectives.variants import rearrange
+from ambilm.pipelines.objectives.rearrangement import rearrange
 from ambilm.training.checkpoints import RECORD
 from ambilm.training.export import export
 from ambilm.training.merging import load_config

@@ -19,9 +19,13 @@ _PER_SLOT = ("tokens", "positions", "types", "document", "reveal", "horizon")
 def draw(objective: Objective, document: Document, context: Context, rng: np.random.Generator) -> Example:
     """`objective.example`, checked unless the objective is built in. The tests check those."""
     example = objective.example(document, context, rng)
-    if not type(objective).__module__.startswith(f"{__package__}."):
+    if not built_in(objective):
         check_example(objective, example, document, context.vocabulary)
     return example
+
+
+def built_in(objective: Objective) -> bool:
+    return type(objective).__module__.startswith(f"{__package__}.")
 
 
 def check_terms(objective: Objective) -> None:

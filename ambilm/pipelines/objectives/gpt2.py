@@ -2,21 +2,16 @@
 
 import numpy as np
 
-from ambilm.example import Example
-from ambilm.pipelines.document import Document
 from ambilm.pipelines.objectives.abilities import Abilities
-from ambilm.pipelines.objectives.base import Context, Needs, Objective
-from ambilm.pipelines.objectives.variants import NO_MASKS, rearrange
+from ambilm.pipelines.objectives.base import Context
+from ambilm.pipelines.objectives.rearrangement import NO_MASKS, Choice, Rearranged
 
 
-class GPT2(Objective):
+class GPT2(Rearranged):
     """The examples of `nxtuni`, without its parameters."""
 
-    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
-        return rearrange(document, context.vocabulary, NO_MASKS, n_bidir=0, n_predict=len(document) + 1)
-
-    def needs(self) -> Needs:
-        return Needs(isolation=False)
+    def choose(self, n: int, context: Context, rng: np.random.Generator) -> Choice:
+        return Choice(NO_MASKS, n_bidir=0, n_predict=n)
 
     def abilities(self) -> Abilities:
         return Abilities(left_to_right=True)

@@ -10,13 +10,10 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ambilm.example import Example, Ints, Targets, prefix_reveal
-from ambilm.pipelines.document import Document, Vocabulary
 from ambilm.pipelines.objectives.abilities import Abilities, Filling
-from ambilm.pipelines.objectives.base import Context, Needs
+from ambilm.pipelines.objectives.base import Context
 from ambilm.pipelines.objectives.masking import Masked, choose_tokens, pick
-
-NO_MASKS: Ints = np.zeros(0, np.int64)
+from ambilm.pipelines.objectives.rearrangement import NO_MASKS, Choice, Rearranged
 
 _KEYS = ("mask_rate", "attention", "predict", "causal_rate")
 _TABLE = {
@@ -30,7 +27,7 @@ _TABLE = {
 VARIANTS = {name: dict(zip(_KEYS, values, strict=True)) for name, values in _TABLE.items()}
 
 
-class Variant(Masked):
+class Variant(Masked, Rearranged):
     """The name picks the defaults of the other keys."""
 
     mask_rate: float = Field(0.0, ge=0, le=1)
@@ -65,10 +62,9 @@ class Variant(Masked):
     def _masks(self) -> bool:
         return bool(self.mask_rate or self.final_mask_rate)
 
-    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
-        n = len(document) + 1
+    def choose(self, n: int, context: Context, rng: np.random.Generator) -> Choice:
         if self.causal_rate and rng.random() < self.causal_rate:
-            return rearrange(document, context.vocabulary, NO_MASKS, n_bidir=0, n_predict=n)
+            return Choice(NO_MASKS, n_bidir=0, n_predict=n)
         masked = NO_MASKS
         if self._masks:  # The first slot is no token of the text, so it is never hidden.
             masked = 1 + choose_tokens(n - 1, rng.binomial(n - 1, self.rate(context)), rng)
@@ -77,10 +73,7 @@ class Variant(Masked):
         else:
             n_bidir = n if self.attention == "bidirectional" else 0
         n_predict = len(masked) if self.predict == "masks" else max(n - n_bidir, len(masked))
-        return rearrange(document, context.vocabulary, masked, n_bidir, n_predict)
-
-    def needs(self) -> Needs:
-        return Needs(isolation=False)
+        return Choice(masked, n_bidir, n_predict)
 
     def abilities(self) -> Abilities:
         predicts_next = self.predict == "all" and self.attention != "bidirectional"
@@ -90,23 +83,3 @@ class Variant(Masked):
             prefix=predicts_next and self.attention == "prefix",
             filling=Filling("moved", self.attention) if self._masks else None,
         )
-
-
-def rearrange(
-    document: Document, vocabulary: Vocabulary, masked: Ints, n_bidir: int, n_predict: int
-) -> Example:
-    """The example for `</s> document`, where `masked` lists slots in order (slot 1 is the first token)."""
-    n, n_mask = len(document) + 1, len(masked)
-    text = np.concatenate([[vocabulary.end], document.tokens, [vocabulary.end]])
-    shown = np.ones(n, bool)
-    shown[masked] = False
-    positions = np.concatenate([shown.nonzero()[0], masked])
-    tokens = text[positions]
-    tokens[n - n_mask :] = vocabulary.mask
-
-    at = np.arange(n - n_predict, n)
-    answers = positions[at] + (at < n - n_mask)  # A token predicts the next one, and a mask its own.
-    if not document.ends:
-        at, answers = at[answers < n], answers[answers < n]
-    targets = {"token": Targets.of(at, text[answers])}
-    return Example.of(tokens, targets, reveal=prefix_reveal(n, n_bidir), positions=positions)

@@ -1,7 +1,11 @@
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 
-from ambilm.pipelines.objectives.variants import rearrange
+from ambilm.example import pack
+from ambilm.pipelines.objectives import Context, objective_from
+from ambilm.pipelines.objectives.rearrangement import rearrange
 from tests.pipelines.objectives.samples import END, MASK, VOCABULARY, draws, make_document, slots
 
 # From the paper's table: whether it masks, its n_bidir, its n_predict, and whether a tenth are plain text.
@@ -23,6 +27,18 @@ def test_worked_example():
     assert example.positions.tolist() == [0, 1, 3, 4, 2]
     assert example.targets["token"].label.tolist() == [a, b, d, END, b]
     assert slots(example).tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("name", [*TABLE, "gpt2", {"name": "hybpre", "mask_rate": 1.0}], ids=str)
+def test_a_row_made_at_once_equals_its_documents_made_one_by_one(name):
+    objective, context, rng = objective_from(name), Context(VOCABULARY), np.random.default_rng(0)
+    for seed in range(50):
+        lengths = rng.choice([1, 2, 9, 40], rng.integers(1, 6))
+        row = [make_document(n, first=100 * k + 10, ends=rng.random() < 0.5) for k, n in enumerate(lengths)]
+        singly = np.random.default_rng(seed)
+        expected = pack([objective.example(document, context, singly) for document in row])
+        found = objective.packed(row, context, np.random.default_rng(seed))
+        np.testing.assert_equal(asdict(found), asdict(expected))
 
 
 @pytest.mark.parametrize("name", TABLE)
