@@ -15,8 +15,9 @@ from ambilm.training.recipe import guess_micro_batch
 
 GIB = 2**30
 _USABLE = 0.9  # the rest is for the allocator's fragments
-_RUNTIME = {True: 2 * GIB, False: round(0.6 * GIB)}  # CUDA and NCCL, or Python and its libraries
-_LOGITS_AT_ONCE = {True: 2**28, False: 2**24}
+_RUNTIME = {True: 2 * GIB, False: GIB // 2}  # CUDA and NCCL, or Python and its libraries
+_HEAP_HOLES = 1.25  # among a CPU's activations, unless recomputation has freed memory handed back
+_LOGITS_AT_ONCE = {True: 2**28, False: 2**25}
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,13 @@ def memory_per_rank(
     # What the backward pass keeps, in numbers per slot of one layer.
     whole = 4 * model.width / (parallel.tensor if parallel.sequence else 1)  # around the two norms
     split = 2 * model.width + 2 * model.kv_groups * model.head_width
-    split += model.inner_width * (4 if model.activation == "swiglu" else 2)
+    remade = model.activation.startswith("gelu") and not hardware.gpu
+    split += model.inner_width * (4 if model.activation == "swiglu" else 1 if remade else 2)
     if model.dropout:
         whole += 2 * model.width * (1 / width if hardware.gpu else 1)
-    if model.positions == "relative" or (model.dropout and not hardware.gpu):
+    if model.positions == "relative":
+        split += 2 * model.width  # the queries with their biases, and the table of distances
+    elif model.dropout and not hardware.gpu:
         split += 3 * model.heads * row  # no fused kernel, so the scores are kept
     layer = whole + split / parallel.tensor
 
@@ -85,6 +89,8 @@ def memory_per_rank(
         in_flight = min(parallel.pipeline - stage, micro_batches)
         kept = in_flight * layers * (model.width if parallel.recompute else layer)
         activations = rows * row * width * (kept + layer * (2 if parallel.recompute else 1))
+        if not hardware.gpu and not parallel.recompute:
+            activations *= _HEAP_HOLES
         logits = min(rows * row * spec.vocab_size / parallel.tensor, _LOGITS_AT_ONCE[hardware.gpu])
         head = logits * (4 + 2 * (width == 2)) if stage == parallel.pipeline - 1 else 0
         return _state(spec, parallel, stage, replicas, width, hardware.gpu) + activations + head
@@ -100,7 +106,8 @@ def _state(
     sizes = [math.prod(entry.local_shape(parallel.tensor)) for entry in entries]
     weights = width / (replicas if parallel.zero == 3 else 1)
     gradients = width + 4 * (width == 2) if parallel.zero == 1 else 4 / replicas
-    optimizer = 0 if parallel.offload and gpu else 12 / replicas
+    own_masters = width == 4 and parallel.zero < 3 and not parallel.offload
+    optimizer = 0 if parallel.offload and gpu else (8 if own_masters else 12) / replicas
     layer = sum(
         math.prod(entry.local_shape(parallel.tensor)) for entry in layer_inventory(spec.config).values()
     )
