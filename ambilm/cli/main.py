@@ -1,5 +1,6 @@
 """The `ambilm` command. Each subcommand imports its work when it runs, so that `--help` is quick."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -37,3 +38,6 @@ def main() -> None:
         if not error.told:
             print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    finally:
+        if "torch" not in sys.modules:  # whose process groups must be torn down in order
+            gc.freeze()  # the collections at exit would take a fifth of a short command's time

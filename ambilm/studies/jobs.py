@@ -101,7 +101,7 @@ class Job:
             self.run.archive_errors()
 
     def _file(self, suffix: str) -> Path:
-        return self.run.path.parent / "jobs" / self.run_name / f"{self.task}.{suffix}"
+        return self.run.path.parent.joinpath("jobs", self.run_name, f"{self.task}.{suffix}")
 
 
 def recorded_jobs(study: str, folder: Path) -> list[Job]:

@@ -108,8 +108,10 @@ def _wrapper(container: Container, gpus: bool, paths: Sequence[Path]) -> list[li
     if container.runtime == "command":
         return [list(container.arguments)]
     here = Path.cwd()
-    wanted = {here, *(path.resolve() for path in paths), *paths}
-    outermost = sorted(path for path in wanted if not wanted & set(path.parents))
+    outermost: list[Path] = []
+    for path in sorted({here, *(path.resolve() for path in paths), *paths}):  # a folder precedes its contents
+        if not outermost or path.parts[: len(outermost[-1].parts)] != outermost[-1].parts:
+            outermost.append(path)
     if unfit := [path for path in outermost if set(str(path)) & set(':,"')]:
         raise UserError(f'{container.runtime} cannot mount {unfit[0]}. Use a path without `:`, `,` or `"`.')
     mounts = ",".join([*(f"{path}:{path}" for path in outermost), *container.mounts])
