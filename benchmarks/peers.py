@@ -26,19 +26,18 @@ LR, STEPS = 6e-4, 100_000
 
 class Record(transformers.TrainerCallback):
     def __init__(self, out: Path, tokens: int) -> None:
-        self.file, self.tokens, self.since = out / "metrics.jsonl", tokens, time.perf_counter()
+        self.file, self.tokens, self.since = out / "metrics.jsonl", tokens, time.time()
 
     def on_log(self, *_: object, **__: object) -> None:
         """Called once a step, after the loss has been fetched from the device."""
-        now = time.perf_counter()
+        now = time.time()
         if DEVICE.type == "cuda":
             peak = torch.cuda.max_memory_allocated()
         else:
             peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
         with self.file.open("a") as file:
-            print(
-                json.dumps({"tokens_per_s": self.tokens / (now - self.since), "peak_memory": peak}), file=file
-            )
+            line = {"tokens_per_s": self.tokens / (now - self.since), "peak_memory": peak, "time": now}
+            print(json.dumps(line), file=file)
         self.since = now
 
 
