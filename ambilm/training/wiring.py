@@ -55,12 +55,13 @@ def wire(
         else:
             stage.model.allocate(device, dtype)
         pipelined = parallel.pipeline > 1
-        # In fp32, DeepSpeed copies a whole group's gradients into one tensor for the update.
-        copies = dtype == torch.float32 and parallel.zero < 3 and not parallel.offload
+        # In fp32, DeepSpeed copies a whole group's gradients into one tensor for the update, so small groups
+        # save memory. But it sums each group's norm over the stages, which must have equally many.
+        small_groups = dtype == torch.float32 and parallel.zero < 3 and not (parallel.offload or pipelined)
         engine, *_ = deepspeed.initialize(
             model=_pipeline(stage, grid) if pipelined else stage,
             mpu=None if pipelined else grid,
-            optimizer=_adamw(stage.model, optimizer, _BUCKET[device.type] if copies else math.inf),
+            optimizer=_adamw(stage.model, optimizer, _BUCKET[device.type] if small_groups else math.inf),
             config=settings,
             dist_init_required=False,
         )

@@ -24,11 +24,14 @@ LENGTH = 200  # so that a micro-batch spans several blocks
 @pytest.fixture(scope="module")
 def long_rows(tmp_path_factory):
     corpus = make_corpus(tmp_path_factory.mktemp("long") / "data", seq_len=LENGTH)
-    config = small(corpus, WIDE)
+    return corpus, in_plain_torch(corpus, small(corpus, WIDE))
+
+
+def in_plain_torch(corpus, config):
     data = [(Corpus.open(corpus), 1.0)]
     loader = Loader(data, config.objective, seed=0, global_batch=6, total_steps=2, lanes=range(6))
     initial = initial_weights(config.model_spec(301, LENGTH), seed=0)
-    return corpus, reference_training(initial, config.model, config.optimizer, loader.steps(), [5e-4, 1e-3])
+    return reference_training(initial, config.model, config.optimizer, loader.steps(), [5e-4, 1e-3])
 
 
 def as_the_kernel_would(query, key, value, block_mask, enable_gqa, **_):
@@ -98,7 +101,7 @@ def train_in_small_pieces(config, out):
         (3, {"zero": 1}),
         (2, {"zero": 2}),
         (2, {"zero": 3}),
-        (4, {"tensor": 2, "pipeline": 2}),
+        (2, {"tensor": 2}),
     ],
     ids=str,
 )
@@ -106,3 +109,10 @@ def test_tensors_beyond_zeros_thresholds_match_plain_torch(long_rows, tmp_path, 
     corpus, expected = long_rows
     run_ranks(ranks, train_in_small_pieces, small(corpus, WIDE, parallel=parallel), tmp_path)
     assert_same(Run(tmp_path), *expected, tolerance=1e-5)
+
+
+def test_stages_that_hold_unequal_numbers_of_tensors_match_plain_torch(long_rows, tmp_path):
+    corpus, _ = long_rows
+    config = small(corpus, WIDE, model__layers=3, parallel__pipeline=2)
+    run_ranks(2, train_in_small_pieces, config, tmp_path)
+    assert_same(Run(tmp_path), *in_plain_torch(corpus, config), tolerance=1e-5)
