@@ -57,7 +57,7 @@ class Targets:
             raise ValueError(f"targets need one label each: got {len(slots)} targets, {labels.size} labels")
         real = labels.dtype.kind == "f" and labels.size > 0
         offsets, weights = np.empty(len(slots), np.int64), np.empty(len(slots), np.float32)
-        offsets[:], weights[:] = offset, weight
+        offsets[:], weights[:] = np.asarray(offset), np.asarray(weight)
         return cls(
             at=slots[:, None] if slots.ndim == 1 else slots,
             label=labels.astype(np.float32) if real else labels.astype(np.int64),
@@ -130,7 +130,7 @@ def _per_slot(value: ArrayLike | None, slots: int) -> Ints:
     if value is None:
         return np.arange(slots)
     values = np.empty(slots, np.int64)  # for a short document, `np.full` takes three times as long
-    values[:] = value
+    values[:] = np.asarray(value)
     return values
 
 

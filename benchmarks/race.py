@@ -7,6 +7,7 @@ meet the same drift. A stopped process cannot hold back its GPU, so there each r
 
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from typing import Any
 
 import psutil
 
-TURN = 0.5
+TURN, LONE_TURN = 0.5, 10.0  # seconds
 NOT_INHERITED = {"MLFLOW_TRACKING_URI", "RANK", "LOCAL_RANK", "WORLD_SIZE"}  # `join` sets the last three
 
 Line = dict[str, Any]
@@ -59,6 +60,7 @@ class Race:
 
     def run(self, reference: Entrant, others: Sequence[Entrant]) -> None:
         """Measure each of `others` beside the reference, as many at once as memory allows."""
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that no trainer is left behind
         waiting = list(others)
         if self.alone:
             for entrant in waiting:
@@ -86,7 +88,10 @@ class Race:
                 time.sleep(2)  # until the GPU has run out of work
             products.append(self.probe())
             for runner, start in starts.items():
-                runner.take_turn(start + self.steps + 1 if self.alone else 0)
+                if self.alone:
+                    runner.take_turn(LONE_TURN, start + self.steps + 1)
+                else:
+                    runner.take_turn(TURN)
         measured = []
         for runner, start in starts.items():
             # Alone, the step that was stopped is left out, since a GPU goes on with what it has been given.
@@ -123,17 +128,17 @@ class _Runner:
                 for copy in range(entrant.copies)
             ]
         try:
-            self.take_turn(warmup)
+            self.take_turn(0, warmup)
         except BaseException:
             self.close()
             raise
 
-    def take_turn(self, steps: int) -> None:
-        """Run for one turn, and on until there are `steps` lines."""
+    def take_turn(self, seconds: float, steps: int = 0) -> None:
+        """Run for `seconds`, and on until there are `steps` lines."""
         family = self._family()
         began = time.time()
         _each(family, psutil.Process.resume)
-        time.sleep(TURN)
+        time.sleep(seconds)
         while (failed := any(each.poll() is not None for each in self._processes)) or len(
             self.lines()
         ) < steps:

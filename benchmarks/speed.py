@@ -152,15 +152,21 @@ class Bench:
 
     def bare_product(self) -> float:
         """The FLOP/s of a product in the shape of the MLP's first."""
-        (left, right, result), repeats = self.operands, 100 if self.on_gpu else 2
-        torch.mm(left, right, out=result)[0, 0].item()  # wakes the threads, and waits for the device
-        began = time.perf_counter()
-        for _ in range(repeats):
-            torch.mm(left, right, out=result)
-        result[0, 0].item()
-        rate = repeats * 2 * result.numel() * len(right) / (time.perf_counter() - began)
+        (left, right, result), repeats = self.operands, 100 if self.on_gpu else 1
+
+        def rate(seconds: float) -> float:
+            began, done = time.perf_counter(), 0
+            while not done or time.perf_counter() - began < seconds:
+                for _ in range(repeats):
+                    torch.mm(left, right, out=result)
+                result[0, 0].item()  # waits for the device
+                done += repeats
+            return done * 2 * result.numel() * len(right) / (time.perf_counter() - began)
+
+        rate(1.0 if self.on_gpu else 0.0)  # wakes the threads, or brings the clocks up
+        measured = rate(1.0 if self.on_gpu else 0.1)
         time.sleep(0.03)  # until torch's threads stop spinning
-        return rate
+        return measured
 
     @cached_property
     def operands(self) -> list[torch.Tensor]:
