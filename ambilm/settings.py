@@ -17,9 +17,7 @@ from ambilm.errors import UserError, suggest
 class Settings(BaseModel):
     """A config section. Docstrings under its fields become the configuration reference."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def parse(cls, values: object, source: str = "the config") -> Self:

@@ -100,7 +100,7 @@ class Bench:
         env = os.environ | {"PATH": str(self.folder)}  # so that no cluster is asked
         for name, flags in (("--help", ["--help"]), ("submit --dry-run", [*study, "--dry-run"])):
             seconds = []
-            for _ in range(5):
+            for _ in range(15):
                 began = time.perf_counter()
                 subprocess.run([*AMBILM, *flags], cwd=self.folder, env=env, check=True, capture_output=True)
                 seconds.append(time.perf_counter() - began)

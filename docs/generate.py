@@ -1,7 +1,10 @@
 """Write configuration.md from the settings classes. A test fails when the page is out of date."""
 
+import ast
+import inspect
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -30,6 +33,17 @@ KINDS = {bool: "true, false", int: "integer", float: "number", str: "text", dict
 KINDS |= {list: "list", tuple: "list"}
 
 
+def describe(section: type[Settings], name: str) -> str:
+    """The docstring under a field. If pydantic read these, every command would start slower."""
+    owner = next(each for each in section.__mro__ if name in inspect.get_annotations(each))
+    [definition] = ast.parse(inspect.getsource(owner)).body
+    for statement, following in pairwise(ast.iter_child_nodes(definition)):
+        match statement, following:
+            case ast.AnnAssign(target=ast.Name(id=found)), ast.Expr(ast.Constant(str(text))) if found == name:
+                return text
+    return ""
+
+
 def kind(annotation: Any) -> str:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
@@ -56,14 +70,15 @@ def rows(section: type[Settings], prefix: str = "") -> Iterator[str]:
         key, inner = prefix + (field.alias or name), list(sections_in(field.annotation))
         if name == "name" and issubclass(section, Objective):
             continue
-        if field.description or not inner:
-            assert field.description, f"{section.__name__}.{name} needs a docstring"
+        description = describe(section, name)
+        if description or not inner:
+            assert description, f"{section.__name__}.{name} needs a docstring"
             value = None if field.is_required() else field.get_default(call_default_factory=True)
             value = value.name if isinstance(value, Objective) else value
             plain = "" if isinstance(value, Settings) else to_jsonable_python(value)
             default = "" if plain in (None, "", [], {}) else f"`{json.dumps(plain).strip(chr(34))}`"
-            default = "required" if field.is_required() and "Unset" not in field.description else default
-            meaning = " ".join(field.description.split()).replace("|", "\\|")
+            default = "required" if field.is_required() and "Unset" not in description else default
+            meaning = " ".join(description.split()).replace("|", "\\|")
             yield f"| `{key}` | {kind(field.annotation)} | {default} | {meaning} |"
         for path, each in inner:
             yield from rows(each, key + path)
