@@ -60,7 +60,9 @@ class Race:
 
     def run(self, reference: Entrant, others: Sequence[Entrant]) -> None:
         """Measure each of `others` beside the reference, as many at once as memory allows."""
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that no trainer is left behind
+        for number in (signal.SIGTERM, signal.SIGHUP):  # so that no trainer is left behind
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda *_: sys.exit("Stopped."))
         waiting = list(others)
         if self.alone:
             for entrant in waiting:
@@ -124,6 +126,7 @@ class _Runner:
                     env=env | dict(entrant.env),
                     stdout=log,
                     stderr=subprocess.STDOUT,
+                    start_new_session=True,  # or a shell that exits would wake it
                 )
                 for copy in range(entrant.copies)
             ]
@@ -136,6 +139,8 @@ class _Runner:
     def take_turn(self, seconds: float, steps: int = 0) -> None:
         """Run for `seconds`, and on until there are `steps` lines."""
         family = self._family()
+        if self._turns and self._processes[0].status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+            sys.exit(f"{self.entrant.name} ran out of turn, so its speed cannot be told.")
         began = time.time()
         _each(family, psutil.Process.resume)
         time.sleep(seconds)
