@@ -83,15 +83,15 @@ class Bench:
         """One core or GPU for each rank. Two lone ranks at once show what the cores themselves allow."""
         if torch.cuda.device_count() == 1:
             return
-        rows = max(self.arguments.rows // 2, 1)
-        one, two = (self.ambilm("nxtuni", rows, accumulation=4, ranks=ranks) for ranks in (1, 2))
+        rows, accumulation = max(self.arguments.rows // 2, 1), self.arguments.rank_accumulation
+        one, two = (self.ambilm("nxtuni", rows, accumulation=accumulation, ranks=ranks) for ranks in (1, 2))
         one.name, two.name = "one rank", "two ranks"
         one.env = two.env = {"OMP_NUM_THREADS": "1"}
         others = [two] if self.on_gpu else [two, Entrant("one of two lone ranks", one.command, one.env, 2)]
         self.race(one, others)
         for each in (one, *others):
             ratio = 1 if each is one else round(each.ratio() / (2 if each is two else 1), 2)
-            yield {"run": each.name, "accumulation": 4, **speeds(each), "a rank's speed": ratio}
+            yield {"run": each.name, "accumulation": accumulation, **speeds(each), "a rank's speed": ratio}
 
     def startup(self) -> Iterator[Row]:
         deploy = HERE.parent / "deploy"
@@ -197,6 +197,7 @@ def main() -> None:
     parser.add_argument("--size", default="125m", help="a size preset")
     parser.add_argument("--rows", type=int, default=2, help="rows of 1,024 tokens in a micro-batch")
     parser.add_argument("--accumulation", type=int, default=1, help="micro-batches in a step")
+    parser.add_argument("--rank-accumulation", type=int, default=8, help="the same, in the part on ranks")
     parser.add_argument("--warmup", type=int, default=2, help="steps that each process takes unmeasured")
     parser.add_argument("--steps", type=int, default=3, help="the least that each then takes")
     parser.add_argument("--rounds", type=int, default=1, help="processes for each trainer")

@@ -55,9 +55,9 @@ class Run:
         require_format(values.get("format"), FORMAT, self.config_file)
         return values
 
-    def metrics(self) -> list[dict[str, Any]]:
-        """Every whole line of `metrics.jsonl`. A kill may have cut the last one short."""
-        lines = self.metrics_file.read_text().split("\n")[:-1] if self.metrics_file.is_file() else []
+    def metrics(self, start: int = 0) -> list[dict[str, Any]]:
+        """The whole lines of `metrics.jsonl`, from number `start`. A kill may have cut the last one short."""
+        lines = self.metrics_file.read_text().split("\n")[start:-1] if self.metrics_file.is_file() else []
         try:
             return [json.loads(line) for line in lines]
         except json.JSONDecodeError as error:

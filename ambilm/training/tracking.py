@@ -85,20 +85,20 @@ class _Mirror:
     def sync(self, status: str | None = None) -> str:
         """After a failure it cannot know what arrived, so the next call asks the server again."""
         client, self._client = self._client, None
-        lines = self.run.metrics()
         points: list[_Point] = []
         if client is None:
             client = connect(self.uri)
             self._run_id, self._sent = self._open_run(client), 0
             self._there = self._history(client)
             points = _evaluation_points(self.run)
-        points += [point for line in lines[self._sent :] for point in _points(line)]
+        lines = self.run.metrics(self._sent)  # parsing all of a long run would hold up its training
+        points += [point for line in lines for point in _points(line)]
         self._send(client, [point for point in points if self._is_news(point)])
         if status == "RUNNING":
             client.update_run(self._run_id, status)
         elif status:
             client.set_terminated(self._run_id, status)
-        self._client, self._sent = client, len(lines)
+        self._client, self._sent = client, self._sent + len(lines)
         return self._run_id
 
     def _open_run(self, client: "MlflowClient") -> str:
