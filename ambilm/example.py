@@ -129,7 +129,7 @@ class Example:
 def _per_slot(value: ArrayLike | None, slots: int) -> Ints:
     if value is None:
         return np.arange(slots)
-    values = np.empty(slots, np.int64)  # for a short document, `np.full` takes three times as long
+    values = np.empty(slots, np.int64)  # for a short document, `np.full` is slower
     values[:] = np.asarray(value)
     return values
 

@@ -5,7 +5,6 @@ of half a second, the others being stopped, and each step is charged only the tu
 meet the same drift. A stopped process cannot hold back its GPU, so there each runs alone.
 """
 
-import json
 import os
 import signal
 import statistics
@@ -21,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from ambilm.training.run import Run
 
 TURN, LONE_TURN = 0.5, 10.0  # seconds
 NOT_INHERITED = {"MLFLOW_TRACKING_URI", "RANK", "LOCAL_RANK", "WORLD_SIZE"}  # `join` sets the last three
@@ -116,7 +117,7 @@ class _Runner:
 
     def __init__(self, entrant: Entrant, warmup: int) -> None:
         self.entrant, self._folder = entrant, tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self._log, self._metrics = Path(self._folder.name, "log"), Path(self._folder.name, "0/metrics.jsonl")
+        self._log, self._run = Path(self._folder.name, "log"), Run(Path(self._folder.name, "0"))
         self._turns: list[tuple[float, float]] = []
         env = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
         with self._log.open("w") as log:
@@ -144,18 +145,17 @@ class _Runner:
         began = time.time()
         _each(family, psutil.Process.resume)
         time.sleep(seconds)
-        while (failed := any(each.poll() is not None for each in self._processes)) or len(
-            self.lines()
-        ) < steps:
-            if failed:
+        while True:
+            if any(each.poll() is not None for each in self._processes):
                 sys.exit(f"{self.entrant.name} ended early:\n{self._log.read_text()[-3000:]}")
+            if len(self.lines()) >= steps:
+                break
             time.sleep(0.1)
         _each(self._family() if steps else family, psutil.Process.suspend)
         self._turns.append((began, time.time()))
 
     def lines(self) -> list[Line]:
-        text = self._metrics.read_text() if self._metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        return self._run.metrics()
 
     def measured(self, start: int, product: float) -> list[Line]:
         """The lines from `start` on. A process counted its stops as time, which this takes back."""
