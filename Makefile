@@ -15,7 +15,7 @@ test-slow: $(READY)
 
 image-test: $(READY)
 	docker/build-local.sh localhost/ambilm:cpu
-	AMBILM_REQUIRE_SLURM=1 AMBILM_TEST_IMAGE=localhost/ambilm:cpu $(BIN)/pytest tests/studies/test_image.py
+	AMBILM_REQUIRE_SLURM=1 AMBILM_TEST_IMAGE=localhost/ambilm:cpu $(BIN)/pytest tests/studies/jobs/test_image.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from ambilm.decoding import read_text
 from ambilm.errors import UserError, suggest
+from ambilm.io.text import read_text
 
 
 class Settings(BaseModel):
@@ -27,6 +27,10 @@ class Settings(BaseModel):
         except ValidationError as error:
             mistakes = "".join(f"\n  {_describe(mistake)}" for mistake in error.errors())
             raise UserError(f"Cannot use {source}:{mistakes}") from None
+
+    def changed(self, *keys: str) -> list[str]:
+        """Those of `keys` whose values are not their defaults."""
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
 
     @model_validator(mode="before")
     @classmethod

@@ -14,8 +14,8 @@ import numpy as np
 
 import ambilm
 from ambilm.example import head_of, pack
-from ambilm.pipelines.corpus import Corpus
-from ambilm.pipelines.loader import Loader
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.loader.loader import Loader
 
 ROWS = 1024
 SETTINGS = {

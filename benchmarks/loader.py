@@ -27,15 +27,15 @@ import numpy as np
 import torch
 import transformers
 
-from ambilm.pipelines.blocks import ENTRY, PIECE, dump_array, dump_block
-from ambilm.pipelines.corpus import Corpus
-from ambilm.pipelines.loader import Loader
-from ambilm.pipelines.loader_workers import write_reply
-from ambilm.pipelines.manifest import MANIFEST, Shard, index_name, shard_name
-from ambilm.pipelines.objectives import objective_from
-from ambilm.pipelines.preparation import prepare
+from ambilm.io.storage import checksum
+from ambilm.objectives import objective_from
+from ambilm.pipelines.corpus.block import ENTRY, PIECE, dump_array, dump_block
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.manifest import MANIFEST, Shard, index_name, shard_name
+from ambilm.pipelines.loader.loader import Loader
+from ambilm.pipelines.loader.workers import write_reply
+from ambilm.pipelines.prepare.preparation import prepare
 from ambilm.pipelines.readers import Unit
-from ambilm.pipelines.storage import checksum
 from ambilm.pipelines.tokenizer import Tokenizer
 
 SEQ_LEN = 1024

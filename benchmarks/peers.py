@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ambilm.models.config import ModelConfig
-from ambilm.pipelines.corpus import Corpus
-from ambilm.training.merging import load_config
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.runs.presets import load_config
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LR, STEPS = 6e-4, 100_000

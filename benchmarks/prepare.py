@@ -23,9 +23,9 @@ from pathlib import Path
 
 import tokenizers
 
-from ambilm.pipelines.preparation import prepare
+from ambilm.pipelines.prepare.preparation import prepare
 from ambilm.pipelines.tokenizer import Tokenizer
-from ambilm.pipelines.workers import usable_cores
+from ambilm.processes.pool import usable_cores
 
 
 def write_corpus(path: Path, megabytes: int) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from ambilm.training.run import Run
+from ambilm.runs.folder import Run
 
 TURN, LONE_TURN = 0.5, 10.0  # seconds
 NOT_INHERITED = {"MLFLOW_TRACKING_URI", "RANK", "LOCAL_RANK", "WORLD_SIZE"}  # `join` sets the last three

@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from ambilm.pipelines.objectives import Objective
-from ambilm.pipelines.objectives.registry import built_in_classes
+from ambilm.objectives import Objective
+from ambilm.objectives.registry import built_in_classes
+from ambilm.runs.config import RunConfig
 from ambilm.settings import Settings
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import StudyConfig
-from ambilm.training.config import RunConfig
 
 PAGE = Path(__file__).with_name("configuration.md")
 INTRODUCTION = """\

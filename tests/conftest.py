@@ -1,7 +1,50 @@
 import os
+from functools import cache
+
+import pytest
 
 # Test processes run side by side, and threads that wait by spinning would starve one another.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)  # never a developer's own server
 
-import ambilm  # noqa: F401  turns MLflow's telemetry off before any test imports MLflow
+import ambilm  # turns MLflow's telemetry off before any test imports MLflow
+from tests.corpora import make_corpus, make_texts, write_jsonl
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Its vocabulary of 301 is odd, so that every tensor-parallel layout has to pad it."""
+    return make_corpus(tmp_path_factory.mktemp("corpus") / "data")
+
+
+@pytest.fixture(scope="session")
+def stream_corpus(tmp_path_factory):
+    return make_corpus(tmp_path_factory.mktemp("stream") / "data", packing="stream")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """A loaded random model for these presets. Its checkpoint is `stored.name`."""
+    from tests.runs.stored import checkpoint
+
+    return cache(lambda *presets: ambilm.load(checkpoint(tmp_path_factory.mktemp("model"), *presets)))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """A small random GPT-2 that transformers wrote: its folder, and the model itself."""
+    from tests.evaluation.references import save_gpt2
+
+    folder = tmp_path_factory.mktemp("gpt2")
+    return folder, save_gpt2(folder)
+
+
+@pytest.fixture(scope="session")
+def texts():
+    """Each fits the models' window of 45 tokens."""
+    return [text for text in make_texts(20) if len(text.split()) < 18][:5]
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory, texts):
+    return str(write_jsonl(tmp_path_factory.mktemp("texts") / "texts.jsonl", texts))

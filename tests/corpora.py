@@ -8,8 +8,8 @@ from pathlib import Path
 
 import tokenizers
 
-from ambilm.pipelines.manifest import Packing
-from ambilm.pipelines.preparation import prepare
+from ambilm.pipelines.corpus.manifest import Packing
+from ambilm.pipelines.prepare.preparation import prepare
 from ambilm.pipelines.tokenizer import SMALLEST, Tokenizer
 
 WORDS = "the a cat dog bird sees likes hears small old red and then near river garden".split()  # noqa: SIM905

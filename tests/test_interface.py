@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import ambilm
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

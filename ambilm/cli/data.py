@@ -9,10 +9,10 @@ import typer
 from typer import Argument, Option
 
 from ambilm.errors import UserError
-from ambilm.progress import say
+from ambilm.io.progress import say
 
 if TYPE_CHECKING:
-    from ambilm.pipelines.corpus import Summary
+    from ambilm.pipelines.corpus.corpus import Summary
 
 commands = typer.Typer()
 
@@ -67,7 +67,7 @@ def prepare(
     ] = False,
 ) -> None:
     """Tokenise, shuffle and pack raw text into shards that serve every objective."""
-    from ambilm.pipelines import preparation
+    from ambilm.pipelines.prepare import preparation
 
     summary = preparation.prepare(
         sources,
@@ -97,7 +97,7 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Describe a prepared corpus."""
-    from ambilm.pipelines import corpus
+    from ambilm.pipelines.corpus import corpus
 
     summary = corpus.inspect(data)
     print(json.dumps(asdict(summary)) if as_json else _describe(summary))

@@ -18,9 +18,9 @@ def demo(
     ),
 ) -> None:
     """Train and compare six small models, one for each variant. It needs no network and a few minutes."""
-    from ambilm.pipelines.storage import without_secrets
+    from ambilm.cli.study_text import describe_table
+    from ambilm.io.storage import without_secrets
     from ambilm.studies.demo import CREDIT, demo
-    from ambilm.studies.text import describe_table
 
     result = demo(out)
     uri = without_secrets(result.tracking_uri)

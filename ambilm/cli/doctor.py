@@ -20,8 +20,8 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check versions, devices, a collective, folders and MLflow. Under srun, it checks every rank."""
-    from ambilm.studies.doctor import doctor
-    from ambilm.training.launch import launched_ranks, launcher_variables
+    from ambilm.diagnostics.doctor import doctor
+    from ambilm.distributed.launch import launched_ranks, launcher_variables
 
     checks = doctor(paths or ["."], tracking_uri)
     # Ranks that could not meet each report for themselves.

@@ -174,14 +174,14 @@ def zeroshot(
     from ambilm.evaluation.config import ZeroshotConfig
 
     config = _settings(ZeroshotConfig, context)
-    from ambilm.evaluation.zeroshot import zeroshot
+    from ambilm.evaluation.zeroshot.zeroshot import zeroshot
 
     _report(lambda: zeroshot(model, config), as_json)
 
 
 def _settings(kind: type[Config], context: typer.Context) -> Config:
     """Each flag is the field of its name. With --nproc, this process only waits for the ranks it starts."""
-    from ambilm.training.launch import should_spawn, spawn
+    from ambilm.distributed.launch import should_spawn, spawn
 
     given = context.params
     config = kind.parse(
@@ -196,8 +196,8 @@ def _settings(kind: type[Config], context: typer.Context) -> Config:
 
 def _report(evaluate: Callable[[], dict[str, Any]], as_json: bool) -> None:
     """Every rank comes to the same result or refusal, and the first one prints it."""
-    from ambilm.evaluation.methods import KINDS
-    from ambilm.training.launch import launcher_variables
+    from ambilm.distributed.launch import launcher_variables
+    from ambilm.inference.methods import KINDS
 
     leads = launcher_variables()["RANK"] == "0"
     try:

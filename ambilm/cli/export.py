@@ -20,7 +20,7 @@ def export(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Write a model that transformers loads without ambilm, and check its logits."""
-    from ambilm.training.export import export
+    from ambilm.exporting.export import export
 
     result = export(model, out, overwrite=overwrite)
     if as_json:

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from ambilm.errors import UserError
-from ambilm.progress import say
+from ambilm.io.progress import say
 
 commands = typer.Typer()
 
@@ -83,9 +83,9 @@ def finetune(
     quiet: Annotated[bool, Option("--quiet", hidden=True)] = False,  # for the ranks that --nproc starts
 ) -> None:
     """Fine-tune over a grid of settings and seeds, and keep the best model."""
-    from ambilm.evaluation.finetune.config import FinetuneConfig
-    from ambilm.evaluation.finetune.start import finetune
-    from ambilm.training.merging import parse_overrides
+    from ambilm.finetuning.config import FinetuneConfig
+    from ambilm.finetuning.finetune import finetune
+    from ambilm.runs.presets import parse_overrides
 
     given = context.params
     values = {key: given[key] for key in FinetuneConfig.model_fields if given.get(key) is not None}
@@ -122,7 +122,7 @@ def predict(
     """Use a fine-tuned model. It prints a line of JSON for each item."""
     if (data is None) == (not text) or (data and option) or (text and encoding):
         raise UserError("Give either --data (and any --encoding), or --text (and any --option).")
-    from ambilm.evaluation.finetune.predictor import Predictor
+    from ambilm.finetuning.predictor import Predictor
 
     predictor = Predictor(model, precision)
     if data is None:
@@ -138,7 +138,7 @@ def predict(
 
 
 def _leads() -> bool:
-    from ambilm.training.launch import launcher_variables
+    from ambilm.distributed.launch import launcher_variables
 
     return launcher_variables()["RANK"] == "0"
 

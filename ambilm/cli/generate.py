@@ -38,13 +38,13 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with each mask's likeliest tokens.")] = False,
 ) -> None:
     """Continue a text, or fill its masks, by the method that suits the model."""
-    from ambilm.evaluation.config import GenerationConfig
+    from ambilm.inference.config import GenerationConfig
 
     settings = {
         key: context.params[key] for key in GenerationConfig.model_fields if context.params[key] is not None
     }
     GenerationConfig.parse(settings, "these options")  # before the slow import
-    from ambilm.evaluation.model import load
+    from ambilm.inference.model import load
 
     loaded = load(model, precision)
     written = loaded.generate(text, **settings)

@@ -28,8 +28,8 @@ def show(
     plot: Annotated[Path | None, typer.Option(help="Also draw them into a PNG, SVG or PDF file.")] = None,
 ) -> None:
     """Print the inputs, positions, targets and attention that an objective makes of a text."""
-    from ambilm.pipelines.show import show
-    from ambilm.training.merging import parse_overrides
+    from ambilm.preview.show import show
+    from ambilm.runs.presets import parse_overrides
 
     values = parse_overrides(overrides or [])
     draws = show(objectives, text, tokenizer=tokenizer, seed=seed, count=count, overrides=values, plot=plot)

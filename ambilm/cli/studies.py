@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from ambilm.errors import AmbilmError
-from ambilm.progress import say
+from ambilm.io.progress import say
 
 if TYPE_CHECKING:
     from ambilm.studies.cluster import Cluster
@@ -38,8 +38,8 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 @commands.command()
 def plan(file: StudyFile, profile: Profile = None, nproc: Processes = None, as_json: AsJson = False) -> None:
     """Work out each run's FLOPs, hours, disk, memory and layout, and what differs between the runs."""
-    from ambilm.studies.plan import plan
-    from ambilm.studies.text import describe_plan
+    from ambilm.cli.study_text import describe_plan
+    from ambilm.studies.planning.plan import plan
 
     result = plan(*_load(file, profile), nproc=nproc)
     print(json.dumps(asdict(result)) if as_json else describe_plan(result))
@@ -55,9 +55,9 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Start what a study lacks: on SLURM with --cluster, or else on this machine."""
-    from ambilm.studies.status import status
-    from ambilm.studies.submit import submit
-    from ambilm.studies.text import describe_status
+    from ambilm.cli.study_text import describe_status
+    from ambilm.studies.jobs.status import status
+    from ambilm.studies.jobs.submit import submit
 
     study, cluster = _load(file, profile)
     started = submit(study, cluster, dry_run=dry_run, nproc=nproc, jobs=jobs)
@@ -79,8 +79,8 @@ def submit(
 @commands.command()
 def status(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
     """Show each run's state, progress, time left and first real error."""
-    from ambilm.studies.status import status
-    from ambilm.studies.text import describe_status
+    from ambilm.cli.study_text import describe_status
+    from ambilm.studies.jobs.status import status
 
     study, _ = _load(file, profile)
     states = status(study)
@@ -90,7 +90,7 @@ def status(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False
 @commands.command()
 def cancel(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
     """Stop a study's jobs. Submitting again carries on from their checkpoints."""
-    from ambilm.studies.cancel import cancel
+    from ambilm.studies.jobs.cancel import cancel
 
     names = cancel(_load(file, profile)[0])
     print(json.dumps(names) if as_json else f"Cancelled {len(names)} job(s).")
@@ -99,8 +99,8 @@ def cancel(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False
 @commands.command()
 def report(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
     """Draw scaling curves, fit power laws, and write tables and one HTML page."""
-    from ambilm.studies.report import report
-    from ambilm.studies.text import describe_table
+    from ambilm.cli.study_text import describe_table
+    from ambilm.studies.report.report import report
 
     result = report(_load(file, profile)[0])
     if as_json:
@@ -122,7 +122,7 @@ def sync(
     as_json: AsJson = False,
 ) -> None:
     """Send MLflow whatever it lacks of a study or a run."""
-    from ambilm.studies.tracking import sync
+    from ambilm.studies.jobs.tracking import sync
 
     run_id = sync(_load(target, None)[0] if target.is_file() else target, tracking_uri)
     print(json.dumps({"run_id": run_id}) if as_json else f"The MLflow run {run_id} is up to date.")

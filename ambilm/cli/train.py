@@ -26,9 +26,9 @@ def train(
     ] = None,
 ) -> None:
     """Pre-train a model, or resume one."""
+    from ambilm.runs.folder import Run
+    from ambilm.runs.presets import load_config, parse_overrides
     from ambilm.training import pretrain
-    from ambilm.training.merging import load_config, parse_overrides
-    from ambilm.training.run import Run
 
     stored = [Run(out).config_file] if Run(out).exists() else []
     config = load_config(*(layers or stored), data=data, overrides=parse_overrides(assignments or []))

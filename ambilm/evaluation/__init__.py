@@ -1,1 +1,1 @@
-"""Scoring, perplexity, infilling, zero-shot tasks, fine-tuning and generation."""
+"""Evaluations that compare across objectives: perplexity, infilling and zero-shot tasks."""

@@ -10,7 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from ambilm.evaluation.methods import (
+from ambilm.inference.config import Share
+from ambilm.inference.methods import (
     Kind,
     refuse_filling,
     refuse_kind,
@@ -18,12 +19,10 @@ from ambilm.evaluation.methods import (
     resolve_kind,
     stepping,
 )
-from ambilm.pipelines.objectives import Abilities
-from ambilm.pipelines.storage import is_url, without_secrets
+from ambilm.io.storage import is_url, without_secrets
+from ambilm.models.config import Precision
+from ambilm.objectives import Abilities
 from ambilm.settings import Settings
-from ambilm.training.config import Precision
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 DEFAULT_TASKS = ("record", "hellaswag", "piqa", "winogrande", "storycloze_2016", "openbookqa")
 _PATHS = ("data", "shots_from")
@@ -123,7 +122,7 @@ class LikelihoodConfig(EvaluationConfig):
         if refusal := refuse_kind(abilities, self.kind):
             return refusal
         kind = resolve_kind(abilities, self.kind)
-        if kind != "bound" and _changed(self, "samples"):
+        if kind != "bound" and self.changed("samples"):
             return f"--samples is for a diffusion model's bound, but this score is {kind}. Leave it out."
         if kind != "exact" and self.r_bidir:
             return f"--r-bidir is for left-to-right scores, but this one is {kind}. Leave it out."
@@ -167,7 +166,7 @@ class InfillConfig(TextConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.scoring == "direct" and _changed(self, "candidates", "top_k"):
+        if self.scoring == "direct" and self.changed("candidates", "top_k"):
             raise ValueError("--candidates and --top-k are for full-sequence scoring. Add --scoring full.")
         return self
 
@@ -202,39 +201,6 @@ class ZeroshotConfig(LikelihoodConfig):
         if self.shots_from and not (self.data and self.shots):
             raise ValueError("--shots-from needs --data and --shots.")
         return self
-
-
-class GenerationConfig(Settings):
-    """Greedy, unless there is a temperature or more than one beam."""
-
-    max_tokens: PositiveInt = 50
-    """The most tokens that are added. A diffusion model adds exactly so many."""
-    temperature: float = Field(0.0, ge=0)
-    """Above 0, tokens are sampled."""
-    top_k: PositiveInt | None = None
-    """Sample from only so many of the likeliest tokens."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Sample from only the likeliest tokens that together have this probability."""
-    beams: PositiveInt = 1
-    """The width of a beam search."""
-    steps: PositiveInt | None = None
-    """The passes over which masks are filled. Unset, one for each mask."""
-    r_bidir: Share | None = None
-    """The share of the prompt that is read bidirectionally."""
-    seed: int = Field(0, ge=0, lt=2**32)
-    """Decides the samples, together with the prompt."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.temperature and self.beams > 1:
-            raise ValueError("a beam search does not sample. Give either --beams or --temperature.")
-        if not self.temperature and _changed(self, "top_k", "top_p", "seed"):
-            raise ValueError("--top-k, --top-p and --seed are for sampling. Add --temperature 1.")
-        return self
-
-
-def _changed(settings: Settings, *keys: str) -> bool:
-    return any(getattr(settings, key) != type(settings).model_fields[key].default for key in keys)
 
 
 def location(path: str) -> str:

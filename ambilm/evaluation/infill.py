@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from ambilm.errors import AmbilmError, UserError
-from ambilm.evaluation.batching import batches, divide, generator_for
 from ambilm.evaluation.config import InfillConfig
-from ambilm.evaluation.layouts import TERM
-from ambilm.evaluation.model import LanguageModel, Source, abilities_of, loaded, open_for
-from ambilm.evaluation.results import Metrics, Result, conclude, ratio, swept
-from ambilm.evaluation.scoring import Passage, Scorer, choose_window
+from ambilm.evaluation.results import Metrics, Result, conclude, open_for, ratio, swept
 from ambilm.evaluation.texts import Text, read_documents
 from ambilm.example import Ints, pack
-from ambilm.progress import Progress, say
-from ambilm.training.sources import open_model
+from ambilm.inference.batching import batches, divide, generator_for
+from ambilm.inference.examples import TERM
+from ambilm.inference.model import LanguageModel, Source, abilities_of, loaded
+from ambilm.inference.scoring import Passage, Scorer, choose_window
+from ambilm.io.progress import Progress, say
+from ambilm.runs.stored_model import open_model
 
 _FEW_GAPS = 100
 

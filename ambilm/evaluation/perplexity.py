@@ -9,14 +9,14 @@ import numpy as np
 
 from ambilm.errors import UserError
 from ambilm.evaluation.config import PerplexityConfig
-from ambilm.evaluation.methods import Kind, resolve_kind
-from ambilm.evaluation.model import LanguageModel, loaded, open_for
-from ambilm.evaluation.results import Metrics, Result, conclude, ratio, swept
-from ambilm.evaluation.scoring import Passage, Scorer, choose_window, windows
+from ambilm.evaluation.results import Metrics, Result, conclude, open_for, ratio, swept
 from ambilm.evaluation.texts import Text, read_documents, read_stream
 from ambilm.example import Ints
+from ambilm.inference.methods import Kind, resolve_kind
+from ambilm.inference.model import LanguageModel, loaded
+from ambilm.inference.scoring import Passage, Scorer, choose_window, windows
+from ambilm.io.progress import say
 from ambilm.pipelines.tokenizer import Tokenizer
-from ambilm.progress import say
 
 _NAMES: dict[Kind, str] = {"exact": "{}", "bound": "{}_bound", "pseudo": "pseudo_{}"}
 _MANY_PASSES = 100_000

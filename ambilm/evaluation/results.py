@@ -1,18 +1,20 @@
 """What an evaluation gives back, and where it is kept."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ambilm.distributed.world import World
+from ambilm.errors import UserError
 from ambilm.evaluation.config import EvaluationConfig
-from ambilm.evaluation.model import LanguageModel
-from ambilm.progress import say
-from ambilm.training.run import EVALUATION_FORMAT
-from ambilm.training.sources import StoredModel
-from ambilm.training.tracking import mirror_once
-from ambilm.training.world import World
+from ambilm.inference.model import LanguageModel, Source, abilities_of
+from ambilm.io.progress import say
+from ambilm.runs.folder import EVALUATION_FORMAT
+from ambilm.runs.stored_model import StoredModel, open_model
+from ambilm.runs.tracking import mirror_once
 
 Result = dict[str, Any]
 """A JSON object with at least `name`, `kind` and `metrics`, whose first entry is the headline."""
@@ -39,6 +41,17 @@ def swept(shares: Sequence[float], metrics: Sequence[Metrics]) -> Metrics:
         for share, values in zip(shares, metrics, strict=True):
             merged |= {f"r_bidir_{share:g}/{name}": value for name, value in values.items()}
     return merged
+
+
+def open_for(model: str | Path | LanguageModel, config: EvaluationConfig) -> Source:
+    """Refuse an evaluation that does not suit the model, before any weights are read."""
+    source = model if isinstance(model, LanguageModel) else open_model(model)
+    if refusal := config.refusal(abilities_of(source)):
+        raise UserError(refusal)
+    chosen = "precision" in config.model_fields_set
+    if chosen and isinstance(source, LanguageModel) and source.dtype != source.world.dtype(config.precision):
+        raise UserError("This model is already loaded in another precision. Give `precision` to `load`.")
+    return source
 
 
 def conclude(

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from ambilm.errors import UserError
 from ambilm.evaluation.config import TextConfig
-from ambilm.evaluation.model import Source
 from ambilm.example import Ints
-from ambilm.pipelines.corpus import Corpus
-from ambilm.pipelines.manifest import MANIFEST, STAGING
+from ambilm.inference.model import Source
+from ambilm.io.progress import say
+from ambilm.io.storage import MissingFile, is_url, read, without_secrets
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING
 from ambilm.pipelines.readers import read_texts
-from ambilm.pipelines.storage import MissingFile, is_url, read, without_secrets
-from ambilm.progress import say
-from ambilm.training.config import DataConfig
-from ambilm.training.sources import StoredModel
+from ambilm.runs.config import DataConfig
+from ambilm.runs.stored_model import StoredModel
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Batches to losses: Megatron layers, attention, heads and Hugging Face conversion."""
+"""Batches to losses: Megatron layers, attention and heads."""

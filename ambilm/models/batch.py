@@ -11,13 +11,13 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from ambilm.errors import UserError
 from ambilm.example import MEMORY, UNUSED, Example, Ints, Targets, head_of, join_targets, pack
-from ambilm.models import flex
-from ambilm.models.cache import Cache
+from ambilm.models.attention import flex
+from ambilm.models.attention.kv_cache import Cache
+from ambilm.models.attention.relative import Tiling
+from ambilm.models.attention.sdpa import Pattern, Segment, split_segments
 from ambilm.models.config import ModelSpec
 from ambilm.models.flops import slots_read
 from ambilm.models.placement import Placement
-from ambilm.models.relative import Tiling
-from ambilm.models.segments import Pattern, Segment, split_segments
 from ambilm.models.upload import upload
 
 _NARROW_BELOW = 0.9  # above this share of slots, picking them out costs more than it saves

@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from ambilm.settings import Settings
 
+Precision = Literal["auto", "fp32", "bf16"]
+
 
 class ModelConfig(Settings):
     """The architecture. The defaults are the shared backbone on which objectives are compared."""

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ambilm.example import QUERY
+from ambilm.models.attention.positions import sinusoid
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.models.layer import make_norm
-from ambilm.models.positions import sinusoid
 
 
 def word_scale(config: ModelConfig) -> float:

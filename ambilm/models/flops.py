@@ -11,7 +11,7 @@ import numpy as np
 
 from ambilm.example import NEVER, UNUSED, Example, Ints, head_of
 from ambilm.models.config import ModelSpec
-from ambilm.models.inventory import Entry, head_inventory, layer_inventory
+from ambilm.models.parameters import Entry, head_inventory, layer_inventory
 
 _PER_PRODUCT = 6  # a multiply and an add, once forward and twice backward
 

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ambilm.models import megatron
-from ambilm.models.attention import Attention, RelativeAttention
+from ambilm.models.attention.core import Attention, RelativeAttention
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
 from ambilm.models.placement import Placement
-from ambilm.models.thrift import forgetting, repeatable
+from ambilm.models.recomputation import forgetting, repeatable
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": repeatable(functional.gelu),

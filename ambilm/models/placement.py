@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ambilm.models.inventory import Entry
+from ambilm.models.parameters import Entry
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ambilm.example import Example, head_of
+from ambilm.models.attention.kv_cache import Cache
 from ambilm.models.batch import Batch
-from ambilm.models.cache import Cache
 from ambilm.models.config import ModelSpec
 from ambilm.models.embedding import Embedding
-from ambilm.models.heads import Head, make_head
-from ambilm.models.inventory import inventory, padded_vocabulary, stage_layers
+from ambilm.models.heads.heads import Head, make_head
 from ambilm.models.layer import Layer, make_norm, megatron_config
 from ambilm.models.megatron import tensor_parallel
+from ambilm.models.parameters import inventory, padded_vocabulary, stage_layers
 from ambilm.models.placement import Placement
 from ambilm.models.weights import Weights
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ambilm.errors import UserError
 from ambilm.models.config import ModelSpec
-from ambilm.models.inventory import inventory
+from ambilm.models.parameters import inventory
 
 Weights = Mapping[str, Tensor]
 """Named as in `inventory`. Usually lazy, so that no process holds more than one tensor of it."""

@@ -1,1 +1,1 @@
-"""Text to batches: readers, tokenizer, shards, order, objectives and the loader."""
+"""Text to batches: readers, the tokenizer, preparation, the corpus and the loader."""

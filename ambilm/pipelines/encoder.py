@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from ambilm.decoding import is_unicode
 from ambilm.errors import UserError
 from ambilm.example import Bools, Ints
+from ambilm.io.text import is_unicode
 from ambilm.pipelines.boundaries import find_boundaries
 
 _SEGMENT = 1 << 18

@@ -15,11 +15,11 @@ import tokenizers
 from numpy.typing import ArrayLike
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
-from ambilm.atomic import write_atomically
-from ambilm.decoding import read_text
+from ambilm.document import Document, Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import Ints
-from ambilm.pipelines.document import Document, Vocabulary
+from ambilm.io.atomic import write_atomically
+from ambilm.io.text import read_text
 from ambilm.pipelines.encoder import Encoded, Encoder
 from ambilm.settings import read_json, require_format
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from ambilm.runs.config import Source
 from ambilm.settings import Settings
-from ambilm.training.config import Source
 
 FORMAT = 1
 

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ambilm.atomic import write_atomically
 from ambilm.errors import AmbilmError, UserError
-from ambilm.pipelines.corpus import Corpus
-from ambilm.pipelines.manifest import MANIFEST
-from ambilm.pipelines.preparation import prepare
-from ambilm.pipelines.workers import usable_cores
-from ambilm.progress import say
-from ambilm.studies.report import Report, report
-from ambilm.studies.status import status
+from ambilm.io.atomic import write_atomically
+from ambilm.io.progress import say
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.manifest import MANIFEST
+from ambilm.pipelines.prepare.preparation import prepare
+from ambilm.processes.pool import usable_cores
+from ambilm.studies.jobs.status import status
+from ambilm.studies.jobs.submit import submit
+from ambilm.studies.jobs.tracking import tracking_uri
+from ambilm.studies.report.report import Report, report
 from ambilm.studies.study import load_study
-from ambilm.studies.submit import submit
-from ambilm.studies.tracking import tracking_uri
 
 CREDIT = "Peters, Gerhard, and John T. Woolley, The American Presidency Project, UC Santa Barbara"
 

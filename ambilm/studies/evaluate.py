@@ -1,18 +1,18 @@
 """The program of a study's evaluation job: `python -m ambilm.studies.evaluate SETTINGS.yaml RUN [NPROC]`."""
 
-import importlib
 import json
 import sys
 from pathlib import Path
 
+import ambilm
+from ambilm.distributed.launch import launcher_variables
 from ambilm.errors import AmbilmError, Interrupted, UserError
-from ambilm.evaluation.finetune.config import FinetuneConfig
-from ambilm.evaluation.finetune.start import finetune
-from ambilm.progress import say
+from ambilm.finetuning.config import FinetuneConfig
+from ambilm.finetuning.finetune import finetune
+from ambilm.io.progress import say
+from ambilm.runs.folder import Run
 from ambilm.settings import read_yaml, require_format
 from ambilm.studies.evaluations import FORMAT, Evaluation
-from ambilm.training.launch import launcher_variables
-from ambilm.training.run import Run
 
 
 def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
@@ -22,8 +22,7 @@ def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
     if isinstance(evaluation.config, FinetuneConfig):
         result = finetune(run.path, evaluation.config, nproc=nproc)
     else:
-        module = importlib.import_module(f"ambilm.evaluation.{evaluation.method}")
-        result = getattr(module, evaluation.method)(run.path, evaluation.config)
+        result = getattr(ambilm, evaluation.method)(run.path, evaluation.config)
     if launcher_variables()["RANK"] == "0":
         print(json.dumps(result))
         if not any(each["name"] == evaluation.label for each in run.evaluations()):

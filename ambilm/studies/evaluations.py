@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.config import EvaluationConfig, InfillConfig, PerplexityConfig, ZeroshotConfig
-from ambilm.evaluation.finetune.config import FinetuneConfig
-from ambilm.pipelines.objectives import Objective
-from ambilm.pipelines.storage import is_url
+from ambilm.finetuning.config import FinetuneConfig
+from ambilm.io.storage import is_url
+from ambilm.objectives import Objective
 
 FORMAT = 1
 _METHODS: dict[str, type[EvaluationConfig | FinetuneConfig]] = {

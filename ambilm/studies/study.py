@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError
+from ambilm.runs.config import RunConfig
+from ambilm.runs.folder import Run
+from ambilm.runs.presets import load_config
 from ambilm.settings import flatten, read_yaml, require_format
 from ambilm.studies.config import FORMAT, Layer, StudyConfig
 from ambilm.studies.evaluations import Evaluation
-from ambilm.studies.jobs import TRAIN, Job
-from ambilm.training.config import RunConfig
-from ambilm.training.merging import load_config
-from ambilm.training.run import Run
+from ambilm.studies.job import TRAIN, Job
 
 _DECIDED_BY_THE_STUDY = {"train.seed": "seeds", "fork_from": "endings"}
 

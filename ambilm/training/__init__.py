@@ -1,1 +1,1 @@
-"""The run: its config, process groups, DeepSpeed engine, loop, checkpoints and tracking."""
+"""Pre-training: the checks before a run, the loop, and the engine that takes each step."""

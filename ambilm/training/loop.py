@@ -5,17 +5,17 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from ambilm.atomic import sync
 from ambilm.errors import Diverged, Interrupted
-from ambilm.pipelines.loader import Loader
-from ambilm.progress import Progress
-from ambilm.training.allocator import HeapTrimmer
-from ambilm.training.checkpoints import Checkpoint, checkpoint_path, prune
-from ambilm.training.engine import Engine
-from ambilm.training.meter import Meter, loss_fields
-from ambilm.training.recipe import Recipe
-from ambilm.training.run import Run
-from ambilm.training.state import save_checkpoint
+from ambilm.io.atomic import sync
+from ambilm.io.progress import Progress
+from ambilm.pipelines.loader.loader import Loader
+from ambilm.processes.allocator import HeapTrimmer
+from ambilm.runs.checkpoints import Checkpoint, checkpoint_path, prune
+from ambilm.runs.folder import Run
+from ambilm.training.engine.engine import Engine
+from ambilm.training.engine.state import save_checkpoint
+from ambilm.training.metrics import Meter, loss_fields
+from ambilm.training.preflight import Recipe
 
 
 class Loop:

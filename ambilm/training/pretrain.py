@@ -4,13 +4,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ambilm.distributed.launch import launched_ranks, should_spawn, spawn
 from ambilm.errors import AmbilmError, Diverged, Interrupted, UserError
+from ambilm.processes.signals import stop_requests
+from ambilm.runs.config import RunConfig
+from ambilm.runs.folder import Run
 from ambilm.settings import dump_yaml
-from ambilm.training.config import RunConfig
-from ambilm.training.launch import launched_ranks, should_spawn, spawn
-from ambilm.training.recipe import make_recipe
-from ambilm.training.run import Run
-from ambilm.training.signals import stop_requests
+from ambilm.training.preflight import make_recipe
 
 
 def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, An
         return run.metrics()[-1]
     with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
         recipe = make_recipe(config, run, launched_ranks())
-        from ambilm.training.attempt import attempt
+        from ambilm.training.rank import attempt
 
         return attempt(recipe, run, stop_requested)
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import torch
 import transformers
 
-from ambilm.training.export import export
-from tests.models.stock import save_stock
+from ambilm.exporting.export import export
+from tests.huggingface.samples import save_stock
 from tests.reference import reference_logits
-from tests.training.stored import tokenizer
+from tests.runs.stored import tokenizer
 
 END, MASK, CLS, SEP = (getattr(tokenizer().vocabulary, name) for name in ("end", "mask", "cls", "sep"))
 

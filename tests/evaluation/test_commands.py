@@ -11,11 +11,11 @@ import pytest
 
 from ambilm.cli.main import main
 from ambilm.evaluation.config import InfillConfig, PerplexityConfig, ZeroshotConfig
-from ambilm.evaluation.model import load
 from ambilm.evaluation.perplexity import perplexity
-from ambilm.training import tracking
+from ambilm.inference.model import load
+from ambilm.runs import tracking
 from tests.corpora import WORDS, make_corpus
-from tests.training.ranks import run_ranks
+from tests.distributed.ranks import run_ranks
 from tests.training.runs import small, trained
 
 
@@ -106,7 +106,9 @@ def test_nproc_starts_the_ranks(commands, expected):
 )
 def test_spawned_ranks_get_every_setting(monkeypatch, config):
     spawned = []
-    monkeypatch.setattr("ambilm.training.launch.spawn", lambda arguments, _: spawned.append(arguments) or 0)
+    monkeypatch.setattr(
+        "ambilm.distributed.launch.spawn", lambda arguments, _: spawned.append(arguments) or 0
+    )
     assert ambilm("eval", config.evaluation, "model", *config.flags(), "--nproc=2")[0] == 0
     assert spawned == [["eval", config.evaluation, *config.flags(), "--", "model"]]
 

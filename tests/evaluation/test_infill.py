@@ -10,7 +10,7 @@ from ambilm.evaluation.texts import Text
 from ambilm.pipelines.tokenizer import Tokenizer
 from tests.corpora import make_texts
 from tests.evaluation.references import GAPS, encode, moved_mask, next_token_loss
-from tests.training.stored import checkpoint, tokenizer
+from tests.runs.stored import checkpoint, tokenizer
 
 SPECIAL = tokenizer().vocabulary.special
 

@@ -10,11 +10,11 @@ import torch
 
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.config import PerplexityConfig
-from ambilm.evaluation.model import load
 from ambilm.evaluation.perplexity import perplexity
-from ambilm.evaluation.scoring import Passage, Scorer, windows
-from ambilm.pipelines.corpus import Corpus
-from ambilm.training.export import export
+from ambilm.exporting.export import export
+from ambilm.inference.model import load
+from ambilm.inference.scoring import Passage, Scorer, windows
+from ambilm.pipelines.corpus.corpus import Corpus
 from tests.corpora import make_corpus, make_texts, write_jsonl
 from tests.evaluation.references import (
     END,
@@ -27,7 +27,7 @@ from tests.evaluation.references import (
     unilm_next,
     xlnet_next,
 )
-from tests.training.stored import checkpoint, tokenizer
+from tests.runs.stored import checkpoint, tokenizer
 
 TEXT = "The old dog sees a bird and then the river."
 TOKENS = encode(TEXT)

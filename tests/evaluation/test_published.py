@@ -1,26 +1,24 @@
 """Imported models against published figures and against the libraries that they come from."""
 
-from pathlib import Path
-
 import pytest
 
-from ambilm.evaluation.benchmarks import read_questions
 from ambilm.evaluation.config import PerplexityConfig, ZeroshotConfig
-from ambilm.evaluation.model import load
 from ambilm.evaluation.perplexity import perplexity
-from ambilm.evaluation.priming import Primer
-from ambilm.evaluation.zeroshot import zeroshot
+from ambilm.evaluation.zeroshot.benchmarks import read_questions
+from ambilm.evaluation.zeroshot.prompt_scorer import Primer
+from ambilm.evaluation.zeroshot.zeroshot import zeroshot
+from ambilm.inference.model import load
+from tests.paths import PUBLIC_DATA
 
 pytestmark = pytest.mark.slow
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
 GPT2, ROBERTA = "openai-community/gpt2", "FacebookAI/roberta-base"
 
 
 def benchmark(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"{DATA / name} is absent")
-    return str(DATA / name)
+    if not (PUBLIC_DATA / name).exists():
+        pytest.skip(f"{PUBLIC_DATA / name} is absent")
+    return str(PUBLIC_DATA / name)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +42,7 @@ def test_gpt2_scores_each_item_as_lm_evals_own_model_does(gpt2):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    from ambilm.evaluation.harness import Adapter
+    from ambilm.evaluation.zeroshot.harness import Adapter
 
     pairs = [
         (context, f" {continuation}")

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from ambilm.document import Document, Vocabulary
 from ambilm.example import Example, Targets
 from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec
-from ambilm.models.inventory import inventory
+from ambilm.models.parameters import inventory
 from ambilm.models.transformer import Transformer
-from ambilm.pipelines.document import Document, Vocabulary
 
 VOCABULARY = Vocabulary(size=101, end=0, mask=1, cls=2, sep=3, special=(0, 1, 2, 3))
 ARCHITECTURES = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ambilm.example import head_of
-from ambilm.pipelines.objectives import Context, objective_from
+from ambilm.objectives import Context, objective_from
 from tests.models.small import VOCABULARY, document_of, small_model
 
 VARIANTS = ["nxtuni", "nxtpre", "mskuni", "mskbi", "hybuni", "hybpre"]

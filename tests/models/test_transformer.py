@@ -8,13 +8,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ambilm.errors import UserError
 from ambilm.example import UNUSED, Example, Targets, pack, prefix_reveal
-from ambilm.models import decoder, relative
+from ambilm.models.attention import relative
+from ambilm.models.attention.kv_cache import Cache
 from ambilm.models.batch import Batch
-from ambilm.models.cache import Cache
 from ambilm.models.config import HeadConfig
 from ambilm.models.flops import training_flops
-from ambilm.models.inventory import count_parameters, inventory
+from ambilm.models.heads import lm_head
 from ambilm.models.megatron import TransformerLayer
+from ambilm.models.parameters import count_parameters, inventory
 from ambilm.models.transformer import Transformer
 from ambilm.models.weights import initial_weights
 from tests.models.small import ARCHITECTURES, random_weights, small_model, small_spec, text
@@ -66,7 +67,7 @@ def test_the_cache_gives_the_logits_of_one_pass(architecture):
 
 @pytest.mark.parametrize("head", ["token", "boundary"])
 def test_the_fused_loss_equals_cross_entropy_in_value_and_gradient(head, monkeypatch):
-    monkeypatch.setitem(decoder._LOGITS_PER_CHUNK, "cpu", 128 * 8)
+    monkeypatch.setitem(lm_head._LOGITS_PER_CHUNK, "cpu", 128 * 8)
     model, rng = small_model("bert"), np.random.default_rng(0)
     at = rng.integers(20, size=(11, 1 if head == "token" else 2))
     targets = Targets.of(at, rng.integers(101, size=11), offset=np.arange(11), weight=rng.random(11))

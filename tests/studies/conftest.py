@@ -2,13 +2,7 @@ import os
 
 import pytest
 
-from tests.corpora import make_corpus
 from tests.studies.private_slurm import obstacle, private_slurm
-
-
-@pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    return make_corpus(tmp_path_factory.mktemp("corpus") / "data")
 
 
 @pytest.fixture(scope="module")

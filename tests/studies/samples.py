@@ -4,10 +4,10 @@ import json
 import subprocess
 import sys
 
+from ambilm.runs import checkpoints
 from ambilm.settings import dump_yaml
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.study import load_study
-from ambilm.training import checkpoints
 
 AMBILM = (sys.executable, "-m", "ambilm")
 SMALL = {

@@ -4,9 +4,9 @@ import pytest
 
 from ambilm.errors import UserError
 from ambilm.studies.cluster import load_cluster
-from ambilm.studies.plan import plan
+from ambilm.studies.jobs.submit import submit
+from ambilm.studies.planning.plan import plan
 from ambilm.studies.study import load_study
-from ambilm.studies.submit import submit
 from tests.corpora import make_corpus
 from tests.studies.samples import command, make_cluster, make_study, size, write_study
 

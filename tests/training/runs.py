@@ -8,12 +8,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from ambilm.errors import Interrupted
-from ambilm.training.checkpoints import complete_checkpoints
-from ambilm.training.engine import Engine
-from ambilm.training.merging import load_config
+from ambilm.runs.checkpoints import complete_checkpoints
+from ambilm.runs.folder import Run
+from ambilm.runs.presets import load_config
+from ambilm.training.engine.engine import Engine
 from ambilm.training.pretrain import train
-from ambilm.training.run import Run
-from tests.training.ranks import run_ranks
+from tests.distributed.ranks import run_ranks
 
 SMALL = {
     "model": {"layers": 2, "width": 32, "heads": 4},

@@ -10,11 +10,11 @@ import time
 import pytest
 
 from ambilm.errors import AmbilmError, Diverged, UserError
+from ambilm.runs.checkpoints import complete_checkpoints
+from ambilm.runs.folder import Run
 from ambilm.settings import dump_yaml
-from ambilm.training.checkpoints import complete_checkpoints
 from ambilm.training.pretrain import train
-from ambilm.training.run import Run
-from tests.training.ranks import Ranks, run_ranks
+from tests.distributed.ranks import Ranks, run_ranks
 from tests.training.runs import before_step, is_last_rank, small, tensors, trained
 
 

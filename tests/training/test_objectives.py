@@ -6,10 +6,10 @@ import signal
 import pytest
 
 from ambilm.errors import Interrupted
-from ambilm.training import engine
+from ambilm.runs.folder import Run
+from ambilm.training.engine import engine
 from ambilm.training.pretrain import train
-from ambilm.training.run import Run
-from tests.training.ranks import run_ranks
+from tests.distributed.ranks import run_ranks
 from tests.training.runs import assert_same_run, before_step, small
 
 BERT_LAYERS = {

@@ -9,14 +9,14 @@ import time
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.pipelines.corpus import Corpus
-from ambilm.training.checkpoints import Checkpoint, checkpoint_path, complete_checkpoints
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.runs.checkpoints import Checkpoint, checkpoint_path, complete_checkpoints
+from ambilm.runs.folder import Run
+from ambilm.runs.stored_model import open_model
+from ambilm.runs.tensor_store import read_tensors
 from ambilm.training.pretrain import train
-from ambilm.training.run import Run
-from ambilm.training.sources import open_model
-from ambilm.training.tensor_store import read_tensors
 from tests.corpora import make_corpus
-from tests.training.ranks import Ranks
+from tests.distributed.ranks import Ranks
 from tests.training.runs import assert_same_run, results, small, stopped_at, tensors, trained
 
 NOISY = {

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ambilm.decoding import Decoder
+from ambilm.io.text import Decoder
 from ambilm.pipelines.readers import columnar, jsonrows, plain, tables
 from ambilm.pipelines.readers.rows import Format, Request, Row, Skipped, Trace
 from ambilm.pipelines.readers.streams import Stream

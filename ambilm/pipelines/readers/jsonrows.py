@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from ambilm.decoding import Decoder
+from ambilm.io.text import Decoder
 from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Record, Row, Skipped, whole_lines
 
 _PARSER = json.JSONDecoder(strict=False)  # a bare tab in a string can only mean a tab

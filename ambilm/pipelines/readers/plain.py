@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ambilm.decoding import Decoder
+from ambilm.io.text import Decoder
 from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Request, Skipped, whole_lines
 
 

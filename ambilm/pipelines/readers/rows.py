@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from ambilm.decoding import check_encoding, is_unicode
 from ambilm.errors import UserError, suggest
-from ambilm.progress import say
+from ambilm.io.progress import say
+from ambilm.io.text import check_encoding, is_unicode
 
 Unit = Literal["file", "line", "paragraph"]
 Format = Literal["text", "json", "csv", "tsv"]

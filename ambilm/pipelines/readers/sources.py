@@ -12,9 +12,9 @@ from typing import Any
 from braceexpand import braceexpand
 
 from ambilm.errors import UserError
-from ambilm.pipelines.manifest import MANIFEST, UNIGRAM
-from ambilm.pipelines.storage import filesystem, is_url, without_secrets
-from ambilm.progress import say
+from ambilm.io.progress import say
+from ambilm.io.storage import filesystem, is_url, without_secrets
+from ambilm.pipelines.corpus.manifest import MANIFEST, UNIGRAM
 
 MOST_EXPANSIONS = 1_000_000
 _CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "_SUCCESS"}

@@ -19,11 +19,11 @@ from typing import IO, Any
 
 import zstandard
 
-from ambilm.decoding import HEAD
 from ambilm.errors import UserError
+from ambilm.io.storage import PAUSES, filesystem, is_url, without_secrets
+from ambilm.io.text import HEAD
 from ambilm.pipelines.readers.rows import Trace
 from ambilm.pipelines.readers.sources import Source
-from ambilm.pipelines.storage import PAUSES, filesystem, is_url, without_secrets
 
 MOST_INFLATION = 200
 """Real text packs 3 to 20 times."""

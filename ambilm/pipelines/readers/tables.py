@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Literal
 
-from ambilm.decoding import Decoder
 from ambilm.errors import UserError
+from ambilm.io.text import Decoder
 from ambilm.pipelines.readers.rows import (
     LONGEST,
     TOO_LONG,

@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ambilm.errors import UserError
+from ambilm.io.storage import is_url
 from ambilm.pipelines.readers.archives import Unpacking
 from ambilm.pipelines.readers.columnar import read_dataset
 from ambilm.pipelines.readers.rows import (
@@ -21,7 +22,6 @@ from ambilm.pipelines.readers.rows import (
 )
 from ambilm.pipelines.readers.sources import Source, find_sources
 from ambilm.pipelines.readers.streams import Stream, fetch
-from ambilm.pipelines.storage import is_url
 
 
 def read_texts(

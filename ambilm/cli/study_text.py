@@ -1,0 +1,94 @@
+"""Plans, states and results as plain text. Nothing is cut to fit a terminal."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ambilm.io.units import duration, in_bytes, short
+from ambilm.studies.job import TRAIN
+
+if TYPE_CHECKING:
+    from ambilm.studies.jobs.status import JobStatus
+    from ambilm.studies.planning.plan import Plan, PlannedRun
+    from ambilm.studies.report.tables import Table
+    from ambilm.studies.study import Study
+
+
+def describe_plan(plan: "Plan") -> str:
+    def hours(value: float | None) -> str:
+        return "-" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.2g}"
+
+    rows = [["run", "parameters", "steps", "tokens", "FLOPs", "GPU-hours", "disk", "memory/rank", "layout"]]
+    for run in plan.runs:
+        steps = f"{run.first_step:,}-{run.steps:,}" if run.first_step else f"{run.steps:,}"
+        costs = (short(run.tokens), f"{run.flops:.2e}", hours(run.gpu_hours), in_bytes(run.disk))
+        rows.append([run.name, short(run.parameters), steps, *costs, in_bytes(run.memory), _layout(run)])
+    tokens, flops, gpu_hours, disk = (
+        sum(getattr(run, name) or 0 for run in plan.runs) for name in ("tokens", "flops", "gpu_hours", "disk")
+    )
+    totals = (short(tokens), f"{flops:.2e}", hours(gpu_hours), in_bytes(disk))
+    rows.append([f"all {len(plan.runs)}", "", "", *totals, "", ""])
+    lines = [_align(rows, numbers=range(1, 8)), ""]
+    if plan.peak_tflops:
+        lines.append(f"Hours assume {plan.utilisation:.0%} of {plan.peak_tflops:g} TFLOP/s a GPU.")
+    else:
+        lines.append("For hours, give --cluster a profile with peak_tflops.")
+    lines.append(f"The costs leave out {sum(len(run.evaluations) for run in plan.runs)} evaluation job(s).")
+    for axis, differences in plan.differences.items():
+        lines += [f"\nWhat differs between the {axis}:"] * bool(differences)
+        for key, row in differences.items():
+            texts = {
+                label: value if isinstance(value, str) else json.dumps(value) for label, value in row.items()
+            }
+            entries = [text if text == label else f"{label}={text}" for label, text in texts.items()]
+            lines.append(f"  {key}: {'  '.join(entries)}")
+    return "\n".join(lines)
+
+
+def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:
+    rows, problems = [["run", "state", "step", "ETA", "job", "evaluations"]], []
+    for each in states:
+        if each.task == TRAIN:
+            counts = Counter(other.state for other in states if other.run == each.run and other.task != TRAIN)
+            rows.append(
+                [
+                    each.run,
+                    f"{each.state} ({each.detail})" if each.detail and each.state != "failed" else each.state,
+                    f"{each.step:,}/{each.steps:,}" if each.steps else "",
+                    "" if each.eta is None else duration(each.eta),
+                    each.slurm_id or "",
+                    ", ".join(f"{count} {state}" for state, count in counts.items()),
+                ]
+            )
+        if each.state == "failed":
+            problems += [
+                "",
+                f"{each.run} {each.task}: {each.detail}",
+                *[f"  log: {each.log}"] * bool(each.log),
+            ]
+    return "\n".join([f"{study.name} in {study.folder}", _align(rows, numbers=range(2, 5)), *problems])
+
+
+def describe_table(table: "Table") -> str:
+    return _align(table.texts() + table.footer(), numbers=range(2, 2 + len(table.headings)))
+
+
+def _layout(run: "PlannedRun") -> str:
+    parallel = run.parallel
+    replicas = run.ranks // (parallel["tensor"] * parallel["pipeline"])
+    switches = "".join(f", {name}" for name in ("sequence", "recompute", "offload") if parallel[name])
+    return (
+        f"{run.nodes} node(s): TP{parallel['tensor']} × PP{parallel['pipeline']} × DP{replicas}, "
+        f"ZeRO {parallel['zero']}{switches}, micro-batch {run.micro_batch}"
+    )
+
+
+def _align(rows: Sequence[Sequence[str]], numbers: range) -> str:
+    """Columns with nothing under their heading are left out."""
+    columns = [(index, column) for index, column in enumerate(zip(*rows, strict=True)) if any(column[1:])]
+    padded = [
+        [(str.rjust if index in numbers else str.ljust)(text, max(map(len, column))) for text in column]
+        for index, column in columns
+    ]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))

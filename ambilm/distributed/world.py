@@ -1,0 +1,122 @@
+"""The processes of a job, once they can talk to one another."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ambilm.distributed.launch import launcher_variables
+from ambilm.errors import AmbilmError, UserError
+from ambilm.models.config import Precision
+from ambilm.models.placement import backend
+
+T = TypeVar("T")
+
+# A backstop only: the watchdog ends a stalled run, and says more than a collective's timeout does.
+GROUP_TIMEOUT = timedelta(hours=6)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that prints and writes results."""
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Element by element over all ranks, in fp64 on the host."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(totals)
+        return totals.tolist()
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Gather what `work` gives on each rank. If it is refused on one, all raise the same error."""
+        outcome: T | AmbilmError
+        try:
+            outcome = work()
+        except AmbilmError as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, AmbilmError):
+                self.fail(result)
+            results.append(result)
+        return results
+
+    def fail(self, error: AmbilmError) -> NoReturn:
+        """Raise an error that all ranks raise together, so that only one prints it."""
+        error.told = not self.leads
+        raise error
+
+    def once(self, work: Callable[[], T]) -> T:
+        """Do `work` on the leading rank, and give every rank its result or its refusal."""
+        return self.each(lambda: [work()] if self.leads else [])[0][0]
+
+    def dtype(self, precision: Precision) -> torch.dtype:
+        """`auto` is bf16 only if every rank computes it natively, since emulation is slower than fp32."""
+        if precision == "auto":
+            precision = "bf16" if all(self.gather(_has_bf16(self.device))) else "fp32"
+        return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+@functools.cache
+def join(timeout: float = 1200.0) -> World:
+    """Meet the other ranks that the launcher started, if any, waiting at most `timeout` seconds."""
+    os.environ.update(launcher_variables())  # DeepSpeed reads these itself
+    rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    device = _claim_device(local_rank)
+    if not dist.is_initialized():
+        store: dist.Store = dist.HashStore()
+        if size > 1:
+            store = next(dist.rendezvous("env://", rank, size, timeout=timedelta(seconds=timeout)))[0]
+            store.set_timeout(GROUP_TIMEOUT)
+        dist.init_process_group(backend(), store=store, rank=rank, world_size=size, timeout=GROUP_TIMEOUT)
+    if dist.get_world_size() != size:
+        raise RuntimeError(
+            f"the launcher started {size} ranks, but a group of {dist.get_world_size()} exists"
+        )
+    world = World(rank, size, device)
+    if (
+        device.type == "cuda"
+        and len({*world.gather(str(torch.cuda.get_device_properties(device).uuid))}) < size
+    ):
+        world.fail(UserError(f"Some of the {size} processes share a GPU. Start one per GPU."))
+    return world
+
+
+def _claim_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if count == 1 and "SLURM_LOCALID" in os.environ:  # SLURM may show each task only its own GPU
+        local_rank, os.environ["LOCAL_RANK"] = 0, "0"
+    if local_rank >= count:
+        raise UserError(
+            f"This node has {count} GPUs, too few for {local_rank + 1} processes. Start one per GPU."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

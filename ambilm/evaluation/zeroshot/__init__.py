@@ -1,0 +1,1 @@
+"""Zero-shot and few-shot benchmarks, from local files or through lm-eval."""

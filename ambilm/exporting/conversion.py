@@ -1,0 +1,100 @@
+"""Weights for a stock architecture that make it compute what a slightly different one does."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ambilm.exporting.target import Counterpart
+from ambilm.huggingface.tensors import join_qkv, split_qkv
+from ambilm.models.attention.positions import sinusoid
+from ambilm.models.embedding import word_scale
+from ambilm.models.parameters import inventory
+from ambilm.models.weights import LazyWeights, Weights
+
+_NEVER_PREDICTED = -1e4  # a bias that fp16 can hold
+_GELU_IS_LINEAR_ABOVE = 5.0
+_TRANSFORM = "heads.token.transform"
+
+
+def restate(counterpart: Counterpart, weights: Weights) -> Weights:
+    """The parameters of `counterpart.spec`, from those of `counterpart.source`."""
+    return LazyWeights(inventory(counterpart.spec), _Restated(counterpart, weights).fetch)
+
+
+class _Restated:
+    def __init__(self, counterpart: Counterpart, weights: Weights) -> None:
+        self.counterpart, self.weights, self.spec = counterpart, weights, counterpart.spec
+        self.ours, self.theirs = counterpart.source.config, counterpart.spec.config
+        self.entries = inventory(self.spec)
+
+    def fetch(self, name: str) -> Tensor:
+        tensor = self._parameter(name)
+        last_norm = f"{_TRANSFORM}.norm." if self.theirs.head_transform else "final_norm."
+        if name.startswith(last_norm) and self.theirs.tied_output and self.spec.predicts_words:
+            return tensor / word_scale(self.ours)  # the output shares the scaled word embeddings
+        return tensor
+
+    def _parameter(self, name: str) -> Tensor:
+        ours, theirs = self.ours, self.theirs
+        if name == "words.weight":
+            words = self.weights[name] * word_scale(ours)
+            if theirs.positions == "rotary":
+                words += self._built_in_type()
+            return self._without_added_words(words) if theirs.tied_output else words
+        if name == "output.weight":
+            return self._without_added_words(self.weights["words.weight" if ours.tied_output else name])
+        if name == "embedding.positions.weight":
+            learned = ours.positions == "learned"
+            table = (
+                self.weights[name] if learned else sinusoid(torch.arange(self.spec.max_positions), ours.width)
+            )
+            return table + self._built_in_type()
+        if name.startswith(_TRANSFORM) and self.counterpart.idle_transform:
+            return self._idle_transform()[name.removeprefix(_TRANSFORM)]
+
+        tensor = self.weights[name] if name in self.weights else torch.zeros(self.entries[name].shape)
+        if name == "heads.token.decoder.bias":
+            return tensor.index_fill(0, torch.arange(self.spec.output_size, len(tensor)), _NEVER_PREDICTED)
+        if ".linear_qkv." in name and name in self.weights and ours.kv_groups != theirs.kv_groups:
+            query, *shared = split_qkv(tensor, ours)
+            groups = (each.unflatten(0, (ours.kv_groups, -1)) for each in shared)
+            copies = [
+                each.repeat_interleave(ours.heads // ours.kv_groups, 0).flatten(0, 1) for each in groups
+            ]
+            return join_qkv([query, *copies], theirs)
+        return tensor
+
+    def _built_in_type(self) -> Tensor | float:
+        if self.ours.segment_types and not self.theirs.segment_types:
+            return self.weights["embedding.types.weight"][self.counterpart.usage.segment]
+        return 0.0
+
+    def _without_added_words(self, output: Tensor) -> Tensor:
+        """The mean of the other rows has the mean logit, so at most an even share of probability."""
+        size = self.spec.output_size
+        if size == len(output) or self.theirs.output_bias or not self.spec.predicts_words:
+            return output
+        return torch.cat([output[:size], output[:size].mean(0).expand(len(output) - size, -1)])
+
+    def _idle_transform(self) -> dict[str, Tensor]:
+        """BERT's dense layer, activation and norm, set to pass on their input.
+
+        That input has just been normalised. The dense layer takes off the gain and the bias, which leaves no
+        value below -√width, and lifts all to where the activation is linear. The norm takes the lift away
+        again, and puts the gain and the bias back.
+        """
+        config = self.ours
+        norm = (
+            "final_norm"
+            if config.norm_placement == "pre"
+            else f"layers.{config.layers - 1}.pre_mlp_layernorm"
+        )
+        gain, bias = self.weights[f"{norm}.weight"], self.weights[f"{norm}.bias"]
+        lift = math.sqrt(config.width) + _GELU_IS_LINEAR_ABOVE
+        return {
+            ".dense.weight": torch.diag(1 / gain),
+            ".dense.bias": lift - bias / gain,
+            ".norm.weight": gain,
+            ".norm.bias": bias,
+        }

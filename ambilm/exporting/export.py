@@ -1,0 +1,190 @@
+"""A model as a folder that stock transformers loads."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+
+from ambilm import __version__
+from ambilm.errors import UserError
+from ambilm.example import Example
+from ambilm.exporting.model_card import left_out, model_card
+from ambilm.exporting.target import Counterpart, Usage, counterpart_of
+from ambilm.huggingface.files import CONFIG
+from ambilm.huggingface.pretrained import FORMAT
+from ambilm.io.atomic import sync
+from ambilm.objectives import Objective
+from ambilm.objectives.abilities import Abilities, Framing
+from ambilm.runs.history import last_objective, trained_length, tuning
+from ambilm.runs.stored_model import StoredModel, open_model
+
+_DRAFT = ".partial-export-"
+_EXPORTED = re.compile(
+    r"README\.md|(tokenizer_)?config\.json|tokenizer\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
+_CHECKED_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    architecture: str
+    """The stock class."""
+    attention: str
+    left_out: tuple[str, ...]
+    logit_difference: float
+    """The largest that the check found between transformers and ambilm."""
+
+
+def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Export:
+    """Write safetensors, a config, the tokenizer and a model card, and check them with transformers.
+
+    `out` must be new or empty, or with `overwrite` an earlier export.
+    """
+    folder = Path(out).expanduser()
+    _check_destination(folder, overwrite)
+    stored = open_model(model)
+    objective = last_objective(stored)
+    try:
+        abilities = _after_tuning(stored, objective.abilities())
+        counterpart = counterpart_of(stored.spec, _usage(abilities))
+    except UserError as error:
+        raise UserError(f"Cannot export {model}. {error}") from None
+
+    from ambilm.exporting.shards import write_weights
+    from ambilm.exporting.tokenizer import check_tokenizer, write_tokenizer
+    from ambilm.exporting.verify import check_logits
+
+    weights = stored.weights()
+    with _draft(folder) as draft:
+        (draft / CONFIG).write_text(json.dumps(_config(stored, counterpart, objective), indent=2) + "\n")
+        write_tokenizer(draft, stored.tokenizer, abilities.framing, counterpart)
+        check_tokenizer(draft, stored.tokenizer, abilities.framing, counterpart)
+        write_weights(draft, counterpart, weights)
+        difference = check_logits(
+            draft, counterpart, weights, _sample(stored, abilities.framing, counterpart)
+        )
+        card = model_card(folder.resolve().name, stored, objective, abilities, counterpart, difference)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    omitted = left_out(abilities, counterpart)
+    return Export(folder, counterpart.architecture, abilities.attention, omitted, difference)
+
+
+def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
+    """Fine-tuning chooses its own attention, and may add a token to read the result from."""
+    if not (tuned := tuning(stored)):
+        return abilities
+    attention, framing = tuned["attention"], abilities.framing
+    if stored.spec.predicts_words:
+        if attention != "causal" or not abilities.left_to_right:
+            raise UserError(
+                "It writes after a bidirectional source or by filling masks, which no stock class's "
+                "`generate` does. Use `ambilm predict`, or fine-tune a causal model with causal attention."
+            )
+        return Abilities(framing=replace(framing, close=framing.between), left_to_right=True)
+    if framing.summary == "appended" or (framing.summary == "first" and not framing.close):
+        framing = replace(framing, close=(*framing.close, "end"))
+    first = framing.summary == "first" and attention == "bidirectional"
+    return Abilities(attention, replace(framing, summary="first" if first else "last"))
+
+
+def _usage(abilities: Abilities) -> Usage:
+    framing = abilities.framing
+    only_reads_text = abilities.left_to_right and not (abilities.filling or abilities.append_mask)
+    return Usage(
+        abilities.attention == "causal", framing.types[0], framing.summary, masks=not only_reads_text
+    )
+
+
+def _config(stored: StoredModel, counterpart: Counterpart, objective: Objective) -> dict[str, Any]:
+    vocabulary, spec = stored.tokenizer.vocabulary, counterpart.spec
+    ours: dict[str, Any] = {
+        "format": FORMAT,
+        "version": __version__,
+        "objective": objective.model_dump(mode="json", by_alias=True),
+        "output_size": spec.output_size,
+        "seq_len": trained_length(stored),
+    }
+    if tuned := tuning(stored):
+        ours["finetuned"] = tuned
+    # A padding id would stop the gradient of that word's embedding, and here it may be the end token's.
+    tokens = {"bos_token_id": vocabulary.end, "eos_token_id": vocabulary.end, "pad_token_id": None}
+    values = {**counterpart.config(), **tokens, "dtype": "float32", "ambilm": ours}
+    if counterpart.family.model_type == "eurobert":
+        values["mask_token_id"] = vocabulary.mask
+    if counterpart.task == "class":
+        ours["classifier"], head = next(iter(spec.heads.items()))
+        labels = tuned.get("setup", {}).get("labels") or [f"LABEL_{index}" for index in range(head.classes)]
+        values["id2label"] = dict(enumerate(labels))
+        values["label2id"] = {label: index for index, label in enumerate(labels)}
+    return values
+
+
+def _sample(stored: StoredModel, framing: Framing, counterpart: Counterpart) -> Example:
+    """Random words and a mask, as a pair if the stock model tells segments apart."""
+    spec, vocabulary, usage = counterpart.spec, stored.tokenizer.vocabulary, counterpart.usage
+    count = max(min(spec.max_positions - 8, _CHECKED_TOKENS), 2)
+    words = np.random.default_rng(0).integers(spec.output_size, size=count)
+    if usage.masks:
+        words[count // 2] = vocabulary.mask
+    tokens, types, _ = framing.lay_out(
+        vocabulary, *np.array_split(words, 2 if counterpart.keeps_types else 1)
+    )
+    return Example.of(tokens, reveal=None if usage.causal else 0, types=types)
+
+
+def _check_destination(folder: Path, overwrite: bool) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give --out a new or empty folder.")
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(_DRAFT)}
+    if not names:
+        return
+    if not _is_export(folder):
+        raise UserError(f"{folder} is not empty, and is not an earlier export. Choose another --out.")
+    if not overwrite:
+        raise UserError(f"{folder} holds an earlier export. Choose another --out, or pass --overwrite.")
+
+
+def _is_export(folder: Path) -> bool:
+    try:
+        return "ambilm" in json.loads((folder / CONFIG).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """A place for files that replace an earlier export's only if all goes well. Other files stay."""
+    made, draft = not folder.exists(), None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(f"{_DRAFT}*"):
+            shutil.rmtree(leftover)
+        yield (draft := Path(tempfile.mkdtemp(prefix=_DRAFT, dir=folder)))
+        for file in draft.iterdir():
+            shutil.copymode(draft / CONFIG, file)  # safetensors writes files that only their owner can read
+            sync(file)
+        # The config goes first and comes last, so that a mix of two exports is never a model.
+        for file in sorted(folder.iterdir(), key=lambda file: file.name != CONFIG):
+            if _EXPORTED.fullmatch(file.name):
+                file.unlink()
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == CONFIG):
+            file.rename(folder / file.name)
+        sync(folder)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {folder}: {error}. Make room, or choose another --out.") from error
+    finally:
+        if draft is not None:
+            shutil.rmtree(draft, ignore_errors=True)
+        if made and folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()

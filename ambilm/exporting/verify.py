@@ -1,0 +1,133 @@
+"""Comparing an exported folder, as stock transformers loads it, with the model that it came from."""
+
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from ambilm.errors import AmbilmError
+from ambilm.example import NEVER, QUERY, Example, Targets
+from ambilm.exporting.target import Counterpart
+from ambilm.huggingface.family import AUTO_CLASSES
+from ambilm.models.config import HeadConfig
+from ambilm.models.transformer import Transformer
+from ambilm.models.weights import Weights
+
+TOLERANCE = 1e-3
+"""The largest difference allowed, as a share of the largest logit."""
+_PROBE = "probe"
+
+
+class Mismatch(AmbilmError):
+    def __init__(self, finding: str) -> None:
+        super().__init__(
+            f"The export failed its check with transformers {transformers.__version__}, so nothing was "
+            f"written: {finding}."
+        )
+
+
+def check_logits(folder: Path, counterpart: Counterpart, weights: Weights, text: Example) -> float:
+    """The largest difference on `text`, alone and padded, over all heads. It holds one model at a time."""
+    example = _with_targets(text, counterpart)
+    worst = 0.0
+    for head, expected in _our_logits(counterpart, weights, example).items():
+        model = _load(folder, "sentence" if head == "sentence" else counterpart.task)
+        for padding in (0, 3) if len(text) + 3 <= counterpart.spec.max_positions else (0,):
+            found = _their_logits(model, counterpart, example, head, padding)
+            difference = (found - expected).abs().max().item()
+            if not difference <= TOLERANCE * expected.abs().max().item():
+                raise Mismatch(f"logits of up to {expected.abs().max():.3g} differ by {difference:.3g}")
+            worst = max(worst, difference)
+        model.to("meta")
+    return worst
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bars, and its reports on the tensors that are another class's."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _with_targets(text: Example, counterpart: Counterpart) -> Example:
+    """A word head reads every slot, or a query for each of the first two. A bare backbone is probed."""
+    slots, spec = np.arange(len(text)), counterpart.source
+    if not spec.heads:
+        return replace(text, targets={_PROBE: Targets.of(slots[None], [0])})
+    if spec.query_stream and spec.predicts_words:
+        order = np.maximum(2 - slots, 0)
+        return Example.of(
+            np.append(text.tokens, [QUERY, QUERY]),
+            {"token": Targets.of(len(text) + slots[:2], [0, 0])},
+            reveal=np.append(order, [NEVER, NEVER]),
+            horizon=np.append(order, order[:2] - 1),
+            positions=np.append(slots, slots[:2]),
+            types=np.append(text.types, text.types[:2]),
+        )
+    pooled = slots[:1] if counterpart.family.pools == "first" else slots[-1:]
+    read = {head: slots if head == "token" else pooled for head in spec.heads}
+    return replace(text, targets={head: Targets.of(at, np.zeros_like(at)) for head, at in read.items()})
+
+
+def _probe(width: int) -> Tensor:
+    return torch.randn(1, width, generator=torch.Generator().manual_seed(0)).div_(width**0.5)
+
+
+def _our_logits(counterpart: Counterpart, weights: Weights, example: Example) -> dict[str, Tensor]:
+    spec = counterpart.source
+    if not spec.heads:
+        spec = spec.model_copy(update={"heads": {_PROBE: HeadConfig(kind="pointer")}})
+        weights = ChainMap({f"heads.{_PROBE}.output.weight": _probe(spec.config.width)}, weights)  # type: ignore[arg-type]
+    model = Transformer.whole(spec, weights)
+    logits = model.logits(example)
+    model.to("meta")  # frees its memory now, whatever still refers to it
+    return logits
+
+
+def _load(folder: Path, task: str) -> Any:
+    auto = getattr(transformers, AUTO_CLASSES[task])
+    with quietly():
+        model, report = auto.from_pretrained(folder, trust_remote_code=False, output_loading_info=True)
+    # A bare BERT always has a pooler, which its hidden states do not pass through.
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise Mismatch(f"{type(model).__name__} found no weights for {', '.join(missing)}")
+    return model
+
+
+@torch.no_grad()
+def _their_logits(model: Any, counterpart: Counterpart, example: Example, head: str, padding: int) -> Tensor:
+    length, queries = example.inputs, example.tokens == QUERY
+    before = padding if counterpart.family.pools == "last" else 0
+    sides = (before, padding - before)
+    columns = {"input_ids": example.tokens, "attention_mask": np.ones_like(example.tokens)}
+    if counterpart.keeps_types:
+        columns["token_type_ids"] = example.types
+    inputs = {name: pad(torch.tensor(values[:length]), sides)[None] for name, values in columns.items()}
+    if queries.any():
+        hidden = torch.tensor(example.reveal[:length] >= example.reveal[:length, None].clip(min=1))
+        inputs["perm_mask"] = pad(hidden.float(), (*sides, *sides))[None]
+        at = torch.tensor(example.positions[queries]) + before
+        inputs["target_mapping"] = one_hot(at, length + padding).float()[None]
+
+    found: Tensor = model(**inputs)[0][0]
+    if head == _PROBE:
+        return _probe(found.shape[1]) @ found[before : before + length].T
+    if head != "token":
+        return found[None]
+    return (found if queries.any() else found[before : before + length])[:, : counterpart.spec.output_size]

@@ -1,0 +1,91 @@
+"""The tasks by name: what kind each is, which columns hold it, and how it is scored."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ambilm.finetuning import metrics
+from ambilm.finetuning.metrics import Metric
+
+Kind = Literal["classification", "regression", "choice", "qa", "seq2seq"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Kind
+    metrics: Mapping[str, Metric]
+    """The first is the headline, by which trials are ranked. More of it is better."""
+    texts: tuple[tuple[str, ...], ...] = ()
+    """The names that a table's text or pair may have. The first that a file has is used."""
+    label: tuple[str, ...] = ("label",)
+    classes: tuple[str, ...] = ()
+    """Unset, those of the training data."""
+    columns: tuple[str, ...] | None = None
+    """The columns of a file that has no header."""
+    dev: Mapping[str, str] = field(default_factory=lambda: {"": "dev|val|valid|validation"})
+    """How the names of the dev files begin, by the prefix of their metrics."""
+
+
+_ACCURACY = {"accuracy": metrics.accuracy}
+_WITH_F1 = _ACCURACY | {"f1": metrics.binary_f1}
+_CORRELATIONS = {"pearson": metrics.pearson, "spearman": metrics.spearman}
+_BINARY, _ENTAILMENT = ("0", "1"), ("entailment", "not_entailment")
+_SENTENCE, _PAIR = ("sentence",), ("sentence1", "sentence2")
+_USUAL = (
+    ("text", "text_pair"),
+    _PAIR,
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("text",),
+    _SENTENCE,
+)
+
+TASKS = {
+    "cola": Entry(
+        "classification",
+        {"matthews": metrics.matthews} | _ACCURACY,
+        (_SENTENCE,),
+        classes=_BINARY,
+        columns=("source", "label", "mark", "sentence"),
+    ),
+    "sst2": Entry("classification", _ACCURACY, (_SENTENCE,), classes=_BINARY),
+    "mrpc": Entry("classification", _WITH_F1, (("#1 String", "#2 String"),), ("Quality",), _BINARY),
+    "qqp": Entry("classification", _WITH_F1, (("question1", "question2"),), ("is_duplicate",), _BINARY),
+    "stsb": Entry("regression", _CORRELATIONS, (_PAIR,), ("score",)),
+    "mnli": Entry(
+        "classification",
+        _ACCURACY,
+        (_PAIR,),
+        ("gold_label",),
+        ("contradiction", "entailment", "neutral"),
+        dev={"": "dev_matched", "mismatched/": "dev_mismatched"},
+    ),
+    "qnli": Entry("classification", _ACCURACY, (("question", "sentence"),), classes=_ENTAILMENT),
+    "rte": Entry("classification", _ACCURACY, (_PAIR,), classes=_ENTAILMENT),
+    "wnli": Entry("classification", _ACCURACY, (_PAIR,), classes=_BINARY),
+    "classification": Entry(
+        "classification", _ACCURACY | {"macro_f1": metrics.macro_f1, "matthews": metrics.matthews}, _USUAL
+    ),
+    "regression": Entry("regression", _CORRELATIONS | {"rmse": metrics.rmse}, _USUAL, ("label", "score")),
+    "choice": Entry("choice", _ACCURACY),
+    "qa": Entry("qa", {"f1": metrics.answer_f1, "exact_match": metrics.answer_match}),
+    "seq2seq": Entry(
+        "seq2seq",
+        {
+            "rouge_l": metrics.rouge_l,
+            "rouge_1": metrics.rouge_1,
+            "rouge_2": metrics.rouge_2,
+            "exact_match": metrics.text_match,
+        },
+        (("source",), ("input",)),
+        ("target", "output"),
+    ),
+}
+_ALIASES = {"race": "choice", "multiplechoice": "choice", "squad": "qa"}
+
+
+def task_name(spelling: str) -> str:
+    """`SST-2` is `sst2`."""
+    plain = re.sub(r"[-_ ]", "", spelling.lower())
+    return _ALIASES.get(plain, plain)

@@ -1,0 +1,134 @@
+"""What to fine-tune on, and the grid of trials. Nothing here imports torch."""
+
+import hashlib
+import itertools
+import json
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from ambilm.distributed.layout import ParallelConfig
+from ambilm.errors import suggest
+from ambilm.evaluation.config import location, one_or_many, path_as_text, without_repeats
+from ambilm.finetuning.catalogue import TASKS, task_name
+from ambilm.models.config import Precision
+from ambilm.objectives import Abilities
+from ambilm.settings import Settings
+
+Attention = Literal["causal", "bidirectional"]
+
+_ONLY_FOR = {
+    "text_fields": ("classification", "regression", "seq2seq"),
+    "label_field": ("classification", "regression", "seq2seq"),
+    "max_answer": ("qa", "seq2seq"),
+    "stride": ("qa",),
+    "beams": ("seq2seq",),
+}
+
+
+class Trial(NamedTuple):
+    """One point of the grid."""
+
+    batch: int
+    attention: Attention
+    lr: float
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.attention}-lr{self.lr}-batch{self.batch}-seed{self.seed}"
+
+
+class FinetuneConfig(Settings):
+    """A task and a grid: every `attention` × `lr` × `batch` × `seed` is one trial."""
+
+    task: str
+    """A GLUE task, or `classification`, `regression`, `choice`, `qa` or `seq2seq`."""
+    data: str = Field(min_length=1)
+    """A folder with the training and dev files, or the training file."""
+    dev: str | None = None
+    """The dev file. Unset, the folder's; if there is none, a tenth of the training data is held out."""
+    text_fields: tuple[str, ...] = Field((), max_length=2)
+    """The column of the text, or the two of a pair. Unset, the usual names are tried."""
+    label_field: str | None = None
+    """The column of the label, the number or the target text."""
+    encoding: str | None = None
+    """The encoding of files that are not Unicode."""
+    limit: PositiveInt | None = None
+    """Train on only so many items, drawn at random and the same for every trial. Dev is always whole."""
+
+    attention: tuple[Attention, ...] = Field(("causal", "bidirectional"), min_length=1)
+    """How the input is read, whatever the pre-training was. A seq2seq target is always causal."""
+    lr: tuple[PositiveFloat, ...] = Field((5e-6, 1e-5, 2e-5, 5e-5), min_length=1)
+    """Peak learning rates."""
+    batch: tuple[PositiveInt, ...] = Field((16, 32, 64), min_length=1)
+    """Items per step, over all ranks. For `qa`, windows."""
+    seed: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = Field((0, 1, 2), min_length=1)
+    """Each decides a trial's new head, its order of items and its dropout."""
+
+    epochs: PositiveInt = 3
+    """Passes over the training data. A trial is scored once, after the last."""
+    warmup: float = Field(0.06, ge=0, le=1)
+    """The share of the steps over which the rate climbs. It then falls linearly to zero."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled decay of matrices and embeddings."""
+    dropout: float = Field(0.1, ge=0, lt=1)
+    """All dropout."""
+    max_length: int | None = Field(None, ge=8)
+    """The most tokens that are read together, special ones included. Unset, as in pre-training."""
+    max_answer: PositiveInt | None = None
+    """For `qa` and `seq2seq`: the most tokens in a prediction. Unset, as in the longest training answer."""
+    stride: PositiveInt | None = None
+    """For `qa`: the most tokens by which a window moves on. Unset, half a window."""
+    beams: PositiveInt = 1
+    """For `seq2seq`: the width of the beam search."""
+
+    name: str | None = Field(None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$")
+    """What the result is stored under in the model's run. Unset, one made from the task and the settings."""
+    precision: Precision = "auto"
+    """`auto` is bf16 where the hardware has it."""
+    micro_batch: PositiveInt | None = None
+    """The most items that a rank runs at once. Unset, a guess."""
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    """The layout, as in pre-training."""
+
+    def trials(self) -> list[Trial]:
+        """Those of one batch size are adjacent, since they share an engine."""
+        return [Trial(*each) for each in itertools.product(self.batch, self.attention, self.lr, self.seed)]
+
+    def refusal(self, abilities: Abilities) -> str | None:
+        """As for the other evaluations, but there never is one: every objective can be fine-tuned."""
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """The values that were changed, apart from the name and the layout."""
+        values = self.model_dump(
+            mode="json", exclude_defaults=True, exclude={"name", "micro_batch", "parallel"}
+        )
+        return values | {key: location(values[key]) for key in ("data", "dev") if key in values}
+
+    def result_name(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()[:8]
+        return self.name or f"finetune-{self.task}-{digest}"
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, spelling: str) -> str:
+        if (name := task_name(spelling)) not in TASKS:
+            raise ValueError(f"there is no task '{spelling}'. {suggest(name, TASKS)}")
+        return name
+
+    _from_path = field_validator("data", "dev", mode="before")(path_as_text)
+    _from_one_or_many = field_validator("text_fields", *Trial._fields, mode="before")(one_or_many)
+    _drop_repeats = field_validator(*Trial._fields)(without_repeats)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, tasks in _ONLY_FOR.items():
+            if self.task not in tasks and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} is for {' or '.join(tasks)}, not for {self.task}. Leave it out.")
+        if self.task == "seq2seq" and len(self.text_fields) > 1:
+            raise ValueError("seq2seq reads one text. Name the target's column with --label-field.")
+        if self.label_field in self.text_fields:
+            raise ValueError(f"'{self.label_field}' cannot be both a text and the label.")
+        return self

@@ -1,0 +1,66 @@
+"""Fine-tuning, as the command line and Python start it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ambilm.distributed.launch import launched_ranks, launcher_variables, should_spawn, spawn
+from ambilm.distributed.layout import check_layout
+from ambilm.errors import AmbilmError, Interrupted, UserError
+from ambilm.finetuning.config import FinetuneConfig
+from ambilm.finetuning.folder import Folder
+from ambilm.finetuning.preflight import make_plan
+from ambilm.io.progress import say
+from ambilm.processes.signals import stop_requests
+from ambilm.runs.stored_model import StoredModel, open_model
+
+
+def finetune(
+    model: str | Path, config: FinetuneConfig, out: str | Path | None = None, *, nproc: int = 1
+) -> dict[str, Any]:
+    """Run the grid in the folder `out`, or go on with what is there. Return what its result.json holds.
+
+    `out` defaults to `finetune/NAME` in the model's run. With `nproc`, start that many ranks on this machine.
+    Under torchrun or srun, call it on every rank.
+    """
+    spawning, leads = should_spawn(nproc), launcher_variables()["RANK"] == "0"
+    with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
+        try:
+            start = open_model(model)
+            check_layout(config.parallel, start.spec.config, nproc if spawning else launched_ranks())
+            folder = _folder(start, config, out)
+            if spawning:
+                return _in_ranks(start, config, folder, nproc)
+            plan = make_plan(start, config, say if leads else lambda _: None)
+            folder.check(plan.identity, config.trials())
+        except AmbilmError as error:
+            error.told |= not leads  # every rank comes to the same refusal
+            raise
+        from ambilm.finetuning.grid import search
+
+        return search(plan, folder, stop_requested)
+
+
+def _folder(start: StoredModel, config: FinetuneConfig, out: str | Path | None) -> Folder:
+    if out is None:
+        if start.run is None:
+            raise UserError(f"{start.name} lies in no run that could keep the results. Give --out a folder.")
+        out = start.run.path / "finetune" / config.result_name()
+    path = Path(out).expanduser().absolute()
+    nearest = next(each for each in (path, *path.parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"{nearest} is not a folder that can be written to. Choose another --out.")
+    return Folder(path)
+
+
+def _in_ranks(start: StoredModel, config: FinetuneConfig, folder: Folder, nproc: int) -> dict[str, Any]:
+    values = config.model_dump(mode="json", exclude_defaults=True)
+    flags = [f"--{key}={values.pop(key)}" for key in ("task", "data")]
+    flags += [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+    if code := spawn(["finetune", *flags, f"--out={folder.path}", "--quiet", "--", start.name], nproc):
+        kind = {each.exit_code: each for each in (UserError, Interrupted)}.get(code)
+        error = (kind or AmbilmError)(f"The ranks ended with exit code {code}; see their message above.")
+        error.told = kind is not None
+        raise error
+    return folder.result()

@@ -1,0 +1,129 @@
+"""The output folder, which is also the record from which a grid goes on. Nothing here imports torch."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.finetuning.config import Trial
+from ambilm.finetuning.tasks import Prediction
+from ambilm.io.atomic import write_atomically
+from ambilm.runs.checkpoints import Checkpoint, DamagedCheckpoint
+from ambilm.settings import require_format
+
+FORMAT = 1
+SECTION = "finetuned"
+"""The part of a checkpoint's record that says what it was fine-tuned for."""
+_MANIFEST = "finetune.json"
+
+Outcomes = dict[Trial, dict[str, Any]]
+"""What each finished trial left: at least `metrics`, whose first entry is the headline."""
+
+
+def best_trial(outcomes: Outcomes) -> Trial:
+    """A tie is broken in a way that does not depend on which trial ran first."""
+    return min(outcomes, key=lambda trial: (-next(iter(outcomes[trial]["metrics"].values())), trial))
+
+
+def trial_of(values: Mapping[str, Any]) -> Trial:
+    return Trial(*(values[axis] for axis in Trial._fields))
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def candidate(self) -> Path:
+        """The model of the trial that is being scored."""
+        return self.path / ".candidate"
+
+    def paused(self, trial: Trial) -> list[Path]:
+        """The checkpoints of a trial that a signal stopped, oldest first."""
+        return sorted(self.path.glob(f"paused-{trial.name}-step-*"))
+
+    def pause_path(self, trial: Trial, step: int) -> Path:
+        return self.path / f"paused-{trial.name}-step-{step:09d}"
+
+    def check(self, identity: Mapping[str, Any], trials: Sequence[Trial]) -> None:
+        """Refuse a folder in which this grid would mix with, or replace, something else."""
+        if not (self.path / _MANIFEST).exists():
+            if any(not path.name.startswith(".") for path in self.path.glob("*")):
+                raise UserError(f"{self.path} is not empty, and holds no fine-tuning. Choose another --out.")
+            return
+        before, outcomes = _read(self.path / _MANIFEST), self.outcomes()
+        if not outcomes and not any(self.path.glob("paused-*")):
+            return
+        if key := next((key for key, value in identity.items() if before.get(key) != value), None):
+            change = {"model": "another model", "data": "other data"}.get(key, f"{key}={before.get(key)}")
+            raise UserError(f"{self.path} holds trials with {change}. Choose another --out.")
+        if left_out := sorted(outcomes.keys() - set(trials)):
+            raise UserError(
+                f"{self.path} holds the trial {left_out[0].name}, which this grid leaves out. A grid can "
+                "only grow: include it, or choose another --out."
+            )
+
+    def begin(self, identity: Mapping[str, Any]) -> None:
+        _write(self.path / _MANIFEST, identity)
+        (self.path / "trials").mkdir(exist_ok=True)
+        shutil.rmtree(self.candidate, ignore_errors=True)
+
+    def outcomes(self) -> Outcomes:
+        records = map(_read, sorted(self.path.glob("trials/*.json")))
+        return {trial_of(record): record for record in records}
+
+    def pending(self, trials: Sequence[Trial]) -> list[Trial]:
+        """The trials that have not run; after those, the best one again if its model is not here."""
+        outcomes = self.outcomes()
+        if waiting := [trial for trial in trials if trial not in outcomes]:
+            return waiting
+        try:
+            saved = trial_of(Checkpoint.open(self.model).record[SECTION])
+        except DamagedCheckpoint:
+            saved = None
+        return [] if saved == best_trial(outcomes) else [best_trial(outcomes)]
+
+    def finish(
+        self, trial: Trial, outcome: Mapping[str, Any], predictions: Mapping[str, Sequence[Prediction]]
+    ) -> None:
+        """Record a trial, and keep the candidate as the model if it is the best so far."""
+        (self.path / "result.json").unlink(missing_ok=True)
+        for split, lines in predictions.items():
+            text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+            write_atomically(self.path / "trials" / f"{trial.name}.{split}.jsonl", text)
+        _write(self.path / "trials" / f"{trial.name}.json", {**trial._asdict(), **outcome})
+        if best_trial(self.outcomes()) == trial:
+            shutil.rmtree(self.model, ignore_errors=True)
+            self.candidate.rename(self.model)
+        for path in (self.candidate, *self.paused(trial)):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def conclude(self, result: Mapping[str, Any], splits: Sequence[str]) -> None:
+        best = best_trial(self.outcomes())
+        for split in splits:
+            lines = (self.path / "trials" / f"{best.name}.{split}.jsonl").read_bytes()
+            write_atomically(self.path / f"predictions{split.removeprefix('dev')}.jsonl", lines)
+        write_atomically(self.path / "result.json", json.dumps(result, indent=2) + "\n")
+
+    def result(self) -> dict[str, Any]:
+        return dict(json.loads((self.path / "result.json").read_bytes()))
+
+
+def _write(file: Path, values: Mapping[str, Any]) -> None:
+    write_atomically(file, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        values = dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError):
+        raise UserError(f"{file} is damaged. Remove it, and run the command again.") from None
+    require_format(values.pop("format", None), FORMAT, file)
+    return values

@@ -1,0 +1,125 @@
+"""The grid on one rank: run the trials that the folder lacks, then report on them all."""
+
+import contextlib
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ambilm.distributed.world import World, join
+from ambilm.evaluation.results import Result, store
+from ambilm.finetuning.config import Trial
+from ambilm.finetuning.folder import Folder
+from ambilm.finetuning.predictor import Loaded
+from ambilm.finetuning.preflight import Plan, split_name
+from ambilm.finetuning.summary import summarise
+from ambilm.finetuning.trainer import Trainer
+from ambilm.io.progress import say
+from ambilm.processes.allocator import tune_allocator
+from ambilm.processes.signals import watchdog
+from ambilm.runs.checkpoints import Checkpoint
+from ambilm.runs.folder import EVALUATION_FORMAT, Run
+
+
+def search(plan: Plan, folder: Folder, stop_requested: Callable[[], bool]) -> Result:
+    config, trials = plan.config, plan.config.trials()
+    world = join(config.parallel.timeout)
+    dtype, pretrained = world.dtype(config.precision), functools.cache(plan.start.weights)
+    with contextlib.ExitStack() as stack:
+        world.once(lambda: stack.enter_context(Run(folder.path).locked()))
+        world.once(lambda: folder.check(plan.identity, trials))
+        world.once(lambda: folder.begin(plan.identity))
+        world.once(lambda: say(_introduction(plan, len(folder.outcomes()))))
+        timeout = config.parallel.timeout if world.size > 1 else None
+        beat = stack.enter_context(watchdog(timeout, lambda stall: say(f"error: rank {world.rank}: {stall}")))
+        stack.enter_context(_collecting_only_new_garbage())
+        tune_allocator(frugal=config.parallel.recompute)
+
+        while pending := world.once(lambda: folder.pending(trials)):
+            for batch, group in itertools.groupby(pending, lambda trial: trial.batch):
+                with contextlib.closing(Trainer(plan, pretrained(), batch, world, dtype)) as trainer:
+                    for trial in group:
+                        title = f"trial {trials.index(trial) + 1}/{len(trials)}"
+                        candidate = trainer.train(trial, folder, title, stop_requested, beat)
+                        outcome = _score(plan, folder, trial, candidate, world, dtype, beat)
+                        if world.leads:
+                            say(f"{title} {trial.name}: {_gist(outcome)}")
+                del trainer  # before the next one takes its memory
+                gc.collect()
+
+        result = world.once(lambda: _conclude(plan, folder))
+    store(result, plan.start, world)
+    return result
+
+
+def _score(
+    plan: Plan,
+    folder: Folder,
+    trial: Trial,
+    candidate: Checkpoint,
+    world: World,
+    dtype: torch.dtype,
+    beat: Callable[[], None],
+) -> dict[str, Any]:
+    model, predictions = Loaded(plan.task, candidate, world, dtype), {}
+    metrics: dict[str, float] = {}
+    for prefix, encoded in plan.dev.items():
+        predictions[split_name(prefix)], scores = model.evaluate(encoded, beat)
+        metrics |= {prefix + name: value for name, value in scores.items()}
+    facts = {"steps": candidate.step, **candidate.record["tally"], "dtype": str(dtype).removeprefix("torch.")}
+    outcome = {"metrics": metrics, **facts}
+    world.once(lambda: folder.finish(trial, outcome, predictions))
+    return outcome
+
+
+def _conclude(plan: Plan, folder: Folder) -> Result:
+    config, start = plan.config, plan.start
+    result = {
+        "format": EVALUATION_FORMAT,
+        "name": config.result_name(),
+        "evaluation": "finetune",
+        "model": start.name,
+        "step": start.checkpoint.step if start.checkpoint else None,
+        "kind": "finetuned",
+        "task": config.task,
+        **summarise(folder.outcomes(), config.trials()),
+        "items": len(plan.dev[""].items),
+        "train_items": len(plan.train.items),
+        "truncated": {name: split.cuts for name, split in plan.splits.items()},
+        "out": str(folder.path),
+        "settings": config.settings(),
+    }
+    folder.conclude(result, [*map(split_name, plan.dev)])
+    return result
+
+
+def _introduction(plan: Plan, finished: int) -> str:
+    config, labels = plan.config, plan.task.setup.labels
+    sizes = ", ".join(f"{len(split.items):,} {name}" for name, split in plan.splits.items())
+    classes = f" in {len(labels)} classes" if labels else ""
+    axes = " × ".join(f"{len(getattr(config, axis))} {axis}" for axis in Trial._fields)
+    done = f", {finished} of them already done" if finished else ""
+    return f"{config.task}: {sizes} items{classes}. Trials: {len(config.trials())} ({axes}){done}."
+
+
+def _gist(outcome: dict[str, Any]) -> str:
+    name, value = next(iter(outcome["metrics"].items()))
+    gist = f"{name} {value:.4f}, training loss {outcome['losses'][-1]:.4f}"
+    if outcome["skipped"]:
+        gist += f"\nwarning: it skipped {outcome['skipped']:,} steps whose gradient was not finite."
+    return gist
+
+
+@contextlib.contextmanager
+def _collecting_only_new_garbage() -> Iterator[None]:
+    """DeepSpeed collects a dozen times as an engine starts, and would walk every module and item."""
+    ours = not gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if ours:
+            gc.unfreeze()

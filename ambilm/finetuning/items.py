@@ -1,0 +1,208 @@
+"""The rows of a file as a task's items: tables, RACE's layout and SQuAD's."""
+
+import math
+import re
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.finetuning.catalogue import TASKS, Entry
+from ambilm.pipelines.readers import Record, read_records
+from ambilm.pipelines.readers.rows import no_field, not_text
+
+LETTERS = string.ascii_uppercase
+_NO_FIELD = "there is no field"
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    place: str
+    texts: tuple[str, ...]
+    """A text or a pair. For `choice` and `qa`, the passage and then the question."""
+    answers: tuple[str, ...] = ()
+    """All that count as right: a label, a number, an option's letter, texts, or "" where a passage has no
+    answer. An unlabelled item has none."""
+    options: tuple[str, ...] = ()
+    start: int | None = None
+    """The character of the passage at which the first answer begins."""
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a task's files are read."""
+
+    task: str
+    text_fields: tuple[str, ...] = ()
+    label_field: str | None = None
+    encoding: str | None = None
+
+    def read(self, path: str, *, labelled: bool = True) -> list[Item]:
+        """Unless they must be `labelled`, the items may all lack their answers."""
+        entry = TASKS[self.task]
+        if entry.kind in ("choice", "qa"):
+            parse = _choices if entry.kind == "choice" else _questions
+            items = [item for record in read_records(path, encoding=self.encoding) for item in parse(record)]
+        else:
+            items = list(self._table(path, entry, labelled))
+        if not items:
+            raise UserError(f"There are no items in {path}.")
+        if labelled and (empty := next((item for item in items if not any(item.texts)), None)):
+            raise UserError(f"{empty.place}: it has no text. Remove it.")  # a spreadsheet's total, perhaps
+        bare = [item for item in items if not item.answers]
+        if bare and (labelled or len(bare) < len(items)):
+            raise UserError(f"{bare[0].place}: it has no label or answer. Give it one, or remove it.")
+        return _with_numbers(items) if entry.kind == "regression" and not bare else items
+
+    def _table(self, path: str, entry: Entry, labelled: bool) -> Iterator[Item]:
+        names, records = self._open(path, entry)
+        candidates, label = (self.label_field,) if self.label_field else entry.label, None
+        for record in records:
+            label = label or next((name for name in candidates if name in record), None)
+            if label is None and labelled:
+                raise UserError(f"{record.place}: {no_field(candidates[0], record.fields)}.{self._advice}")
+            value = record.get(label) if label else None
+            several = entry.kind == "seq2seq" and isinstance(value, list)
+            if label is None or value is None:
+                answers: tuple[str, ...] = ()
+            else:
+                answers = _texts(record, label) if several else (record.text(label),)
+            answers = tuple(filter(None, map(str.strip, answers)))
+            yield Item(
+                record.place, tuple(record.text(name).strip() for name in names), answers, id=_id(record)
+            )
+
+    def _open(self, path: str, entry: Entry) -> tuple[tuple[str, ...], Iterator[Record]]:
+        """The first names for the texts that the file has, and its rows."""
+        ways: list[tuple[tuple[str, ...], tuple[str, ...] | None]]
+        ways = [(names, None) for names in ((self.text_fields,) if self.text_fields else entry.texts)]
+        ways += [(entry.texts[0], entry.columns)] if entry.columns else []
+        missing = None
+        for names, columns in ways:
+            records = read_records(path, fields=names, columns=columns, encoding=self.encoding)
+            try:
+                first = next(records, None)
+            except UserError as error:
+                if _NO_FIELD not in str(error):
+                    raise
+                missing = error if missing is None or names == ("text",) else missing
+            else:
+                return names, chain([first] if first else [], records)
+        raise UserError(f"{missing}{self._advice}")
+
+    @property
+    def _advice(self) -> str:
+        kind = TASKS[self.task].kind
+        task = "" if kind == self.task else f"--task {kind}, "
+        return f" Name the columns with {task}--text-fields and --label-field."
+
+
+def _with_numbers(items: Sequence[Item]) -> list[Item]:
+    """Commas are decimal marks if a file has no points, and has a comma that cannot be marking thousands."""
+    cells = [item.answers[0] for item in items]
+    commas = not any("." in cell for cell in cells) and any(
+        "," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells
+    )
+    spelled = []
+    for item, cell in zip(items, cells, strict=True):
+        try:
+            number = float((cell.replace(",", ".") if commas else cell).replace("\N{MINUS SIGN}", "-"))
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            problem = "has a comma that could mean two things" if "," in cell else "is not a number"
+            raise UserError(f"{item.place}: '{cell[:40]}' {problem}. Write every label as in 1234.5.")
+        spelled.append(replace(item, answers=(repr(number),)))
+    return spelled
+
+
+def _choices(record: Record) -> Iterator[Item]:
+    """RACE has a passage's questions in lists side by side. A flat row has one question."""
+    if "questions" not in record:
+        yield _choice(record, record.place, _id(record))
+        return
+    questions, options = _list(record, "questions"), _list(record, "options")
+    answers = _list(record, "answers") if "answers" in record else [None] * len(questions)
+    if not len(questions) == len(options) == len(answers):
+        raise UserError(f"{record.place}: 'questions', 'options' and 'answers' must be equally long.")
+    for number, values in enumerate(zip(questions, options, answers, strict=True), 1):
+        fields = {**record.fields, **dict(zip(("question", "options", "answer"), values, strict=True))}
+        name = _id(record) and f"{_id(record)}-{number}"
+        yield _choice(replace(record, fields=fields), f"{record.place}, question {number}", name)
+
+
+def _choice(record: Record, place: str, name: str | None) -> Item:
+    options = tuple(map(str.strip, _texts(record, _first_of(record, "options", "choices"))))
+    if not 2 <= len(options) <= len(LETTERS):
+        raise UserError(f"{place}: it has {len(options)} options. Give it from 2 to {len(LETTERS)}.")
+    texts = tuple(
+        record.text(key).strip() if key in record else ""
+        for key in (_first_of(record, "article", "context", "passage"), "question")
+    )
+    if not any(texts):
+        raise UserError(f"{place}: it needs an 'article', a 'question' or both.")
+    if record.get(key := _first_of(record, "answer", "label")) is None:
+        return Item(place, texts, options=options, id=name)
+    letters, given = LETTERS[: len(options)], record.text(key).strip()
+    spellings = {spelling: letter for i, letter in enumerate(letters) for spelling in (letter, str(i))}
+    if given.upper() not in spellings:
+        raise UserError(
+            f"{place}: the answer '{given[:40]}' must be a letter from A to {letters[-1]}, or a number from "
+            f"0 to {len(options) - 1}."
+        )
+    return Item(place, texts, (spellings[given.upper()],), options, id=name)
+
+
+def _questions(record: Record) -> Iterator[Item]:
+    """SQuAD nests questions in paragraphs in articles. A flat row has one question."""
+    if nested := next((key for key in ("data", "paragraphs") if key in record), None):
+        for inner in _objects(record, nested):
+            yield from _questions(inner)
+        return
+    context = record.text("context")  # never stripped, since answers count its characters
+    for question in _objects(record, "qas") if "qas" in record else [record]:
+        name, text = _id(question), question.text("question").strip()
+        item = Item(f"{record.place}, question {name or repr(text[:40])}", (context, text), id=name)
+        if question.get("answers") is None:
+            yield item
+            continue
+        if isinstance(question["answers"], dict):
+            answers = _texts(question, "answers.text")
+            starts = _list(question, "answers.answer_start") if "answers.answer_start" in question else []
+        else:
+            answers = tuple(answer.text("text") for answer in _objects(question, "answers"))
+            starts = [answer.get("answer_start") for answer in _objects(question, "answers")]
+        start = starts[0] if starts and isinstance(starts[0], int) else None
+        yield replace(item, answers=answers or ("",), start=start)
+
+
+def _first_of(record: Record, *keys: str) -> str:
+    return next((key for key in keys if key in record), keys[0])
+
+
+def _id(record: Record) -> str | None:
+    value = record.get(_first_of(record, "id", "idx", "index"))
+    return None if value is None else str(value)
+
+
+def _list(record: Record, key: str) -> list[Any]:
+    if not isinstance(values := record[key], list):
+        raise UserError(f"{record.place}: '{key}' must be a JSON list.")
+    return values
+
+
+def _texts(record: Record, key: str) -> tuple[str, ...]:
+    values = [str(value) if isinstance(value, int | float) else value for value in _list(record, key)]
+    if problem := next(filter(None, map(not_text, values)), None):
+        raise UserError(f"{record.place}: an entry of '{key}' {problem}.")
+    return tuple(values)
+
+
+def _objects(record: Record, key: str) -> list[Record]:
+    if not all(isinstance(value, dict) for value in _list(record, key)):
+        raise UserError(f"{record.place}: each entry of '{key}' must be an object.")
+    return [replace(record, fields=value) for value in _list(record, key)]

@@ -1,0 +1,111 @@
+"""A fine-tuned model in memory. Dev items go through it too, so a score is always that of the saved files."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ambilm.distributed.world import World, join
+from ambilm.errors import UserError
+from ambilm.finetuning.catalogue import TASKS
+from ambilm.finetuning.folder import FORMAT, SECTION, Folder, trial_of
+from ambilm.finetuning.items import LETTERS, Item, Source
+from ambilm.finetuning.metrics import score, score_by_passage
+from ambilm.finetuning.tasks import Encoded, Prediction, Setup, Task, task_class
+from ambilm.inference.batching import batches, divide
+from ambilm.inference.model import LanguageModel
+from ambilm.io.progress import Progress, say
+from ambilm.models.config import Precision
+from ambilm.models.transformer import Transformer
+from ambilm.runs.checkpoints import RECORD, Checkpoint
+from ambilm.runs.stored_model import open_model
+from ambilm.runs.tensor_store import read_tensors
+from ambilm.settings import require_format
+
+_SLOTS_PER_PASS = 4096
+
+
+class Predictor:
+    """The model that `finetune` saved in the folder `model`. Under a launcher, the ranks divide the items."""
+
+    def __init__(self, model: str | Path, precision: Precision = "fp32") -> None:
+        path = Path(model).expanduser()
+        path = path if (path / RECORD).exists() else Folder(path).model
+        stored = open_model(path) if (path / RECORD).exists() else None
+        if not (stored and stored.checkpoint and SECTION in stored.checkpoint.record):
+            raise UserError(f"{model} holds no fine-tuned model. Give the --out folder of `ambilm finetune`.")
+        record = stored.checkpoint.record
+        require_format(record[SECTION].get("format"), FORMAT, path / RECORD)
+        stored.checkpoint.verify(record["files"])
+        setup, world = Setup.parse(record[SECTION]["setup"], str(path / RECORD)), join()
+        self._task = task_class(setup.task)(setup, stored.tokenizer, stored.objective.abilities())
+        self._loaded = Loaded(self._task, stored.checkpoint, world, world.dtype(precision))
+
+    def predict(self, *texts: str, options: Sequence[str] = ()) -> Prediction:
+        """For one text or a pair. For `qa` and `choice` these are the passage and then the question."""
+        if TASKS[self._task.setup.task].kind != "choice":
+            if options:
+                raise UserError("This model was not fine-tuned for multiple choice, so it takes no options.")
+        elif not 2 <= len(options) <= len(LETTERS):
+            raise UserError(f"This model chooses among options. Give it from 2 to {len(LETTERS)}.")
+        item = Item("The input", tuple(texts), options=tuple(options))
+        return self._loaded.predict(self._encode([item]))[0]
+
+    def predict_file(self, data: str | Path, encoding: str | None = None) -> dict[str, Any]:
+        """For a file like the training data: `predictions`, what was `truncated`, and any `metrics`."""
+        setup = self._task.setup
+        source = Source(setup.task, setup.text_fields, setup.label_field, encoding)
+        encoded = self._encode(source.read(str(data), labelled=False))
+        predictions, metrics = self._loaded.evaluate(encoded)
+        return {"predictions": predictions, "metrics": metrics, "truncated": encoded.cuts}
+
+    def _encode(self, items: Sequence[Item]) -> Encoded[Any]:
+        encoded = self._task.encode(items)
+        for warning in encoded.warnings("input", self._task.setup) if self._loaded.world.leads else ():
+            say(warning)
+        return encoded
+
+
+class Loaded:
+    """A trial's checkpoint, whole on every rank, whatever layout it was trained in."""
+
+    def __init__(self, task: Task[Any], checkpoint: Checkpoint, world: World, dtype: torch.dtype) -> None:
+        self.task, self.world = task, world
+        self.entry, self.attention = TASKS[task.setup.task], trial_of(checkpoint.record[SECTION]).attention
+        if self.entry.kind == "regression":  # bf16 has under three digits
+            dtype = torch.float32
+        transformer = Transformer.whole(
+            checkpoint.spec, read_tensors(checkpoint, "model."), world.device, dtype
+        )
+        self.model = LanguageModel(transformer, task.tokenizer, task.abilities, world=world)
+
+    def predict(self, encoded: Encoded[Any], beat: Callable[[], None] = lambda: None) -> list[Prediction]:
+        def work(mine: Sequence[Sequence[Any]]) -> list[Prediction]:
+            predictions = []
+            with Progress("predicting", len(mine), quiet=not self.world.leads or len(mine) < 2) as progress:
+                for batch in batches(mine, lambda rows: sum(map(self.task.slots, rows)), _SLOTS_PER_PASS):
+                    predictions += self.task.predict(self.model, self.attention, batch)
+                    progress.advance(len(batch))
+                    beat()
+            return predictions
+
+        return divide(self.world, encoded.rows, work)
+
+    def evaluate(
+        self, encoded: Encoded[Any], beat: Callable[[], None] = lambda: None
+    ) -> tuple[list[Prediction], dict[str, float]]:
+        """A line for each item, and the metrics if the items have answers."""
+        items, lines = encoded.items, []
+        for index, (item, prediction) in enumerate(zip(items, self.predict(encoded, beat), strict=True)):
+            answers = [float(each) if self.entry.kind == "regression" else each for each in item.answers]
+            lines.append(
+                {"id": item.id or str(index), **prediction} | ({"answers": answers} if answers else {})
+            )
+        if not items[0].answers:
+            return lines, {}
+        predicted, right = [line["prediction"] for line in lines], [item.answers for item in items]
+        if self.entry.kind in ("choice", "qa"):
+            passages = [item.texts[0] or item.place for item in items]
+            return lines, score_by_passage(self.entry.metrics, predicted, right, passages)
+        return lines, score(self.entry.metrics, predicted, right)

@@ -1,0 +1,82 @@
+"""All that can be worked out, and refused, before torch is imported."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.finetuning.config import FinetuneConfig, Trial
+from ambilm.finetuning.splits import Splits, draw, read_splits
+from ambilm.finetuning.tasks import Encoded, Setup, Task, task_class
+from ambilm.models.config import ModelSpec
+from ambilm.objectives import Objective
+from ambilm.runs.history import last_objective, trained_length
+from ambilm.runs.stored_model import StoredModel
+
+# These may change between two commands in one folder. The data is compared by its content instead.
+_MAY_CHANGE = {*Trial._fields, "data", "dev", "encoding", "name", "precision", "micro_batch", "parallel"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: FinetuneConfig
+    start: StoredModel
+    objective: Objective
+    spec: ModelSpec
+    task: Task[Any]
+    train: Encoded[Any]
+    dev: Mapping[str, Encoded[Any]]
+    """By the prefix of their metrics."""
+    identity: dict[str, Any]
+    """What all the trials in one folder must share."""
+
+    @property
+    def splits(self) -> dict[str, Encoded[Any]]:
+        return {"train": self.train} | {split_name(prefix): dev for prefix, dev in self.dev.items()}
+
+
+def split_name(prefix: str) -> str:
+    return f"dev-{prefix.rstrip('/')}" if prefix else "dev"
+
+
+def make_plan(start: StoredModel, config: FinetuneConfig, tell: Callable[[str], object]) -> Plan:
+    most = start.spec.max_positions
+    if config.max_length and config.max_length > most:
+        raise UserError(f"{start.name} reads at most {most} tokens. Lower --max-length, or leave it out.")
+    if config.task == "seq2seq" and "token" not in start.spec.heads:
+        raise UserError(f"{start.name} has no head that predicts tokens. Use a pre-trained language model.")
+    objective, splits = last_objective(start), read_splits(config, tell)
+    passed_on = config.model_dump(include=set(Setup.model_fields) - {"max_length"})
+    length = config.max_length or trained_length(start)
+    setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length)
+    task = task_class(config.task)(setup, start.tokenizer, objective.abilities()).fitted(splits.train)
+    changes = {
+        "config": start.spec.config.model_copy(update={"dropout": config.dropout}),
+        "heads": task.heads(),
+        "output_size": start.spec.vocab_size,  # an end token that was added to the vocabulary must be learnt
+    }
+    plan = Plan(
+        config,
+        start,
+        objective,
+        start.spec.model_copy(update=changes),
+        task,
+        task.encode(draw(splits.train, config.limit)),
+        {prefix: task.encode(items) for prefix, items in splits.dev.items()},
+        _identity(start, config, splits),
+    )
+    for name, split in plan.splits.items():
+        for warning in split.warnings(name, task.setup):
+            tell(warning)
+    return plan
+
+
+def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dict[str, Any]:
+    if start.checkpoint:
+        model = hashlib.sha256(json.dumps(start.checkpoint.record["files"]).encode()).hexdigest()[:32]
+    else:
+        model = str(Path(start.name).resolve()) if Path(start.name).exists() else start.name
+    return config.model_dump(mode="json", exclude=_MAY_CHANGE) | {"model": model, "data": splits.digest()}

@@ -1,0 +1,64 @@
+"""Multiple choice, as XLNet does RACE: each option is read with the passage by itself, and they compete."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ambilm.example import Example, Ints, Targets, pack
+from ambilm.finetuning.config import Attention
+from ambilm.finetuning.items import LETTERS, Item
+from ambilm.finetuning.tasks.base import Prediction, Task, chosen, logits_of, share_room
+from ambilm.models.config import HeadConfig
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
+
+_HEAD = "choice"
+_BLANK = re.compile(r"(?<!\w)_+(?!\w)")
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    passage: Ints
+    statements: Sequence[Ints]
+    """The question with each option in its blank, or after it."""
+    label: int
+
+
+class Choice(Task[_Row]):
+    def heads(self) -> dict[str, HeadConfig]:
+        return {_HEAD: HeadConfig(kind="pointer")}
+
+    def rows(self, item: Item, cuts: Counter[str]) -> list[_Row]:
+        passage, room = self.tokenizer.encode(item.texts[0]), self._room(2)
+        before, *after = _BLANK.split(item.texts[1], maxsplit=1)
+        lead, tail = (before, after[0]) if after else (f"{before} ", "")
+        statements = [self.tokenizer.encode(f"{lead}{option}{tail}".strip()) for option in item.options]
+        longest = max(map(len, statements))
+        cuts["text"] += len(passage) + longest > room
+        # Every option sees the same part of the passage. A statement loses its start, to keep its option.
+        kept, most = share_room(len(passage), longest, room)
+        label = LETTERS.index(item.answers[0]) if item.answers else 0
+        return [_Row(passage[:kept], [each[-most:] for each in statements], label)]
+
+    def example(self, row: _Row, attention: Attention, rng: object = None) -> Example:
+        framed = [self._frame(attention, row.passage, statement) for statement in row.statements]
+        starts = np.cumsum([0, *(len(example) for example, _, _ in framed[:-1])])
+        at = starts + [summary for _, summary, _ in framed]
+        together = pack([example for example, _, _ in framed])
+        return replace(together, targets={_HEAD: Targets.of(at[None], [row.label])})
+
+    def slots(self, row: _Row) -> int:
+        return sum(len(row.passage) + len(statement) + 3 for statement in row.statements)
+
+    def predict(
+        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Row]]
+    ) -> list[Prediction]:
+        logits = logits_of(model, [self.example(row, attention) for (row,) in items])[_HEAD]
+        return [
+            chosen(each, LETTERS[: len(row.statements)]) for each, (row,) in zip(logits, items, strict=True)
+        ]

@@ -1,0 +1,112 @@
+"""A class or a number for a text or a pair, from a new head on the slot that sums it up."""
+
+import re
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from ambilm.errors import UserError, suggest
+from ambilm.example import Example, Floats, Ints, Targets
+from ambilm.finetuning.catalogue import TASKS
+from ambilm.finetuning.config import Attention
+from ambilm.finetuning.items import Item
+from ambilm.finetuning.tasks.base import Prediction, Task, chosen, logits_of, share_room
+from ambilm.models.config import HeadConfig
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
+
+HEAD = "classifier"
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    texts: Sequence[Ints]
+    label: int | float
+
+
+class _Labelling(Task[_Row]):
+    @abstractmethod
+    def _label(self, item: Item) -> int | float: ...
+
+    @abstractmethod
+    def _prediction(self, logits: Floats) -> Prediction: ...
+
+    def rows(self, item: Item, cuts: Counter[str]) -> list[_Row]:
+        texts, room = [self.tokenizer.encode(text) for text in item.texts], self._room(len(item.texts))
+        cuts["text"] += sum(map(len, texts)) > room
+        lengths = share_room(len(texts[0]), sum(map(len, texts[1:])), room)
+        kept = [text[:length] for text, length in zip(texts, lengths, strict=False)]
+        return [_Row(kept, self._label(item) if item.answers else 0)]
+
+    def example(self, row: _Row, attention: Attention, rng: object = None) -> Example:
+        example, summary, _ = self._frame(attention, *row.texts)
+        return replace(example, targets={HEAD: Targets.of([summary], [row.label])})
+
+    def slots(self, row: _Row) -> int:
+        return sum(len(text) + 2 for text in row.texts)
+
+    def predict(
+        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Row]]
+    ) -> list[Prediction]:
+        logits = logits_of(model, [self.example(row, attention) for (row,) in items])
+        return [self._prediction(each) for each in logits[HEAD]]
+
+
+class Classification(_Labelling):
+    def heads(self) -> dict[str, HeadConfig]:
+        return {HEAD: HeadConfig(kind="class", classes=len(self.setup.labels))}
+
+    def fitted(self, train: Sequence[Item]) -> Self:
+        if classes := TASKS[self.setup.task].classes:
+            return self._with(labels=classes)
+        spellings: dict[str, str] = {}
+        for item in train:
+            label = item.answers[0]
+            if (
+                first := spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", label.casefold()), label)
+            ) != label:
+                raise UserError(
+                    f"{item.place}: the label '{label}' would be another class than '{first}'. "
+                    "Spell them alike."
+                )
+        if len(spellings) == 1:
+            raise UserError(f"Every training item has the label '{label}'. Check --label-field.")
+        if len(spellings) > max(len(train) / 2, 10):
+            raise UserError(
+                f"The {len(train):,} training items have {len(spellings):,} different labels. Check "
+                "--label-field, or for numbers use --task regression."
+            )
+        return self._with(labels=tuple(sorted(spellings.values())))
+
+    def _label(self, item: Item) -> int:
+        if (label := item.answers[0]) not in (labels := self.setup.labels):
+            raise UserError(
+                f"{item.place}: the label '{label[:40]}' is not a class of the training data. "
+                f"{suggest(label, labels)}"
+            )
+        return labels.index(label)
+
+    def _prediction(self, logits: Floats) -> Prediction:
+        return chosen(logits, self.setup.labels)
+
+
+class Regression(_Labelling):
+    def heads(self) -> dict[str, HeadConfig]:
+        return {HEAD: HeadConfig(kind="regression")}
+
+    def fitted(self, train: Sequence[Item]) -> Self:
+        numbers = np.array([float(item.answers[0]) for item in train])
+        if not np.ptp(numbers):
+            raise UserError(f"Every training item has the label {numbers[0]:g}. Check --label-field.")
+        return self._with(mean=float(numbers.mean()), deviation=float(numbers.std()))
+
+    def _label(self, item: Item) -> float:
+        return (float(item.answers[0]) - self.setup.mean) / self.setup.deviation
+
+    def _prediction(self, logits: Floats) -> Prediction:
+        return {"prediction": float(logits[0])}

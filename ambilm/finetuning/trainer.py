@@ -1,0 +1,147 @@
+"""One trial, on the engine that pre-training uses."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ambilm.distributed.world import World
+from ambilm.errors import Interrupted
+from ambilm.finetuning.config import Trial
+from ambilm.finetuning.folder import FORMAT, SECTION, Folder
+from ambilm.finetuning.preflight import Plan
+from ambilm.finetuning.tasks.labelling import HEAD
+from ambilm.io.progress import Progress
+from ambilm.models.weights import LazyWeights, Weights, initial_weights
+from ambilm.optimizers.config import OptimizerConfig
+from ambilm.runs.checkpoints import Checkpoint
+from ambilm.runs.config import RunConfig, TrainConfig
+from ambilm.runs.history import trained_length
+from ambilm.training.engine import zero
+from ambilm.training.engine.engine import Engine
+from ambilm.training.engine.state import load_checkpoint, load_weights, save_checkpoint
+from ambilm.training.preflight import guess_micro_batch
+
+_ADAM_EPS = 1e-6  # RoBERTa's
+
+
+class Trainer:
+    """The trials of one batch size share an engine, since each new one costs time and process groups."""
+
+    def __init__(self, plan: Plan, pretrained: Weights, batch: int, world: World, dtype: torch.dtype) -> None:
+        config = plan.config
+        self.plan, self.world = plan, world
+        # Only a head that predicts tokens carries over. An earlier task's would know other classes.
+        kept = (
+            name for name in pretrained if name.startswith("heads.token.") or not name.startswith("heads.")
+        )
+        self.pretrained = LazyWeights(kept, pretrained.__getitem__)
+        self.rows = [row for rows in plan.train.rows for row in rows]
+        self.per_epoch = math.ceil(len(self.rows) / batch)
+        self.steps = config.epochs * self.per_epoch
+        self.optimizer = OptimizerConfig(
+            warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS
+        )
+        self.engine = Engine(
+            plan.spec,
+            dict.fromkeys(plan.spec.heads, 1 / len(plan.spec.heads)),
+            world,
+            parallel=config.parallel,
+            optimizer=self.optimizer,
+            global_batch=batch,
+            micro_batch=config.micro_batch or self._guess_micro_batch(batch),
+            dtype=dtype,
+            seed=0,
+        )
+
+    def train(
+        self,
+        trial: Trial,
+        folder: Folder,
+        title: str,
+        stop_requested: Callable[[], bool],
+        beat: Callable[[], None],
+    ) -> Checkpoint:
+        """Take the trial from where it stopped to its end, and save it as the folder's candidate."""
+        engine, task, world = self.engine, self.plan.task, self.world
+        schedule = self.optimizer.model_copy(update={"lr": trial.lr})
+        start, tally = self._restore(trial, folder)
+        order = None
+        with Progress(title, self.steps, done=start, quiet=not world.leads) as progress:
+            for done in range(start, self.steps):
+                beat()
+                if world.sum([stop_requested()])[0]:
+                    if done > start:
+                        self._save(folder.pause_path(trial, done), trial, done, tally, optimizer=True)
+                    world.fail(Interrupted(f"Saved and stopped in {title}. Run it again to go on."))
+                epoch, turn = divmod(done, self.per_epoch)
+                if order is None or turn == 0:
+                    order = np.random.default_rng([trial.seed, epoch]).permutation(len(self.rows))
+                mine = order[turn * trial.batch :][engine.lanes.start : engine.lanes.stop]
+                examples = [
+                    task.example(
+                        self.rows[i], trial.attention, np.random.default_rng([trial.seed, epoch, i, 1])
+                    )
+                    for i in mine
+                ]
+                outcome, grad_norm = engine.step(examples, done, schedule.learning_rate(done, self.steps))
+                if math.isfinite(grad_norm):
+                    tally["losses"][epoch] += outcome.loss / self.per_epoch
+                else:
+                    tally["skipped"] += 1
+                progress.advance()
+        self._undo_standard_units()
+        return self._save(folder.candidate, trial, self.steps, tally, optimizer=False)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _restore(self, trial: Trial, folder: Folder) -> tuple[int, dict[str, Any]]:
+        """The steps that are done, and their mean loss by epoch and how many were skipped."""
+        self.engine.seed = trial.seed
+        paused = self.world.once(lambda: _newest(folder.paused(trial)))
+        if paused is None:
+            load_weights(self.engine, initial_weights(self.plan.spec, trial.seed, self.pretrained))
+            return 0, {"losses": [0.0] * self.plan.config.epochs, "skipped": 0}
+        load_checkpoint(self.engine, paused, trial.seed)
+        return paused.step, paused.record["tally"]
+
+    def _undo_standard_units(self) -> None:
+        """Make a regression head give numbers in the data's own units, wherever the model goes next."""
+        setup = self.plan.task.setup
+        for name, parameter in self.engine.model.named_parameters():
+            if name.startswith(f"heads.{HEAD}.output.") and self.plan.spec.heads[HEAD].kind == "regression":
+                shift = setup.mean if name.endswith("bias") else 0.0
+                zero.write_state(parameter, zero.read_state(parameter) * setup.deviation + shift)
+
+    def _save(
+        self, path: Path, trial: Trial, step: int, tally: dict[str, Any], optimizer: bool
+    ) -> Checkpoint:
+        plan = self.plan
+        objective = plan.objective.model_dump(mode="json", by_alias=True)
+        record = {
+            "step": step,
+            "seq_len": max(trained_length(plan.start), plan.task.setup.max_length),
+            "config": {"objective": objective, "train": {"steps": self.steps}},
+            SECTION: {"format": FORMAT, **trial._asdict(), "setup": plan.task.setup.model_dump(mode="json")},
+            "tally": tally,
+        }
+        return save_checkpoint(self.engine, path, plan.start.tokenizer, record, optimizer=optimizer)
+
+    def _guess_micro_batch(self, batch: int) -> int:
+        """As for a pre-training run whose rows are all as long as the longest here."""
+        parallel, train = self.plan.config.parallel, TrainConfig(steps=self.steps, global_batch=batch)
+        run = RunConfig(model=self.plan.spec.config, train=train, parallel=parallel)
+        longest, replicas = max(map(self.plan.task.slots, self.rows)), self.world.size // parallel.model_ranks
+        return guess_micro_batch(run, longest, replicas, self.world.device.type == "cuda")
+
+
+def _newest(paths: list[Path]) -> Checkpoint | None:
+    if not paths:
+        return None
+    checkpoint = Checkpoint.open(paths[-1])
+    checkpoint.verify(checkpoint.record["files"])
+    return checkpoint

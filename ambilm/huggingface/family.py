@@ -1,0 +1,125 @@
+"""A family of stock models, described once for both directions: its config keys and its tensors' names."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.parameters import inventory
+
+Json = Mapping[str, Any]
+
+AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "sentence": "AutoModelForNextSentencePrediction",
+    "class": "AutoModelForSequenceClassification",
+    "backbone": "AutoModel",
+}
+
+# The first name of each is the one that is written.
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "swiglu",
+    "swish": "swiglu",
+}
+
+
+class Unsupported(ValueError):
+    """A config asks for something that ambilm does not compute."""
+
+    def __init__(self, key: str, value: object) -> None:
+        super().__init__(f"it sets {key} to {json.dumps(value)}, which ambilm does not compute")
+
+
+@dataclass(frozen=True)
+class Link:
+    """One of ambilm's parameters, as a stock checkpoint holds it."""
+
+    ours: str
+    theirs: tuple[str, ...]
+    """Two are an MLP's gate and up, and three are query, key and value."""
+    transposed: bool = False
+    fused: bool = False
+    """Query, key and value lie end to end in one tensor."""
+    shape: tuple[int, ...] | None = None
+    """Their shape, where it has more dimensions than ours."""
+    first_row: int = 0
+    twin: str | None = None
+    """Another name that transformers has for the same tensor."""
+
+
+def affine(ours: str, *theirs: str, transposed: bool = False, fused: bool = False) -> Iterator[Link]:
+    """The weight and the bias of a linear map or a norm."""
+    yield Link(f"{ours}.weight", tuple(f"{name}.weight" for name in theirs), transposed, fused)
+    yield Link(f"{ours}.bias", tuple(f"{name}.bias" for name in theirs), fused=fused)
+
+
+class Family(ABC):
+    model_type: ClassVar[str]
+    prefix: ClassVar[str]
+    """What the backbone's names start with, unless it was saved without a head."""
+    keys: ClassVar[Mapping[str, tuple[str, Any]]]
+    """For each field of `ModelConfig` that a config.json chooses: its key, and transformers' default."""
+    traits: ClassVar[Json]
+    """The fields of `ModelConfig` that the family always has."""
+    only: ClassVar[Json] = {}
+    """Keys of a config.json, each with the one value that ambilm computes."""
+    vocab_size: ClassVar[int]
+    output: ClassVar[str] = "lm_head.weight"
+    pools: ClassVar[str | None] = None
+    """The slot that its classifier reads, if that is built like ambilm's."""
+    classes: ClassVar[Mapping[str, str]]
+    """The stock class for each key of `AUTO_CLASSES` that a model can be exported as."""
+
+    def read_config(self, values: Json) -> dict[str, Any]:
+        """The fields of the `ModelConfig` that a config.json describes."""
+        for key, value in self.only.items():
+            if values.get(key, value) != value:
+                raise Unsupported(key, values[key])
+        fields = {field: values.get(key, default) for field, (key, default) in self.keys.items()}
+        activation = _ACTIVATIONS.get(fields["activation"])
+        if activation is None or (activation == "swiglu") != (self.traits.get("activation") == "swiglu"):
+            raise Unsupported(self.keys["activation"][0], fields["activation"])
+        init_std = values.get("initializer_range", 0.02)
+        return {**fields, "activation": activation, "init_std": init_std, **self.traits}
+
+    def write_config(self, config: ModelConfig, causal: bool) -> dict[str, Any]:
+        """The config.json of the family's nearest model."""
+        activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
+        resolved = {"activation": activation, "mlp_width": config.inner_width, "kv_heads": config.kv_groups}
+        fields = config.model_dump() | resolved
+        values = {key: fields[field] for field, (key, _) in self.keys.items()}
+        return {"model_type": self.model_type, **values, "initializer_range": config.init_std}
+
+    def links(self, spec: ModelSpec) -> dict[str, Link]:
+        """A link for each of the model's parameters."""
+        links = [*self.backbone(spec.config), Link("output.weight", (self.output,))]
+        for index in range(spec.config.layers):
+            links += self.layer(spec.config, f"layers.{index}", index)
+        for name in spec.heads:
+            links += self.head(name, spec.config)
+        found = {link.ours: link for link in links}
+        return {name: found[name] for name in inventory(spec)}
+
+    def head(self, name: str, config: ModelConfig) -> Iterator[Link]:
+        """The links of `token`, of `sentence`, or under any other name of a classifier."""
+        return iter(())
+
+    @abstractmethod
+    def objective(self, config: ModelConfig) -> Json:
+        """How the family is pre-trained."""
+
+    @abstractmethod
+    def backbone(self, config: ModelConfig) -> Iterator[Link]:
+        """The links outside the layers and the heads."""
+
+    @abstractmethod
+    def layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]: ...

@@ -1,0 +1,1 @@
+"""A trained model in memory, which scores, fills in and generates text."""

@@ -1,0 +1,163 @@
+"""Choosing tokens: one after another with a key-value cache, or by unmasking them a few at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ambilm.document import Vocabulary
+from ambilm.errors import UserError
+from ambilm.example import NEVER, QUERY, Example, Ints, Targets, pack
+from ambilm.inference.batching import generator_for
+from ambilm.inference.config import GenerationConfig
+from ambilm.inference.examples import TERM
+from ambilm.inference.methods import Stepping
+from ambilm.models.attention.kv_cache import Cache
+from ambilm.models.transformer import Transformer
+
+_DISCARDED = -1  # a document id that no continuation has
+
+
+@dataclass(frozen=True)
+class _Lane:
+    """One unfinished continuation."""
+
+    prompt: int
+    pending: Example
+    """Its slots that the cache does not hold yet."""
+    parent: int = 0
+    """The document id under which the cache holds the others."""
+    tokens: tuple[int, ...] = ()
+    log_probability: float = 0.0
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Writes slots of type `segment`, and no special token but `stop`, which ends a text and is left out."""
+
+    transformer: Transformer
+    vocabulary: Vocabulary
+    config: GenerationConfig
+    segment: int = 0
+    stop: int | None = None
+
+    def extend(self, prompts: Sequence[Example], method: Stepping) -> list[Ints]:
+        """Continue the prompts side by side. Greedy choice and sampling are a beam search of width one."""
+        width = self.config.beams
+        limits = [self._room(prompt, method == "next_token") for prompt in prompts]
+        rngs = [generator_for(prompt.tokens, self.config.seed) for prompt in prompts]
+        finished: list[list[tuple[float, tuple[int, ...]]]] = [[] for _ in prompts]
+        lanes, cache = [_Lane(index, prompt) for index, prompt in enumerate(prompts)], Cache()
+        while lanes:
+            scores = self._predict(lanes, cache, method).double().cpu()
+            scores += torch.tensor([lane.log_probability for lane in lanes], dtype=torch.float64)[:, None]
+            survivors: list[_Lane] = []
+            for prompt in dict.fromkeys(lane.prompt for lane in lanes):
+                mine = [index for index, lane in enumerate(lanes) if lane.prompt == prompt]
+                going: list[_Lane] = []
+                for rank, (row, token) in enumerate(self._candidates(scores[mine], rngs[prompt])):
+                    lane, score = lanes[mine[row]], float(scores[mine[row], token])
+                    tokens = (*lane.tokens, token)
+                    if token == self.stop or len(tokens) == limits[prompt]:
+                        if rank < width:  # Finished texts compete by their mean, or the shortest would win.
+                            written = lane.tokens if token == self.stop else tokens
+                            finished[prompt].append((score / len(tokens), written))
+                    elif len(going) < width:
+                        going.append(
+                            _Lane(prompt, self._after(lane.pending, token), mine[row], tokens, score)
+                        )
+                if len(finished[prompt]) < width:
+                    survivors += going
+            if survivors and [lane.parent for lane in survivors] != list(range(len(lanes))):
+                kept = [np.flatnonzero(cache.document == lane.parent) for lane in survivors]
+                cache = cache.select(np.concatenate(kept), np.repeat(range(len(kept)), [*map(len, kept)]))
+            lanes = survivors
+        return [np.array(max(texts)[1], np.int64) for texts in finished]
+
+    def diffuse(self, prompt: Example) -> Ints:
+        """Append masks to a prompt, and fill them in with every slot seeing every other."""
+        n, added = len(prompt), np.arange(self._room(prompt, False))
+        whole = Example.of(
+            np.concatenate([prompt.tokens, np.full(len(added), self.vocabulary.mask)]),
+            reveal=0,
+            positions=np.concatenate([prompt.positions, prompt.positions.max() + 1 + added]),
+            types=np.concatenate([prompt.types, np.full(len(added), self.segment)]),
+        )
+
+        def ask(tokens: Ints, hidden: Ints) -> Example:
+            shown = tokens.copy()
+            shown[hidden] = self.vocabulary.mask
+            return replace(whole, tokens=shown, targets={TERM: Targets.of(hidden, tokens[hidden])})
+
+        tokens = self.unmask(whole.tokens, n + added, ask)[n:]
+        return tokens[: np.append(tokens == self.stop, True).argmax()]
+
+    def unmask(self, tokens: Ints, hidden: Ints, ask: Callable[[Ints, Ints], Example]) -> Ints:
+        """Fill the places `hidden`, an even share in each pass.
+
+        Greedy choice takes the surest places first. Sampling takes them at random, which is the order that
+        diffusion's bound describes.
+        """
+        rng, tokens = generator_for(tokens, self.config.seed), tokens.copy()
+        tokens[hidden] = 0  # a label that every model can predict; labels are not looked at
+        for left in range(min(self.config.steps or len(hidden), len(hidden)), 0, -1):
+            scores = self._allowed(self.transformer.logits(ask(tokens, hidden))[TERM]).double().cpu()
+            order = rng.random(len(hidden)) if self.config.temperature else -scores.amax(1).numpy()
+            now = order.argsort(kind="stable")[: len(hidden) // left]
+            tokens[hidden[now]] = [self._candidates(scores[[row]], rng)[0][1] for row in now]
+            hidden = np.delete(hidden, now)
+        return tokens
+
+    def _predict(self, lanes: Sequence[_Lane], cache: Cache, method: Stepping) -> Tensor:
+        """[lanes, vocabulary]: the log-probability of each lane's next token."""
+        asked = [lane.pending for lane in lanes]
+        if method != "next_token":
+            asked = [self._with_probe(example, method) for example in asked]
+        last = np.cumsum([*map(len, asked)]) - 1
+        batch = replace(pack(asked), targets={TERM: Targets.of(last, np.zeros_like(last))})
+        logits = self.transformer.logits(batch, cache)[TERM]
+        if method != "next_token":  # The chosen token takes the probe's place in the next pass.
+            cache.document[len(cache) - len(batch) + last] = _DISCARDED
+        return self._allowed(logits)
+
+    def _after(self, example: Example, token: int) -> Example:
+        """The slot that follows an example."""
+        position, reveal = example.positions.max() + 1, example.horizon.max() + 1
+        return Example.of([token], reveal=reveal, positions=position, types=self.segment)
+
+    def _with_probe(self, example: Example, method: Stepping) -> Example:
+        probe = self._after(example, QUERY if method == "query" else self.vocabulary.mask)
+        if method == "query":
+            probe = replace(probe, reveal=np.array([NEVER]))
+        joined = pack([example, probe])
+        return replace(joined, document=np.zeros_like(joined.document))
+
+    def _allowed(self, logits: Tensor) -> Tensor:
+        scores = logits.log_softmax(1)
+        banned = [
+            token for token in self.vocabulary.special if token != self.stop and token < scores.shape[1]
+        ]
+        scores[:, banned] = scores[:, self.vocabulary.size :] = -torch.inf
+        return scores
+
+    def _candidates(self, scores: Tensor, rng: np.random.Generator) -> list[tuple[int, int]]:
+        """The (row, token) pairs to go on with, best first. Two for each beam, since each may stop."""
+        config = self.config
+        if not config.temperature:
+            best = scores.flatten().topk(min(2 * config.beams, scores.numel()))
+            return [divmod(place, scores.shape[1]) for place in best.indices[best.values > -np.inf].tolist()]
+        ranked, tokens = scores[0].sort(descending=True, stable=True)
+        chances = ((ranked[: config.top_k] - ranked[0]) / config.temperature).softmax(0).numpy()
+        chances = chances[: chances.cumsum().searchsorted(config.top_p) + 1]
+        return [(0, int(tokens[rng.choice(len(chances), p=chances / chances.sum())]))]
+
+    def _room(self, prompt: Example, last_is_unread: bool) -> int:
+        most = self.transformer.spec.max_positions
+        if (room := most - int(prompt.positions.max()) - 1 + last_is_unread) < 1:
+            raise UserError(
+                f"The prompt takes {len(prompt)} of the model's {most} positions, which leaves no room to "
+                "write. Shorten it."
+            )
+        return min(room, self.config.max_tokens)

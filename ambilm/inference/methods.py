@@ -1,0 +1,84 @@
+"""From a model's abilities to the ways in which it can score and write text. Nothing here imports torch."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ambilm.objectives.abilities import Abilities, Framing
+
+Kind = Literal["exact", "bound", "pseudo"]
+"""A true likelihood, a lower bound on one, or each token's probability given all the others."""
+Stepping = Literal["next_token", "append_mask", "query"]
+"""Where the next token is predicted: at the last slot, or at a mask or a query that follows it."""
+
+KINDS: dict[Kind, str] = {
+    "exact": "an exact likelihood",
+    "bound": "a bound on the likelihood",
+    "pseudo": "a pseudo-likelihood",
+}
+
+
+def stepping(abilities: Abilities) -> Stepping | None:
+    """How the model predicts a token from those on its left alone, if it can."""
+    if abilities.left_to_right:
+        return "next_token"
+    if abilities.append_mask:
+        return "append_mask"
+    return "query" if abilities.filling and abilities.filling.method == "query" else None
+
+
+def kinds(abilities: Abilities) -> list[Kind]:
+    """The scores that the model can give, best first."""
+    able = (stepping(abilities), abilities.diffusion, abilities.filling)
+    return [kind for kind, ability in zip(KINDS, able, strict=True) if ability]
+
+
+def resolve_kind(abilities: Abilities, kind: Kind | None) -> Kind:
+    return kind or kinds(abilities)[0]
+
+
+def refuse_kind(abilities: Abilities, kind: Kind | None) -> str | None:
+    if not (possible := kinds(abilities)):
+        return (
+            "This model's objective states no way to score text: neither left to right nor by filling "
+            "masks. Compare it by `ambilm finetune`."
+        )
+    if kind and kind not in possible:
+        return f"This model cannot give {KINDS[kind]}. Use --kind {possible[0]} for {KINDS[possible[0]]}."
+    return None
+
+
+def refuse_prefix(abilities: Abilities, r_bidir: Sequence[float]) -> str | None:
+    """For scoring or writing left to right after a partly bidirectional prefix."""
+    if any(r_bidir) and not (abilities.prefix or _reads_a_source(abilities)):
+        return "This model never read a bidirectional prefix before going on left to right. Use --r-bidir 0."
+    return None
+
+
+def natural_prefix(abilities: Abilities) -> float:
+    """1 for the models that always read a prompt bidirectionally in training, otherwise 0."""
+    return float(_reads_a_source(abilities) and not abilities.append_mask_causal)
+
+
+def cloze_framing(abilities: Abilities, r_bidir: float) -> Framing | None:
+    """UniLM's left-to-right task, unless there is a bidirectional prefix, which takes its seq2seq task."""
+    return abilities.append_mask if r_bidir else abilities.append_mask_causal or abilities.append_mask
+
+
+def _reads_a_source(abilities: Abilities) -> bool:
+    method, framing = stepping(abilities), abilities.append_mask
+    seq2seq = method == "append_mask" and framing is not None and framing.types[0] != framing.types[1]
+    return seq2seq or method == "query"
+
+
+def refuse_filling(abilities: Abilities, r_bidir: Sequence[float]) -> str | None:
+    if abilities.filling is None:
+        instead = " Use --scoring full --candidates MASKED_MODEL." if stepping(abilities) else ""
+        return f"This model never learnt to fill a mask.{instead}"
+    attention, natural = abilities.filling.attention, natural_filling(abilities)
+    if attention != "prefix" and any(share != natural for share in r_bidir):
+        return f"This model learnt to fill masks under {attention} attention only. Use --r-bidir {natural:g}."
+    return None
+
+
+def natural_filling(abilities: Abilities) -> float:
+    return float(abilities.filling is not None and abilities.filling.attention != "causal")

@@ -1,0 +1,199 @@
+"""A model in memory, with all that is needed to ask it something."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tokenizers
+import torch
+
+from ambilm.distributed.launch import launched_ranks
+from ambilm.distributed.world import World, join
+from ambilm.errors import UserError
+from ambilm.example import Example, Ints
+from ambilm.inference.batching import batches
+from ambilm.inference.config import GenerationConfig
+from ambilm.inference.examples import TERM, Layouts
+from ambilm.inference.generation import Writer
+from ambilm.inference.methods import Stepping, refuse_filling, refuse_prefix, stepping
+from ambilm.io.progress import say
+from ambilm.models.config import Precision
+from ambilm.models.transformer import Transformer
+from ambilm.objectives import Abilities
+from ambilm.pipelines.tokenizer import Tokenizer
+from ambilm.processes.allocator import tune_allocator
+from ambilm.runs.history import is_foreign, last_objective, trained_length
+from ambilm.runs.stored_model import StoredModel, open_model
+
+_SLOTS_SIDE_BY_SIDE = 2048  # With a cache, each slot's mask spans all the prompts of its pass.
+
+
+class LanguageModel:
+    """A whole `transformer` in evaluation mode. The ranks of `world` each hold one, and divide the items."""
+
+    def __init__(
+        self,
+        transformer: Transformer,
+        tokenizer: Tokenizer,
+        abilities: Abilities,
+        *,
+        world: World | None = None,
+        stored: StoredModel | None = None,
+    ) -> None:
+        self.transformer, self.tokenizer, self.abilities = transformer, tokenizer, abilities
+        self.spec, self.stored = transformer.spec, stored
+        self.dtype = next(transformer.parameters()).dtype
+        self.world = world or World(0, 1, transformer.device)
+        self.seq_len = trained_length(stored) if stored else self.spec.max_positions
+        self.foreign = stored is not None and is_foreign(stored)
+        """Whether it was trained elsewhere, and so is prompted as its own tokenizer would have it."""
+        own_way = self.foreign and abilities.left_to_right
+        opening = _leading_tokens(tokenizer) if own_way else (tokenizer.vocabulary.end,)
+        self.layouts = Layouts(abilities, tokenizer.vocabulary, opening)
+
+    def generate(self, text: str, **settings: Any) -> str:
+        """`text` with its masks filled, or if it has none, continued. `settings` are `GenerationConfig`'s."""
+        config = GenerationConfig.parse(settings, "these settings")
+        tokens, hidden = self._encode_masks(text)
+        if len(hidden):
+            if config.beams > 1 or "max_tokens" in settings:
+                raise UserError("Each mask is filled with one token, so leave out --beams and --max-tokens.")
+            self._check_filling(tokens, config.r_bidir)
+            writer = Writer(self.transformer, self.tokenizer.vocabulary, config)
+            filled = writer.unmask(tokens, hidden, partial(self.layouts.hide, r_bidir=config.r_bidir))
+            return self.tokenizer.decode(filled)
+        prompt = self.prompt(tokens, config.r_bidir)
+        written = self.complete([prompt], config)[0]
+        if len(written) < config.max_tokens and len(prompt) + len(written) >= self.spec.max_positions:
+            say(f"warning: stopped after {len(written)} tokens, at the model's longest text.")
+        return text + self.decode_after(tokens, written)
+
+    def fill(self, text: str, top: int = 5, r_bidir: float | None = None) -> list[list[tuple[str, float]]]:
+        """For each mask in `text`, the `top` tokens and their probabilities, while the others stay masked."""
+        tokens, hidden = self._encode_masks(text)
+        if not len(hidden):
+            return []
+        self._check_filling(tokens, r_bidir)
+        chances = self.transformer.logits(self.layouts.hide(tokens, hidden, r_bidir))[TERM].softmax(1)
+        best = chances.topk(min(top, chances.shape[1]))
+        return [
+            [(self.tokenizer.token(token), chance) for token, chance in zip(*row, strict=True)]
+            for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
+
+    def prompt(self, tokens: Ints, r_bidir: float | None = None) -> Example:
+        """A text, laid out as this model continues it."""
+        if self._writing_method() == "diffusion":
+            if r_bidir not in (None, 1):
+                raise UserError("A diffusion model reads all of its prompt both ways. Leave out --r-bidir.")
+            return Example.of(np.append(self.tokenizer.vocabulary.end, tokens), reveal=0)
+        if refusal := refuse_prefix(self.abilities, [r_bidir or 0]):
+            raise UserError(refusal)
+        tokens = self.layouts.anchored(tokens)
+        return self.layouts.read(tokens, len(tokens), r_bidir)
+
+    def complete(
+        self,
+        prompts: Sequence[Example],
+        config: GenerationConfig,
+        *,
+        method: Stepping | Literal["diffusion"] | None = None,
+        segment: int | None = None,
+        stop: int | None = None,
+    ) -> list[Ints]:
+        """The tokens that follow each prompt, up to `stop`, in slots of type `segment`. Unset, all three
+        keywords follow pre-training. A prompt is one document, and its targets are ignored."""
+        method, vocabulary = method or self._writing_method(), self.tokenizer.vocabulary
+        if segment is None:
+            segment = int(prompts[0].types[-1]) if method == "append_mask" and prompts else 0
+            if (framing := self.abilities.append_mask) and segment == framing.types[0]:
+                segment = framing.types[1]  # A source is followed by its target.
+        if stop is None:
+            stop = vocabulary.sep if method == "append_mask" else vocabulary.end
+        writer = Writer(self.transformer, vocabulary, config, segment, stop)
+        if method == "diffusion":
+            if config.beams > 1:
+                raise UserError("A diffusion model has no beam search. Sample with --temperature instead.")
+            return [writer.diffuse(prompt) for prompt in prompts]
+        if config.steps:
+            raise UserError("--steps is for filling masks, and this model writes one token at a time.")
+        groups = batches(
+            prompts, lambda each: (len(each) + config.max_tokens) * config.beams, _SLOTS_SIDE_BY_SIDE
+        )
+        return [written for group in groups for written in writer.extend(group, method)]
+
+    def decode_after(self, context: Ints, tokens: Ints) -> str:
+        """Decoded by themselves, tokens can lose the space before them."""
+        return self.tokenizer.decode(np.append(context, tokens))[len(self.tokenizer.decode(context)) :]
+
+    def _writing_method(self) -> Stepping | Literal["diffusion"]:
+        if method := stepping(self.abilities):
+            return method
+        if self.abilities.diffusion:
+            return "diffusion"
+        instead = " It can fill a gap: write <mask> in the text." if self.abilities.filling else ""
+        raise UserError(f"This model never learnt to continue a text.{instead}")
+
+    def _encode_masks(self, text: str) -> tuple[Ints, Ints]:
+        """The tokens, with 0 for each mask, and the masks' places. A mask takes in the space before it."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UserError("The text is not valid Unicode. Pass it as UTF-8.") from None
+        names = {self.tokenizer.token(self.tokenizer.vocabulary.mask), "<mask>", "[MASK]"}
+        *closed, last = re.split("|".join(map(re.escape, sorted(names))), text)
+        parts = [np.append(self.tokenizer.encode(part.rstrip()), 0) for part in closed]
+        hidden = np.cumsum([*map(len, parts)], dtype=np.int64) - 1
+        return np.concatenate([*parts, self.tokenizer.encode(last)]), hidden
+
+    def _check_filling(self, tokens: Ints, r_bidir: float | None) -> None:
+        if self.abilities.filling is None:
+            raise UserError("This model never learnt to fill a mask. Give it a text to continue instead.")
+        if refusal := refuse_filling(self.abilities, [] if r_bidir is None else [r_bidir]):
+            raise UserError(refusal)
+        if len(tokens) > (room := self.spec.max_positions - self.layouts.overhead("pseudo")):
+            raise UserError(f"The text has {len(tokens)} tokens, and the model reads {room}. Shorten it.")
+
+
+Source = StoredModel | LanguageModel
+"""A model whose weights may not have been read yet."""
+
+
+def load(model: str | Path, precision: Precision = "fp32") -> LanguageModel:
+    """A run's newest checkpoint, one checkpoint, or a Hugging Face name or folder."""
+    return loaded(open_model(model), precision)
+
+
+def loaded(source: Source, precision: Precision) -> LanguageModel:
+    if isinstance(source, LanguageModel):
+        return source
+    abilities, world = abilities_of(source), current_world()
+    tune_allocator(frugal=False)
+    transformer = Transformer.whole(source.spec, source.weights(), world.device, world.dtype(precision))
+    return LanguageModel(transformer, source.tokenizer, abilities, world=world, stored=source)
+
+
+def abilities_of(source: Source) -> Abilities:
+    """A checkpoint from the middle of a schedule can do what its own phase taught."""
+    if TERM not in source.spec.heads:
+        raise UserError("This model has no head that predicts tokens. Use the one it was fine-tuned from.")
+    return source.abilities if isinstance(source, LanguageModel) else last_objective(source).abilities()
+
+
+def current_world() -> World:
+    """Joining sets RANK in the environment, which every job that a notebook then starts would inherit."""
+    if launched_ranks() > 1:
+        return join()
+    return World(0, 1, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _leading_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """What a tokenizer's own template puts before a text: Llama's `<s>`, and for GPT-2 nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(folder)
+        encoding = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").encode("a")
+    return tuple(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])

@@ -1,0 +1,1 @@
+"""Files and streams: atomic writes, locks, text, remote storage and progress reports."""

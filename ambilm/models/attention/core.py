@@ -1,0 +1,61 @@
+"""What stands between a Megatron layer's query-key-value projection and its output projection."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ambilm.models.attention.flex import attend_by_block
+from ambilm.models.attention.positions import rotate, sinusoid
+from ambilm.models.attention.relative import attend_by_tile
+from ambilm.models.attention.sdpa import attend_by_segment
+from ambilm.models.batch import Batch
+from ambilm.models.config import ModelConfig
+
+
+class Attention(nn.Module):
+    """Megatron passes its attention mask through unread, so that argument carries the whole `Batch`."""
+
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        super().__init__()
+        self.config, self.index = config, index
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, **_: Any) -> Tensor:
+        query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [slots, heads, head width]
+        if self.config.positions == "rotary":
+            query, key = rotate((query, key), batch.positions, self.config.rotary_base)
+        if batch.cache is not None:
+            key, value = batch.cache.extend(self.index, key, value)
+        attended = self.attend(query, key, value, batch, self.config.dropout if self.training else 0.0)
+        if batch.read is not None and self.index == self.config.layers - 1:
+            attended = attended.index_select(0, batch.read)
+        return attended.flatten(1)[:, None]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
+        if batch.blocks is not None:
+            return attend_by_block(query, key, value, batch.blocks)
+        return attend_by_segment(query, key, value, batch.segments, dropout)
+
+
+class RelativeAttention(Attention):
+    """XLNet's score: content, plus the distance between two slots, plus whether they share a segment."""
+
+    def __init__(self, config: ModelConfig, index: int, heads: int) -> None:
+        super().__init__(config, index)
+        self.position_weight = nn.Parameter(torch.empty(heads * config.head_width, config.width))
+        self.segment_weight = nn.Parameter(torch.empty(heads, 2, config.head_width))
+        self.content_bias = nn.Parameter(torch.empty(heads, config.head_width))
+        self.position_bias = nn.Parameter(torch.empty(heads, config.head_width))
+        self.segment_bias = nn.Parameter(torch.empty(heads, config.head_width))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
+        assert batch.tiling is not None
+        scale, reach = self.config.head_width**-0.5, batch.tiling.reach
+        waves = sinusoid(torch.arange(-reach, reach + 1, device=query.device), self.config.width)
+        distances = linear(waves.to(query.dtype), self.position_weight * scale).unflatten(1, query.shape[1:])
+        # Softmax ignores what is added to a whole row, so only the difference between the two matters.
+        same, other = (self.segment_weight * scale).unbind(1)
+        if_apart = ((query + self.segment_bias) * (other - same)).sum(2, keepdim=True)
+        queries = query + self.content_bias, query + self.position_bias, if_apart
+        return attend_by_tile(queries, key, value, distances, batch.tiling, dropout)

@@ -1,0 +1,1 @@
+"""Heads: from the final hidden states to one loss per target."""

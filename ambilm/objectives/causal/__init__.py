@@ -1,0 +1,1 @@
+"""Objectives that predict each token from those before it."""

@@ -1,0 +1,111 @@
+"""A weighted mixture of objectives, which is itself an objective."""
+
+import re
+from abc import abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from ambilm.document import Document
+from ambilm.example import Example
+from ambilm.objectives.abilities import Abilities, combine
+from ambilm.objectives.base import Context, Needs, Objective, Task
+from ambilm.objectives.registry import AnyObjective
+from ambilm.objectives.validation import draw
+from ambilm.settings import Settings
+
+
+class Blend(Objective):
+    """Gives each document to one part. A part's share is its chance, and also its weight in the loss."""
+
+    @abstractmethod
+    def weighted(self) -> list[tuple[str, Objective, float]]:
+        """Each part's label, objective and share. The shares add up to 1."""
+
+    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
+        parts = self.weighted()
+        edges = list(accumulate(share for _, _, share in parts[:-1]))
+        label, objective, _ = parts[bisect_right(edges, rng.random())]
+        return prefixed(f"{label}/", draw(objective, document, context, rng))
+
+    def terms(self) -> dict[str, float]:
+        return {
+            f"{label}/{term}": share * weight
+            for label, objective, share in self.weighted()
+            for term, weight in objective.terms().items()
+        }
+
+    def needs(self) -> Needs:
+        return joint_needs(objective for _, objective, _ in self.weighted())
+
+    def abilities(self) -> Abilities:
+        # The heaviest part sets the manner. In a tie the encoder does, whose attention export must keep.
+        parts = [(share, objective.abilities()) for _, objective, share in self.weighted()]
+        parts.sort(key=lambda part: (-part[0], part[1].attention != "bidirectional"))
+        return combine([abilities for _, abilities in parts])
+
+    def tasks(self, progress: float) -> list[Task]:
+        return [
+            replace(task, prefix=f"{label}/{task.prefix}")
+            for label, objective, _ in self.weighted()
+            for task in objective.tasks(progress)
+        ]
+
+
+class Part(Settings):
+    objective: AnyObjective
+    """A name, or a mapping with `name` and the objective's parameters."""
+    weight: float = Field(1.0, gt=0)
+    """Relative to the other parts."""
+
+
+class Mixture(Blend):
+    parts: dict[str, Part] = Field(min_length=1)
+    """Each part under a label of your choice, which prefixes its loss terms."""
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        for label in self.parts:
+            if not re.fullmatch(r"[\w-]+", label, re.ASCII):
+                raise ValueError(f"the label '{label}' names metrics, so use only letters, digits, _ and -.")
+        refuse_memory((part.objective for part in self.parts.values()), "mixture")
+        return self
+
+    def weighted(self) -> list[tuple[str, Objective, float]]:
+        parts = sorted(self.parts.items())  # So that the order of a config's keys changes nothing.
+        total = sum(part.weight for _, part in parts)
+        return [(label, part.objective, part.weight / total) for label, part in parts]
+
+    def at(self, progress: float) -> Objective:
+        parts = {
+            label: part.model_copy(update={"objective": part.objective.at(progress)})
+            for label, part in self.parts.items()
+        }
+        return self.model_copy(update={"parts": parts})
+
+
+def prefixed(prefix: str, example: Example) -> Example:
+    return replace(example, targets={prefix + term: targets for term, targets in example.targets.items()})
+
+
+def joint_needs(objectives: Iterable[Objective]) -> Needs:
+    needs = [objective.needs() for objective in objectives]
+    return Needs(
+        segment_types=max(need.segment_types for need in needs),
+        query_stream=any(need.query_stream for need in needs),
+        isolation=any(need.isolation for need in needs),
+    )
+
+
+def refuse_memory(objectives: Iterable[Objective], whole: str) -> None:
+    for objective in objectives:
+        if objective.needs().memory:
+            raise ValueError(
+                f"{objective.name} with memory reads the corpus in an order of its own, so it cannot be part "
+                f"of a {whole}. Set its `memory: false`."
+            )

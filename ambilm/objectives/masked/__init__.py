@@ -1,0 +1,1 @@
+"""Objectives that hide some tokens and predict them from the rest."""

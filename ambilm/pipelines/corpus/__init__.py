@@ -1,0 +1,1 @@
+"""A prepared corpus: its manifest, its blocks of rows, and checked reads of both."""

@@ -1,0 +1,186 @@
+"""A prepared corpus, read a block at a time from a folder or a URL."""
+
+import bisect
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from ambilm.document import Document
+from ambilm.errors import UserError
+from ambilm.example import Floats
+from ambilm.io import storage
+from ambilm.pipelines.corpus.block import Block, Table, load_array
+from ambilm.pipelines.corpus.manifest import (
+    MANIFEST,
+    SPLITS,
+    STAGING,
+    TOKENIZER,
+    UNIGRAM,
+    Manifest,
+    Packing,
+    Split,
+    index_name,
+    shard_name,
+)
+
+if TYPE_CHECKING:
+    from ambilm.pipelines.tokenizer import Tokenizer
+
+
+class Corpus:
+    """Opening reads only the manifest. Every later read is checked against it."""
+
+    def __init__(self, location: str, manifest: Manifest) -> None:
+        self.location, self.manifest = location, manifest
+        self.seq_len = manifest.seq_len
+        self.packing: Packing = manifest.packing
+        self.rows_per_block = manifest.rows_per_block
+        self.vocabulary = manifest.vocabulary
+        self.fingerprint = manifest.fingerprint()
+        """Equal for corpora with the same content, wherever they lie."""
+        self._first_blocks = {
+            split: [0, *accumulate(shard.blocks for shard in manifest.shards(split))] for split in SPLITS
+        }
+        self._indexes: dict[tuple[Split, int], Table] = {}
+
+    @classmethod
+    def open(cls, location: str | Path) -> Self:
+        """From the folder that `prepare` wrote, or from a copy behind an http(s), s3 or other fsspec URL."""
+        root = str(location).removesuffix(f"/{MANIFEST}")
+        root = root.rstrip("/") if storage.is_url(root) else str(Path(root).expanduser().absolute())
+        shown = storage.without_secrets(root)
+        if not storage.is_url(root) and Path(root).is_file():
+            raise UserError(f"{shown} is a file, not a prepared corpus. Make one with `ambilm prepare`.")
+        try:
+            data = storage.read(f"{root}/{MANIFEST}")
+        except storage.MissingFile:
+            if not storage.is_url(root) and Path(root, STAGING).is_dir():
+                raise UserError(
+                    f"The preparation of {shown} is not finished. Run `ambilm prepare` again with the same "
+                    "arguments, and without --part, to finish it."
+                ) from None
+            raise UserError(
+                f"There is no prepared corpus at {shown} (no {MANIFEST}). Make one with `ambilm prepare`."
+            ) from None
+        return cls(root, Manifest.from_json(data, f"{shown}/{MANIFEST}"))
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, Manifest]]:
+        return type(self), (self.location, self.manifest)
+
+    def tokenizer(self) -> "Tokenizer":
+        from ambilm.pipelines.tokenizer import FILES, Tokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            for name in FILES:
+                Path(folder, name).write_bytes(self._read_file(f"{TOKENIZER}/{name}"))
+            return Tokenizer.load(folder)
+
+    def unigram(self) -> Floats:
+        """Each id's share of the training tokens."""
+        counts = load_array(self._read_file(UNIGRAM))
+        shares: Floats = (counts / counts.sum()).astype(np.float32)
+        return shares
+
+    def blocks(self, split: Split) -> int:
+        return self._first_blocks[split][-1]
+
+    def tokens(self, split: Split) -> int:
+        return sum(shard.tokens for shard in self.manifest.shards(split))
+
+    def read_block(self, split: Split, index: int) -> Block:
+        if not 0 <= index < self.blocks(split):
+            raise IndexError(f"the {split} split has {self.blocks(split)} blocks, so no block {index}")
+        shard = bisect.bisect_right(self._first_blocks[split], index) - 1
+        if (split, shard) not in self._indexes:
+            expected = bytes.fromhex(self.manifest.shards(split)[shard].index_checksum)
+            data = storage.read(f"{self.location}/{index_name(split, shard)}", expected=expected)
+            self._indexes[split, shard] = load_array(data)
+        offset, size, expected = self._indexes[split, shard][index - self._first_blocks[split][shard]].item()
+        url = f"{self.location}/{shard_name(split, shard)}"
+        data = storage.read(url, span=(offset, offset + size), expected=expected, part=f"block {index}")
+        return Block(data, self.rows_per_block)
+
+    def documents(self, split: Split) -> Iterator[Document]:
+        """Each source document once and whole, in a fixed shuffled order. Holds one shard at a time."""
+        edges = self._first_blocks[split]
+        for blocks in map(range, edges, edges[1:]):
+            found: dict[int, list[tuple[int, Document]]] = {}
+            for index in blocks:
+                block = self.read_block(split, index)
+                pieces = [piece for row in block.rows() for piece in row]
+                for offset, piece in zip(block.pieces["offset"].tolist(), pieces, strict=True):
+                    found.setdefault(piece.id, []).append((offset, piece))
+            for document in sorted(found):
+                pieces = [piece for _, piece in sorted(found.pop(document), key=lambda entry: entry[0])]
+                yield Document(
+                    document,
+                    np.concatenate([piece.tokens for piece in pieces]),
+                    np.concatenate([piece.word_start for piece in pieces]),
+                    np.concatenate([piece.sentence_start for piece in pieces]),
+                )
+
+    def _read_file(self, name: str) -> bytes:
+        return storage.read(f"{self.location}/{name}", expected=bytes.fromhex(self.manifest.checksums[name]))
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    documents: int
+    tokens: int
+    blocks: int
+    shards: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `ambilm inspect` prints. Counts are over both splits, and hold no special tokens."""
+
+    location: str
+    documents: int
+    tokens: int
+    skipped: int
+    seq_len: int
+    packing: Packing
+    rows_per_block: int
+    padding: float
+    """The share of the rows' slots that hold no document token, the room for special tokens included."""
+    vocab_size: int
+    tokenizer: str
+    fingerprint: str
+    train: SplitSummary
+    holdout: SplitSummary
+
+
+def inspect(location: str | Path) -> Summary:
+    """Describe a prepared corpus from its manifest."""
+    corpus = Corpus.open(location)
+    train, holdout = (
+        SplitSummary(
+            documents=sum(shard.documents for shard in corpus.manifest.shards(split)),
+            tokens=corpus.tokens(split),
+            blocks=corpus.blocks(split),
+            shards=len(corpus.manifest.shards(split)),
+        )
+        for split in SPLITS
+    )
+    slots = (train.blocks + holdout.blocks) * corpus.rows_per_block * corpus.seq_len
+    return Summary(
+        location=storage.without_secrets(corpus.location),
+        documents=train.documents + holdout.documents,
+        tokens=train.tokens + holdout.tokens,
+        skipped=corpus.manifest.skipped,
+        seq_len=corpus.seq_len,
+        packing=corpus.packing,
+        rows_per_block=corpus.rows_per_block,
+        padding=1 - (train.tokens + holdout.tokens) / max(slots, 1),
+        vocab_size=corpus.vocabulary.size,
+        tokenizer=corpus.manifest.tokenizer,
+        fingerprint=corpus.fingerprint,
+        train=train,
+        holdout=holdout,
+    )

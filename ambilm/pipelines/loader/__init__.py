@@ -1,0 +1,1 @@
+"""Prepared corpora to the masked rows of each training step."""

@@ -1,0 +1,1 @@
+"""Raw text to a corpus of shuffled, packed WebDataset shards."""

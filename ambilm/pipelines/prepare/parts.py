@@ -1,0 +1,194 @@
+"""The first half of preparation: one part's share of the sources to spill files, resumably."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from ambilm.io.atomic import write_atomically
+from ambilm.io.progress import Progress, say
+from ambilm.pipelines.corpus.block import Table
+from ambilm.pipelines.prepare.spill import DOCUMENT, Marked, Spill, tokenise, write_spill
+from ambilm.pipelines.readers import Reading, Skipped, Source, Trace, read_source
+from ambilm.pipelines.tokenizer import Tokenizer
+from ambilm.processes.pool import map_in_order
+
+BATCH_CHARACTERS = 1 << 18
+SPILL_TOKENS = 1 << 23
+_NAMED = {True: 1000, False: 10}
+"""How many skipped rows are named one by one: bad ones, and merely empty ones."""
+_MEGABYTE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Part:
+    """Share `index` of `count`: whole files or, if there are fewer files than parts, rows of every file."""
+
+    index: int
+    count: int
+
+    def files(self, sources: Sequence[Source]) -> Sequence[Source]:
+        return sources[self.index :: self.count] if len(sources) >= self.count else sources
+
+    def rows(self, sources: Sequence[Source]) -> tuple[int, int]:
+        """The first row that this part takes from each of its files, and the step to the next."""
+        return (0, 1) if len(sources) >= self.count else (self.index, self.count)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What one spill file holds, and where reading stood when it was written."""
+
+    documents: int
+    tokens: int
+    skipped: int
+    bad: int
+    """Those of the skipped rows that were not merely empty."""
+    source: int
+    row: int
+    stamp: str
+    """Of the names, sizes and dates of the files up to `source`, so that an edited one is read again."""
+
+
+@dataclass
+class _Batch:
+    source: int
+    row: int
+    texts: list[str] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    size: int = 0
+    """Characters in `texts`."""
+    read: int = 0
+    """Bytes of the sources read so far."""
+
+
+def tokenise_part(
+    folder: Path,
+    part: Part,
+    sources: Sequence[Source],
+    reading: Reading,
+    tokenizer: Tokenizer,
+    workers: int,
+    quiet: bool,
+) -> list[tuple[Spill, Receipt]]:
+    """Bring `folder` up to date with the part's sources, and return its spill files."""
+    files, rows = part.files(sources), part.rows(sources)
+    stamps = _stamps(files, rows)
+    receipts = _valid_receipts(folder, stamps, reading)
+    source, row = (receipts[-1].source, receipts[-1].row) if receipts else (0, 0)
+    if source < len(files):
+        if receipts:
+            say(f"Resuming at {files[source].name}, after {sum(r.documents for r in receipts):,} documents.")
+        tokenizer.encode_batch(["Builds the tables that forked workers then share."])
+        total, done = (sum(file.size for file in some) // _MEGABYTE for some in (files, files[:source]))
+        title = "Tokenising (MB)" if part.count == 1 else f"Tokenising part {part.index}/{part.count} (MB)"
+        batches = _batches(files, rows, reading, source, row)
+        results = map_in_order(partial(_tokenise, tokenizer), batches, workers)
+        with closing(results), Progress(title, total or None, done=done, quiet=quiet) as progress:
+            _spill(folder, receipts, results, stamps, progress, done)
+    return [(Spill(_spill_path(folder, n), receipt.documents), receipt) for n, receipt in enumerate(receipts)]
+
+
+def has_work(folder: Path) -> bool:
+    return _spill_path(folder, 0).with_suffix(".json").exists()
+
+
+def _spill(
+    folder: Path,
+    receipts: list[Receipt],
+    results: Iterator[tuple[_Batch, Table, Marked]],
+    stamps: Sequence[str],
+    progress: Progress,
+    shown: int,
+) -> None:
+    held: list[tuple[Table, Marked]] = []
+    documents = tokens = skipped = bad = 0
+    seen = dict.fromkeys(_NAMED, 0)
+    for batch, table, marked in results:
+        for skip in batch.skipped:
+            seen[skip.bad] += 1
+            if seen[skip.bad] <= _NAMED[skip.bad]:
+                say(f"Skipped {skip.place}: {skip.reason}.")
+        held.append((table, marked))
+        kept = int(np.count_nonzero(table["length"]))
+        documents, tokens = documents + kept, tokens + len(marked)
+        skipped += len(batch.skipped) + len(table) - kept
+        bad += sum(skip.bad for skip in batch.skipped)
+        if tokens >= SPILL_TOKENS or batch.source == len(stamps) - 1:
+            path = _spill_path(folder, len(receipts))
+            write_spill(path, held)
+            receipt = Receipt(documents, tokens, skipped, bad, batch.source, batch.row, stamps[batch.source])
+            write_atomically(path.with_suffix(".json"), json.dumps(asdict(receipt)))
+            receipts.append(receipt)
+            held, documents, tokens, skipped, bad = [], 0, 0, 0, 0
+        progress.advance(batch.read // _MEGABYTE - shown)
+        shown = batch.read // _MEGABYTE
+    if any(seen[kind] > most for kind, most in _NAMED.items()):
+        say(f"Skipped {seen[True]:,} bad rows and {seen[False]:,} empty ones in all.")
+
+
+def _batches(
+    files: Sequence[Source], rows: tuple[int, int], reading: Reading, source: int, row: int
+) -> Iterator[_Batch]:
+    """Batches from the given place on, each marked with the place after it. The last is past every file."""
+    batch, before = _Batch(source, row), sum(file.size for file in files[:source])
+    (first, step), trace = rows, Trace()
+    for place in range(source, len(files)):
+        for item in islice(read_source(files[place], reading, trace), first + row * step, None, step):
+            row += 1
+            if isinstance(item, str):
+                batch.texts.append(item)
+                batch.size += len(item)
+            else:
+                batch.skipped.append(item)
+                batch.size += len(item.place)
+            if batch.size >= BATCH_CHARACTERS:
+                yield replace(batch, source=place, row=row, read=before + trace.consumed)
+                batch = _Batch(place, row)
+        before, row = before + files[place].size, 0
+    if reading.split and not trace.plain:
+        say("--split had no effect: it applies to plain text, and none was read.")
+    if reading.text_field and not trace.structured:
+        say("--text-field had no effect: only plain text was read. --format can say otherwise.")
+    yield replace(batch, source=len(files), row=0, read=before)
+
+
+def _tokenise(tokenizer: Tokenizer, batch: _Batch) -> tuple[_Batch, Table, Marked]:
+    return replace(batch, texts=[]), *tokenise(tokenizer, batch.texts)
+
+
+def _stamps(files: Sequence[Source], rows: tuple[int, int]) -> list[str]:
+    """A hash of the files up to each one, and a last one that also says that no file follows."""
+    running, stamps = hashlib.sha256(repr(rows).encode()), []
+    for identity in [*((file.name, file.size, file.version) for file in files), None]:
+        running.update(ascii(identity).encode())
+        stamps.append(running.hexdigest()[:32])
+    return stamps
+
+
+def _valid_receipts(folder: Path, stamps: Sequence[str], reading: Reading) -> list[Receipt]:
+    """The saved work that still stands. What follows it is forgotten, latest first."""
+    receipts: list[Receipt] = []
+    saved = sorted(folder.glob("spill-*.json"))
+    for number, path in enumerate(saved):
+        receipt, spill = Receipt(**json.loads(path.read_bytes())), _spill_path(folder, number)
+        size = receipt.documents * DOCUMENT.itemsize + receipt.tokens * 4
+        whole = path == spill.with_suffix(".json") and spill.exists() and spill.stat().st_size == size
+        current = receipt.source < len(stamps) and stamps[receipt.source] == receipt.stamp
+        if not (whole and current and (reading.skip_bad or not receipt.bad)):
+            say("Some saved work no longer matches the sources, and is done again.")
+            break
+        receipts.append(receipt)
+    for path in reversed(saved[len(receipts) :]):
+        path.unlink()
+    return receipts
+
+
+def _spill_path(folder: Path, number: int) -> Path:
+    return folder / f"spill-{number:07d}.bin"

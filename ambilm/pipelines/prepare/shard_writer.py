@@ -1,0 +1,160 @@
+"""The second half of preparation: spilled documents to shuffled, packed shards."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ambilm.example import Ints
+from ambilm.io.atomic import sync, write_atomically
+from ambilm.io.progress import Progress, say
+from ambilm.io.storage import checksum
+from ambilm.pipelines.corpus.block import END_OF_TAR, ENTRY, PIECE, dump_array, dump_block, load_array
+from ambilm.pipelines.corpus.manifest import SPLITS, Packing, Shard, Split, index_name, shard_name
+from ambilm.pipelines.prepare.packing import choose_rows_per_block, pack_documents, pack_stream
+from ambilm.pipelines.prepare.spill import FLAG_BITS, KEYS, SENTENCE, WORD, Spill, cut_spill, read_slices
+from ambilm.processes.pool import map_in_order
+
+SHARD_TOKENS = 1 << 23
+MOST_SHARDS = 1024
+"""Each shard reads from every spill file, so beyond this number they grow instead of multiplying."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    seq_len: int
+    packing: Packing
+    holdout: float
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class Packed:
+    shards: dict[Split, list[Shard]]
+    rows_per_block: int
+    counts: Ints
+    """How often each id occurs in the training split."""
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    """The documents of one shard: what lies between two cuts of each spill file."""
+
+    split: Split
+    number: int
+    start: Ints
+    end: Ints
+
+
+def write_shards(spills: Sequence[Spill], folder: Path, layout: Layout, workers: int, quiet: bool) -> Packed:
+    """Fill `folder`, keeping any shards that an interrupted call with the same arguments finished."""
+    buckets = _plan_buckets(spills, _last_held_out_key(spills, layout.holdout))
+    train_tokens = sum(int((b.end - b.start)[:, 1].sum()) for b in buckets if b.split == "train")
+    packed = Packed(
+        {split: [] for split in SPLITS},
+        choose_rows_per_block(train_tokens, layout.seq_len),
+        np.zeros(layout.vocab_size, np.int64),
+    )
+    work = partial(_write_shard, spills, folder, layout, packed.rows_per_block)
+    results = map_in_order(work, buckets, workers)
+    with closing(results), Progress("Packing shards", len(buckets), quiet=quiet) as progress:
+        for bucket, (shard, counts) in zip(buckets, results, strict=True):
+            packed.shards[bucket.split].append(shard)
+            if bucket.split == "train":
+                packed.counts[:] += counts
+            progress.advance()
+    return packed
+
+
+def _last_held_out_key(spills: Sequence[Spill], fraction: float) -> int:
+    """The given fraction of all keys, moved only if that would leave a split empty."""
+    if fraction == 0:
+        return -1
+    lowest, highest = KEYS, -1
+    for spill in spills:
+        keys = spill.table()["key"]
+        lowest, highest = min(lowest, int(keys[0])), max(highest, int(keys[-1]))
+    last = int(fraction * KEYS)
+    if lowest == highest:
+        say("Nothing is held out, since there is only one distinct document. See --split to divide a file.")
+        return -1
+    if last < lowest:
+        say(f"A held-out share of {fraction:g} picks no document of so few, so one is held out anyway.")
+    if last >= highest:
+        say(f"A held-out share of {fraction:g} picks every document of so few, so one is kept for training.")
+    return min(max(last, lowest), highest - 1)
+
+
+def _plan_buckets(spills: Sequence[Spill], last_held_out: int) -> list[_Bucket]:
+    buckets: list[_Bucket] = []
+    sides = np.array([-1, last_held_out, KEYS - 1])
+    tokens = np.diff(sum(cut_spill(spill, sides)[:, 1] for spill in spills))
+    for side, split in enumerate(reversed(SPLITS)):
+        if count := min(math.ceil(tokens[side] / SHARD_TOKENS), MOST_SHARDS):
+            low, high = sides[side : side + 2].tolist()
+            keys = np.array([low + (high - low) * edge // count for edge in range(count + 1)])
+            cuts = np.stack([cut_spill(spill, keys) for spill in spills], axis=1)  # [keys, files, 2]
+            filled = [edge for edge in range(count) if (cuts[edge + 1] > cuts[edge]).any()]
+            buckets += [_Bucket(split, n, cuts[edge], cuts[edge + 1]) for n, edge in enumerate(filled)]
+    return buckets
+
+
+def _write_shard(
+    spills: Sequence[Spill], folder: Path, layout: Layout, rows_per_block: int, bucket: _Bucket
+) -> tuple[Shard, Ints]:
+    tar, index = (folder / name(bucket.split, bucket.number) for name in (shard_name, index_name))
+    counted = folder / f"{bucket.split}-{bucket.number}.counts.npy"  # written last, so it marks the rest done
+    if not (counted.exists() and index.exists() and tar.exists()):
+        counted.unlink(missing_ok=True)
+        tar.parent.mkdir(parents=True, exist_ok=True)
+        entries, counts = _write_tar(tar, spills, layout, rows_per_block, bucket)
+        write_atomically(index, dump_array(np.array(entries, ENTRY)))
+        write_atomically(counted, dump_array(counts))
+    documents, tokens = (bucket.end - bucket.start).sum(axis=0).tolist()
+    data = index.read_bytes()
+    shard = Shard(
+        blocks=len(load_array(data)), documents=documents, tokens=tokens, index_checksum=checksum(data).hex()
+    )
+    return shard, load_array(counted.read_bytes())
+
+
+def _write_tar(
+    path: Path, spills: Sequence[Spill], layout: Layout, rows_per_block: int, bucket: _Bucket
+) -> tuple[list[tuple[int, int, bytes]], Ints]:
+    table, marked = read_slices(spills, bucket.start, bucket.end)
+    first_id = int(bucket.start[:, 0].sum())
+    rng = np.random.default_rng(first_id)
+    # Sorting forgets which file each document came from; shuffling then parts the duplicates.
+    order = rng.permutation(np.lexsort((table["tie"], table["key"])))
+    lengths = table["length"].astype(np.int64)
+    starts, lengths = (np.cumsum(lengths) - lengths)[order], lengths[order]
+    if layout.packing == "stream":
+        documents, offsets, sizes, rows = pack_stream(lengths, layout.seq_len)
+    else:
+        flags = marked.view(np.uint8)[:: marked.itemsize]  # each token's lowest byte, without a copy
+        word, sentence = (flags & WORD).view(bool), (flags & SENTENCE) > 0
+        documents, offsets, sizes, rows = pack_documents(starts, lengths, word, sentence, layout.seq_len, rng)
+
+    pieces = np.empty(len(rows), PIECE)
+    pieces["row"], pieces["document"] = rows % rows_per_block, first_id + documents
+    pieces["offset"], pieces["length"], pieces["ends"] = offsets, sizes, offsets + sizes == lengths[documents]
+    origins = starts[documents] + offsets
+    edges = np.searchsorted(rows, np.arange(0, rows[-1] + rows_per_block + 1, rows_per_block))
+    entries, counts = [], np.zeros(layout.vocab_size, np.int64)
+    with path.open("wb") as file:
+        for number, span in enumerate(map(slice, edges, edges[1:])):
+            runs = zip(origins[span].tolist(), sizes[span].tolist(), strict=True)
+            block = np.concatenate([marked[origin : origin + size] for origin, size in runs])
+            tokens = (block >> FLAG_BITS).astype("<u2" if layout.vocab_size <= 1 << 16 else "<u4")
+            counts += np.bincount(tokens, minlength=layout.vocab_size)
+            key = f"{bucket.split}-{bucket.number:05d}-{number:06d}"
+            data = dump_block(key, pieces[span], tokens, (block & WORD) > 0, (block & SENTENCE) > 0)
+            entries.append((file.tell(), len(data), checksum(data)))
+            file.write(data)
+        file.write(END_OF_TAR)
+    sync(path)
+    return entries, counts

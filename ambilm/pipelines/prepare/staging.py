@@ -1,0 +1,106 @@
+"""The folder of an unfinished preparation: who may work in it, and how it becomes the corpus."""
+
+import errno
+import fcntl
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.io.atomic import sync, write_atomically
+from ambilm.pipelines.corpus.manifest import FORMAT, MANIFEST, SPLITS, STAGING, TOKENIZER, UNIGRAM
+from ambilm.pipelines.prepare.parts import Part, has_work
+from ambilm.settings import require_format
+
+_PLAN = "plan.json"
+
+
+def check_destination(out: Path, overwrite: bool) -> None:
+    """Only a corpus is ever replaced, and only when asked."""
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file. Give --out a new or empty folder.")
+    if _holds_corpus(out):
+        if not overwrite:
+            raise UserError(f"{out} already holds a corpus. Choose another --out, or pass --overwrite.")
+    elif out.is_dir() and any(out.iterdir()) and not (out / STAGING).is_dir():
+        raise UserError(f"{out} holds files that are not a corpus. Give --out a new or empty folder.")
+
+
+def part_folder(out: Path, part: Part) -> Path:
+    return out / STAGING / f"part-{part.index}-of-{part.count}"
+
+
+def started_parts(out: Path) -> list[Part]:
+    names = (re.fullmatch(r"part-(\d+)-of-(\d+)", path.name) for path in (out / STAGING).glob("part-*"))
+    return [Part(int(name[1]), int(name[2])) for name in names if name]
+
+
+@contextmanager
+def lock(out: Path, part: Part | None) -> Iterator[None]:
+    """Keep other processes off one part, or off everything. Each part is one byte of the lock file."""
+    (out / STAGING).mkdir(parents=True, exist_ok=True)
+    with (out / STAGING / "lock").open("a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1 if part else 0, part.index if part else 0)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # others mean a filesystem without locks
+                raise UserError(
+                    f"Another `ambilm prepare` is working in {out}. Wait for it to end."
+                ) from None
+        yield
+
+
+def adopt(folder: Path, plan: Mapping[str, Any], overwrite: bool) -> None:
+    """Make `folder` a part of this plan, keeping the work in it if that was done for the same."""
+    if has_work(folder):
+        saved = json.loads((folder / _PLAN).read_bytes())
+        require_format(saved.get("format"), FORMAT, folder / _PLAN)
+        # What was read without a fallback encoding needed none, unless rows were skipped for lack of it.
+        if not any(json.loads(path.read_bytes())["bad"] for path in folder.glob("spill-*.json")):
+            saved["--encoding"] = saved["--encoding"] or plan["--encoding"]
+        changed = [key for key in plan if saved.get(key) != plan[key]]
+        if changed and not overwrite:
+            raise UserError(
+                f"{folder.parent.parent} holds an unfinished preparation with other {changed[0]} "
+                f"({saved.get(changed[0])}). Repeat that to resume it, or pass --overwrite to start again."
+            )
+        if changed:
+            shutil.rmtree(folder)
+    elif folder.exists():
+        shutil.rmtree(folder)
+    folder.mkdir(exist_ok=True)
+    write_atomically(folder / _PLAN, json.dumps({"format": FORMAT, **plan}))
+
+
+def publish(packed: Path, out: Path) -> None:
+    """Move a finished corpus into place. No manifest is there while old and new files are mixed."""
+    (out / MANIFEST).unlink(missing_ok=True)
+    sync(out)
+    for name in (*SPLITS, TOKENIZER):
+        if (out / name).exists():
+            shutil.rmtree(out / name)
+        if (packed / name).exists():
+            sync(packed / name)
+            (packed / name).rename(out / name)
+    (packed / UNIGRAM).replace(out / UNIGRAM)
+    sync(out)
+    (packed / MANIFEST).replace(out / MANIFEST)
+    sync(out)
+
+
+def remove_if_idle(out: Path, created: bool) -> None:
+    """After a failure that saved no work, leave things as they were found."""
+    if not any(has_work(part_folder(out, part)) for part in started_parts(out)):
+        shutil.rmtree(out / STAGING, ignore_errors=True)
+        if created:
+            with suppress(OSError):
+                out.rmdir()
+
+
+def _holds_corpus(out: Path) -> bool:
+    """Other tools write a manifest.json too. A damaged one is ours if the rest of the layout is."""
+    return (out / MANIFEST).is_file() and (out / UNIGRAM).is_file()

@@ -1,0 +1,1 @@
+"""`ambilm show`: what an objective makes of a text, as a table or a figure."""

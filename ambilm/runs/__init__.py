@@ -1,0 +1,1 @@
+"""A run on disk: its config and presets, its folder, its checkpoints and its mirror in MLflow."""

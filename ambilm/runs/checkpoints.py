@@ -1,0 +1,105 @@
+"""Finding, checking and pruning checkpoints. Nothing here imports torch.
+
+A checkpoint is a torch.distributed.checkpoint folder of whole fp32 tensors, with the tokenizer and a
+`checkpoint.json` beside them. It is written under a hidden name and renamed when it is complete.
+"""
+
+import json
+import shutil
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ambilm.errors import UserError
+from ambilm.models.config import ModelSpec
+from ambilm.runs.folder import Run
+from ambilm.settings import require_format
+
+FORMAT = 1
+RECORD = "checkpoint.json"
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, *parts: object) -> None:
+        super().__init__(" is damaged: ".join(map(str, parts)))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    record: Mapping[str, Any]
+    """`step`, `model` (the spec), `config`, the counters, and the size and CRC-32 of all `files`."""
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Check that every file is there at its full size. `verify` reads them."""
+        try:
+            record = json.loads((path / RECORD).read_bytes())
+            require_format(record.get("format"), FORMAT, path / RECORD)
+            for name, (size, _) in record["files"].items():
+                if (found := (path / name).stat().st_size) != size:
+                    raise DamagedCheckpoint(path, f"{name} has {found} of its {size} bytes.")
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpoint(path, f"{error}.") from None
+        return cls(path, record)
+
+    @property
+    def step(self) -> int:
+        return int(self.record["step"])
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.parse(self.record["model"], str(self.path / RECORD))
+
+    def verify(self, names: Collection[str]) -> None:
+        for name in names:
+            if describe_file(self.path / name) != self.record["files"][name]:
+                raise DamagedCheckpoint(self.path, f"{name} does not match its checksum.")
+
+
+def checkpoint_path(run: Run, step: int) -> Path:
+    return run.checkpoints / f"step-{step:09d}"
+
+
+def checkpoint_paths(run: Run) -> list[Path]:
+    """Oldest first."""
+    return sorted(run.checkpoints.glob("step-" + "[0-9]" * 9))
+
+
+def complete_checkpoints(run: Run) -> list[Checkpoint]:
+    """Oldest first, passing over the damaged."""
+    found = []
+    for path in checkpoint_paths(run):
+        try:
+            found.append(Checkpoint.open(path))
+        except DamagedCheckpoint:
+            continue
+    return found
+
+
+def describe_file(path: Path) -> list[int]:
+    """Its size and CRC-32."""
+    size = checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return [size, checksum]
+
+
+def prune(run: Run, keep: int, milestones: Collection[int]) -> None:
+    """Remove all but the newest `keep` complete checkpoints and the milestones, past or present."""
+    for checkpoint in complete_checkpoints(run)[:-keep]:
+        if checkpoint.step not in milestones and not checkpoint.record.get("milestone"):
+            shutil.rmtree(checkpoint.path.rename(draft_path(checkpoint.path)))
+
+
+def draft_path(path: Path) -> Path:
+    """Where a checkpoint lies while it is being written or removed."""
+    return path.with_name(f".partial-{path.name}")
+
+
+def remove_drafts(run: Run) -> None:
+    for path in run.checkpoints.glob(".partial-*"):
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,157 @@
+"""A run's settings. Nothing here imports torch."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from ambilm.distributed.layout import ParallelConfig, check_layout
+from ambilm.errors import UserError
+from ambilm.example import head_of
+from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec, Precision
+from ambilm.objectives import AnyObjective, objective_from
+from ambilm.optimizers.config import OptimizerConfig
+from ambilm.settings import Settings
+
+FORMAT = 1
+
+
+class Source(Settings):
+    """A prepared corpus. A bare path or URL stands for one of weight 1."""
+
+    path: str
+    """A folder, or an HTTP or S3 URL."""
+    weight: PositiveFloat = 1.0
+    """Its share of the rows, relative to the other sources' weights."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": str(value)} if isinstance(value, str | Path) else value
+
+
+class DataConfig(Settings):
+    """What is read, and by how many workers."""
+
+    sources: tuple[Source, ...] = ()
+    """Prepared corpora: paths, or `{path, weight}` to mix several. `--data` sets this."""
+    isolate_documents: bool = True
+    """False lets a document see those before it in its row, with positions running on."""
+    workers: NonNegativeInt = 1
+    """Processes per rank that mask batches. 0 masks in the training process."""
+    prefetch: PositiveInt = 2
+    """Steps that each worker prepares ahead."""
+
+
+class TrainConfig(Settings):
+    """The budget, the batch and what is reported."""
+
+    steps: PositiveInt | None = None
+    """The budget in optimizer steps. Setting it replaces `tokens`."""
+    tokens: PositiveInt | None = None
+    """The budget in tokens: steps × `global_batch` × sequence length. Setting it replaces `steps`."""
+    global_batch: PositiveInt = 512
+    """Rows per step, over all ranks."""
+    micro_batch: PositiveInt | None = None
+    """The most rows that a rank runs at once. It changes no result but dropout's draws. Unset, a guess."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the initial weights, the data order, the masks and dropout."""
+    precision: Precision = "auto"
+    """`auto` is bf16 where the hardware has it. Master weights and accumulated gradients stay fp32."""
+    log_every: PositiveInt = 10
+    """Steps between lines of `metrics.jsonl`."""
+    validate_every: PositiveInt = 1000
+    """Steps between measurements of the held-out loss. The last step is always measured."""
+    validate_rows: NonNegativeInt = 256
+    """The most held-out rows that a measurement reads. 0 turns validation off."""
+    max_skipped: PositiveInt = 10
+    """This many non-finite gradients in a row end the run."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.steps is None) == (self.tokens is None):
+            raise ValueError("give the budget as exactly one of train.steps and train.tokens")
+        return self
+
+    def total_steps(self, seq_len: int) -> int:
+        return self.steps or -(-(self.tokens or 0) // (self.global_batch * seq_len))
+
+
+class CheckpointConfig(Settings):
+    """When to save, and what to keep. The last step is always saved."""
+
+    every: PositiveInt = 1000
+    """Steps between checkpoints."""
+    keep: PositiveInt = 2
+    """How many of the newest checkpoints stay, beside the milestones."""
+    milestones: tuple[PositiveInt, ...] = ()
+    """Steps that are saved and never removed. The step at which `wsd` starts to decay is one too."""
+
+
+class TrackingConfig(Settings):
+    """The mirror of `metrics.jsonl` in MLflow."""
+
+    enabled: bool = True
+    """False leaves MLflow alone."""
+    uri: str | None = None
+    """Unset, `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""
+    experiment: str = Field("ambilm", min_length=1)
+    """The MLflow experiment."""
+    name: str | None = None
+    """The run's name. Unset, that of its folder."""
+    tags: dict[str, str] = Field(default_factory=dict)
+    """Tags for the MLflow run."""
+
+
+class RunConfig(Settings):
+    """Everything that decides a run."""
+
+    format: Literal[1] = 1
+    """The version of this layout of keys."""
+    objective: AnyObjective = Field(default_factory=lambda: objective_from("nxtuni"))
+    """A name, or a mapping with `name` and the objective's parameters."""
+    init_from: str | None = None
+    """A run, a checkpoint or a Hugging Face model that gives the architecture and the initial weights."""
+    fork_from: str | None = None
+    """A checkpoint to carry on from, with its optimizer state and place in the data, under other settings."""
+    model: ModelConfig
+    data: DataConfig = Field(default_factory=DataConfig)
+    train: TrainConfig
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        needs = self.objective.needs()
+        if self.init_from and self.fork_from:
+            raise ValueError("init_from and fork_from both name a starting point; keep one")
+        if needs.memory and self.model.positions != "relative":
+            raise ValueError("memory needs model.positions=relative, as in the xlnet-base preset")
+        if unknown := {head_of(term) for term in self.objective.terms()} - PRETRAINING_HEADS.keys():
+            raise ValueError(f"the objective needs a head '{min(unknown)}', and there is none of that name")
+        check_layout(self.parallel, self.model)
+        return self
+
+    def model_spec(self, vocab_size: int, seq_len: int, output_size: int | None = None) -> ModelSpec:
+        """The architecture, with the heads and inputs that the objective needs."""
+        needs, model = self.objective.needs(), self.model
+        if seq_len > (model.max_positions or seq_len):
+            raise UserError(
+                f"The corpus has rows of {seq_len} tokens, but model.max_positions is {model.max_positions}. "
+                f"Prepare it with --seq-len {model.max_positions}, or raise model.max_positions."
+            )
+        types = needs.segment_types if needs.segment_types > 1 and model.positions != "relative" else 0
+        fitted = {
+            "max_positions": model.max_positions or seq_len,
+            "segment_types": max(model.segment_types, types),
+        }
+        heads = {head_of(term) for term in self.objective.terms()}
+        return ModelSpec(
+            config=model.model_copy(update=fitted),
+            vocab_size=vocab_size,
+            output_size=output_size or vocab_size,
+            heads={name: head for name, head in PRETRAINING_HEADS.items() if name in heads},
+            query_stream=needs.query_stream,
+        )

@@ -1,0 +1,103 @@
+"""How presets, files and overrides merge into a run's settings. Nothing here imports torch."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import UserError, suggest
+from ambilm.models.config import ModelConfig
+from ambilm.objectives import objective_names
+from ambilm.runs.config import FORMAT, RunConfig
+from ambilm.settings import parse_yaml, read_yaml, require_format
+
+_PRESETS = Path(__file__).parent.parent / "presets"
+_NAMES = ("objective", "objective.name")
+
+
+def load_config(
+    *layers: str | Path | Mapping[str, Any],
+    data: str | Path | Sequence[str | Path] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> RunConfig:
+    """Merge presets, YAML files and mappings from left to right, then `data`, then dotted `overrides`."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values = _merge(values, layer if isinstance(layer, Mapping) else _read_layer(layer))
+    if data:
+        paths = [data] if isinstance(data, str | Path) else data
+        values = _merge(values, {"data": {"sources": [str(path) for path in paths]}})
+    # An objective's name goes first, since it discards the parameters of the objective before it.
+    for key, value in sorted((overrides or {}).items(), key=lambda item: not item[0].endswith(_NAMES)):
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        values = _merge(values, value)
+    if isinstance(values.get("init_from"), str) and not _is_whole(values.get("model", {})):
+        from ambilm.runs.stored_model import open_model  # slow to import, and seldom needed
+
+        values = _overlay({"model": open_model(values["init_from"]).spec.config.model_dump()}, values)
+    if "model" not in values:
+        raise UserError("No model size was given. Name a preset, such as `tiny` or `125m`, or set init_from.")
+    return RunConfig.parse({"train": {}} | values)
+
+
+def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
+    """`KEY=VALUE` strings, whose values are YAML."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key:
+            raise UserError(f"--set takes KEY=VALUE, such as train.steps=20, not '{assignment}'.")
+        overrides[key] = parse_yaml(value, f"--set {key}")
+    return overrides
+
+
+def preset_names() -> list[str]:
+    return sorted({path.stem for path in _PRESETS.glob("*.yaml")} | set(objective_names()))
+
+
+def _is_whole(model: object) -> bool:
+    """A run's own config.yaml is, so resuming from it does not need the starting model any more."""
+    return not isinstance(model, Mapping) or model.keys() >= ModelConfig.model_fields.keys()
+
+
+@functools.cache
+def _preset_file(name: str) -> Mapping[str, Any] | None:
+    path = _PRESETS / f"{Path(name).name}.yaml"
+    return read_yaml(path) if name == path.stem and path.is_file() else None
+
+
+def _read_layer(layer: str | Path) -> Mapping[str, Any]:
+    if isinstance(layer, str) and (preset := _preset_file(layer)):
+        return preset
+    if isinstance(layer, str) and layer in objective_names():
+        return {"objective": layer}
+    if not (path := Path(layer)).is_file():
+        raise UserError(f"'{layer}' is neither a preset nor a file. {suggest(str(layer), preset_names())}")
+    values = read_yaml(path)
+    require_format(values.get("format", FORMAT), FORMAT, path)
+    return values
+
+
+def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge key by key, except that a new objective or a new budget replaces the old one whole."""
+    base = {"objective": "nxtuni", **base}
+    train = layer.get("train")
+    new_budget = isinstance(train, Mapping) and any(train.get(key) is not None for key in ("steps", "tokens"))
+    if new_budget and isinstance(base.get("train"), Mapping):
+        base["train"] = {**base["train"], "steps": None, "tokens": None}
+    return _overlay(base, layer)
+
+
+def _overlay(base: Mapping[str, Any], layer: Mapping[str, Any], path: str = "") -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in layer.items():
+        before, here = merged.get(key), f"{path}{key}."
+        is_objective = key == "objective" and here.startswith("objective.")  # a mixture's parts have them too
+        if is_objective:
+            before, value = ({"name": each} if isinstance(each, str) else each for each in (before, value))
+        if isinstance(before, Mapping) and isinstance(value, Mapping):
+            renamed = is_objective and value.get("name", before.get("name")) != before.get("name")
+            value = value if renamed else _overlay(before, value, here)
+        merged[key] = value
+    return merged

@@ -1,0 +1,89 @@
+"""MODEL, as commands take it: a run folder, one checkpoint, or a Hugging Face name or folder."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ambilm.errors import UserError
+from ambilm.io.progress import say
+from ambilm.models.config import ModelSpec
+from ambilm.objectives import Objective, objective_from
+from ambilm.pipelines.tokenizer import Tokenizer
+from ambilm.runs.checkpoints import RECORD, Checkpoint, checkpoint_paths, complete_checkpoints
+from ambilm.runs.folder import Run
+
+if TYPE_CHECKING:
+    from ambilm.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Opening one reads no weights and imports no torch."""
+
+    name: str
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    objective_settings: Mapping[str, Any]
+    weights: Callable[[], "Weights"]
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def objective(self) -> Objective:
+        """What it was pre-trained with. A name in a stranger's checkpoint never causes an import."""
+        try:
+            return objective_from(self.objective_settings, trusted=False)
+        except ValueError as error:
+            raise UserError(f"Cannot use the objective of {self.name}: {error}") from None
+
+    @property
+    def run(self) -> Run | None:
+        """The run that the checkpoint lies in, if it still does."""
+        if self.checkpoint is None:
+            return None
+        folder = self.checkpoint.path.resolve().parent
+        return run if (run := Run(folder.parent)).exists() and folder == run.checkpoints else None
+
+
+def open_model(name: str | Path) -> StoredModel:
+    if checkpoint := find_checkpoint(Path(name)):
+        tokenizer = Tokenizer.load(str(checkpoint.path / "tokenizer"))
+        objective = checkpoint.record["config"]["objective"]
+        return StoredModel(
+            str(name), checkpoint.spec, tokenizer, objective, lambda: _weights(checkpoint), checkpoint
+        )
+
+    from ambilm.huggingface import open_pretrained
+
+    pretrained = open_pretrained(str(name))
+    tokenizer = Tokenizer.load(str(name))
+    spec = pretrained.spec
+    spec = spec.model_copy(update={"vocab_size": max(spec.vocab_size, tokenizer.vocabulary.size)})
+
+    def with_added_tokens() -> "Weights":
+        from ambilm.models.weights import initial_weights
+
+        return initial_weights(spec, seed=0, start=pretrained.weights())
+
+    return StoredModel(str(name), spec, tokenizer, pretrained.objective, with_added_tokens)
+
+
+def find_checkpoint(path: Path) -> Checkpoint | None:
+    """The checkpoint at `path`, or a run's newest complete one. None if `path` is neither."""
+    run = Run(path)
+    if (path / RECORD).exists() or path in checkpoint_paths(Run(path.parent.parent)):
+        return Checkpoint.open(path)
+    if not run.exists():
+        return None
+    if not (found := complete_checkpoints(run)):
+        raise UserError(f"The run {path} has no complete checkpoint yet.")
+    if found[-1].step < (steps := run.settings()["train"]["steps"]):
+        say(f"warning: {path} is unfinished; using its checkpoint at step {found[-1].step} of {steps}.")
+    return found[-1]
+
+
+def _weights(checkpoint: Checkpoint) -> "Weights":
+    from ambilm.runs.tensor_store import read_tensors
+
+    checkpoint.verify([name for name in checkpoint.record["files"] if name.startswith("model")])
+    return read_tensors(checkpoint, "model.")

@@ -1,0 +1,1 @@
+"""A study's scores, and the scaling laws fitted to them."""

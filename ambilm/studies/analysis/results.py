@@ -1,0 +1,189 @@
+"""A study's evaluation results, arranged as the columns of a table and the curves of a figure."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from ambilm.errors import UserError, suggest
+from ambilm.evaluation.config import EvaluationConfig
+from ambilm.models.parameters import count_parameters
+from ambilm.runs.checkpoints import complete_checkpoints
+from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
+from ambilm.studies.job import TRAIN
+from ambilm.studies.jobs.checks import refuse_changes
+from ambilm.studies.jobs.status import JobStatus
+from ambilm.studies.study import Cell, Study
+
+Axis = Literal["parameters", "tokens", "flops"]
+AXES: tuple[Axis, ...] = get_args(Axis)
+# Neither compares with a likelihood. Diffusion's bound is for a text whose length is given.
+_INEXACT = {"bound": "a bound", "pseudo": "pseudo-likelihood"}
+
+
+@dataclass(frozen=True)
+class Score:
+    """One metric of one run's evaluation. An ending's tokens and FLOPs include its trunk's."""
+
+    run: str
+    size: str
+    objective: str
+    seed: int
+    parameters: int
+    tokens: int
+    flops: int
+    evaluation: str
+    kind: str
+    metric: str
+    value: float
+    stderr: float | None
+
+
+@dataclass(frozen=True)
+class Column:
+    """Scores that may be compared with one another."""
+
+    evaluation: str
+    metric: str
+    inexact: str
+    """`bound` or `pseudo` for the scores that rest on one, and otherwise empty."""
+    scores: tuple[Score, ...]
+
+    @property
+    def title(self) -> str:
+        metric = self.metric.replace("_", " ")
+        if self.inexact not in self.metric:
+            metric += f", by {_INEXACT[self.inexact]}"
+        parts = (self.evaluation * (self.evaluation != _plain(self.metric)), metric)
+        return ": ".join(filter(None, parts))
+
+    @property
+    def slug(self) -> str:
+        """A name for its files and its MLflow metrics."""
+        parts = (self.evaluation, self.inexact * (self.inexact not in self.metric), self.metric)
+        return re.sub(r"[^\w.-]", "_", "-".join(dict.fromkeys(filter(None, parts))))
+
+    @property
+    def is_perplexity(self) -> bool:
+        return "perplexity" in self.metric
+
+    @property
+    def lower_is_better(self) -> bool:
+        return any(word in self.metric for word in ("perplexity", "bits_per", "loss", "rmse"))
+
+    @property
+    def fitted(self) -> str:
+        """The quantity that a power law is fitted to: one that falls towards zero as models improve."""
+        if self.is_perplexity:
+            return f"ln {self.metric}"
+        return self.metric if self.lower_is_better else f"1 − {self.metric}"
+
+    def to_fitted(self, value: float) -> float:
+        if self.is_perplexity:
+            return math.log(value)
+        return value if self.lower_is_better else 1 - value
+
+    def from_fitted(self, value: float) -> float:
+        if self.is_perplexity:
+            return math.exp(value)
+        return value if self.lower_is_better else 1 - value
+
+
+@dataclass(frozen=True)
+class Fit:
+    column: Column
+    objective: str
+    axis: Axis
+    points: int
+    law: PowerLaw | None
+    refusal: str | None
+
+
+def read_scores(study: Study, states: Sequence[JobStatus]) -> list[Score]:
+    """Every metric of every finished evaluation, with each one's headline first."""
+    done = {(each.run, each.task) for each in states if each.state == "done"}
+    scores = []
+    for cell in study.cells:
+        if (cell.name, TRAIN) not in done:
+            continue
+        refuse_changes(study, cell, TRAIN)
+        checkpoint = complete_checkpoints(cell.run)[-1]
+        counters = checkpoint.record["counters"]
+        run = (cell.name, cell.size, cell.objective, cell.seed)
+        scale = (count_parameters(checkpoint.spec), counters["tokens"], counters["flops"])
+        for record in cell.run.evaluations():
+            if (cell.name, record["name"]) in done and record["step"] == checkpoint.step:
+                refuse_changes(study, cell, record["name"])
+                _refuse_foreign(study, cell, record)
+                metrics = record["metrics"]
+                for metric in (name for name in metrics if not name.endswith("_stderr")):
+                    value = math.nan if metrics[metric] is None else metrics[metric]
+                    stderr = metrics.get(f"{metric}_stderr")
+                    scores.append(Score(*run, *scale, record["name"], record["kind"], metric, value, stderr))
+    return scores
+
+
+def _refuse_foreign(study: Study, cell: Cell, record: Mapping[str, Any]) -> None:
+    """`ambilm eval infill RUN` stores its result as `infill`, which may be a label of the study too."""
+    config = study.evaluations[record["name"]].config
+    wanted = config.settings() if isinstance(config, EvaluationConfig) else None
+    if wanted is not None and record.get("settings", wanted).keys() != wanted.keys():
+        raise UserError(
+            f"The result '{record['name']}' of {cell.name} was made outside the study, with other settings. "
+            f"Remove it from {cell.run.path / 'evaluations'}, and submit again."
+        )
+
+
+def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:
+    """An evaluation without any result still gets a column, in which its failures show."""
+    columns = []
+    for label, evaluation in study.evaluations.items():
+        own = [score for score in scores if score.evaluation == label]
+        groups: dict[tuple[str, str], list[Score]] = {}
+        for score in _shown(own, evaluation.shown, label):
+            groups.setdefault((score.kind * (score.kind in _INEXACT), score.metric), []).append(score)
+        ordered = sorted(groups.items(), key=lambda group: group[0][0])
+        found = [Column(label, metric, inexact, tuple(group)) for (inexact, metric), group in ordered]
+        columns += found or [Column(label, "", "", ())]
+    return columns
+
+
+def fit_columns(columns: Sequence[Column]) -> list[Fit]:
+    fits = []
+    for column in columns:
+        for objective, scores in group_by(column.scores, "objective").items():
+            y = [column.to_fitted(score.value) for score in scores]
+            for axis in AXES:
+                try:
+                    law, refusal = fit_power_law([getattr(score, axis) for score in scores], y), None
+                except Unfit as error:
+                    law, refusal = None, str(error)
+                fits.append(Fit(column, objective, axis, len(scores), law, refusal))
+    return fits
+
+
+def group_by(
+    scores: Sequence[Score], field: Literal["size", "objective", "run"]
+) -> Mapping[str, list[Score]]:
+    groups: dict[str, list[Score]] = {}
+    for score in scores:
+        groups.setdefault(getattr(score, field), []).append(score)
+    return groups
+
+
+def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterator[Score]:
+    known = {score.metric for score in scores}
+    for metric in wanted if scores else ():
+        if not any(_plain(name) == _plain(metric) for name in known):
+            raise UserError(
+                f"The evaluation '{label}' has no metric '{metric}' to show. {suggest(metric, known)}"
+            )
+        yield from (score for score in scores if _plain(score.metric) == _plain(metric))
+    if not wanted:
+        yield from (of_run[0] for of_run in group_by(scores, "run").values())
+
+
+def _plain(metric: str) -> str:
+    """A metric's name without what its kind adds."""
+    return metric.replace("pseudo_", "").removesuffix("_bound")

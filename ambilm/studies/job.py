@@ -1,0 +1,150 @@
+"""A job is one run's training or one of its evaluations. This is what it leaves in the study's folder."""
+
+import errno
+import fcntl
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ambilm.errors import UserError
+from ambilm.io.atomic import write_atomically
+from ambilm.runs.folder import Run
+from ambilm.settings import require_format
+
+FORMAT = 1
+TRAIN = "train"
+ATTEMPT = "=== job"
+"""Opens each attempt's part of a log."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The latest submission of a job: to SLURM, or else to the process `pid` on `host`."""
+
+    slurm_id: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    cancelled: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    study: str
+    run: Run
+    task: str
+    """`train`, or the label of an evaluation."""
+
+    @property
+    def run_name(self) -> str:
+        return self.run.path.name
+
+    @property
+    def name(self) -> str:
+        return f"{self.study}/{self.run_name}/{self.task}"
+
+    @property
+    def settings_file(self) -> Path:
+        return self._file("yaml")
+
+    @property
+    def script_file(self) -> Path:
+        return self._file("sbatch")
+
+    @property
+    def log(self) -> Path:
+        return self._file("log")
+
+    @property
+    def exits_file(self) -> Path:
+        """The exit code of each attempt since the job was submitted, one to a line."""
+        return self._file("exits")
+
+    def is_called(self, name: str) -> bool:
+        """Whether SLURM's job of this name is this one. The study may have been renamed since."""
+        return name.endswith(f"/{self.run_name}/{self.task}")
+
+    def command(self, nproc: int = 1) -> list[str]:
+        """A module for `python -m`, and its arguments."""
+        settings, run, spawns = str(self.settings_file), str(self.run.path), nproc > 1
+        if self.task == TRAIN:
+            return ["ambilm", "train", settings, "--out", run, *["--nproc", str(nproc)] * spawns]
+        return ["ambilm.studies.evaluate", settings, run, *[str(nproc)] * spawns]
+
+    def exits(self) -> list[int]:
+        return list(map(int, self.exits_file.read_text().split())) if self.exits_file.is_file() else []
+
+    def receipt(self) -> Receipt | None:
+        if not (file := self._file("json")).is_file():
+            return None
+        values = json.loads(file.read_text())
+        require_format(values.pop("format", None), FORMAT, file)
+        return Receipt(**values)
+
+    def record(self, receipt: Receipt) -> None:
+        write_atomically(self._file("json"), json.dumps({"format": FORMAT, **asdict(receipt)}) + "\n")
+
+    def reset(self, settings: str) -> None:
+        """Make ready for a new submission. The old log moves aside, so that its errors are not blamed."""
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.settings_file, settings)
+        self.exits_file.unlink(missing_ok=True)
+        self._file("json").unlink(missing_ok=True)
+        if self.log.exists():
+            with (self.log.parent / f"earlier {self.log.name}").open("ab") as earlier:
+                earlier.write(self.log.read_bytes())
+            self.log.unlink()
+        if self.task == TRAIN:
+            self.run.archive_errors()
+
+    def _file(self, suffix: str) -> Path:
+        return self.run.path.parent.joinpath("jobs", self.run_name, f"{self.task}.{suffix}")
+
+
+def recorded_jobs(study: str, folder: Path) -> list[Job]:
+    """Every job that was ever submitted in a study's folder."""
+    return [
+        Job(study, Run(folder / file.parent.name), file.stem) for file in sorted(folder.glob("jobs/*/*.json"))
+    ]
+
+
+@contextmanager
+def submitting(folder: Path) -> Iterator[None]:
+    """Be the only `submit` of this study. A local study holds this for as long as it runs."""
+    try:
+        (folder / "jobs").mkdir(parents=True, exist_ok=True)
+        file = (folder / "jobs" / ".lock").open("a")
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Change `out` in the study.") from None
+    with file:
+        if _taken(file.fileno(), fcntl.LOCK_EX):
+            raise UserError(f"Another `ambilm submit` is at work in {folder}. Wait, or use `ambilm cancel`.")
+        file.truncate(0)
+        print(socket.gethostname(), os.getpid(), file=file, flush=True)
+        try:
+            yield
+        finally:
+            file.truncate(0)
+
+
+def submitter(folder: Path) -> tuple[str, int] | None:
+    """The host and process id of the `submit` that is at work in a study's folder, if one is."""
+    if not (lock := folder / "jobs" / ".lock").is_file():
+        return None
+    with lock.open() as file:
+        holder = file.read().split()
+        return (holder[0], int(holder[1])) if holder and _taken(file.fileno(), fcntl.LOCK_SH) else None
+
+
+def _taken(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError as error:  # Lustre may be mounted without locks
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    return False

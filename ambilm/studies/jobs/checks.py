@@ -1,0 +1,173 @@
+"""What is checked before a study reaches the queue, beyond its settings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.evaluation.config import InfillConfig, TextConfig, ZeroshotConfig
+from ambilm.evaluation.zeroshot.benchmarks import read_questions
+from ambilm.finetuning.config import FinetuneConfig
+from ambilm.finetuning.splits import read_splits
+from ambilm.io.progress import say
+from ambilm.runs.checkpoints import checkpoint_path, checkpoint_paths
+from ambilm.runs.stored_model import open_model
+from ambilm.settings import flatten, read_yaml
+from ambilm.studies.cluster import Cluster
+from ambilm.studies.job import TRAIN, Job
+from ambilm.studies.jobs import slurm
+from ambilm.studies.planning.resolve import Resolved
+from ambilm.studies.study import Cell, Study
+from ambilm.training.preflight import make_recipe
+
+# These move no result, or follow from the others.
+_FREE = (
+    *("parallel.", "checkpoint.", "tracking.", "data.workers", "data.prefetch", "fork_from"),
+    *("train.micro_batch", "train.log_every", "train.validate_", "train.max_skipped"),
+    *("batch_tokens", "micro_batch"),
+)
+
+
+def refuse_changes(study: Study, cell: Cell, task: str) -> None:
+    """For a job that has made something, which would otherwise be passed off as what the file now says."""
+    job = study.job(cell, task)
+    if not job.settings_file.is_file():
+        return
+    if task == TRAIN:
+        free = _FREE + ("train.steps", "train.tokens") * bool(study.matched_to(cell))
+        wanted = cell.config.model_dump(mode="json") | ({"init_from": None} if cell.trunk else {})
+        fix = f"remove {cell.run.path} to train it afresh"
+    else:
+        free, wanted, fix = _FREE, study.evaluation_settings(cell, task), "give the evaluation a new label"
+    stored = read_yaml(job.settings_file)
+    before, now = (_deciding(values, free) for values in (stored, wanted))
+    if task == TRAIN:
+        before["match"] = stored["tracking"]["tags"].get("matched_to")
+        now["match"] = study.matched_budget(cell)
+    if task != TRAIN and study.proposer(cell, task):  # the study's folder may have moved
+        for values in (before, now):
+            values["candidates"] = Path(values.get("candidates", "")).name
+    if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+        details = ", ".join(f"{key}={before.get(key)!r} (now {now.get(key)!r})" for key in changed)
+        raise UserError(f"{job.name} ran with {details}. Change the study back, or {fix}.")
+
+
+def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
+    """For a job that has made something from a run that is gone, and would be trained afresh."""
+    for source in study.prerequisites(cell, task):
+        if not checkpoint_paths(source.run):
+            made = cell.run.path if task == TRAIN else f"its result in {cell.run.path / 'evaluations'}"
+            raise UserError(
+                f"{study.job(cell, task).name} came from {source.run_name}, which is gone. Remove {made} too."
+            )
+
+
+def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], warn: bool) -> None:
+    """All that training checks when it starts, also for finished runs, whose corpus must not have changed."""
+    for run in runs.values():
+        cell = run.cell
+        if not run.workload.corpora:
+            continue
+        forks_later = cell.trunk is not None and not checkpoint_paths(cell.run)
+        try:
+            make_recipe(
+                run.config.model_copy(update={"fork_from": None}) if forks_later else run.config,
+                cell.run,
+                run.ranks,
+            )
+        except UserError as error:
+            raise UserError(f"In the run {cell.name}: {error}") from None
+        if forks_later and cell.trunk:
+            _check_fork_point(study, runs[cell.trunk.name], run, due)
+    for job in due:
+        if job.task != TRAIN:
+            _check_own_inputs(study, runs[job.run_name], job.task)
+    labels = dict.fromkeys(job.task for job in due if job.task != TRAIN)
+    readers = {path: label for label in reversed(labels) for path in study.evaluations[label].paths()}
+    for path, label in readers.items():
+        with _only_warn(warn):
+            if not path.exists():
+                raise UserError(f"The evaluation '{label}' reads {path}, which does not exist.")
+    for label in () if warn else labels:
+        _open_inputs(study, label)
+
+
+def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) -> None:
+    with _only_warn(warn):
+        image = cluster.container and cluster.container.image
+        if image and image.endswith((".sif", ".sqsh")) and "://" not in image and not Path(image).is_file():
+            raise UserError(f"The profile's image {image} does not exist.")
+    with _only_warn(warn):
+        if not slurm.available():
+            raise UserError(
+                "There is no sbatch here. Submit from the cluster's login node, or leave out --cluster."
+            )
+        for script in {slurm.resources(script): script for script in scripts}.values():
+            slurm.rehearse(script)
+
+
+def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
+    """What an evaluation takes from the study itself: held-out text, a length, and candidates."""
+    config, corpora = study.evaluations[label].config, run.workload.corpora
+    own_text = isinstance(config, TextConfig) and not config.data
+    if own_text and corpora and (len(corpora) > 1 or not corpora[0][0].tokens("holdout")):
+        raise UserError(f"The evaluation '{label}' needs `data`, or else a single corpus with held-out text.")
+    longest = config.max_length if isinstance(config, FinetuneConfig) else getattr(config, "window", None)
+    if longest and corpora and longest > (most := run.workload.spec.max_positions):
+        raise UserError(
+            f"The evaluation '{label}' reads {longest} tokens, and {run.cell.name} at most {most}."
+        )
+    if (proposer := study.proposer(run.cell, label)) and not proposer.config.objective.abilities().filling:
+        raise UserError(
+            f"The evaluation '{label}' takes its candidates from {proposer.objective}, which never learnt "
+            "to fill a mask. Name a masked objective."
+        )
+
+
+def _open_inputs(study: Study, label: str) -> None:
+    """Read what an evaluation takes from outside the study, as its job will after the training."""
+    config = study.evaluations[label].config
+    try:
+        if isinstance(config, FinetuneConfig):
+            read_splits(config, say)
+        elif isinstance(config, ZeroshotConfig):
+            for location in filter(None, (config.data, config.shots_from)):
+                read_questions(location)
+        elif isinstance(config, InfillConfig) and config.candidates not in (None, *study.objectives):
+            open_model(str(config.candidates))
+    except UserError as error:
+        hint = " `candidates` can also be an objective of the study." * isinstance(config, InfillConfig)
+        raise UserError(f"In the evaluation '{label}': {error}{hint}") from None
+
+
+def _check_fork_point(study: Study, trunk: Resolved, ending: Resolved, due: Sequence[Job]) -> None:
+    """An ending that was added late may need a checkpoint that its trunk does not keep."""
+    step, job = ending.first_step, study.job(trunk.cell)
+    paths, wanted = checkpoint_paths(trunk.cell.run), checkpoint_path(trunk.cell.run, step)
+    if job in due:
+        sure = not paths or paths[-1] < wanted or wanted in paths
+    else:
+        told = read_yaml(job.settings_file)["checkpoint"]["milestones"] if job.settings_file.is_file() else []
+        kept = step in told or step == trunk.config.optimizer.decay_start(trunk.steps)
+        finished = checkpoint_path(trunk.cell.run, trunk.steps) in paths
+        sure = wanted in paths if finished else kept
+    if not sure:
+        raise UserError(
+            f"{ending.cell.name} forks at step {step}, which {trunk.cell.name} does not keep. Give the "
+            "ending its trunk's budget and decay, or remove the trunk's folder to train it afresh."
+        )
+
+
+@contextmanager
+def _only_warn(warn: bool) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if not warn:
+            raise
+        say(f"warning: {error}")
+
+
+def _deciding(values: Mapping[str, Any], free: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(values).items() if not key.startswith(free)}

@@ -1,0 +1,126 @@
+"""The sbatch script of a job. It stands alone: `sbatch FILE` by hand does what `submit` does."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ambilm.errors import Diverged, Interrupted, UserError
+from ambilm.studies.cluster import Cluster, Container, one_line
+from ambilm.studies.job import ATTEMPT, Job
+
+# Stopping every rank at the first exit would kill those still writing, and hide the exit code.
+_SECONDS_FOR_STRAGGLERS = 300
+
+_BODY = """\
+exits={exits}
+finish() {{
+    code=$?
+    set +e
+    echo $code >> "$exits"
+    case $code in
+        0 | {mistake} | {diverged}) exit $code ;;  # done, a mistake or diverged: another try would end alike
+        {saved}) ;;  # saved before the time limit or on pre-emption
+        *) (($(tail -n {attempts} "$exits" | grep -cvx {saved}) < {attempts})) || exit $code ;;
+    esac
+    # A job that was cancelled, or that SLURM is requeueing already, is no longer RUNNING.
+    if [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+    exit $code
+}}
+trap finish EXIT
+trap : TERM  # outlive the ranks, which save when they get it
+
+echo "{attempt} $SLURM_JOB_ID at $(date)"
+set -e
+cd {folder}
+{setup}
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+{launch}
+"""
+
+
+def render_script(job: Job, cluster: Cluster, nodes: int, mounts: Sequence[Path], saves: bool) -> str:
+    """`mounts` must be seen inside a container. A job that `saves` is warned of its time limit."""
+    try:
+        one_line(str(job.log))
+    except ValueError as error:
+        raise UserError(f"SLURM cannot write a log there: {error}. Change `out` in the study.") from None
+    body = _BODY.format(
+        exits=shlex.quote(str(job.exits_file)),
+        mistake=UserError.exit_code,
+        diverged=Diverged.exit_code,
+        saved=Interrupted.exit_code,
+        attempt=ATTEMPT,
+        attempts=cluster.retries + 1,
+        folder=shlex.quote(str(Path.cwd())),
+        setup="".join(f"{line}\n" for line in cluster.setup),
+        launch=" \\\n    ".join(shlex.join(words) for words in _launch(job, cluster, mounts) if words),
+    )
+    header = "".join(f"#SBATCH {line}\n" for line in _directives(job, cluster, nodes, saves))
+    return f"#!/bin/bash\n{header}\n{body}"
+
+
+def check_syntax(script: str) -> None:
+    """`sbatch --test-only` does not read the shell code, of which only the set-up lines can be wrong."""
+    result = subprocess.run(["bash", "-n"], input=script, capture_output=True, text=True)
+    if result.returncode or result.stderr:
+        raise UserError(f"The profile's `setup` lines are not valid bash: {result.stderr.strip()}")
+
+
+def _directives(job: Job, cluster: Cluster, nodes: int, saves: bool) -> list[str]:
+    extra = [directive.partition("=") for directive in cluster.directives]
+    asks_for_gpus = any(
+        option.startswith("--gpus") or (option == "--gres" and "gpu" in value) for option, _, value in extra
+    )
+    options = {
+        "job-name": job.name,
+        "partition": cluster.partition,
+        "account": cluster.account,
+        "time": cluster.time,
+        "nodes": nodes,
+        "ntasks-per-node": cluster.node_ranks,
+        "gpus-per-node": None if asks_for_gpus else cluster.gpus_per_node,
+        "cpus-per-task": cluster.cpus_per_rank,
+        "signal": f"USR1@{cluster.save_before}" if saves else None,
+        "output": str(job.log).replace("%", "%%"),
+        "open-mode": "append",
+    }
+    return [
+        *(f"--{option}={shlex.quote(str(value))}" for option, value in options.items() if value),
+        "--requeue",
+        *(f"{option}={shlex.quote(value)}" if equals else option for option, equals, value in extra),
+    ]
+
+
+def _launch(job: Job, cluster: Cluster, mounts: Sequence[Path]) -> list[list[str]]:
+    # Some versions of srun do not inherit the number of cores from sbatch.
+    srun = ["srun", f"--cpus-per-task={cluster.cpus_per_rank}", "--kill-on-bad-exit=0"]
+    python = cluster.python or ("python" if cluster.container else sys.executable)
+    wrapper = _wrapper(cluster.container, bool(cluster.gpus_per_node), mounts) if cluster.container else []
+    return [[*srun, f"--wait={_SECONDS_FOR_STRAGGLERS}"], *wrapper, [python, "-m", *job.command()]]
+
+
+def _wrapper(container: Container, gpus: bool, paths: Sequence[Path]) -> list[list[str]]:
+    if container.runtime == "command":
+        return [list(container.arguments)]
+    here = Path.cwd()
+    outermost: list[Path] = []
+    for path in sorted({here, *(path.resolve() for path in paths), *paths}):  # a folder precedes its contents
+        if not outermost or path.parts[: len(outermost[-1].parts)] != outermost[-1].parts:
+            outermost.append(path)
+    if unfit := [path for path in outermost if set(str(path)) & set(':,"')]:
+        raise UserError(f'{container.runtime} cannot mount {unfit[0]}. Use a path without `:`, `,` or `"`.')
+    mounts = ",".join([*(f"{path}:{path}" for path in outermost), *container.mounts])
+    image, more = str(container.image), list(container.arguments)
+    if container.runtime == "pyxis":
+        return [
+            [f"--container-image={image}"],
+            [f"--container-mounts={mounts}"],
+            [f"--container-workdir={here}"],
+            more,
+        ]
+    return [["apptainer", "exec", *["--nv"] * gpus, "--pwd", str(here)], ["--bind", mounts], [*more, image]]

@@ -1,0 +1,132 @@
+"""A study in MLflow: one parent run, with a tagged child for each of its runs."""
+
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ambilm.errors import UserError
+from ambilm.io.atomic import write_atomically
+from ambilm.io.progress import Progress
+from ambilm.io.storage import without_secrets
+from ambilm.models.parameters import count_parameters
+from ambilm.runs import tracking
+from ambilm.runs.checkpoints import complete_checkpoints
+from ambilm.runs.folder import Run
+from ambilm.studies.jobs.status import status
+from ambilm.studies.study import Cell, Study
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_KEY_TAG = "ambilm.study_key"
+
+
+class Unreachable(UserError):
+    """MLflow failed. The study's folder is the record, so nothing is lost."""
+
+
+def child_tags(study: Study, cell: Cell, parent: str | None) -> dict[str, str]:
+    tags = {"study": study.name, "size": cell.size, "objective": cell.objective, "seed": str(cell.seed)}
+    return tags | ({"mlflow.parentRunId": parent} if parent else {})
+
+
+def tracking_uri(study: Study) -> str:
+    return study.cells[0].config.tracking.uri or tracking.default_uri(study.folder)
+
+
+def open_parent(study: Study) -> str:
+    """The id of the study's MLflow run, which is made if need be, for a study that is about to run."""
+    with _connected(tracking_uri(study)) as client:
+        client.update_run(parent := _parent(client, study), "RUNNING")
+        return parent
+
+
+def sync(target: Study | str | Path, uri: str | None = None) -> str:
+    """Send MLflow what it lacks of a study or of one run folder, and return that MLflow run's id."""
+    if isinstance(target, Study):
+        return publish(target, uri=uri)
+    if not (run := Run(Path(target).absolute())).exists():
+        raise UserError(f"{target} is neither a run folder nor a study file.")
+    uri = uri or run.settings()["tracking"]["uri"] or tracking.default_uri(run.path.parent)
+    with _connected(uri):
+        return tracking.sync(run, uri)
+
+
+def publish(
+    study: Study,
+    files: Sequence[Path] = (),
+    metrics: Mapping[str, float] | None = None,
+    uri: str | None = None,
+) -> str:
+    """Bring every child up to date, and put `files` and `metrics` on the parent."""
+    uri = uri or tracking_uri(study)
+    if not (started := [cell for cell in study.cells if cell.run.exists()]):
+        raise UserError(f"No run has started in {study.folder}, so there is nothing to sync.")
+    with _connected(uri) as client, Progress("sync", len(started)) as progress:
+        parent = _parent(client, study)
+        for cell in started:
+            child = tracking.sync(cell.run, uri, child_tags(study, cell, parent))
+            for checkpoint in complete_checkpoints(cell.run)[-1:]:  # as a metric, it can be a chart's axis
+                _log_changed(
+                    client, child, {"parameters": count_parameters(checkpoint.spec)}, checkpoint.step
+                )
+            progress.advance()
+        _log_changed(client, parent, metrics or {}, 0)
+        for file in files:
+            client.log_artifact(parent, str(file))
+        if not (states := {each.state for each in status(study)}) & {"waiting", "running", "unknown"}:
+            unfinished = "FAILED" if "failed" in states else "KILLED"
+            client.set_terminated(parent, unfinished if states - {"done", "not applicable"} else "FINISHED")
+        return parent
+
+
+@contextmanager
+def _connected(uri: str) -> Iterator["MlflowClient"]:
+    try:
+        yield tracking.connect(uri)
+    except UserError:
+        raise
+    except Exception as error:  # it passes on those of requests, SQLAlchemy and the artifact store
+        reason = without_secrets(str(error)).partition("\n")[0][:200]
+        raise Unreachable(f"MLflow at {without_secrets(uri)} failed: {reason}") from error
+
+
+def _parent(client: "MlflowClient", study: Study) -> str:
+    if not (file := study.folder / ".tracking-key").exists():
+        write_atomically(file, uuid.uuid4().hex)
+    key = uuid.UUID(file.read_text()).hex
+    experiment = tracking.experiment_id(client, study.cells[0].config.tracking.experiment)
+    found = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'")
+    run = (
+        found[0]
+        if found
+        else client.create_run(experiment, tags={_KEY_TAG: key, "study": study.name}, run_name=study.name)
+    )
+    if run.data.tags.get("mlflow.note.content") != (note := _describe(study)):
+        client.set_tag(run.info.run_id, "mlflow.note.content", note)
+    return str(run.info.run_id)
+
+
+def _describe(study: Study) -> str:
+    config = study.config
+    axes = {
+        "Sizes": config.sizes,
+        "Objectives": study.objectives,
+        "Seeds": config.seeds,
+        "Evaluations": config.evaluations,
+    }
+    lines = [f"- {name}: {', '.join(map(str, values))}" for name, values in axes.items() if values]
+    return "\n".join(
+        [*lines, "", "`ambilm report` puts the figures under Artifacts, and the fits under Metrics."]
+    )[:4000]
+
+
+def _log_changed(client: "MlflowClient", run_id: str, metrics: Mapping[str, float], step: int) -> None:
+    from mlflow.entities import Metric
+
+    known, now = client.get_run(run_id).data.metrics, int(1000 * time.time())
+    if new := [Metric(key, value, now, step) for key, value in metrics.items() if known.get(key) != value]:
+        client.log_batch(run_id, new, synchronous=True)

@@ -1,0 +1,131 @@
+"""What a study will cost, before any of it runs."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.models.parameters import count_parameters
+from ambilm.objectives import Objective, objective_from
+from ambilm.settings import flatten
+from ambilm.studies.cluster import Cluster
+from ambilm.studies.planning.resolve import Resolved, resolve
+from ambilm.studies.planning.workload import Workloads
+from ambilm.studies.study import Study
+
+_CHECKPOINT_BYTES = 12  # per parameter: fp32 weights and Adam's two moments
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    name: str
+    size: str
+    objective: str
+    seed: int
+    parameters: int
+    steps: int
+    first_step: int
+    """For an ending, the step at which it forks. Its tokens, FLOPs and hours leave out what came before."""
+    tokens: int
+    """Slots, padding included: the unit of `train.tokens`."""
+    flops: float
+    gpu_hours: float | None
+    disk: int
+    """Bytes of checkpoints at the most, while a new one is written."""
+    memory: int
+    """Bytes on the fullest rank."""
+    nodes: int
+    ranks: int
+    parallel: Mapping[str, Any]
+    micro_batch: int
+    evaluations: Sequence[str]
+    """Those that apply."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: Sequence[PlannedRun]
+    peak_tflops: float | None
+    utilisation: float | None
+    assumed_corpus: bool
+    differences: Mapping[str, Mapping[str, Mapping[str, Any]]]
+    """For `sizes` and `objectives`: each setting that differs along that axis, with its value by label."""
+
+
+def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = None) -> Plan:
+    """Needs neither SLURM nor the data, though FLOPs are closer with the data. Evaluations are not costed."""
+    workloads = Workloads(study.config, needs_data=False)
+    runs = list(resolve(study, cluster, workloads, nproc).values())
+    speed = cluster.peak_tflops * 1e12 * cluster.utilisation if cluster and cluster.peak_tflops else None
+    first = runs[0].cell
+    by_size = {run.cell.size: run for run in runs if run.cell.objective == first.objective}
+    by_objective = {run.cell.objective: run for run in runs if run.cell.size == first.size}
+    return Plan(
+        runs=[_planned(study, run, workloads, speed) for run in runs],
+        peak_tflops=cluster.peak_tflops if cluster else None,
+        utilisation=cluster.utilisation if cluster else None,
+        assumed_corpus=not all(run.workload.corpora for run in runs),
+        differences={"sizes": _differences(by_size), "objectives": _differences(by_objective)},
+    )
+
+
+def _planned(study: Study, run: Resolved, workloads: Workloads, speed: float | None) -> PlannedRun:
+    config, cell, own_steps = run.config, run.cell, run.steps - run.first_step
+    parameters, flops = count_parameters(run.workload.spec), own_steps * workloads.flops_per_step(config)
+    milestones = {*config.checkpoint.milestones}
+    if config.optimizer.schedule == "wsd":
+        milestones.add(config.optimizer.decay_start(run.steps))
+    rolling = min(config.checkpoint.keep + 1, -(-own_steps // config.checkpoint.every))
+    checkpoints = rolling + sum(run.first_step < step < run.steps for step in milestones)
+    return PlannedRun(
+        name=cell.name,
+        size=cell.size,
+        objective=cell.objective,
+        seed=cell.seed,
+        parameters=parameters,
+        steps=run.steps,
+        first_step=run.first_step,
+        tokens=own_steps * config.train.global_batch * run.workload.seq_len,
+        flops=flops,
+        gpu_hours=flops / speed / 3600 if speed else None,
+        disk=checkpoints * parameters * _CHECKPOINT_BYTES,
+        memory=run.layout.memory,
+        nodes=run.nodes,
+        ranks=run.ranks,
+        parallel=config.parallel.model_dump(exclude={"timeout"}),
+        micro_batch=run.layout.micro_batch,
+        evaluations=[label for label in study.evaluations if not study.refusal(cell, label)],
+    )
+
+
+def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
+    settings = {}
+    for label, run in runs.items():
+        values = run.config.model_dump(
+            mode="json", exclude={"parallel", "checkpoint", "fork_from", "objective"}
+        )
+        settings[label] = flatten(values) | {"objective": as_written(run.config.objective)}
+        del settings[label]["train.micro_batch"]  # like the layout, it cannot move a result
+    keys = dict.fromkeys(key for values in settings.values() for key in values)
+    table = {key: {label: values.get(key) for label, values in settings.items()} for key in keys}
+    return {key: row for key, row in table.items() if len({*map(json.dumps, row.values())}) > 1}
+
+
+def as_written(objective: Objective) -> Any:
+    """Its name, with any settings that the name does not imply."""
+    return _shortened(objective.model_dump(mode="json", by_alias=True))
+
+
+def _shortened(values: Any) -> Any:
+    if isinstance(values, list):
+        return list(map(_shortened, values))
+    if not isinstance(values, dict):
+        return values
+    implied = {}
+    if name := values.get("name"):
+        with suppress(UserError):  # a schedule or a mixture is nothing without its parts
+            implied = objective_from(name).model_dump(mode="json", by_alias=True, exclude={"name"})
+    kept = {key: _shortened(value) for key, value in values.items() if value != implied.get(key)}
+    return name if kept.keys() == {"name"} else kept

@@ -1,0 +1,98 @@
+"""What the rows of a run look like, from its corpora or, where those cannot be read, from made-up text."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from ambilm.document import SPECIAL_SLOTS, Document, Vocabulary
+from ambilm.errors import UserError
+from ambilm.example import Example, pack
+from ambilm.io.progress import say
+from ambilm.models.config import ModelSpec
+from ambilm.models.flops import training_flops, visible_pairs
+from ambilm.objectives import Context, Objective
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.loader.loader import Loader, check_compatible
+from ambilm.runs.config import RunConfig, Source
+from ambilm.studies.config import StudyConfig
+
+# The sample is a whole run in miniature, so that it meets every phase of a schedule.
+_STEPS = 100
+_LANES = {"estimate": 2, "budget": 16}
+
+
+@dataclass(frozen=True)
+class Workload:
+    spec: ModelSpec
+    seq_len: int
+    corpora: tuple[tuple[Corpus, float], ...]
+    """Empty where the corpus is assumed."""
+
+
+class Workloads:
+    """Opens each corpus and samples each objective once. Unless it `needs_data`, a corpus may be missing."""
+
+    def __init__(self, study: StudyConfig, *, needs_data: bool) -> None:
+        self._assumed = None if needs_data else study.assume
+        self._lanes = _LANES["budget" if study.match == "flops" else "estimate"]
+        self._open = cache(self._open_now)
+        self._samples: dict[str, tuple[Example, int, int]] = {}
+
+    def of(self, config: RunConfig) -> Workload:
+        if corpora := self._open(config.data.sources):
+            check_compatible(corpora, config.objective, config.data.isolate_documents)
+            seq_len, vocab_size = corpora[0][0].seq_len, corpora[0][0].vocabulary.size
+        else:
+            assert self._assumed
+            seq_len, vocab_size = self._assumed.seq_len, self._assumed.vocab_size
+        return Workload(config.model_spec(vocab_size, seq_len), seq_len, corpora)
+
+    def flops_per_step(self, config: RunConfig) -> float:
+        """The mean of what the run will log. It depends on no seed, so all seeds get the same budget."""
+        workload = self.of(config)
+        key = config.model_dump_json(include={"objective", "data"})
+        if key not in self._samples:
+            rows = (
+                _real_rows(config, workload, self._lanes)
+                if workload.corpora
+                else _made_up_rows(config.objective, workload)
+            )
+            self._samples[key] = (sample := pack(rows)), visible_pairs(sample), len(rows)
+        sample, pairs, count = self._samples[key]
+        return training_flops(workload.spec, sample, pairs) / count * config.train.global_batch
+
+    def _open_now(self, sources: tuple[Source, ...]) -> tuple[tuple[Corpus, float], ...]:
+        try:
+            return tuple((Corpus.open(source.path), source.weight) for source in sources)
+        except UserError as error:
+            if not self._assumed:
+                raise
+            say(
+                f"warning: {error} Assuming full rows of {self._assumed.seq_len:,} slots and a vocabulary of "
+                f"{self._assumed.vocab_size:,} (see `assume` in the study file)."
+            )
+            return ()
+
+
+def _real_rows(config: RunConfig, workload: Workload, lanes: int) -> list[Example]:
+    loader = Loader(
+        workload.corpora,
+        config.objective,
+        seed=0,
+        global_batch=lanes,
+        total_steps=_STEPS,
+        lanes=range(lanes),
+        isolate_documents=config.data.isolate_documents,
+    )
+    return [row for rows in loader.steps() for row in rows]
+
+
+def _made_up_rows(objective: Objective, workload: Workload) -> list[Example]:
+    """Each is one document that fills the row."""
+    size, slots = workload.spec.vocab_size, np.arange(workload.seq_len - SPECIAL_SLOTS)
+    vocabulary = Vocabulary(size, end=0, mask=1, cls=0, sep=0, special=(0, 1))
+    documents = [Document(id, 2 + slots % (size - 2), slots % 4 < 3, slots % 24 == 0) for id in range(2)]
+    unigram, rng = np.full(size, 1 / size, np.float32), np.random.default_rng(0)
+    contexts = (Context(vocabulary, documents, unigram, step / _STEPS) for step in range(_STEPS))
+    return [objective.example(documents[0], context, rng) for context in contexts]

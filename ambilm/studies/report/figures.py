@@ -1,0 +1,203 @@
+"""The report's figures: scores by objective, scaling curves and training curves."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from ambilm.io.units import short
+from ambilm.studies.analysis.fits import PowerLaw, count_scales, mean_interval
+from ambilm.studies.analysis.results import AXES, Axis, Column, Fit, Score, group_by
+from ambilm.studies.report.tables import Entry
+from ambilm.studies.study import Study
+
+_TITLES = {"parameters": "Parameters", "tokens": "Training tokens", "flops": "Training FLOPs"}
+# Okabe and Ito's colours, for colour-blind readers. With one marker more than colours, pairs do not repeat.
+_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
+_RED = "#B00020"
+_MARKERS = "osD^vPX*"
+_LINES_PER_POINT, _FEWEST_POINTS, _MOST_POINTS = 5, 20, 500
+
+
+def overview_figure(study: Study, columns: Sequence[Column], failed: Sequence[str]) -> Figure:
+    """One panel for each of `columns`: against scale, or where there is only one size, by objective."""
+    figure, panels = _grid(len(columns), 3.3)
+    scores = [score for column in columns for score in column.scores]
+    for panel, column in zip(panels, columns, strict=True):
+        panel.set_title(_title(column), fontsize="medium")
+        if len(study.config.sizes) > 1:
+            _draw_curves(panel, study, column, _varying_axes(scores)[0], ())
+        else:
+            _draw_dots(panel, study, column)
+    return _finish(figure, study, failed)
+
+
+def scaling_figure(study: Study, column: Column, fits: Sequence[Fit], failed: Sequence[str]) -> Figure:
+    """One panel for each measure of scale that differs between the runs."""
+    axes = _varying_axes(column.scores)
+    figure, panels = _grid(len(axes), 3.5)
+    for panel, axis in zip(panels, axes, strict=True):
+        panel.sharey(panels[0])
+        _draw_curves(panel, study, column, axis, fits)
+    figure.suptitle(_title(column))
+    return _finish(figure, study, failed)
+
+
+def training_figure(study: Study) -> Figure | None:
+    """One panel for each objective, since the losses of two objectives do not measure the same thing."""
+    curves = [
+        (cell, [line for line in cell.run.metrics() if line["loss"] is not None]) for cell in study.cells
+    ]
+    if not (curves := [(cell, lines) for cell, lines in curves if lines]):
+        return None
+    objectives, sizes = list(dict.fromkeys(cell.objective for cell, _ in curves)), list(study.config.sizes)
+    figure, cells = _grid(len(objectives), 2.8)
+    panels = dict(zip(objectives, cells, strict=True))
+    handles = {}
+    for cell, lines in curves:
+        count = min(max(len(lines) // _LINES_PER_POINT, _FEWEST_POINTS), len(lines), _MOST_POINTS)
+        parts = np.array_split([(line["tokens"], line["loss"]) for line in lines], count)
+        colour = colormaps["viridis"](0.85 * sizes.index(cell.size) / max(len(sizes) - 1, 1))
+        points = np.array([part.mean(0) for part in parts]).T
+        (handles[cell.size],) = panels[cell.objective].plot(
+            *points, "." if len(lines) == 1 else "-", color=colour, linewidth=1
+        )
+    for objective, panel in panels.items():
+        panel.set(title=objective, xlabel=_TITLES["tokens"], ylabel="loss")
+        panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
+    figure.suptitle("Training loss, smoothed (not comparable between objectives)")
+    figure.legend(handles.values(), handles, title="size", loc="outside right upper", frameon=False)
+    return figure
+
+
+def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    across = {4: 2, 7: 4, 8: 4}.get(count, min(count, 3))
+    down = math.ceil(count / across)
+    figure = Figure(figsize=(1.5 + 3.8 * across, 0.5 + height * down))
+    figure.set_layout_engine("constrained", wspace=0.06, hspace=0.08)
+    panels = [figure.add_subplot(down, across, index + 1) for index in range(count)]
+    for panel in panels:
+        panel.grid(alpha=0.25)
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
+    drawn: dict[str, Artist] = {}
+    for panel in figure.axes:
+        handles, labels = panel.get_legend_handles_labels()
+        drawn |= dict(zip(labels, handles, strict=True))
+    if labels := sorted(drawn, key=study.objectives.index):
+        figure.legend([drawn[label] for label in labels], labels, loc="outside right upper", frameon=False)
+    if failed:
+        more = f" and {len(failed) - 3} more" * (len(failed) > 3)
+        figure.supxlabel(
+            f"Failed, and not drawn: {', '.join(failed[:3])}{more}", color=_RED, fontsize="small"
+        )
+    return figure
+
+
+def _title(column: Column) -> str:
+    return f"{textwrap.fill(column.title, 44)}\n({'lower' if column.lower_is_better else 'higher'} is better)"
+
+
+def _style(study: Study, objective: str) -> dict[str, Any]:
+    """An objective keeps its colour across all figures."""
+    index = study.objectives.index(objective)
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "capsize": 2}
+
+
+def _varying_axes(scores: Sequence[Score]) -> list[Axis]:
+    """Those along which some objective has more than one scale, or else the first."""
+    groups = group_by(scores, "objective").values()
+    return [
+        axis
+        for axis in AXES
+        if any(count_scales([getattr(each, axis) for each in own]) > 1 for own in groups)
+    ] or [AXES[0]]
+
+
+def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
+    groups = group_by([score for score in column.scores if math.isfinite(score.value)], "objective")
+    for row, objective in enumerate(study.objectives):
+        if scores := groups.get(objective):
+            mean, reach = mean_interval([score.value for score in scores])
+            panel.errorbar(mean, row, xerr=reach, **_style(study, objective))
+            text = Entry(mean).number
+            panel.annotate(text, (mean, row), (0, 6), textcoords="offset points", ha="center", size="small")
+        else:
+            panel.text(
+                0.02, row, "no score", transform=panel.get_yaxis_transform(), va="center", color="grey"
+            )
+    panel.margins(x=0.15)
+    panel.set_yticks(range(len(study.objectives)), study.objectives)
+    panel.set_ylim(len(study.objectives) - 0.5, -0.7)
+
+
+def _draw_curves(panel: Axes, study: Study, column: Column, axis: Axis, fits: Sequence[Fit]) -> None:
+    laws = {fit.objective: fit.law for fit in fits if fit.column is column and fit.axis == axis}
+    drawn = [score for score in column.scores if math.isfinite(score.value)]
+    for objective, scores in group_by(drawn, "objective").items():
+        _draw_objective(panel, column, axis, scores, laws.get(objective), _style(study, objective))
+    _scale_axis(panel, axis, [getattr(score, axis) for score in column.scores])
+    finite = [score.value for score in drawn]
+    if column.is_perplexity and finite and max(finite) > 4 * min(finite):
+        panel.set_yscale("log")
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        panel.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _draw_objective(
+    panel: Axes,
+    column: Column,
+    axis: Axis,
+    scores: Sequence[Score],
+    law: PowerLaw | None,
+    style: dict[str, Any],
+) -> None:
+    points = sorted(
+        (
+            float(np.mean([getattr(each, axis) for each in seeds])),
+            *mean_interval([each.value for each in seeds]),
+        )
+        for seeds in group_by(scores, "size").values()
+    )
+    x, y, reach = zip(*points, strict=True)
+    panel.errorbar(
+        x,
+        y,
+        [each or math.nan for each in reach] if any(reach) else None,
+        linestyle="-" if count_scales(x) == len(x) else "none",
+        linewidth=1.2,
+        markersize=5,
+        label=scores[0].objective,
+        **style,
+    )
+    if law:
+        along = np.geomspace(x[0], x[-1], 32)
+        panel.plot(
+            along,
+            [column.from_fitted(each) for each in law(along)],
+            ":",
+            color=style["color"],
+            linewidth=1,
+        )
+
+
+def _scale_axis(panel: Axes, axis: Axis, values: Sequence[float]) -> None:
+    low, high = min(values), max(values)
+    margin = max((high / low) ** 0.08, math.sqrt(4 * low / high))  # a factor of 4 or more holds two ticks
+    panel.set(xscale="log", xlim=(low / margin, high * margin), xlabel=_TITLES[axis])
+    panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    panel.xaxis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{value:.0e}".replace("e+", "e") if axis == "flops" else short(value))
+    )
+    panel.xaxis.set_minor_formatter(NullFormatter())

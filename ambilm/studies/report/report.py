@@ -1,0 +1,108 @@
+"""From a study's folder to figures, tables and one page, which also go to MLflow."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from ambilm.errors import UserError
+from ambilm.io.atomic import write_atomically
+from ambilm.io.progress import say
+from ambilm.studies.analysis.results import Column, Fit, arrange, fit_columns, read_scores
+from ambilm.studies.job import TRAIN
+from ambilm.studies.jobs.status import JobStatus, status
+from ambilm.studies.jobs.tracking import Unreachable, publish
+from ambilm.studies.report import tables
+from ambilm.studies.report.figures import overview_figure, scaling_figure, training_figure
+from ambilm.studies.report.page import render_page
+from ambilm.studies.study import Study
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    files: Sequence[Path]
+    table: tables.Table
+    fits: Sequence[Fit]
+
+
+def report(study: Study) -> Report:
+    """Write `report/` in the study's folder from whatever has finished. The rest is shown as unfinished."""
+    states = status(study)
+    if all(each.state in ("new", "not applicable") for each in states):
+        raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
+    scores = read_scores(study, states)
+    columns = arrange(study, scores)
+    fits, table = fit_columns(columns), tables.make_table(study, columns, states)
+
+    figures = _draw(study, columns, fits, states)
+    pictures = {name: _render(figure, "png") for name, figure in figures.items()}
+    contents: dict[str, str | bytes] = {
+        "index.html": render_page(study, table, fits, pictures, columns, states),
+        "scores.csv": tables.scores_csv(study, scores, states),
+        "fits.csv": tables.fits_csv(fits),
+        "table.csv": tables.table_csv(table),
+        "table.tex": tables.table_latex(table),
+        **{f"{name}.png": picture for name, picture in pictures.items()},
+        **{f"{name}.pdf": _render(figure, "pdf") for name, figure in figures.items()},
+    }
+    files = _replace_files(study.folder / "report", contents)
+
+    if study.cells[0].config.tracking.enabled and any(cell.run.exists() for cell in study.cells):
+        try:
+            publish(study, files, _exponents(fits))
+        except Unreachable as error:
+            say(f"warning: {error}\nThe report is on disk. Run it again later to send it.")
+    return Report(files[0], files, table, fits)
+
+
+def _draw(
+    study: Study, columns: Sequence[Column], fits: Sequence[Fit], states: Sequence[JobStatus]
+) -> dict[str, Figure]:
+    """By the names of their files."""
+
+    def failed(*tasks: str) -> list[str]:
+        broken = (each for each in states if each.state == "failed" and each.task in (TRAIN, *tasks))
+        return list(dict.fromkeys(each.run for each in broken))
+
+    figures = {}
+    if scored := [column for column in columns if column.scores]:
+        figures["overview"] = overview_figure(study, scored, failed(*study.evaluations))
+    for column in scored if len(study.config.sizes) > 1 else ():
+        figures[f"scaling-{column.slug}"] = scaling_figure(study, column, fits, failed(column.evaluation))
+    if training := training_figure(study):
+        figures["training"] = training
+    return figures
+
+
+def _render(figure: Figure, format: str) -> bytes:
+    content = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default Type 3 fonts
+        figure.savefig(content, format=format, dpi=130)
+    return content.getvalue()
+
+
+def _replace_files(folder: Path, contents: dict[str, str | bytes]) -> list[Path]:
+    """Also removes what the last report wrote and this one does not, and leaves the user's files alone."""
+    folder.mkdir(exist_ok=True)
+    listing = folder / ".written"
+    before = listing.read_text().splitlines() if listing.is_file() else []
+    for file in folder.iterdir():
+        if file.name in before and file.name not in contents:
+            file.unlink()
+    for name, content in contents.items():
+        write_atomically(folder / name, content)
+    write_atomically(listing, "\n".join(contents))
+    return [folder / name for name in contents]
+
+
+def _exponents(fits: Sequence[Fit]) -> dict[str, float]:
+    return {
+        f"fit/{fit.column.slug}/{fit.axis}/{fit.objective}/{name}": getattr(fit.law, name)
+        for fit in fits
+        if fit.law
+        for name in ("exponent", "low", "high")
+    }

@@ -1,0 +1,1 @@
+"""One optimizer step under DeepSpeed, and the state that ZeRO partitions."""

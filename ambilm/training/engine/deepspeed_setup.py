@@ -1,0 +1,146 @@
+"""Putting a model under a DeepSpeed engine, with or without its pipeline."""
+
+import contextlib
+import functools
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ambilm.distributed.layout import ParallelConfig
+from ambilm.distributed.mesh import Grid
+from ambilm.models.transformer import Transformer
+from ambilm.optimizers.config import OptimizerConfig
+from ambilm.training.engine.zero import deepspeed, economise
+
+# Elements per collective. DeepSpeed's default would hold gigabytes for the smallest model.
+_BUCKET = {"cpu": 2**22, "cuda": 2**25}
+
+
+class Stage(nn.Module):
+    """What DeepSpeed calls once per micro-batch. Every stage loads the rows, so only states travel."""
+
+    def __init__(self, model: Transformer, run: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.run(hidden)
+
+
+def wire(
+    stage: Stage,
+    grid: Grid,
+    parallel: ParallelConfig,
+    optimizer: OptimizerConfig,
+    micro_batches: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Any:
+    """Allocate the model, zeroed, and return its engine."""
+    settings = _settings(parallel, optimizer, micro_batches, device, dtype)
+    with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed prints its decisions
+        deepspeed.init_distributed(dist_init_required=False)
+        if parallel.zero == 3:
+            partition = functools.partial(
+                deepspeed.zero.Init,
+                data_parallel_group=grid.replicas,
+                dtype=dtype,
+                mem_efficient_linear=False,
+            )
+            stage.model.allocate(device, dtype, partition)
+        else:
+            stage.model.allocate(device, dtype)
+        pipelined = parallel.pipeline > 1
+        # In fp32, DeepSpeed copies a whole group's gradients into one tensor for the update, so small groups
+        # save memory. But it sums each group's norm over the stages, which must have equally many.
+        small_groups = dtype == torch.float32 and parallel.zero < 3 and not (parallel.offload or pipelined)
+        engine, *_ = deepspeed.initialize(
+            model=_pipeline(stage, grid) if pipelined else stage,
+            mpu=None if pipelined else grid,
+            optimizer=_adamw(stage.model, optimizer, _BUCKET[device.type] if small_groups else math.inf),
+            config=settings,
+            dist_init_required=False,
+        )
+    economise(engine.optimizer)
+    return engine
+
+
+def _settings(
+    parallel: ParallelConfig,
+    optimizer: OptimizerConfig,
+    micro_batches: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> dict[str, Any]:
+    zero: dict[str, Any] = {
+        "stage": parallel.zero,
+        # Stage 1 reduces once a step, and in a pipeline not before the tied gradients are summed.
+        "overlap_comm": device.type == "cuda" and parallel.zero > 1,
+        "reduce_bucket_size": _BUCKET[device.type],
+        # Stage 1 holds all gradients anyway, so one buffer for them would only be a second copy.
+        "contiguous_gradients": parallel.zero > 1 or parallel.offload,
+        "memory_efficient_linear": False,  # it would replace torch's `linear` for the whole process
+    }
+    if parallel.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # only its own counters use this
+        "gradient_accumulation_steps": micro_batches,
+        "gradient_clipping": optimizer.clip,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host with no compiler
+        # Partitioning what travels between stages is wrong once sequence parallelism has divided it.
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the device at every micro-batch
+    }
+
+
+def _adamw(model: Transformer, config: OptimizerConfig, largest: float) -> torch.optim.AdamW:
+    """A group holds one tensor, or at most `largest` elements."""
+    groups: dict[float, list[list[nn.Parameter]]] = {}
+    for name, parameter in model.named_parameters():
+        decays = len(model.entries[name].shape) > 1 and not name.endswith("bias")
+        alike = groups.setdefault(config.weight_decay if decays else 0.0, [])
+        if not alike or sum(map(Tensor.numel, alike[-1])) + parameter.numel() > largest:
+            alike.append([])
+        alike[-1].append(parameter)
+    return torch.optim.AdamW(
+        [{"params": group, "weight_decay": decay} for decay in sorted(groups) for group in groups[decay]],
+        config.lr,
+        config.betas,
+        config.eps,
+        fused=True,
+    )
+
+
+def _pipeline(stage: Stage, grid: Grid) -> nn.Module:
+    """Two entries per stage: the stage, and before it a marker that tells DeepSpeed of the tied embedding."""
+    model, stages = stage.model, grid.placement.stages
+    markers: list[Any] = [lambda hidden: hidden] * stages
+    if model.spec.predicts_words and model.spec.config.tied_output:
+        tied = deepspeed.pipe.TiedLayerSpec("words", _Tied, model.words, forward_fn=lambda _, hidden: hidden)
+        markers[0] = markers[-1] = tied
+    topology = deepspeed.runtime.pipe.topology.PipeModelDataParallelTopology(
+        num_pp=stages, num_mp=grid.placement.tensor_size, num_dp=grid.replicas.size()
+    )
+    with torch.no_grad():  # or its broadcast of the tied weight enters the graph, and every backward warns
+        pipeline: nn.Module = deepspeed.PipelineModule(
+            [entry for marker in markers for entry in (marker, stage)],
+            topology=topology,
+            partition_method="uniform",
+            dynamic_shape=True,
+        )
+    return pipeline
+
+
+class _Tied(nn.Module):
+    def __init__(self, words: nn.Module) -> None:
+        super().__init__()
+        self.weight = words.weight

@@ -1,0 +1,175 @@
+"""One optimizer step over a global batch, the same in every layout."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ambilm.distributed.layout import ParallelConfig
+from ambilm.distributed.mesh import make_grid
+from ambilm.distributed.world import World
+from ambilm.example import MEMORY, Example, pack
+from ambilm.models.batch import Batch
+from ambilm.models.config import ModelSpec
+from ambilm.models.flops import training_flops
+from ambilm.models.megatron import buffers_on_any_device
+from ambilm.models.transformer import Transformer
+from ambilm.optimizers.config import OptimizerConfig
+from ambilm.training.engine.deepspeed_setup import Stage, wire
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The same on every rank."""
+
+    loss: float
+    terms: dict[str, float]
+    """The mean loss of each term that had targets."""
+    tokens: int
+    flops: int
+
+
+class Engine:
+    """A model and its optimizer, spread over the world. Every rank must make the same calls.
+
+    `terms` weighs each loss term. The weights start as zeros: `state.load_weights` gives them their values.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        terms: Mapping[str, float],
+        world: World,
+        *,
+        parallel: ParallelConfig,
+        optimizer: OptimizerConfig,
+        global_batch: int,
+        micro_batch: int,
+        dtype: torch.dtype,
+        seed: int,
+    ) -> None:
+        self.world, self.grid = world, make_grid(parallel)
+        self.model = Transformer(spec, self.grid.placement, parallel.recompute)
+        self.lanes = self.grid.lanes(global_batch)
+        """The rows of each step that this rank must be given."""
+        self.memory: dict[int, dict[int, Tensor]] = {}
+        """XLNet's, by lane and layer."""
+        self._terms, self._micro_batch, self.seed = dict(terms), micro_batch, seed
+        self._micro_batches = self._count_micro_batches(global_batch)
+        self._pipelined = parallel.pipeline > 1
+        self._queue: Iterator[tuple[Batch, Sequence[tuple[int, Example]]]] = iter(())
+        self._sums = torch.zeros(len(terms), dtype=torch.float64, device=world.device)
+        stage = Stage(self.model, self._forward)
+        self._engine = wire(stage, self.grid, parallel, optimizer, self._micro_batches, world.device, dtype)
+        self.optimizer = self._engine.optimizer
+
+    def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[Outcome, float]:
+        """Take the step that follows `done` others. A gradient that is not finite updates nothing."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        normalisers, tokens, flops = self._count(rows)
+        # Each term is one mean over the global batch. DeepSpeed will average over replicas and micro-batches.
+        undo = self.grid.replicas.size() * self._micro_batches
+        scales = {term: undo * weight / (normalisers[term] or 1) for term, weight in self._terms.items()}
+        self._queue = self._batches(rows, self._micro_batches, scales, done)
+        self._engine.train()
+        with buffers_on_any_device():
+            if self._pipelined:
+                self._engine.train_batch(_NOTHING)
+            else:
+                for _ in range(self._micro_batches):
+                    self._engine.backward(self._engine(None))
+                    self._engine.step()
+        return self._outcome(normalisers, tokens, flops), float(self._engine.get_global_grad_norm())
+
+    def evaluate(self, rows: Sequence[Example]) -> Outcome:
+        """The loss over the rows of all replicas, which may each have any number."""
+        counts = self._count(rows)
+        micro_batches = max(*self.world.gather(math.ceil(len(rows) / self._micro_batch)), 1)
+        self._queue = self._batches(rows, micro_batches, {}, 0)
+        self._engine.eval()
+        with buffers_on_any_device(), torch.no_grad():
+            if self._pipelined:
+                self._engine.eval_batch(_NOTHING, bcast_loss=False, num_micro_batches=micro_batches)
+            else:
+                for _ in range(micro_batches):
+                    self._engine(None)
+        return self._outcome(*counts)
+
+    def close(self) -> None:
+        """Free the memory, which DeepSpeed's hooks would otherwise keep."""
+        self._engine.destroy()
+
+    def _count_micro_batches(self, global_batch: int) -> int:
+        return math.ceil(math.ceil(global_batch / self.grid.replicas.size()) / self._micro_batch)
+
+    def _batches(
+        self, rows: Sequence[Example], count: int, scales: Mapping[str, float], done: int
+    ) -> Iterator[tuple[Batch, Sequence[tuple[int, Example]]]]:
+        """Exactly `count`, since every replica must join every collective. The last may be empty."""
+        numbered = list(enumerate(rows, self.lanes.start))
+        for index in range(count):
+            part = numbered[index * self._micro_batch :][: self._micro_batch]
+            memories = [self.memory[lane] for lane, row in part if MEMORY in row.tokens]
+            batch = Batch(
+                pack([row for _, row in part]),
+                self.model.spec,
+                self.grid.placement,
+                self.world.device,
+                scales=scales,
+                seed=(self.seed, done, self.lanes.start + index * self._micro_batch),
+                recalled={
+                    layer: torch.cat([m[layer] for m in memories]) for layer in next(iter(memories), ())
+                },
+            )
+            yield batch, part
+
+    def _forward(self, hidden: Tensor) -> Tensor:
+        batch, rows = next(self._queue)
+        output = self.model(batch, hidden)
+        if self.model.training and batch.kept:
+            kept = {
+                layer: states.split([len(row.keep) for _, row in rows])
+                for layer, states in batch.kept.items()
+            }
+            for index, (lane, _) in enumerate(rows):
+                self.memory[lane] = {layer: parts[index] for layer, parts in kept.items()}
+        if isinstance(output, Tensor):
+            return output
+        total: Tensor = output[0]
+        for term, losses in batch.by_term(output[1]).items():
+            self._sums[list(self._terms).index(term)] += losses.double() @ batch.weights[term].double()
+        return total
+
+    def _count(self, rows: Sequence[Example]) -> tuple[dict[str, float], int, int]:
+        """Over all replicas: each term's normaliser, the tokens and the FLOPs."""
+        if unknown := {term for row in rows for term in row.targets} - self._terms.keys():
+            raise ValueError(f"the rows have targets for {min(unknown)}, which has no weight")
+        mine = rows if self.grid.get_model_parallel_rank() == 0 else ()
+        *normalisers, tokens, flops = self.world.sum(
+            [
+                *(
+                    sum(row.targets[term].normaliser for row in mine if term in row.targets)
+                    for term in self._terms
+                ),
+                sum(row.inputs for row in mine),
+                sum(training_flops(self.model.spec, row) for row in mine),
+            ]
+        )
+        return dict(zip(self._terms, normalisers, strict=True)), int(tokens), int(flops)
+
+    def _outcome(self, normalisers: Mapping[str, float], tokens: int, flops: int) -> Outcome:
+        mine = self._sums if self.grid.placement.tensor_rank == 0 else torch.zeros_like(self._sums)
+        sums = dict(zip(self._terms, self.world.sum(mine.tolist()), strict=True))
+        self._sums.zero_()
+        means = {term: sums[term] / count for term, count in normalisers.items() if count}
+        return Outcome(
+            math.fsum(self._terms[term] * mean for term, mean in means.items()), means, tokens, flops
+        )
+
+
+_NOTHING = itertools.repeat((torch.zeros(1), torch.zeros(1)))
+"""DeepSpeed's pipeline insists on loading inputs and labels."""

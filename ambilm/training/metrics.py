@@ -1,0 +1,94 @@
+"""The counters and speeds in a line of `metrics.jsonl`."""
+
+import math
+import resource
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from ambilm.distributed.world import World
+from ambilm.training.engine.engine import Outcome
+
+T = TypeVar("T")
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name found in the device's name counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+class Meter:
+    def __init__(self, world: World, counters: Mapping[str, int] | None) -> None:
+        self._world = world
+        counters = counters or {}
+        self.tokens, self.flops = counters.get("tokens", 0), counters.get("flops", 0)
+        self.skipped, self.skipped_in_a_row = counters.get("skipped", 0), counters.get("skipped_in_a_row", 0)
+        self.restart_clock()
+
+    def counters(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("tokens", "flops", "skipped", "skipped_in_a_row")}
+
+    def restart_clock(self) -> None:
+        """Speeds cover the time since the last line, less any validation and saving after it."""
+        self._since, self._before = time.perf_counter(), (self.tokens, self.flops)
+        self._steps, self._waited = 0, 0.0
+
+    def waiting_for(self, batches: Iterable[T]) -> Iterator[T]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def count(self, outcome: Outcome, skipped: bool) -> None:
+        self.tokens += outcome.tokens
+        self.flops += outcome.flops
+        self.skipped += skipped
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        self._steps += 1
+
+    def line(self, step: int, outcome: Outcome, grad_norm: float, lr: float) -> dict[str, Any]:
+        seconds, device = time.perf_counter() - self._since, self._world.device
+        line = {
+            "step": step,
+            **loss_fields("loss", outcome),
+            "grad_norm": _finite(grad_norm),
+            "lr": lr,
+            "tokens": self.tokens,
+            "flops": self.flops,
+            "skipped": self.skipped,
+            "tokens_per_s": (self.tokens - self._before[0]) / seconds,
+            "flops_per_s": (self.flops - self._before[1]) / seconds,
+            "seconds_per_step": seconds / self._steps,
+            "data_wait": self._waited / seconds,
+            "peak_memory": _peak_memory(device),
+            "time": time.time(),
+        }
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        if peak := next((tflops for model, tflops in _PEAK_TFLOPS.items() if model in name), None):
+            line["mfu"] = line["flops_per_s"] / (peak * 1e12 * self._world.size)
+        self.restart_clock()
+        return line
+
+
+def loss_fields(name: str, outcome: Outcome) -> dict[str, Any]:
+    """The total, and each term apart unless the token head is all there is."""
+    terms = (
+        {} if outcome.terms.keys() == {"token"} and outcome.terms["token"] == outcome.loss else outcome.terms
+    )
+    return {name: _finite(outcome.loss)} | {f"{name}/{term}": _finite(loss) for term, loss in terms.items()}
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # where `ru_maxrss` includes the peak of the process that started this one
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,162 @@
+"""Studies on a real two-node SLURM cluster."""
+
+import json
+import sys
+
+import pytest
+
+from ambilm.runs.folder import Run
+from ambilm.settings import dump_yaml
+from ambilm.studies.study import load_study
+from tests.studies.private_slurm import wait_until
+from tests.studies.samples import AMBILM, write_study
+
+SERVER = "http://127.0.0.1:5000"  # in the cluster's own network namespace
+AWKWARD = """it's "50%j" $HOME `id` #1"""
+REQUEST = """
+import sys
+from urllib.request import Request, urlopen
+request = Request(sys.argv[1], sys.argv[2].encode() or None, {"Content-Type": "application/json"})
+print(urlopen(request).read().decode())
+"""
+
+
+class User:
+    """Types commands on the cluster's login node."""
+
+    def __init__(self, slurm, folder, corpus, profile, **study):
+        self.slurm, self.folder = slurm, folder
+        self.file = write_study(folder, corpus, **study)
+        self.use(profile)
+
+    def use(self, profile):
+        (self.folder / "profile.yaml").write_text(dump_yaml({"time": "00:30:00", **profile}))
+
+    def run(self, *command, code=0):
+        return self.slurm.run(
+            *AMBILM, *command, self.file, "--cluster", "profile.yaml", cwd=self.folder, code=code
+        )
+
+    def json(self, command):
+        return json.loads(self.run(command, "--json").stdout)
+
+    def states(self):
+        return [(each["state"], each["detail"]) for each in self.json("status")]
+
+
+@pytest.fixture
+def tracking_server(slurm, tmp_path):
+    """MLflow's own server application, in one process."""
+    environment = [
+        f"_MLFLOW_SERVER_FILE_STORE=sqlite:///{tmp_path}/server.db",
+        f"_MLFLOW_SERVER_ARTIFACT_ROOT={tmp_path}",
+    ]
+    command = [
+        "env",
+        *environment,
+        sys.executable,
+        "-m",
+        "uvicorn",
+        "--port",
+        "5000",
+        "mlflow.server.fastapi_app:app",
+    ]
+
+    def call(path, **body):
+        url, data = f"{SERVER}/api/2.0/mlflow/{path}", json.dumps(body) if body else ""
+        return json.loads(slurm.run(sys.executable, "-c", REQUEST, url, data).stdout)
+
+    with slurm.daemon(*command, log=(log := tmp_path / "server.log")):
+        wait_until(lambda: "Uvicorn running" in log.read_text(), "MLflow listens")
+        call("experiments/search?max_results=1")  # it makes its tables now
+        yield call
+
+
+def test_a_signalled_job_requeues_and_ends_as_if_uninterrupted(slurm, tracking_server, corpus, tmp_path):
+    from tests.training.runs import assert_same_run, trained
+
+    (folder := tmp_path / AWKWARD).mkdir()
+    settings = {
+        "parallel": {"tensor": 2, "pipeline": 2},
+        "model.dropout": 0.1,
+        "train.steps": 20,
+        "train.micro_batch": 2,
+        "tracking": {"enabled": True, "uri": SERVER},
+    }
+    profile = {"nodes": 2, "ranks_per_node": 2}
+    user = User(slurm, folder, corpus, profile, objectives="hybpre", set=settings, evaluations=["perplexity"])
+    (cell,) = load_study(user.file).cells
+    training, _ = user.json("submit")
+    assert user.json("submit") == []
+
+    wait_until(lambda: cell.run.exists() or training["slurm_id"] not in slurm.queue(), "it starts")
+    slurm.run("scancel", "--signal=USR1", training["slurm_id"])
+    wait_until(lambda: slurm.queue()[training["slurm_id"]][0] == "PENDING", "it has requeued itself")
+    stopped, waiting = user.json("status")
+    assert (stopped["state"], stopped["detail"], waiting["state"]) == ("waiting", "requeued", "waiting")
+    assert 0 < stopped["step"] < 20 and stopped["eta"] > 0
+    slurm.drain()
+    assert user.states() == [("done", None)] * 2 and user.json("submit") == []
+    assert (cell.run.path.parent / "jobs" / cell.name / "train.exits").read_text() == "75\n0\n"
+
+    untracked = cell.config.model_copy(
+        update={"tracking": cell.config.tracking.model_copy(update={"enabled": False})}
+    )
+    assert_same_run(cell.run, trained(untracked, tmp_path / "uninterrupted", ranks=4))
+
+    experiment = tracking_server("experiments/get-by-name?experiment_name=ambilm")["experiment"][
+        "experiment_id"
+    ]
+    child, parent = tracking_server("runs/search", experiment_ids=[experiment])["runs"]
+    tags, metrics = (
+        {each["key"]: each["value"] for each in child["data"][part]} for part in ("tags", "metrics")
+    )
+    assert (tags["mlflow.parentRunId"], tags["objective"]) == (parent["info"]["run_id"], "hybpre")
+    assert child["info"]["status"] == "FINISHED"
+    assert metrics["eval/perplexity/perplexity"] == pytest.approx(cell.run.evaluations()[0]["perplexity"])
+    history = tracking_server(
+        f"metrics/get-history?run_id={child['info']['run_id']}&metric_key=loss&max_results=99"
+    )
+    assert sorted(point["step"] for point in history["metrics"]) == list(range(1, 21))
+
+
+def test_a_crash_is_retried_so_often_and_no_more(slurm, corpus, tmp_path):
+    user = User(
+        slurm, tmp_path, corpus, {"retries": 1, "setup": ["modul load cuda"]}, evaluations=["perplexity"]
+    )
+    first = user.json("submit")
+    slurm.drain()
+    assert (tmp_path / "runs/jobs/s-nxtuni-s0/train.exits").read_text() == "127\n127\n"
+    (state, detail), evaluation = user.states()
+    assert state == "failed" and detail.endswith("modul: command not found")
+    assert evaluation == ("blocked", "needs s-nxtuni-s0")
+
+    user.use({"setup": ["sleep 300"]})
+    again = user.json("submit")
+    assert [each["task"] for each in again] == ["train", "perplexity"]
+    assert not {each["slurm_id"] for each in first} & {each["slurm_id"] for each in again}
+    wait_until(lambda: slurm.queue()[again[0]["slurm_id"]][0] == "RUNNING", "it runs")
+    assert len(user.json("cancel")) == 2
+    slurm.drain()
+    assert user.states()[0] == ("stopped", "cancelled")
+
+
+def test_what_the_cluster_would_refuse_never_reaches_the_queue(slurm, corpus, tmp_path):
+    user = User(slurm, tmp_path, corpus, {"partition": "gpu"})
+    assert "invalid partition" in user.run("submit", code=2).stderr.lower()
+    assert not slurm.queue() and not Run(tmp_path / "runs" / "s-nxtuni-s0").exists()
+
+
+@pytest.mark.slow
+def test_the_doctor_meets_the_ranks_of_both_nodes(slurm, tracking_server, tmp_path):
+    result = slurm.run(
+        "srun", "--nodes=2", *AMBILM, "doctor", "--json", "--tracking-uri", SERVER, cwd=tmp_path
+    )
+    checks = {each["name"]: each for each in json.loads(result.stdout)}
+    assert "2 rank(s) on 2 host(s)" in checks["collective"]["detail"]
+    assert checks["tracking"] == {
+        "name": "tracking",
+        "ok": True,
+        "detail": f"{SERVER} answers",
+        "ranks": [0, 1],
+    }

@@ -1,0 +1,48 @@
+"""The plan's memory against the resident peak of real runs."""
+
+import sys
+
+import pytest
+import torch
+
+from ambilm.studies.planning.plan import plan
+from tests.corpora import make_corpus
+from tests.studies.samples import make_study, size
+from tests.training.runs import trained
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available(), reason="measures a CPU rank under Linux"
+)
+CASES = {
+    "weights": (size(768, 4), 1, {}),
+    "activations": (size(128, 12), 48, {}),
+    "tensor": pytest.param(size(768, 8), 8, {"tensor": 2}, marks=pytest.mark.slow),
+    "pipeline": pytest.param(size(768, 8), 8, {"pipeline": 2}, marks=pytest.mark.slow),
+}
+
+
+@pytest.fixture(scope="module")
+def full_rows(tmp_path_factory):
+    return make_corpus(tmp_path_factory.mktemp("memory") / "data", seq_len=128, documents=1000)
+
+
+def planned_and_measured(tmp_path, full_rows, model, rows, parallel):
+    settings = {"train.steps": 2, "train.global_batch": rows, "train.micro_batch": rows, "parallel": parallel}
+    study = make_study(tmp_path, full_rows, sizes={"s": model}, set=settings)
+    (planned,), (cell,) = plan(study).runs, study.cells
+    peak = trained(cell.config, cell.run.path, planned.ranks).metrics()[-1]["peak_memory"]
+    print(f"planned {planned.memory / 2**30:.2f} GiB, measured {peak / 2**30:.2f}")
+    return planned.memory, peak
+
+
+@pytest.mark.parametrize(("model", "rows", "parallel"), CASES.values(), ids=CASES)
+def test_the_estimate_is_near_the_measured_peak(tmp_path, full_rows, model, rows, parallel):
+    planned, peak = planned_and_measured(tmp_path, full_rows, model, rows, parallel)
+    assert planned == pytest.approx(peak, rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_run_that_recomputes_stays_within_the_estimate(tmp_path, full_rows):
+    """Without recomputation, its activations alone would exceed the estimate."""
+    planned, peak = planned_and_measured(tmp_path, full_rows, size(256, 12), 96, {"recompute": True})
+    assert 0.7 * planned < peak < planned

@@ -1,0 +1,151 @@
+"""Reports on run folders whose results are chosen."""
+
+import csv
+import math
+import re
+
+import pytest
+
+from ambilm.errors import UserError
+from ambilm.models.parameters import count_parameters
+from ambilm.settings import dump_yaml
+from ambilm.studies.analysis.results import arrange, fit_columns, read_scores
+from ambilm.studies.job import Receipt
+from ambilm.studies.jobs.status import status
+from ambilm.studies.report.figures import overview_figure, scaling_figure
+from ambilm.studies.report.report import report
+from ambilm.studies.report.tables import make_table, table_latex
+from tests.studies.samples import make_study, pretend_trained, size
+
+EXPONENTS = {"nxtuni": -0.1, "diffusion": -0.05, "mskbi": -0.2}
+KINDS = {
+    "nxtuni": ("exact", "perplexity"),
+    "diffusion": ("bound", "perplexity_bound"),
+    "mskbi": ("pseudo", "pseudo_perplexity"),
+}
+KEYS = {
+    "sizes": {"s_1": size(16), "m": size(32), "l": size(64)},
+    "objectives": list(EXPONENTS),
+    "seeds": [0, 1],
+    "evaluations": ["perplexity"],
+}
+BROKEN = "l-mskbi-s1"
+
+
+def parameters(cell):
+    return count_parameters(cell.config.model_spec(301, 32))
+
+
+def perplexity(cell):
+    return math.exp(12 * parameters(cell) ** EXPONENTS[cell.objective] * (1.001 if cell.seed else 1 / 1.001))
+
+
+def evaluated(study, cell, label, kind, metrics):
+    study.job(cell, label).reset(dump_yaml(study.evaluation_settings(cell, label)))
+    cell.run.record_evaluation(label, 10, {"kind": kind, "metrics": metrics})
+
+
+def arranged(study):
+    return arrange(study, read_scores(study, status(study)))
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    study = make_study(tmp_path_factory.mktemp("report"), **KEYS)
+    for cell in study.cells:
+        if cell.name == BROKEN:
+            (job := study.job(cell)).reset("")
+            job.record(Receipt(host="elsewhere", pid=1))
+            job.log.write_text("RuntimeError: <b>out of memory</b>\n")
+            job.exits_file.write_text("1\n")
+            continue
+        pretend_trained(study, cell, flops=6000 * parameters(cell))
+        kind, metric = KINDS[cell.objective]
+        evaluated(study, cell, "perplexity", kind, {metric: perplexity(cell), f"{metric}_stderr": 0.5})
+    return study
+
+
+@pytest.fixture(scope="module")
+def written(study):
+    return report(study)
+
+
+def rows(written, name):
+    return list(csv.DictReader(written.page.with_name(name).read_text().splitlines()))
+
+
+def test_fits_recover_the_exponents_and_refuse_a_single_scale(written):
+    for fit in rows(written, "fits.csv"):
+        if fit["x"] == "tokens":
+            assert not fit["exponent"] and "there is 1" in fit["refusal"]
+        else:
+            assert float(fit["low"]) < EXPONENTS[fit["objective"]] < float(fit["high"])
+            assert float(fit["high"]) - float(fit["low"]) < 0.01
+    assert len(rows(written, "fits.csv")) == 9
+
+
+def test_the_kinds_of_likelihood_share_no_column_and_no_axis(study, written):
+    assert written.table.headings == ["perplexity ↓", "perplexity bound ↓", "pseudo perplexity ↓"]
+    columns = arranged(study)
+    fits, expected = fit_columns(columns), [["nxtuni"], ["diffusion"], ["mskbi"]]
+    panels = overview_figure(study, columns, []).axes
+    assert [panel.get_legend_handles_labels()[1] for panel in panels] == expected
+    assert not panels[0].get_shared_y_axes().joined(panels[0], panels[2])
+    panels = scaling_figure(study, columns[0], fits, []).axes
+    assert [panel.get_xlabel() for panel in panels] == ["Parameters", "Training FLOPs"]
+    assert all(panel.get_legend_handles_labels()[1] == expected[0] for panel in panels)
+
+
+def test_the_table_has_means_and_intervals_over_seeds(study, written):
+    a, b = map(perplexity, study.cells[:2])
+    causal, diffusion, masked = rows(written, "table.csv")[:3]
+    assert causal["perplexity ↓"] == f"{(a + b) / 2:.2f} ± {12.706 * abs(a - b) / 2:.2f}"
+    assert diffusion["perplexity ↓"] == masked["perplexity ↓"] == "n/a"
+    latex = written.page.with_name("table.tex").read_text()
+    assert rf"s\_1 & nxtuni & {(a + b) / 2:.2f} $\pm$" in latex and latex.isascii()
+
+
+def test_a_failed_run_is_shown_as_failed(written):
+    assert rows(written, "table.csv")[-1]["pseudo perplexity ↓"].endswith("(1 of 2 seeds, 1 failed)")
+    assert [row["state"] for row in rows(written, "scores.csv") if row["run"] == BROKEN] == [
+        "failed",
+        "blocked",
+    ]
+    assert "RuntimeError: &lt;b&gt;out of memory" in written.page.read_text()
+
+
+def test_the_page_needs_no_other_file(written):
+    figures = {file.stem for file in written.files if file.suffix == ".png"}
+    assert figures == {"overview", "training"} | {
+        f"scaling-perplexity{end}" for end in ("", "-perplexity_bound", "-pseudo_perplexity")
+    }
+    assert all(written.page.with_name(f"{name}.pdf").read_bytes().startswith(b"%PDF") for name in figures)
+    assert re.findall(r'(?:src|href)="(.{14})', written.page.read_text()) == ["data:image/png"] * 5
+
+
+def test_results_are_not_passed_off_as_those_of_a_changed_file(study):
+    folder = study.folder.parent
+    with pytest.raises(UserError, match=r"optimizer.lr=0.0006 \(now 0.1\)"):
+        report(make_study(folder, **KEYS, set={"optimizer.lr": 0.1}))
+    with pytest.raises(UserError, match="a new label"):
+        report(make_study(folder, **KEYS | {"evaluations": {"perplexity": {"limit": 3}}}))
+    with pytest.raises(UserError, match=r"train.steps=10 \(now 20\)"):
+        report(make_study(folder, **KEYS, match="flops", set={"train.steps": 20}))
+
+
+def test_show_picks_metrics_and_higher_accuracy_is_best(tmp_path):
+    evaluations = {"infill": {"r_bidir": 0, "show": ["accuracy", "recall"]}}
+    study = make_study(tmp_path, objectives=["nxtuni", "mskuni", "hybuni"], evaluations=evaluations)
+    for cell, accuracy in zip(study.cells[1:], (0.2, 0.3), strict=True):
+        pretend_trained(study, cell)
+        evaluated(study, cell, "infill", "none", {"accuracy": accuracy, "recall": 0.5, "other": 1})
+    table = make_table(study, arranged(study), status(study))
+    assert table.texts()[0] == ["size", "objective", "infill: accuracy ↑", "infill: recall ↑"]
+    assert [row[2] for row in table.texts()[1:]] == ["n/a", "0.200", "0.300"]
+    assert r"\textbf{0.300}" in table_latex(table)
+    assert [[each.best for each in entries] for *_, entries in table.rows] == [[0, 0], [0, 0], [1, 0]]
+
+
+def test_there_is_no_report_before_anything_is_submitted(tmp_path):
+    with pytest.raises(UserError, match="Start with `ambilm submit`"):
+        report(make_study(tmp_path))
