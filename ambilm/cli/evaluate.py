@@ -199,13 +199,13 @@ def _report(evaluate: Callable[[], dict[str, Any]], as_json: bool) -> None:
     from ambilm.distributed.launch import launcher_variables
     from ambilm.inference.methods import KINDS
 
-    leads = launcher_variables()["RANK"] == "0"
+    is_main = launcher_variables()["RANK"] == "0"
     try:
         result = evaluate()
     except AmbilmError as error:
-        error.told = not leads
+        error.told = not is_main
         raise
-    if not leads:
+    if not is_main:
         return
     if as_json:
         print(json.dumps(result))

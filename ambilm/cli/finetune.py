@@ -96,7 +96,7 @@ def finetune(
         before = values.get(section)
         values[section] = {**(before if isinstance(before, dict) else {}), inner: value} if inner else value
     result = finetune(model, FinetuneConfig.parse(values, "these options"), out, nproc=nproc)
-    if _leads() and not quiet:
+    if _is_main() and not quiet:
         print(json.dumps(result) if as_json else "\n".join(_report(result)))
 
 
@@ -129,7 +129,7 @@ def predict(
         result = predictor.predict(*text or (), options=option or ())
     else:
         result = predictor.predict_file(data, encoding)
-    if not _leads():
+    if not _is_main():
         return
     for line in [result] if as_json or data is None else result["predictions"]:
         print(json.dumps(line, ensure_ascii=False))
@@ -137,7 +137,7 @@ def predict(
         say("\n".join(_metric_lines(result["metrics"])))
 
 
-def _leads() -> bool:
+def _is_main() -> bool:
     from ambilm.distributed.launch import launcher_variables
 
     return launcher_variables()["RANK"] == "0"

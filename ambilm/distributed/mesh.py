@@ -13,7 +13,7 @@ from ambilm.models.placement import Placement
 
 
 @dataclass(frozen=True)
-class Grid:
+class DeviceMesh:
     placement: Placement
     replicas: dist.ProcessGroup
     """The ranks that hold the same part of the model and read different rows."""
@@ -37,7 +37,7 @@ class Grid:
         return getattr(parallel_state, name)
 
 
-def make_grid(parallel: ParallelConfig) -> Grid:
+def make_mesh(parallel: ParallelConfig) -> DeviceMesh:
     _make_groups(parallel.tensor, parallel.pipeline)
     placement = Placement(
         parallel_state.get_tensor_model_parallel_group(),
@@ -45,7 +45,7 @@ def make_grid(parallel: ParallelConfig) -> Grid:
         parallel.pipeline,
         parallel.sequence,
     )
-    return Grid(
+    return DeviceMesh(
         placement,
         parallel_state.get_data_parallel_group(),
         parallel_state.get_tensor_and_data_parallel_group(),

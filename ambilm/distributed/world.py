@@ -28,7 +28,7 @@ class World:
     device: torch.device
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the rank that prints and writes results."""
         return self.rank == 0
 
@@ -46,7 +46,7 @@ class World:
             dist.all_reduce(totals)
         return totals.tolist()
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def on_each_rank(self, work: Callable[[], T]) -> list[T]:
         """Gather what `work` gives on each rank. If it is refused on one, all raise the same error."""
         outcome: T | AmbilmError
         try:
@@ -62,12 +62,12 @@ class World:
 
     def fail(self, error: AmbilmError) -> NoReturn:
         """Raise an error that all ranks raise together, so that only one prints it."""
-        error.told = not self.leads
+        error.told = not self.is_main
         raise error
 
-    def once(self, work: Callable[[], T]) -> T:
+    def on_rank0(self, work: Callable[[], T]) -> T:
         """Do `work` on the leading rank, and give every rank its result or its refusal."""
-        return self.each(lambda: [work()] if self.leads else [])[0][0]
+        return self.on_each_rank(lambda: [work()] if self.is_main else [])[0][0]
 
     def dtype(self, precision: Precision) -> torch.dtype:
         """`auto` is bf16 only if every rank computes it natively, since emulation is slower than fp32."""

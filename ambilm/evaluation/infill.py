@@ -11,9 +11,9 @@ from ambilm.evaluation.config import InfillConfig
 from ambilm.evaluation.results import Metrics, Result, conclude, open_for, ratio, swept
 from ambilm.evaluation.texts import Text, read_documents
 from ambilm.example import Ints, pack
-from ambilm.inference.batching import batches, divide, generator_for
+from ambilm.inference.batching import batches, generator_for, map_across_ranks
 from ambilm.inference.examples import TERM
-from ambilm.inference.model import LanguageModel, Source, abilities_of, loaded
+from ambilm.inference.model import AnyModel, LanguageModel, abilities_of, loaded
 from ambilm.inference.scoring import Passage, Scorer, choose_window
 from ambilm.io.progress import Progress, say
 from ambilm.runs.stored_model import open_model
@@ -44,12 +44,12 @@ def infill(model: str | Path | LanguageModel, config: InfillConfig) -> Result:
     texts = read_documents(source, config)
     model = loaded(source, config.precision)
     proposer = loaded(proposing, config.precision) if proposing else model
-    layouts, full = model.layouts.started(), config.scoring == "full"
-    window = choose_window(proposer, config.window, proposer.layouts.overhead("pseudo"))
+    builder, full = model.builder.started(), config.scoring == "full"
+    window = choose_window(proposer, config.window, proposer.builder.overhead("pseudo"))
     if full:
-        window = min(window, choose_window(model, config.window, layouts.overhead("exact")))
+        window = min(window, choose_window(model, config.window, builder.overhead("exact")))
     gaps = draw_gaps(texts, window, config.gaps, config.seed)
-    if len(gaps) < _FEW_GAPS and model.world.leads:
+    if len(gaps) < _FEW_GAPS and model.world.is_main:
         say(
             f"warning: the accuracy rests on few gaps ({len(gaps)}). Raise --gaps, or divide plain text "
             "into documents with --split."
@@ -66,7 +66,7 @@ def infill(model: str | Path | LanguageModel, config: InfillConfig) -> Result:
     for r_bidir in config.r_bidir or [None]:
         if full:
             guesses = _rescore(
-                Scorer(model, layouts, "exact", config.batch_tokens, r_bidir), gaps, candidates
+                Scorer(model, builder, "exact", config.batch_tokens, r_bidir), gaps, candidates
             )
         else:
             guesses = [best for (best,) in _propose(model, gaps, 1, r_bidir, config.batch_tokens)]
@@ -92,7 +92,7 @@ def draw_gaps(texts: Sequence[Text], window: int, count: int, seed: int) -> list
     return gaps
 
 
-def _open_candidates(name: str, scorer: Source) -> Source:
+def _open_candidates(name: str, scorer: AnyModel) -> AnyModel:
     source = open_model(name)
     if abilities_of(source).filling is None:
         raise UserError(f"{name} never learnt to fill a mask, so it cannot propose. Name a masked model.")
@@ -109,9 +109,9 @@ def _propose(
     words = np.setdiff1d(np.arange(min(vocabulary.size, model.spec.output_size)), vocabulary.special)
 
     def work(mine: Sequence[Gap]) -> list[list[int]]:
-        examples = (model.layouts.hide(gap.tokens, np.array([gap.at]), r_bidir) for gap in mine)
+        examples = (model.builder.hide(gap.tokens, np.array([gap.at]), r_bidir) for gap in mine)
         found: list[list[int]] = []
-        with Progress("infill", len(mine), quiet=not model.world.leads) as progress:
+        with Progress("infill", len(mine), quiet=not model.world.is_main) as progress:
             for batch in batches(examples, len, batch_tokens):
                 logits = model.transformer.logits(pack(batch))[TERM].cpu()
                 if not logits.isfinite().all():
@@ -120,7 +120,7 @@ def _propose(
                 progress.advance(len(batch))
         return found
 
-    return divide(model.world, gaps, work)
+    return map_across_ranks(model.world, gaps, work)
 
 
 def _rescore(scorer: Scorer, gaps: Sequence[Gap], candidates: Sequence[Sequence[int]]) -> list[int]:

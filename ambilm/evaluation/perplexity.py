@@ -42,12 +42,12 @@ def perplexity(model: str | Path | LanguageModel, config: PerplexityConfig) -> R
     model = loaded(source, config.precision)
     kind = resolve_kind(model.abilities, config.kind)
     if isinstance(data, list):
-        layouts = model.layouts.started()
-        window = choose_window(model, config.window, layouts.overhead(kind))
+        builder = model.builder.started()
+        window = choose_window(model, config.window, builder.overhead(kind))
         stride = config.stride or max(window // 2, 1)
     else:
-        layouts = replace(model.layouts, opening=())
-        overhead = max(layouts.overhead(kind), 0)
+        builder = replace(model.builder, opening=())
+        overhead = max(builder.overhead(kind), 0)
         published = model.spec.max_positions - overhead if model.foreign else None
         window = choose_window(model, config.window or published, overhead)
         stride = config.stride or window
@@ -67,11 +67,11 @@ def perplexity(model: str | Path | LanguageModel, config: PerplexityConfig) -> R
             whole, unit = units[0], "window"
             units = [_Unit([each], whole.size * each.scored / whole.scored) for each in whole.passages]
     tokens = sum(each.scored for each in units)
-    one_pass_each = kind == "pseudo" or (kind == "exact" and model.layouts.appends_masks)
-    if one_pass_each and tokens > _MANY_PASSES and model.world.leads:
+    one_pass_each = kind == "pseudo" or (kind == "exact" and model.builder.appends_masks)
+    if one_pass_each and tokens > _MANY_PASSES and model.world.is_main:
         say(f"This model needs one pass for each of {tokens:,} tokens. --limit takes fewer documents.")
 
-    scorer = Scorer(model, layouts, kind, config.batch_tokens, None, config.samples, config.seed)
+    scorer = Scorer(model, builder, kind, config.batch_tokens, None, config.samples, config.seed)
     metrics = [_measure(replace(scorer, r_bidir=share), units) for share in config.r_bidir or [None]]
     return conclude(
         model,

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ambilm.distributed.world import World
 from ambilm.errors import UserError
 from ambilm.evaluation.config import EvaluationConfig
-from ambilm.inference.model import LanguageModel, Source, abilities_of
+from ambilm.inference.model import AnyModel, LanguageModel, abilities_of
 from ambilm.io.progress import say
 from ambilm.runs.folder import EVALUATION_FORMAT
 from ambilm.runs.stored_model import StoredModel, open_model
@@ -43,7 +43,7 @@ def swept(shares: Sequence[float], metrics: Sequence[Metrics]) -> Metrics:
     return merged
 
 
-def open_for(model: str | Path | LanguageModel, config: EvaluationConfig) -> Source:
+def open_for(model: str | Path | LanguageModel, config: EvaluationConfig) -> AnyModel:
     """Refuse an evaluation that does not suit the model, before any weights are read."""
     source = model if isinstance(model, LanguageModel) else open_model(model)
     if refusal := config.refusal(abilities_of(source)):
@@ -77,7 +77,7 @@ def conclude(
 
 def store(result: Mapping[str, Any], model: StoredModel | None, world: World) -> None:
     """Keep a result in the run that `model` belongs to, if any, and in MLflow. A failure only warns."""
-    if not (world.leads and model and model.checkpoint and (run := model.run)):
+    if not (world.is_main and model and model.checkpoint and (run := model.run)):
         return
     try:
         file = run.record_evaluation(result["name"], model.checkpoint.step, result)

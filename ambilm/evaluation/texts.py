@@ -9,7 +9,7 @@ from pathlib import Path
 from ambilm.errors import UserError
 from ambilm.evaluation.config import TextConfig
 from ambilm.example import Ints
-from ambilm.inference.model import Source
+from ambilm.inference.model import AnyModel
 from ambilm.io.progress import say
 from ambilm.io.storage import MissingFile, is_url, read, without_secrets
 from ambilm.pipelines.corpus.corpus import Corpus
@@ -26,7 +26,7 @@ class Text:
     """In bytes of UTF-8."""
 
 
-def read_documents(model: Source, config: TextConfig) -> list[Text]:
+def read_documents(model: AnyModel, config: TextConfig) -> list[Text]:
     """The first `limit` documents that have any tokens."""
     texts = (
         Text(model.tokenizer.encode(text) if tokens is None else tokens, len(text.encode()))
@@ -37,13 +37,13 @@ def read_documents(model: Source, config: TextConfig) -> list[Text]:
     return found
 
 
-def read_stream(model: Source, config: TextConfig) -> Ints:
+def read_stream(model: AnyModel, config: TextConfig) -> Ints:
     """WikiText's convention: a line keeps its end, a blank one is emptied, and two newlines join them."""
     lines = (line for text, _ in _documents(model, config) for line in io.StringIO(text))
     return model.tokenizer.encode("\n\n".join("" if line.isspace() else line for line in lines))
 
 
-def _documents(model: Source, config: TextConfig) -> Iterator[tuple[str, Ints | None]]:
+def _documents(model: AnyModel, config: TextConfig) -> Iterator[tuple[str, Ints | None]]:
     """Each text, with its tokens if the model's are already known."""
     location = _location(model, config)
     if config.data and not _is_corpus(location):
@@ -62,7 +62,7 @@ def _documents(model: Source, config: TextConfig) -> Iterator[tuple[str, Ints | 
     return ((tokenizer.decode(d.tokens), d.tokens if same else None) for d in corpus.documents("holdout"))
 
 
-def _location(model: Source, config: TextConfig) -> str:
+def _location(model: AnyModel, config: TextConfig) -> str:
     if config.data:
         return config.data
     stored = model if isinstance(model, StoredModel) else model.stored

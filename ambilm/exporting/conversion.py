@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from ambilm.exporting.target import Counterpart
+from ambilm.exporting.target import ExportTarget
 from ambilm.huggingface.tensors import join_qkv, split_qkv
 from ambilm.models.attention.positions import sinusoid
-from ambilm.models.embedding import word_scale
-from ambilm.models.parameters import inventory
+from ambilm.models.embedding import embedding_scale
+from ambilm.models.parameters import parameter_specs
 from ambilm.models.weights import LazyWeights, Weights
 
 _NEVER_PREDICTED = -1e4  # a bias that fp16 can hold
@@ -17,28 +17,28 @@ _GELU_IS_LINEAR_ABOVE = 5.0
 _TRANSFORM = "heads.token.transform"
 
 
-def restate(counterpart: Counterpart, weights: Weights) -> Weights:
-    """The parameters of `counterpart.spec`, from those of `counterpart.source`."""
-    return LazyWeights(inventory(counterpart.spec), _Restated(counterpart, weights).fetch)
+def convert_weights(target: ExportTarget, weights: Weights) -> Weights:
+    """The parameters of `target.spec`, from those of `target.source`."""
+    return LazyWeights(parameter_specs(target.spec), _Conversion(target, weights).fetch)
 
 
-class _Restated:
-    def __init__(self, counterpart: Counterpart, weights: Weights) -> None:
-        self.counterpart, self.weights, self.spec = counterpart, weights, counterpart.spec
-        self.ours, self.theirs = counterpart.source.config, counterpart.spec.config
-        self.entries = inventory(self.spec)
+class _Conversion:
+    def __init__(self, target: ExportTarget, weights: Weights) -> None:
+        self.target, self.weights, self.spec = target, weights, target.spec
+        self.ours, self.theirs = target.source.config, target.spec.config
+        self.parameter_specs = parameter_specs(self.spec)
 
     def fetch(self, name: str) -> Tensor:
         tensor = self._parameter(name)
         last_norm = f"{_TRANSFORM}.norm." if self.theirs.head_transform else "final_norm."
-        if name.startswith(last_norm) and self.theirs.tied_output and self.spec.predicts_words:
-            return tensor / word_scale(self.ours)  # the output shares the scaled word embeddings
+        if name.startswith(last_norm) and self.theirs.tied_output and self.spec.predicts_tokens:
+            return tensor / embedding_scale(self.ours)  # the output shares the scaled word embeddings
         return tensor
 
     def _parameter(self, name: str) -> Tensor:
         ours, theirs = self.ours, self.theirs
         if name == "words.weight":
-            words = self.weights[name] * word_scale(ours)
+            words = self.weights[name] * embedding_scale(ours)
             if theirs.positions == "rotary":
                 words += self._built_in_type()
             return self._without_added_words(words) if theirs.tied_output else words
@@ -50,10 +50,10 @@ class _Restated:
                 self.weights[name] if learned else sinusoid(torch.arange(self.spec.max_positions), ours.width)
             )
             return table + self._built_in_type()
-        if name.startswith(_TRANSFORM) and self.counterpart.idle_transform:
+        if name.startswith(_TRANSFORM) and self.target.idle_transform:
             return self._idle_transform()[name.removeprefix(_TRANSFORM)]
 
-        tensor = self.weights[name] if name in self.weights else torch.zeros(self.entries[name].shape)
+        tensor = self.weights[name] if name in self.weights else torch.zeros(self.parameter_specs[name].shape)
         if name == "heads.token.decoder.bias":
             return tensor.index_fill(0, torch.arange(self.spec.output_size, len(tensor)), _NEVER_PREDICTED)
         if ".linear_qkv." in name and name in self.weights and ours.kv_groups != theirs.kv_groups:
@@ -67,13 +67,13 @@ class _Restated:
 
     def _built_in_type(self) -> Tensor | float:
         if self.ours.segment_types and not self.theirs.segment_types:
-            return self.weights["embedding.types.weight"][self.counterpart.usage.segment]
+            return self.weights["embedding.types.weight"][self.target.usage.segment]
         return 0.0
 
     def _without_added_words(self, output: Tensor) -> Tensor:
         """The mean of the other rows has the mean logit, so at most an even share of probability."""
         size = self.spec.output_size
-        if size == len(output) or self.theirs.output_bias or not self.spec.predicts_words:
+        if size == len(output) or self.theirs.output_bias or not self.spec.predicts_tokens:
             return output
         return torch.cat([output[:size], output[:size].mean(0).expand(len(output) - size, -1)])
 

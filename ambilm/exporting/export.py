@@ -17,7 +17,7 @@ from ambilm import __version__
 from ambilm.errors import UserError
 from ambilm.example import Example
 from ambilm.exporting.model_card import left_out, model_card
-from ambilm.exporting.target import Counterpart, Usage, counterpart_of
+from ambilm.exporting.target import ExportTarget, Usage, export_target
 from ambilm.huggingface.files import CONFIG
 from ambilm.huggingface.pretrained import FORMAT
 from ambilm.io.atomic import sync
@@ -55,7 +55,7 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
     objective = last_objective(stored)
     try:
         abilities = _after_tuning(stored, objective.abilities())
-        counterpart = counterpart_of(stored.spec, _usage(abilities))
+        target = export_target(stored.spec, _usage(abilities))
     except UserError as error:
         raise UserError(f"Cannot export {model}. {error}") from None
 
@@ -65,17 +65,15 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
 
     weights = stored.weights()
     with _draft(folder) as draft:
-        (draft / CONFIG).write_text(json.dumps(_config(stored, counterpart, objective), indent=2) + "\n")
-        write_tokenizer(draft, stored.tokenizer, abilities.framing, counterpart)
-        check_tokenizer(draft, stored.tokenizer, abilities.framing, counterpart)
-        write_weights(draft, counterpart, weights)
-        difference = check_logits(
-            draft, counterpart, weights, _sample(stored, abilities.framing, counterpart)
-        )
-        card = model_card(folder.resolve().name, stored, objective, abilities, counterpart, difference)
+        (draft / CONFIG).write_text(json.dumps(_config(stored, target, objective), indent=2) + "\n")
+        write_tokenizer(draft, stored.tokenizer, abilities.framing, target)
+        check_tokenizer(draft, stored.tokenizer, abilities.framing, target)
+        write_weights(draft, target, weights)
+        difference = check_logits(draft, target, weights, _sample(stored, abilities.framing, target))
+        card = model_card(folder.resolve().name, stored, objective, abilities, target, difference)
         (draft / "README.md").write_text(card, encoding="utf-8")
-    omitted = left_out(abilities, counterpart)
-    return Export(folder, counterpart.architecture, abilities.attention, omitted, difference)
+    omitted = left_out(abilities, target)
+    return Export(folder, target.architecture, abilities.attention, omitted, difference)
 
 
 def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
@@ -83,7 +81,7 @@ def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
     if not (tuned := tuning(stored)):
         return abilities
     attention, framing = tuned["attention"], abilities.framing
-    if stored.spec.predicts_words:
+    if stored.spec.predicts_tokens:
         if attention != "causal" or not abilities.left_to_right:
             raise UserError(
                 "It writes after a bidirectional source or by filling masks, which no stock class's "
@@ -104,8 +102,8 @@ def _usage(abilities: Abilities) -> Usage:
     )
 
 
-def _config(stored: StoredModel, counterpart: Counterpart, objective: Objective) -> dict[str, Any]:
-    vocabulary, spec = stored.tokenizer.vocabulary, counterpart.spec
+def _config(stored: StoredModel, target: ExportTarget, objective: Objective) -> dict[str, Any]:
+    vocabulary, spec = stored.tokenizer.vocabulary, target.spec
     ours: dict[str, Any] = {
         "format": FORMAT,
         "version": __version__,
@@ -117,10 +115,10 @@ def _config(stored: StoredModel, counterpart: Counterpart, objective: Objective)
         ours["finetuned"] = tuned
     # A padding id would stop the gradient of that word's embedding, and here it may be the end token's.
     tokens = {"bos_token_id": vocabulary.end, "eos_token_id": vocabulary.end, "pad_token_id": None}
-    values = {**counterpart.config(), **tokens, "dtype": "float32", "ambilm": ours}
-    if counterpart.family.model_type == "eurobert":
+    values = {**target.config(), **tokens, "dtype": "float32", "ambilm": ours}
+    if target.family.model_type == "eurobert":
         values["mask_token_id"] = vocabulary.mask
-    if counterpart.task == "class":
+    if target.task == "class":
         ours["classifier"], head = next(iter(spec.heads.items()))
         labels = tuned.get("setup", {}).get("labels") or [f"LABEL_{index}" for index in range(head.classes)]
         values["id2label"] = dict(enumerate(labels))
@@ -128,16 +126,14 @@ def _config(stored: StoredModel, counterpart: Counterpart, objective: Objective)
     return values
 
 
-def _sample(stored: StoredModel, framing: Framing, counterpart: Counterpart) -> Example:
+def _sample(stored: StoredModel, framing: Framing, target: ExportTarget) -> Example:
     """Random words and a mask, as a pair if the stock model tells segments apart."""
-    spec, vocabulary, usage = counterpart.spec, stored.tokenizer.vocabulary, counterpart.usage
+    spec, vocabulary, usage = target.spec, stored.tokenizer.vocabulary, target.usage
     count = max(min(spec.max_positions - 8, _CHECKED_TOKENS), 2)
     words = np.random.default_rng(0).integers(spec.output_size, size=count)
     if usage.masks:
         words[count // 2] = vocabulary.mask
-    tokens, types, _ = framing.lay_out(
-        vocabulary, *np.array_split(words, 2 if counterpart.keeps_types else 1)
-    )
+    tokens, types, _ = framing.lay_out(vocabulary, *np.array_split(words, 2 if target.keeps_types else 1))
     return Example.of(tokens, reveal=None if usage.causal else 0, types=types)
 
 

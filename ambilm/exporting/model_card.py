@@ -1,7 +1,7 @@
 """The README.md of an exported model: what it is, how to prompt it and what it lacks."""
 
 from ambilm import __version__
-from ambilm.exporting.target import Counterpart
+from ambilm.exporting.target import ExportTarget
 from ambilm.huggingface.family import AUTO_CLASSES
 from ambilm.models.parameters import count_parameters
 from ambilm.objectives import Objective
@@ -62,20 +62,20 @@ def model_card(
     stored: StoredModel,
     objective: Objective,
     abilities: Abilities,
-    counterpart: Counterpart,
+    target: ExportTarget,
     difference: float,
 ) -> str:
-    config, tuned = counterpart.source.config, tuning(stored)
+    config, tuned = target.source.config, tuning(stored)
     front = {"library_name": "transformers", "tags": ["ambilm", objective.name]}
-    if pipeline := _pipeline(abilities, counterpart):
+    if pipeline := _pipeline(abilities, target):
         front["pipeline_tag"] = pipeline
     facts = {
-        "Class": f"`{counterpart.architecture}`",
+        "Class": f"`{target.architecture}`",
         "Attention": abilities.attention,
-        "Parameters": f"{count_parameters(counterpart.source):,}",
+        "Parameters": f"{count_parameters(target.source):,}",
         "Layers, width, heads": f"{config.layers}, {config.width}, {config.heads}",
         "Longest text": f"{config.max_positions:,} tokens",
-        "Vocabulary": f"{counterpart.spec.vocab_size:,}",
+        "Vocabulary": f"{target.spec.vocab_size:,}",
         **({"Fine-tuned for": f"`{tuned['setup']['task']}`"} if tuned else {}),
         **({"Training step": f"{stored.checkpoint.step:,}"} if stored.checkpoint else {}),
         "Largest difference from ambilm's logits at export": f"{difference:.1e}",
@@ -88,27 +88,27 @@ def model_card(
         "| | |\n|---|---|\n" + "\n".join(f"| {key} | {value} |" for key, value in facts.items()),
         "## Use",
         "The tokenizer adds the special tokens that the model expects around a text.",
-        _code(_LOAD.format(auto=AUTO_CLASSES[counterpart.task])),
-        *_uses(abilities, counterpart),
-        *_section("Left out", left_out(abilities, counterpart)),
-        *_section("Notes", _notes(counterpart)),
+        _code(_LOAD.format(auto=AUTO_CLASSES[target.task])),
+        *_uses(abilities, target),
+        *_section("Left out", left_out(abilities, target)),
+        *_section("Notes", _notes(target)),
         "## Objective",
         _code(dump_yaml(objective.model_dump(mode="json", by_alias=True)).rstrip(), "yaml"),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def left_out(abilities: Abilities, counterpart: Counterpart) -> tuple[str, ...]:
+def left_out(abilities: Abilities, target: ExportTarget) -> tuple[str, ...]:
     """What the model can do in ambilm and not once exported."""
-    causal, lost = counterpart.usage.causal, []
-    if counterpart.spec.predicts_words:
+    causal, lost = target.usage.causal, []
+    if target.spec.predicts_tokens:
         if abilities.prefix or (abilities.filling and abilities.filling.attention == "prefix"):
             lost.append(f"Attention with a bidirectional prefix: all attention is {abilities.attention}.")
         if not causal and (abilities.left_to_right or abilities.append_mask):
             lost.append("Reading and generating left to right: all attention is bidirectional.")
         if abilities.filling and not _filling(abilities):
             lost.append("Filling in masks, which was learnt under another attention or framing.")
-    return (*counterpart.left_out, *lost)
+    return (*target.left_out, *lost)
 
 
 def _filling(abilities: Abilities) -> str | None:
@@ -123,21 +123,21 @@ def _filling(abilities: Abilities) -> str | None:
     return "in_place" if unordered else filling.method
 
 
-def _pipeline(abilities: Abilities, counterpart: Counterpart) -> str | None:
-    if counterpart.task == "causal" and counterpart.usage.causal and abilities.left_to_right:
+def _pipeline(abilities: Abilities, target: ExportTarget) -> str | None:
+    if target.task == "causal" and target.usage.causal and abilities.left_to_right:
         return "text-generation"
-    if counterpart.task == "masked" and _filling(abilities) == "in_place":
+    if target.task == "masked" and _filling(abilities) == "in_place":
         return "fill-mask"
-    return {"class": "text-classification", "backbone": "feature-extraction"}.get(counterpart.task)
+    return {"class": "text-classification", "backbone": "feature-extraction"}.get(target.task)
 
 
-def _uses(abilities: Abilities, counterpart: Counterpart) -> list[str]:
-    if not counterpart.spec.predicts_words:
-        return [_code(_READ.format(field="logits" if counterpart.task == "class" else "last_hidden_state"))]
+def _uses(abilities: Abilities, target: ExportTarget) -> list[str]:
+    if not target.spec.predicts_tokens:
+        return [_code(_READ.format(field="logits" if target.task == "class" else "last_hidden_state"))]
     parts = []
-    if counterpart.usage.causal and abilities.left_to_right:
+    if target.usage.causal and abilities.left_to_right:
         parts += ["To continue a text:", _code(_GENERATE)]
-    elif counterpart.task == "causal":
+    elif target.task == "causal":
         parts.append(
             "Despite its class, the model does not predict the next token, so do not call `generate`."
         )
@@ -147,23 +147,23 @@ def _uses(abilities: Abilities, counterpart: Counterpart) -> list[str]:
     return parts
 
 
-def _notes(counterpart: Counterpart) -> list[str]:
-    ours, spec, notes = counterpart.source.config, counterpart.spec, []
-    if "is_causal" in counterpart.config():
+def _notes(target: ExportTarget) -> list[str]:
+    ours, spec, notes = target.source.config, target.spec, []
+    if "is_causal" in target.config():
         notes.append(
             "The config sets `is_causal` to false. Software that ignores this key, such as transformers 4, "
             "attends causally and gives wrong results without an error."
         )
-    if counterpart.idle_transform:
+    if target.idle_transform:
         notes.append(
             "The model has no dense layer in its head, so the class's is set to pass on its input. Word "
             "logits are less exact than usual in bf16: use fp32 for them. Hidden states are not affected."
         )
     if ours.positions == "sinusoidal":
         notes.append("Sinusoidal positions are stored as a table, and word embeddings times √width.")
-        if spec.config.tied_output and spec.predicts_words and not spec.config.head_transform:
+        if spec.config.tied_output and spec.predicts_tokens and not spec.config.head_transform:
             notes.append("The last hidden states are divided by √width, so that the output can stay tied.")
-    if spec.output_size < spec.vocab_size and spec.predicts_words:
+    if spec.output_size < spec.vocab_size and spec.predicts_tokens:
         notes.append(
             f"Ids from {spec.output_size:,} up were added to the vocabulary and are never targets. "
             "Leave their logits out to get ambilm's probabilities exactly."

@@ -7,23 +7,23 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ambilm.exporting.conversion import restate
-from ambilm.exporting.target import Counterpart
+from ambilm.exporting.conversion import convert_weights
+from ambilm.exporting.target import ExportTarget
 from ambilm.huggingface.files import INDEX, SAFETENSORS
 from ambilm.huggingface.tensors import split
 from ambilm.io.progress import Progress
-from ambilm.models.parameters import count_parameters, inventory
+from ambilm.models.parameters import count_parameters, parameter_specs
 from ambilm.models.weights import Weights
 
 SHARD_BYTES = 2 * 10**9
 
 
-def write_weights(folder: Path, counterpart: Counterpart, weights: Weights) -> None:
-    spec, restated = counterpart.spec, restate(counterpart, weights)
-    links = counterpart.family.links(spec)
+def write_weights(folder: Path, target: ExportTarget, weights: Weights) -> None:
+    spec, restated = target.spec, convert_weights(target, weights)
+    links = target.family.links(spec)
     shards: list[list[str]] = [[]]
     filled = 0
-    for name, entry in inventory(spec).items():
+    for name, entry in parameter_specs(spec).items():
         size = 4 * math.prod(entry.shape)
         if filled and filled + size > SHARD_BYTES:
             shards.append([])

@@ -26,7 +26,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Counterpart:
+class ExportTarget:
     family: Family
     usage: Usage
     source: ModelSpec
@@ -49,29 +49,29 @@ class Counterpart:
     def idle_transform(self) -> bool:
         """Whether the stock head has a dense layer that the model lacks, and that must undo itself."""
         added = self.spec.config.head_transform and not self.source.config.head_transform
-        return added and self.spec.predicts_words
+        return added and self.spec.predicts_tokens
 
     def config(self) -> dict[str, Any]:
         values = self.family.write_config(self.spec.config, self.usage.causal)
         return {"architectures": [self.architecture], **values, "vocab_size": self.spec.vocab_size}
 
 
-def counterpart_of(spec: ModelSpec, usage: Usage) -> Counterpart:
+def export_target(spec: ModelSpec, usage: Usage) -> ExportTarget:
     """Raises `UserError` with the reason if there is none."""
     family = _nearest_family(spec, usage)
     _refuse_differences(spec, usage, family)
-    stock = ModelConfig.parse(family.read_config(family.write_config(spec.config, usage.causal)))
+    hf_config = ModelConfig.parse(family.read_config(family.write_config(spec.config, usage.causal)))
     kept = _heads_kept(spec, usage, family)
     source = spec.model_copy(update={"heads": {name: spec.heads[name] for name in kept}})
     left_out = [f"The {name} head." for name in spec.heads if name not in kept]
 
-    folds_types = spec.config.segment_types > 0 and not stock.segment_types
+    folds_types = spec.config.segment_types > 0 and not hf_config.segment_types
     if folds_types and spec.config.segment_types > 1:
         left_out.append(f"Segment types: every token is read as type {usage.segment}, that of a single text.")
     # Without an output bias, only an output row of its own keeps an added mask token from being predicted.
-    hides_mask = spec.output_size < spec.vocab_size and usage.masks and not stock.output_bias
-    if hides_mask or (folds_types and stock.positions == "rotary"):
-        stock = stock.model_copy(update={"tied_output": False})
+    hides_mask = spec.output_size < spec.vocab_size and usage.masks and not hf_config.output_bias
+    if hides_mask or (folds_types and hf_config.positions == "rotary"):
+        hf_config = hf_config.model_copy(update={"tied_output": False})
 
     if not kept:
         task = "backbone"
@@ -79,8 +79,10 @@ def counterpart_of(spec: ModelSpec, usage: Usage) -> Counterpart:
         task = "class"
     else:
         task = "masked" if not usage.causal and "masked" in family.classes else "causal"
-    target = source.model_copy(update={"config": stock, "query_stream": stock.positions == "relative"})
-    return Counterpart(family, usage, source, target, task, tuple(left_out))
+    converted = source.model_copy(
+        update={"config": hf_config, "query_stream": hf_config.positions == "relative"}
+    )
+    return ExportTarget(family, usage, source, converted, task, tuple(left_out))
 
 
 def _nearest_family(spec: ModelSpec, usage: Usage) -> Family:
@@ -91,15 +93,15 @@ def _nearest_family(spec: ModelSpec, usage: Usage) -> Family:
         return Llama() if usage.causal else EuroBERT()
     if config.norm_placement == "post":
         return BERT()
-    if spec.predicts_words and (config.head_transform or config.output_bias):
+    if spec.predicts_tokens and (config.head_transform or config.output_bias):
         return MegatronBERT()
-    stays_gpt2 = config.positions == "learned" and not config.segment_types and spec.predicts_words
+    stays_gpt2 = config.positions == "learned" and not config.segment_types and spec.predicts_tokens
     return GPT2() if usage.causal or stays_gpt2 else MegatronBERT()
 
 
 def _refuse_differences(spec: ModelSpec, usage: Usage, family: Family) -> None:
     config, traits = spec.config, family.traits
-    if config.positions != "relative" and spec.query_stream and spec.predicts_words:
+    if config.positions != "relative" and spec.query_stream and spec.predicts_tokens:
         raise UserError(
             "The model predicts through XLNet's second stream, which transformers has only with XLNet's own "
             "attention. A model trained from the xlnet-base preset can be exported."
@@ -116,7 +118,7 @@ def _refuse_differences(spec: ModelSpec, usage: Usage, family: Family) -> None:
         differing.append("activation")
     if config.positions == "relative" and config.bias == "all":
         differing.append("bias")
-    if spec.predicts_words:
+    if spec.predicts_tokens:
         has_bias = traits.get("output_bias") or isinstance(family, EuroBERT)
         differing += ["head_transform"] if config.head_transform and not traits.get("head_transform") else []
         differing += ["output_bias"] if config.output_bias and not has_bias else []

@@ -15,7 +15,7 @@ from torch.nn.functional import one_hot, pad
 
 from ambilm.errors import AmbilmError
 from ambilm.example import NEVER, QUERY, Example, Targets
-from ambilm.exporting.target import Counterpart
+from ambilm.exporting.target import ExportTarget
 from ambilm.huggingface.family import AUTO_CLASSES
 from ambilm.models.config import HeadConfig
 from ambilm.models.transformer import Transformer
@@ -34,14 +34,14 @@ class Mismatch(AmbilmError):
         )
 
 
-def check_logits(folder: Path, counterpart: Counterpart, weights: Weights, text: Example) -> float:
+def check_logits(folder: Path, target: ExportTarget, weights: Weights, text: Example) -> float:
     """The largest difference on `text`, alone and padded, over all heads. It holds one model at a time."""
-    example = _with_targets(text, counterpart)
+    example = _with_targets(text, target)
     worst = 0.0
-    for head, expected in _our_logits(counterpart, weights, example).items():
-        model = _load(folder, "sentence" if head == "sentence" else counterpart.task)
-        for padding in (0, 3) if len(text) + 3 <= counterpart.spec.max_positions else (0,):
-            found = _their_logits(model, counterpart, example, head, padding)
+    for head, expected in _our_logits(target, weights, example).items():
+        model = _load(folder, "sentence" if head == "sentence" else target.task)
+        for padding in (0, 3) if len(text) + 3 <= target.spec.max_positions else (0,):
+            found = _their_logits(model, target, example, head, padding)
             difference = (found - expected).abs().max().item()
             if not difference <= TOLERANCE * expected.abs().max().item():
                 raise Mismatch(f"logits of up to {expected.abs().max():.3g} differ by {difference:.3g}")
@@ -65,12 +65,12 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _with_targets(text: Example, counterpart: Counterpart) -> Example:
+def _with_targets(text: Example, target: ExportTarget) -> Example:
     """A word head reads every slot, or a query for each of the first two. A bare backbone is probed."""
-    slots, spec = np.arange(len(text)), counterpart.source
+    slots, spec = np.arange(len(text)), target.source
     if not spec.heads:
         return replace(text, targets={_PROBE: Targets.of(slots[None], [0])})
-    if spec.query_stream and spec.predicts_words:
+    if spec.query_stream and spec.predicts_tokens:
         order = np.maximum(2 - slots, 0)
         return Example.of(
             np.append(text.tokens, [QUERY, QUERY]),
@@ -80,7 +80,7 @@ def _with_targets(text: Example, counterpart: Counterpart) -> Example:
             positions=np.append(slots, slots[:2]),
             types=np.append(text.types, text.types[:2]),
         )
-    pooled = slots[:1] if counterpart.family.pools == "first" else slots[-1:]
+    pooled = slots[:1] if target.family.pools == "first" else slots[-1:]
     read = {head: slots if head == "token" else pooled for head in spec.heads}
     return replace(text, targets={head: Targets.of(at, np.zeros_like(at)) for head, at in read.items()})
 
@@ -89,8 +89,8 @@ def _probe(width: int) -> Tensor:
     return torch.randn(1, width, generator=torch.Generator().manual_seed(0)).div_(width**0.5)
 
 
-def _our_logits(counterpart: Counterpart, weights: Weights, example: Example) -> dict[str, Tensor]:
-    spec = counterpart.source
+def _our_logits(target: ExportTarget, weights: Weights, example: Example) -> dict[str, Tensor]:
+    spec = target.source
     if not spec.heads:
         spec = spec.model_copy(update={"heads": {_PROBE: HeadConfig(kind="pointer")}})
         weights = ChainMap({f"heads.{_PROBE}.output.weight": _probe(spec.config.width)}, weights)  # type: ignore[arg-type]
@@ -111,12 +111,12 @@ def _load(folder: Path, task: str) -> Any:
 
 
 @torch.no_grad()
-def _their_logits(model: Any, counterpart: Counterpart, example: Example, head: str, padding: int) -> Tensor:
+def _their_logits(model: Any, target: ExportTarget, example: Example, head: str, padding: int) -> Tensor:
     length, queries = example.inputs, example.tokens == QUERY
-    before = padding if counterpart.family.pools == "last" else 0
+    before = padding if target.family.pools == "last" else 0
     sides = (before, padding - before)
     columns = {"input_ids": example.tokens, "attention_mask": np.ones_like(example.tokens)}
-    if counterpart.keeps_types:
+    if target.keeps_types:
         columns["token_type_ids"] = example.types
     inputs = {name: pad(torch.tensor(values[:length]), sides)[None] for name, values in columns.items()}
     if queries.any():
@@ -130,4 +130,4 @@ def _their_logits(model: Any, counterpart: Counterpart, example: Example, head: 
         return _probe(found.shape[1]) @ found[before : before + length].T
     if head != "token":
         return found[None]
-    return (found if queries.any() else found[before : before + length])[:, : counterpart.spec.output_size]
+    return (found if queries.any() else found[before : before + length])[:, : target.spec.output_size]

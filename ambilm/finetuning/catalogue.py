@@ -12,7 +12,7 @@ Kind = Literal["classification", "regression", "choice", "qa", "seq2seq"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class TaskSpec:
     kind: Kind
     metrics: Mapping[str, Metric]
     """The first is the headline, by which trials are ranked. More of it is better."""
@@ -42,18 +42,18 @@ _USUAL = (
 )
 
 TASKS = {
-    "cola": Entry(
+    "cola": TaskSpec(
         "classification",
         {"matthews": metrics.matthews} | _ACCURACY,
         (_SENTENCE,),
         classes=_BINARY,
         columns=("source", "label", "mark", "sentence"),
     ),
-    "sst2": Entry("classification", _ACCURACY, (_SENTENCE,), classes=_BINARY),
-    "mrpc": Entry("classification", _WITH_F1, (("#1 String", "#2 String"),), ("Quality",), _BINARY),
-    "qqp": Entry("classification", _WITH_F1, (("question1", "question2"),), ("is_duplicate",), _BINARY),
-    "stsb": Entry("regression", _CORRELATIONS, (_PAIR,), ("score",)),
-    "mnli": Entry(
+    "sst2": TaskSpec("classification", _ACCURACY, (_SENTENCE,), classes=_BINARY),
+    "mrpc": TaskSpec("classification", _WITH_F1, (("#1 String", "#2 String"),), ("Quality",), _BINARY),
+    "qqp": TaskSpec("classification", _WITH_F1, (("question1", "question2"),), ("is_duplicate",), _BINARY),
+    "stsb": TaskSpec("regression", _CORRELATIONS, (_PAIR,), ("score",)),
+    "mnli": TaskSpec(
         "classification",
         _ACCURACY,
         (_PAIR,),
@@ -61,16 +61,16 @@ TASKS = {
         ("contradiction", "entailment", "neutral"),
         dev={"": "dev_matched", "mismatched/": "dev_mismatched"},
     ),
-    "qnli": Entry("classification", _ACCURACY, (("question", "sentence"),), classes=_ENTAILMENT),
-    "rte": Entry("classification", _ACCURACY, (_PAIR,), classes=_ENTAILMENT),
-    "wnli": Entry("classification", _ACCURACY, (_PAIR,), classes=_BINARY),
-    "classification": Entry(
+    "qnli": TaskSpec("classification", _ACCURACY, (("question", "sentence"),), classes=_ENTAILMENT),
+    "rte": TaskSpec("classification", _ACCURACY, (_PAIR,), classes=_ENTAILMENT),
+    "wnli": TaskSpec("classification", _ACCURACY, (_PAIR,), classes=_BINARY),
+    "classification": TaskSpec(
         "classification", _ACCURACY | {"macro_f1": metrics.macro_f1, "matthews": metrics.matthews}, _USUAL
     ),
-    "regression": Entry("regression", _CORRELATIONS | {"rmse": metrics.rmse}, _USUAL, ("label", "score")),
-    "choice": Entry("choice", _ACCURACY),
-    "qa": Entry("qa", {"f1": metrics.answer_f1, "exact_match": metrics.answer_match}),
-    "seq2seq": Entry(
+    "regression": TaskSpec("regression", _CORRELATIONS | {"rmse": metrics.rmse}, _USUAL, ("label", "score")),
+    "choice": TaskSpec("choice", _ACCURACY),
+    "qa": TaskSpec("qa", {"f1": metrics.answer_f1, "exact_match": metrics.answer_match}),
+    "seq2seq": TaskSpec(
         "seq2seq",
         {
             "rouge_l": metrics.rouge_l,

@@ -10,7 +10,7 @@ from ambilm.distributed.layout import check_layout
 from ambilm.errors import AmbilmError, Interrupted, UserError
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
-from ambilm.finetuning.preflight import make_plan
+from ambilm.finetuning.preflight import resolve_finetune
 from ambilm.io.progress import say
 from ambilm.processes.signals import stop_requests
 from ambilm.runs.stored_model import StoredModel, open_model
@@ -24,7 +24,7 @@ def finetune(
     `out` defaults to `finetune/NAME` in the model's run. With `nproc`, start that many ranks on this machine.
     Under torchrun or srun, call it on every rank.
     """
-    spawning, leads = should_spawn(nproc), launcher_variables()["RANK"] == "0"
+    spawning, is_main = should_spawn(nproc), launcher_variables()["RANK"] == "0"
     with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
         try:
             start = open_model(model)
@@ -32,14 +32,14 @@ def finetune(
             folder = _folder(start, config, out)
             if spawning:
                 return _in_ranks(start, config, folder, nproc)
-            plan = make_plan(start, config, say if leads else lambda _: None)
-            folder.check(plan.identity, config.trials())
+            resolved = resolve_finetune(start, config, say if is_main else lambda _: None)
+            folder.check(resolved.identity, config.trials())
         except AmbilmError as error:
-            error.told |= not leads  # every rank comes to the same refusal
+            error.told |= not is_main  # every rank comes to the same refusal
             raise
-        from ambilm.finetuning.grid import search
+        from ambilm.finetuning.grid import run_grid
 
-        return search(plan, folder, stop_requested)
+        return run_grid(resolved, folder, stop_requested)
 
 
 def _folder(start: StoredModel, config: FinetuneConfig, out: str | Path | None) -> Folder:

@@ -14,7 +14,7 @@ from ambilm.evaluation.results import Result, store
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.predictor import Loaded
-from ambilm.finetuning.preflight import Plan, split_name
+from ambilm.finetuning.preflight import ResolvedFinetune, split_name
 from ambilm.finetuning.summary import summarise
 from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
@@ -24,59 +24,61 @@ from ambilm.runs.checkpoints import Checkpoint
 from ambilm.runs.folder import EVALUATION_FORMAT, Run
 
 
-def search(plan: Plan, folder: Folder, stop_requested: Callable[[], bool]) -> Result:
-    config, trials = plan.config, plan.config.trials()
+def run_grid(resolved: ResolvedFinetune, folder: Folder, stop_requested: Callable[[], bool]) -> Result:
+    config, trials = resolved.config, resolved.config.trials()
     world = join(config.parallel.timeout)
-    dtype, pretrained = world.dtype(config.precision), functools.cache(plan.start.weights)
+    dtype, pretrained = world.dtype(config.precision), functools.cache(resolved.start.weights)
     with contextlib.ExitStack() as stack:
-        world.once(lambda: stack.enter_context(Run(folder.path).locked()))
-        world.once(lambda: folder.check(plan.identity, trials))
-        world.once(lambda: folder.begin(plan.identity))
-        world.once(lambda: say(_introduction(plan, len(folder.outcomes()))))
+        world.on_rank0(lambda: stack.enter_context(Run(folder.path).locked()))
+        world.on_rank0(lambda: folder.check(resolved.identity, trials))
+        world.on_rank0(lambda: folder.begin(resolved.identity))
+        world.on_rank0(lambda: say(_introduction(resolved, len(folder.outcomes()))))
         timeout = config.parallel.timeout if world.size > 1 else None
-        beat = stack.enter_context(watchdog(timeout, lambda stall: say(f"error: rank {world.rank}: {stall}")))
+        heartbeat = stack.enter_context(
+            watchdog(timeout, lambda stall: say(f"error: rank {world.rank}: {stall}"))
+        )
         stack.enter_context(_collecting_only_new_garbage())
         tune_allocator(frugal=config.parallel.recompute)
 
-        while pending := world.once(lambda: folder.pending(trials)):
+        while pending := world.on_rank0(lambda: folder.pending(trials)):
             for batch, group in itertools.groupby(pending, lambda trial: trial.batch):
-                with contextlib.closing(Trainer(plan, pretrained(), batch, world, dtype)) as trainer:
+                with contextlib.closing(Trainer(resolved, pretrained(), batch, world, dtype)) as trainer:
                     for trial in group:
                         title = f"trial {trials.index(trial) + 1}/{len(trials)}"
-                        candidate = trainer.train(trial, folder, title, stop_requested, beat)
-                        outcome = _score(plan, folder, trial, candidate, world, dtype, beat)
-                        if world.leads:
+                        candidate = trainer.train(trial, folder, title, stop_requested, heartbeat)
+                        outcome = _score(resolved, folder, trial, candidate, world, dtype, heartbeat)
+                        if world.is_main:
                             say(f"{title} {trial.name}: {_gist(outcome)}")
                 del trainer  # before the next one takes its memory
                 gc.collect()
 
-        result = world.once(lambda: _conclude(plan, folder))
-    store(result, plan.start, world)
+        result = world.on_rank0(lambda: _conclude(resolved, folder))
+    store(result, resolved.start, world)
     return result
 
 
 def _score(
-    plan: Plan,
+    resolved: ResolvedFinetune,
     folder: Folder,
     trial: Trial,
     candidate: Checkpoint,
     world: World,
     dtype: torch.dtype,
-    beat: Callable[[], None],
+    heartbeat: Callable[[], None],
 ) -> dict[str, Any]:
-    model, predictions = Loaded(plan.task, candidate, world, dtype), {}
+    model, predictions = Loaded(resolved.task, candidate, world, dtype), {}
     metrics: dict[str, float] = {}
-    for prefix, encoded in plan.dev.items():
-        predictions[split_name(prefix)], scores = model.evaluate(encoded, beat)
+    for prefix, encoded in resolved.dev.items():
+        predictions[split_name(prefix)], scores = model.evaluate(encoded, heartbeat)
         metrics |= {prefix + name: value for name, value in scores.items()}
     facts = {"steps": candidate.step, **candidate.record["tally"], "dtype": str(dtype).removeprefix("torch.")}
     outcome = {"metrics": metrics, **facts}
-    world.once(lambda: folder.finish(trial, outcome, predictions))
+    world.on_rank0(lambda: folder.finish(trial, outcome, predictions))
     return outcome
 
 
-def _conclude(plan: Plan, folder: Folder) -> Result:
-    config, start = plan.config, plan.start
+def _conclude(resolved: ResolvedFinetune, folder: Folder) -> Result:
+    config, start = resolved.config, resolved.start
     result = {
         "format": EVALUATION_FORMAT,
         "name": config.result_name(),
@@ -86,19 +88,19 @@ def _conclude(plan: Plan, folder: Folder) -> Result:
         "kind": "finetuned",
         "task": config.task,
         **summarise(folder.outcomes(), config.trials()),
-        "items": len(plan.dev[""].items),
-        "train_items": len(plan.train.items),
-        "truncated": {name: split.cuts for name, split in plan.splits.items()},
+        "items": len(resolved.dev[""].items),
+        "train_items": len(resolved.train.items),
+        "truncated": {name: split.cuts for name, split in resolved.splits.items()},
         "out": str(folder.path),
         "settings": config.settings(),
     }
-    folder.conclude(result, [*map(split_name, plan.dev)])
+    folder.conclude(result, [*map(split_name, resolved.dev)])
     return result
 
 
-def _introduction(plan: Plan, finished: int) -> str:
-    config, labels = plan.config, plan.task.setup.labels
-    sizes = ", ".join(f"{len(split.items):,} {name}" for name, split in plan.splits.items())
+def _introduction(resolved: ResolvedFinetune, finished: int) -> str:
+    config, labels = resolved.config, resolved.task.setup.labels
+    sizes = ", ".join(f"{len(split.items):,} {name}" for name, split in resolved.splits.items())
     classes = f" in {len(labels)} classes" if labels else ""
     axes = " × ".join(f"{len(getattr(config, axis))} {axis}" for axis in Trial._fields)
     done = f", {finished} of them already done" if finished else ""

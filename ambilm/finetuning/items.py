@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from ambilm.errors import UserError
-from ambilm.finetuning.catalogue import TASKS, Entry
+from ambilm.finetuning.catalogue import TASKS, TaskSpec
 from ambilm.pipelines.readers import Record, read_records
 from ambilm.pipelines.readers.rows import no_field, not_text
 
@@ -33,7 +33,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Source:
+class ItemReader:
     """How a task's files are read."""
 
     task: str
@@ -58,7 +58,7 @@ class Source:
             raise UserError(f"{bare[0].place}: it has no label or answer. Give it one, or remove it.")
         return _with_numbers(items) if entry.kind == "regression" and not bare else items
 
-    def _table(self, path: str, entry: Entry, labelled: bool) -> Iterator[Item]:
+    def _table(self, path: str, entry: TaskSpec, labelled: bool) -> Iterator[Item]:
         names, records = self._open(path, entry)
         candidates, label = (self.label_field,) if self.label_field else entry.label, None
         for record in records:
@@ -76,7 +76,7 @@ class Source:
                 record.place, tuple(record.text(name).strip() for name in names), answers, id=_id(record)
             )
 
-    def _open(self, path: str, entry: Entry) -> tuple[tuple[str, ...], Iterator[Record]]:
+    def _open(self, path: str, entry: TaskSpec) -> tuple[tuple[str, ...], Iterator[Record]]:
         """The first names for the texts that the file has, and its rows."""
         ways: list[tuple[tuple[str, ...], tuple[str, ...] | None]]
         ways = [(names, None) for names in ((self.text_fields,) if self.text_fields else entry.texts)]

@@ -10,10 +10,10 @@ from ambilm.distributed.world import World, join
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.folder import FORMAT, SECTION, Folder, trial_of
-from ambilm.finetuning.items import LETTERS, Item, Source
+from ambilm.finetuning.items import LETTERS, Item, ItemReader
 from ambilm.finetuning.metrics import score, score_by_passage
 from ambilm.finetuning.tasks import Encoded, Prediction, Setup, Task, task_class
-from ambilm.inference.batching import batches, divide
+from ambilm.inference.batching import batches, map_across_ranks
 from ambilm.inference.model import LanguageModel
 from ambilm.io.progress import Progress, say
 from ambilm.models.config import Precision
@@ -55,14 +55,14 @@ class Predictor:
     def predict_file(self, data: str | Path, encoding: str | None = None) -> dict[str, Any]:
         """For a file like the training data: `predictions`, what was `truncated`, and any `metrics`."""
         setup = self._task.setup
-        source = Source(setup.task, setup.text_fields, setup.label_field, encoding)
+        source = ItemReader(setup.task, setup.text_fields, setup.label_field, encoding)
         encoded = self._encode(source.read(str(data), labelled=False))
         predictions, metrics = self._loaded.evaluate(encoded)
         return {"predictions": predictions, "metrics": metrics, "truncated": encoded.cuts}
 
     def _encode(self, items: Sequence[Item]) -> Encoded[Any]:
         encoded = self._task.encode(items)
-        for warning in encoded.warnings("input", self._task.setup) if self._loaded.world.leads else ():
+        for warning in encoded.warnings("input", self._task.setup) if self._loaded.world.is_main else ():
             say(warning)
         return encoded
 
@@ -80,24 +80,26 @@ class Loaded:
         )
         self.model = LanguageModel(transformer, task.tokenizer, task.abilities, world=world)
 
-    def predict(self, encoded: Encoded[Any], beat: Callable[[], None] = lambda: None) -> list[Prediction]:
+    def predict(
+        self, encoded: Encoded[Any], heartbeat: Callable[[], None] = lambda: None
+    ) -> list[Prediction]:
         def work(mine: Sequence[Sequence[Any]]) -> list[Prediction]:
             predictions = []
-            with Progress("predicting", len(mine), quiet=not self.world.leads or len(mine) < 2) as progress:
+            with Progress("predicting", len(mine), quiet=not self.world.is_main or len(mine) < 2) as progress:
                 for batch in batches(mine, lambda rows: sum(map(self.task.slots, rows)), _SLOTS_PER_PASS):
                     predictions += self.task.predict(self.model, self.attention, batch)
                     progress.advance(len(batch))
-                    beat()
+                    heartbeat()
             return predictions
 
-        return divide(self.world, encoded.rows, work)
+        return map_across_ranks(self.world, encoded.rows, work)
 
     def evaluate(
-        self, encoded: Encoded[Any], beat: Callable[[], None] = lambda: None
+        self, encoded: Encoded[Any], heartbeat: Callable[[], None] = lambda: None
     ) -> tuple[list[Prediction], dict[str, float]]:
         """A line for each item, and the metrics if the items have answers."""
         items, lines = encoded.items, []
-        for index, (item, prediction) in enumerate(zip(items, self.predict(encoded, beat), strict=True)):
+        for index, (item, prediction) in enumerate(zip(items, self.predict(encoded, heartbeat), strict=True)):
             answers = [float(each) if self.entry.kind == "regression" else each for each in item.answers]
             lines.append(
                 {"id": item.id or str(index), **prediction} | ({"answers": answers} if answers else {})

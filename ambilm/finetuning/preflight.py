@@ -21,7 +21,7 @@ _MAY_CHANGE = {*Trial._fields, "data", "dev", "encoding", "name", "precision", "
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResolvedFinetune:
     config: FinetuneConfig
     start: StoredModel
     objective: Objective
@@ -42,7 +42,9 @@ def split_name(prefix: str) -> str:
     return f"dev-{prefix.rstrip('/')}" if prefix else "dev"
 
 
-def make_plan(start: StoredModel, config: FinetuneConfig, tell: Callable[[str], object]) -> Plan:
+def resolve_finetune(
+    start: StoredModel, config: FinetuneConfig, tell: Callable[[str], object]
+) -> ResolvedFinetune:
     most = start.spec.max_positions
     if config.max_length and config.max_length > most:
         raise UserError(f"{start.name} reads at most {most} tokens. Lower --max-length, or leave it out.")
@@ -58,7 +60,7 @@ def make_plan(start: StoredModel, config: FinetuneConfig, tell: Callable[[str], 
         "heads": task.heads(),
         "output_size": start.spec.vocab_size,  # an end token that was added to the vocabulary must be learnt
     }
-    plan = Plan(
+    resolved = ResolvedFinetune(
         config,
         start,
         objective,
@@ -68,10 +70,10 @@ def make_plan(start: StoredModel, config: FinetuneConfig, tell: Callable[[str], 
         {prefix: task.encode(items) for prefix, items in splits.dev.items()},
         _identity(start, config, splits),
     )
-    for name, split in plan.splits.items():
+    for name, split in resolved.splits.items():
         for warning in split.warnings(name, task.setup):
             tell(warning)
-    return plan
+    return resolved
 
 
 def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS, task_name
 from ambilm.finetuning.config import FinetuneConfig
-from ambilm.finetuning.items import Item, Source
+from ambilm.finetuning.items import Item, ItemReader
 from ambilm.pipelines.readers.sources import is_hidden
 
 _ONE_HELD_OUT_IN = 10
@@ -33,7 +33,7 @@ class Splits:
 
 
 def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits:
-    source = Source(config.task, config.text_fields, config.label_field, config.encoding)
+    source = ItemReader(config.task, config.text_fields, config.label_field, config.encoding)
     train_file, dev_files = _find(config)
     train, dev = source.read(train_file), {prefix: source.read(file) for prefix, file in dev_files.items()}
     if not dev:

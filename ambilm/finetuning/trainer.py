@@ -12,7 +12,7 @@ from ambilm.distributed.world import World
 from ambilm.errors import Interrupted
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import FORMAT, SECTION, Folder
-from ambilm.finetuning.preflight import Plan
+from ambilm.finetuning.preflight import ResolvedFinetune
 from ambilm.finetuning.tasks.labelling import HEAD
 from ambilm.io.progress import Progress
 from ambilm.models.weights import LazyWeights, Weights, initial_weights
@@ -31,23 +31,25 @@ _ADAM_EPS = 1e-6  # RoBERTa's
 class Trainer:
     """The trials of one batch size share an engine, since each new one costs time and process groups."""
 
-    def __init__(self, plan: Plan, pretrained: Weights, batch: int, world: World, dtype: torch.dtype) -> None:
-        config = plan.config
-        self.plan, self.world = plan, world
+    def __init__(
+        self, resolved: ResolvedFinetune, pretrained: Weights, batch: int, world: World, dtype: torch.dtype
+    ) -> None:
+        config = resolved.config
+        self.resolved, self.world = resolved, world
         # Only a head that predicts tokens carries over. An earlier task's would know other classes.
         kept = (
             name for name in pretrained if name.startswith("heads.token.") or not name.startswith("heads.")
         )
         self.pretrained = LazyWeights(kept, pretrained.__getitem__)
-        self.rows = [row for rows in plan.train.rows for row in rows]
+        self.rows = [row for rows in resolved.train.rows for row in rows]
         self.per_epoch = math.ceil(len(self.rows) / batch)
         self.steps = config.epochs * self.per_epoch
         self.optimizer = OptimizerConfig(
             warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS
         )
         self.engine = Engine(
-            plan.spec,
-            dict.fromkeys(plan.spec.heads, 1 / len(plan.spec.heads)),
+            resolved.spec,
+            dict.fromkeys(resolved.spec.heads, 1 / len(resolved.spec.heads)),
             world,
             parallel=config.parallel,
             optimizer=self.optimizer,
@@ -63,16 +65,16 @@ class Trainer:
         folder: Folder,
         title: str,
         stop_requested: Callable[[], bool],
-        beat: Callable[[], None],
+        heartbeat: Callable[[], None],
     ) -> Checkpoint:
         """Take the trial from where it stopped to its end, and save it as the folder's candidate."""
-        engine, task, world = self.engine, self.plan.task, self.world
+        engine, task, world = self.engine, self.resolved.task, self.world
         schedule = self.optimizer.model_copy(update={"lr": trial.lr})
         start, tally = self._restore(trial, folder)
         order = None
-        with Progress(title, self.steps, done=start, quiet=not world.leads) as progress:
+        with Progress(title, self.steps, done=start, quiet=not world.is_main) as progress:
             for done in range(start, self.steps):
-                beat()
+                heartbeat()
                 if world.sum([stop_requested()])[0]:
                     if done > start:
                         self._save(folder.pause_path(trial, done), trial, done, tally, optimizer=True)
@@ -102,40 +104,50 @@ class Trainer:
     def _restore(self, trial: Trial, folder: Folder) -> tuple[int, dict[str, Any]]:
         """The steps that are done, and their mean loss by epoch and how many were skipped."""
         self.engine.seed = trial.seed
-        paused = self.world.once(lambda: _newest(folder.paused(trial)))
+        paused = self.world.on_rank0(lambda: _newest(folder.paused(trial)))
         if paused is None:
-            load_weights(self.engine, initial_weights(self.plan.spec, trial.seed, self.pretrained))
-            return 0, {"losses": [0.0] * self.plan.config.epochs, "skipped": 0}
+            load_weights(self.engine, initial_weights(self.resolved.spec, trial.seed, self.pretrained))
+            return 0, {"losses": [0.0] * self.resolved.config.epochs, "skipped": 0}
         load_checkpoint(self.engine, paused, trial.seed)
         return paused.step, paused.record["tally"]
 
     def _undo_standard_units(self) -> None:
         """Make a regression head give numbers in the data's own units, wherever the model goes next."""
-        setup = self.plan.task.setup
+        setup = self.resolved.task.setup
         for name, parameter in self.engine.model.named_parameters():
-            if name.startswith(f"heads.{HEAD}.output.") and self.plan.spec.heads[HEAD].kind == "regression":
+            if (
+                name.startswith(f"heads.{HEAD}.output.")
+                and self.resolved.spec.heads[HEAD].kind == "regression"
+            ):
                 shift = setup.mean if name.endswith("bias") else 0.0
                 zero.write_state(parameter, zero.read_state(parameter) * setup.deviation + shift)
 
     def _save(
         self, path: Path, trial: Trial, step: int, tally: dict[str, Any], optimizer: bool
     ) -> Checkpoint:
-        plan = self.plan
-        objective = plan.objective.model_dump(mode="json", by_alias=True)
+        resolved = self.resolved
+        objective = resolved.objective.model_dump(mode="json", by_alias=True)
         record = {
             "step": step,
-            "seq_len": max(trained_length(plan.start), plan.task.setup.max_length),
+            "seq_len": max(trained_length(resolved.start), resolved.task.setup.max_length),
             "config": {"objective": objective, "train": {"steps": self.steps}},
-            SECTION: {"format": FORMAT, **trial._asdict(), "setup": plan.task.setup.model_dump(mode="json")},
+            SECTION: {
+                "format": FORMAT,
+                **trial._asdict(),
+                "setup": resolved.task.setup.model_dump(mode="json"),
+            },
             "tally": tally,
         }
-        return save_checkpoint(self.engine, path, plan.start.tokenizer, record, optimizer=optimizer)
+        return save_checkpoint(self.engine, path, resolved.start.tokenizer, record, optimizer=optimizer)
 
     def _guess_micro_batch(self, batch: int) -> int:
         """As for a pre-training run whose rows are all as long as the longest here."""
-        parallel, train = self.plan.config.parallel, TrainConfig(steps=self.steps, global_batch=batch)
-        run = RunConfig(model=self.plan.spec.config, train=train, parallel=parallel)
-        longest, replicas = max(map(self.plan.task.slots, self.rows)), self.world.size // parallel.model_ranks
+        parallel, train = self.resolved.config.parallel, TrainConfig(steps=self.steps, global_batch=batch)
+        run = RunConfig(model=self.resolved.spec.config, train=train, parallel=parallel)
+        longest, replicas = (
+            max(map(self.resolved.task.slots, self.rows)),
+            self.world.size // parallel.model_ranks,
+        )
         return guess_micro_batch(run, longest, replicas, self.world.device.type == "cuda")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ambilm.models.config import ModelConfig, ModelSpec
-from ambilm.models.parameters import inventory
+from ambilm.models.parameters import parameter_specs
 
 Json = Mapping[str, Any]
 
@@ -107,7 +107,7 @@ class Family(ABC):
         for name in spec.heads:
             links += self.head(name, spec.config)
         found = {link.ours: link for link in links}
-        return {name: found[name] for name in inventory(spec)}
+        return {name: found[name] for name in parameter_specs(spec)}
 
     def head(self, name: str, config: ModelConfig) -> Iterator[Link]:
         """The links of `token`, of `sentence`, or under any other name of a classifier."""

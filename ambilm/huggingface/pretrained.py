@@ -16,7 +16,7 @@ from ambilm.huggingface.family import Family, Json, Link, Unsupported
 from ambilm.huggingface.files import CONFIG, Files
 from ambilm.io.progress import say
 from ambilm.models.config import PRETRAINING_HEADS, HeadConfig, ModelConfig, ModelSpec
-from ambilm.models.parameters import inventory
+from ambilm.models.parameters import parameter_specs
 from ambilm.settings import require_format
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _CLASSIFIER = "classifier"
 _BUFFERS = re.compile(r"(\.attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq)$")
 
 
-class _Source:
+class _StoredTensors:
     """A checkpoint's tensors under their usual names, even if it has a prefix or TensorFlow's names."""
 
     def __init__(self, files: Files, family: Family) -> None:
@@ -72,7 +72,7 @@ class Pretrained:
     spec: ModelSpec
     objective: Mapping[str, Any]
     """How it was pre-trained, as `objective_from` takes it."""
-    _source: _Source
+    _source: _StoredTensors
 
     def weights(self) -> "Weights":
         """Every parameter of `spec` in fp32, each read when it is asked for."""
@@ -80,7 +80,11 @@ class Pretrained:
         from ambilm.models.weights import LazyWeights
 
         source, config, model = self._source, self.spec.config, self._source.files.name
-        links, entries, output = source.family.links(self.spec), inventory(self.spec), source.family.output
+        links, entries, output = (
+            source.family.links(self.spec),
+            parameter_specs(self.spec),
+            source.family.output,
+        )
 
         def fetch(name: str) -> "Tensor":
             link = links[name]
@@ -122,7 +126,7 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
     except (TypeError, AttributeError, KeyError) as error:
         raise UserError(f"The {CONFIG} of {files.name} is malformed: {error!r}.") from None
 
-    source = _Source(files, family)
+    source = _StoredTensors(files, family)
     candidates = {name: PRETRAINING_HEADS[name] for name in ("token", "sentence")} | classifier
     heads = {name: head for name, head in candidates.items() if source.has_head(name, spec.config)}
     spec = spec.model_copy(update={"heads": heads})

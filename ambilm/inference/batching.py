@@ -27,9 +27,9 @@ def batches(items: Iterable[T], size: Callable[[T], int], budget: int) -> Iterat
         yield batch
 
 
-def divide(world: World, items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R]]) -> list[R]:
+def map_across_ranks(world: World, items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R]]) -> list[R]:
     """One result for each item, in order, on every rank. No item is repeated to even out the shares."""
-    shares = world.each(lambda: work(items[world.rank :: world.size]))
+    shares = world.on_each_rank(lambda: work(items[world.rank :: world.size]))
     return [shares[index % world.size][index // world.size] for index in range(len(items))]
 
 

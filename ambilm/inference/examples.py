@@ -14,7 +14,7 @@ TERM = "token"
 
 
 @dataclass(frozen=True)
-class Layouts:
+class ExampleBuilder:
     """An `r_bidir` of None stands for what is natural to the model."""
 
     abilities: Abilities
@@ -26,7 +26,7 @@ class Layouts:
     def appends_masks(self) -> bool:
         return stepping(self.abilities) == "append_mask"
 
-    def started(self) -> "Layouts":
+    def started(self) -> "ExampleBuilder":
         """With a start token, even if the model is usually prompted without one."""
         return replace(self, opening=self.opening or (self.vocabulary.end,))
 

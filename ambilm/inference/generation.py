@@ -14,14 +14,14 @@ from ambilm.inference.batching import generator_for
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM
 from ambilm.inference.methods import Stepping
-from ambilm.models.attention.kv_cache import Cache
+from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.transformer import Transformer
 
 _DISCARDED = -1  # a document id that no continuation has
 
 
 @dataclass(frozen=True)
-class _Lane:
+class _Beam:
     """One unfinished continuation."""
 
     prompt: int
@@ -34,7 +34,7 @@ class _Lane:
 
 
 @dataclass(frozen=True)
-class Writer:
+class TextGenerator:
     """Writes slots of type `segment`, and no special token but `stop`, which ends a text and is left out."""
 
     transformer: Transformer
@@ -49,14 +49,14 @@ class Writer:
         limits = [self._room(prompt, method == "next_token") for prompt in prompts]
         rngs = [generator_for(prompt.tokens, self.config.seed) for prompt in prompts]
         finished: list[list[tuple[float, tuple[int, ...]]]] = [[] for _ in prompts]
-        lanes, cache = [_Lane(index, prompt) for index, prompt in enumerate(prompts)], Cache()
+        lanes, cache = [_Beam(index, prompt) for index, prompt in enumerate(prompts)], KVCache()
         while lanes:
             scores = self._predict(lanes, cache, method).double().cpu()
             scores += torch.tensor([lane.log_probability for lane in lanes], dtype=torch.float64)[:, None]
-            survivors: list[_Lane] = []
+            survivors: list[_Beam] = []
             for prompt in dict.fromkeys(lane.prompt for lane in lanes):
                 mine = [index for index, lane in enumerate(lanes) if lane.prompt == prompt]
-                going: list[_Lane] = []
+                going: list[_Beam] = []
                 for rank, (row, token) in enumerate(self._candidates(scores[mine], rngs[prompt])):
                     lane, score = lanes[mine[row]], float(scores[mine[row], token])
                     tokens = (*lane.tokens, token)
@@ -66,7 +66,7 @@ class Writer:
                             finished[prompt].append((score / len(tokens), written))
                     elif len(going) < width:
                         going.append(
-                            _Lane(prompt, self._after(lane.pending, token), mine[row], tokens, score)
+                            _Beam(prompt, self._after(lane.pending, token), mine[row], tokens, score)
                         )
                 if len(finished[prompt]) < width:
                     survivors += going
@@ -110,7 +110,7 @@ class Writer:
             hidden = np.delete(hidden, now)
         return tokens
 
-    def _predict(self, lanes: Sequence[_Lane], cache: Cache, method: Stepping) -> Tensor:
+    def _predict(self, lanes: Sequence[_Beam], cache: KVCache, method: Stepping) -> Tensor:
         """[lanes, vocabulary]: the log-probability of each lane's next token."""
         asked = [lane.pending for lane in lanes]
         if method != "next_token":

@@ -17,8 +17,8 @@ from ambilm.errors import UserError
 from ambilm.example import Example, Ints
 from ambilm.inference.batching import batches
 from ambilm.inference.config import GenerationConfig
-from ambilm.inference.examples import TERM, Layouts
-from ambilm.inference.generation import Writer
+from ambilm.inference.examples import TERM, ExampleBuilder
+from ambilm.inference.generation import TextGenerator
 from ambilm.inference.methods import Stepping, refuse_filling, refuse_prefix, stepping
 from ambilm.io.progress import say
 from ambilm.models.config import Precision
@@ -53,7 +53,7 @@ class LanguageModel:
         """Whether it was trained elsewhere, and so is prompted as its own tokenizer would have it."""
         own_way = self.foreign and abilities.left_to_right
         opening = _leading_tokens(tokenizer) if own_way else (tokenizer.vocabulary.end,)
-        self.layouts = Layouts(abilities, tokenizer.vocabulary, opening)
+        self.builder = ExampleBuilder(abilities, tokenizer.vocabulary, opening)
 
     def generate(self, text: str, **settings: Any) -> str:
         """`text` with its masks filled, or if it has none, continued. `settings` are `GenerationConfig`'s."""
@@ -63,8 +63,8 @@ class LanguageModel:
             if config.beams > 1 or "max_tokens" in settings:
                 raise UserError("Each mask is filled with one token, so leave out --beams and --max-tokens.")
             self._check_filling(tokens, config.r_bidir)
-            writer = Writer(self.transformer, self.tokenizer.vocabulary, config)
-            filled = writer.unmask(tokens, hidden, partial(self.layouts.hide, r_bidir=config.r_bidir))
+            generator = TextGenerator(self.transformer, self.tokenizer.vocabulary, config)
+            filled = generator.unmask(tokens, hidden, partial(self.builder.hide, r_bidir=config.r_bidir))
             return self.tokenizer.decode(filled)
         prompt = self.prompt(tokens, config.r_bidir)
         written = self.complete([prompt], config)[0]
@@ -78,7 +78,7 @@ class LanguageModel:
         if not len(hidden):
             return []
         self._check_filling(tokens, r_bidir)
-        chances = self.transformer.logits(self.layouts.hide(tokens, hidden, r_bidir))[TERM].softmax(1)
+        chances = self.transformer.logits(self.builder.hide(tokens, hidden, r_bidir))[TERM].softmax(1)
         best = chances.topk(min(top, chances.shape[1]))
         return [
             [(self.tokenizer.token(token), chance) for token, chance in zip(*row, strict=True)]
@@ -93,8 +93,8 @@ class LanguageModel:
             return Example.of(np.append(self.tokenizer.vocabulary.end, tokens), reveal=0)
         if refusal := refuse_prefix(self.abilities, [r_bidir or 0]):
             raise UserError(refusal)
-        tokens = self.layouts.anchored(tokens)
-        return self.layouts.read(tokens, len(tokens), r_bidir)
+        tokens = self.builder.anchored(tokens)
+        return self.builder.read(tokens, len(tokens), r_bidir)
 
     def complete(
         self,
@@ -114,17 +114,17 @@ class LanguageModel:
                 segment = framing.types[1]  # A source is followed by its target.
         if stop is None:
             stop = vocabulary.sep if method == "append_mask" else vocabulary.end
-        writer = Writer(self.transformer, vocabulary, config, segment, stop)
+        generator = TextGenerator(self.transformer, vocabulary, config, segment, stop)
         if method == "diffusion":
             if config.beams > 1:
                 raise UserError("A diffusion model has no beam search. Sample with --temperature instead.")
-            return [writer.diffuse(prompt) for prompt in prompts]
+            return [generator.diffuse(prompt) for prompt in prompts]
         if config.steps:
             raise UserError("--steps is for filling masks, and this model writes one token at a time.")
         groups = batches(
             prompts, lambda each: (len(each) + config.max_tokens) * config.beams, _SLOTS_SIDE_BY_SIDE
         )
-        return [written for group in groups for written in writer.extend(group, method)]
+        return [written for group in groups for written in generator.extend(group, method)]
 
     def decode_after(self, context: Ints, tokens: Ints) -> str:
         """Decoded by themselves, tokens can lose the space before them."""
@@ -155,11 +155,11 @@ class LanguageModel:
             raise UserError("This model never learnt to fill a mask. Give it a text to continue instead.")
         if refusal := refuse_filling(self.abilities, [] if r_bidir is None else [r_bidir]):
             raise UserError(refusal)
-        if len(tokens) > (room := self.spec.max_positions - self.layouts.overhead("pseudo")):
+        if len(tokens) > (room := self.spec.max_positions - self.builder.overhead("pseudo")):
             raise UserError(f"The text has {len(tokens)} tokens, and the model reads {room}. Shorten it.")
 
 
-Source = StoredModel | LanguageModel
+AnyModel = StoredModel | LanguageModel
 """A model whose weights may not have been read yet."""
 
 
@@ -168,7 +168,7 @@ def load(model: str | Path, precision: Precision = "fp32") -> LanguageModel:
     return loaded(open_model(model), precision)
 
 
-def loaded(source: Source, precision: Precision) -> LanguageModel:
+def loaded(source: AnyModel, precision: Precision) -> LanguageModel:
     if isinstance(source, LanguageModel):
         return source
     abilities, world = abilities_of(source), current_world()
@@ -177,7 +177,7 @@ def loaded(source: Source, precision: Precision) -> LanguageModel:
     return LanguageModel(transformer, source.tokenizer, abilities, world=world, stored=source)
 
 
-def abilities_of(source: Source) -> Abilities:
+def abilities_of(source: AnyModel) -> Abilities:
     """A checkpoint from the middle of a schedule can do what its own phase taught."""
     if TERM not in source.spec.heads:
         raise UserError("This model has no head that predicts tokens. Use the one it was fine-tuned from.")

@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 from ambilm.document import SPECIAL_SLOTS
 from ambilm.errors import AmbilmError, UserError
 from ambilm.example import Example, Ints, pack
-from ambilm.inference.batching import batches, divide, generator_for
-from ambilm.inference.examples import TERM, Layouts
+from ambilm.inference.batching import batches, generator_for, map_across_ranks
+from ambilm.inference.examples import TERM, ExampleBuilder
 from ambilm.inference.methods import Kind
 from ambilm.inference.model import LanguageModel
 from ambilm.io.progress import Progress
@@ -65,7 +65,7 @@ def choose_window(model: LanguageModel, wanted: int | None, overhead: int) -> in
 @dataclass(frozen=True)
 class Scorer:
     model: LanguageModel
-    layouts: Layouts
+    builder: ExampleBuilder
     kind: Kind
     batch_tokens: int
     r_bidir: float | None = None
@@ -74,7 +74,7 @@ class Scorer:
 
     def score(self, passages: Sequence[Passage], title: str, *, greedy: bool = False) -> list[Score]:
         """Every rank calls this with the same passages, scores its share, and gets all the scores."""
-        scores = divide(self.model.world, passages, lambda mine: self._score(mine, title, greedy))
+        scores = map_across_ranks(self.model.world, passages, lambda mine: self._score(mine, title, greedy))
         if not all(math.isfinite(score.loss) for score in scores):
             raise AmbilmError("The model's scores are not finite. Its weights may have diverged.")
         return scores
@@ -83,16 +83,16 @@ class Scorer:
         """The weighted sum of their losses is the passage's."""
         tokens, first, n = passage.tokens, passage.first, passage.scored
         if self.kind == "exact":
-            yield from self.layouts.left_to_right(tokens, first, self.r_bidir)
+            yield from self.builder.left_to_right(tokens, first, self.r_bidir)
         elif self.kind == "pseudo":
-            yield from (self.layouts.hide(tokens, np.array([place])) for place in range(first, first + n))
+            yield from (self.builder.hide(tokens, np.array([place])) for place in range(first, first + n))
         else:
             # The bound is n times a masked token's mean loss, where the count of masks is uniform on 1..n.
             # Each draw takes its count from its own slice of that range, which is unbiased and less noisy.
             rng = generator_for(tokens, self.seed)
             for draw in range(self.samples):
                 count = (draw * n + int(rng.integers(n))) // self.samples + 1
-                example = self.layouts.denoise(tokens, first + np.sort(rng.permutation(n)[:count]))
+                example = self.builder.denoise(tokens, first + np.sort(rng.permutation(n)[:count]))
                 weight = np.full(count, n / count / self.samples, np.float32)
                 yield replace(example, targets={TERM: replace(example.targets[TERM], weight=weight)})
 
@@ -101,7 +101,7 @@ class Scorer:
         totals, misses, shown = np.zeros(len(passages)), np.zeros(len(passages)), 0.0
         work = ((owner, each) for owner, passage in enumerate(passages) for each in self.examples(passage))
         count = sum(passage.scored for passage in passages)
-        with Progress(title, count, quiet=not self.model.world.leads) as progress:
+        with Progress(title, count, quiet=not self.model.world.is_main) as progress:
             for batch in batches(work, lambda item: len(item[1]), self.batch_tokens):
                 packed = pack([example for _, example in batch])
                 targets = packed.targets[TERM]

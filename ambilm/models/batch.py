@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from ambilm.errors import UserError
 from ambilm.example import MEMORY, UNUSED, Example, Ints, Targets, head_of, join_targets, pack
 from ambilm.models.attention import flex
-from ambilm.models.attention.kv_cache import Cache
+from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.relative import Tiling
 from ambilm.models.attention.sdpa import Pattern, Segment, split_segments
 from ambilm.models.config import ModelSpec
@@ -47,7 +47,7 @@ class Batch:
         scales: Mapping[str, float] | None = None,
         seed: tuple[int, ...] = (0,),
         recalled: Mapping[int, Tensor] | None = None,
-        cache: Cache | None = None,
+        cache: KVCache | None = None,
     ) -> None:
         _check_ranges(example, spec)
         self.device, self.cache, self._seed, self._tensor_rank = device, cache, seed, placement.tensor_rank

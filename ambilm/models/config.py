@@ -121,7 +121,7 @@ class ModelSpec(Settings):
         return self.config.max_positions
 
     @property
-    def predicts_words(self) -> bool:
+    def predicts_tokens(self) -> bool:
         return any(head.kind in ("token", "boundary") for head in self.heads.values())
 
     @model_validator(mode="after")

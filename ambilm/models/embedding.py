@@ -12,7 +12,7 @@ from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.models.layer import make_norm
 
 
-def word_scale(config: ModelConfig) -> float:
+def embedding_scale(config: ModelConfig) -> float:
     """Sinusoids have amplitude 1, and would drown out word vectors that were not scaled up."""
     return math.sqrt(config.width) if config.positions == "sinusoidal" else 1.0
 
@@ -34,7 +34,7 @@ class Embedding(nn.Module):
             hidden = torch.where(batch.tokens[:, None] == QUERY, self.query, hidden)
         if self.config.positions == "sinusoidal":
             waves = sinusoid(batch.positions, self.config.width)
-            hidden = torch.add(waves, hidden, alpha=word_scale(self.config)).to(hidden.dtype)
+            hidden = torch.add(waves, hidden, alpha=embedding_scale(self.config)).to(hidden.dtype)
         if self.positions is not None:
             hidden = hidden + self.positions(batch.positions)
         if self.types is not None:

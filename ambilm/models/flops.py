@@ -11,7 +11,7 @@ import numpy as np
 
 from ambilm.example import NEVER, UNUSED, Example, Ints, head_of
 from ambilm.models.config import ModelSpec
-from ambilm.models.parameters import Entry, head_inventory, layer_inventory
+from ambilm.models.parameters import ParameterSpec, head_parameter_specs, layer_parameter_specs
 
 _PER_PRODUCT = 6  # a multiply and an add, once forward and twice backward
 
@@ -19,7 +19,7 @@ _PER_PRODUCT = 6  # a multiply and an add, once forward and twice backward
 def training_flops(spec: ModelSpec, example: Example, pairs: int | None = None) -> int:
     """`pairs` is `visible_pairs(example)`, for a caller that asks about one example many times."""
     config = spec.config
-    layer = layer_inventory(config)
+    layer = layer_parameter_specs(config)
     before = math.prod(layer["self_attention.linear_qkv.weight"].shape)
     after = _matrix_size({name: entry for name, entry in layer.items() if "linear_" in name}) - before
     per_pair = (3 if config.positions == "relative" else 2) * config.width
@@ -27,7 +27,9 @@ def training_flops(spec: ModelSpec, example: Example, pairs: int | None = None) 
     products += after * ((config.layers - 1) * len(example) + len(slots_read(example)))
     for term, targets in example.targets.items():
         head = spec.heads[head_of(term)]
-        entries = {name: entry for name, entry in head_inventory(head, spec).items() if "offsets" not in name}
+        entries = {
+            name: entry for name, entry in head_parameter_specs(head, spec).items() if "offsets" not in name
+        }
         words = spec.output_size * config.width if head.kind in ("token", "boundary") else 0
         products += len(targets) * (_matrix_size(entries) + words)
     return _PER_PRODUCT * products
@@ -49,5 +51,5 @@ def slots_read(example: Example) -> Ints:
     return np.flatnonzero(read)
 
 
-def _matrix_size(entries: dict[str, Entry]) -> int:
+def _matrix_size(entries: dict[str, ParameterSpec]) -> int:
     return sum(math.prod(entry.shape) for entry in entries.values() if len(entry.shape) == 2)

@@ -11,11 +11,11 @@ from ambilm.models.attention.core import Attention, RelativeAttention
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
 from ambilm.models.placement import Placement
-from ambilm.models.recomputation import forgetting, repeatable
+from ambilm.models.recomputation import recomputable, selective_recomputation
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": repeatable(functional.gelu),
-    "gelu_tanh": repeatable(functools.partial(functional.gelu, approximate="tanh")),
+    "gelu": recomputable(functional.gelu),
+    "gelu_tanh": recomputable(functools.partial(functional.gelu, approximate="tanh")),
     "relu": functional.relu,
     "swiglu": functional.silu,
 }
@@ -93,6 +93,6 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
             hidden = normed = self.input_layernorm(hidden)
         else:
             normed = self.pre_mlp_layernorm(hidden)
-        with forgetting():
+        with selective_recomputation():
             hidden = add(self.mlp(normed), hidden, dropout)
         return self.pre_mlp_layernorm(hidden) if self.post_norm else hidden

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ambilm.models.parameters import Entry
+from ambilm.models.parameters import ParameterSpec
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Placement:
     def last(self) -> bool:
         return self.stage == self.stages - 1
 
-    def shard(self, whole: Tensor, entry: Entry) -> Tensor:
+    def shard(self, whole: Tensor, entry: ParameterSpec) -> Tensor:
         """This rank's part of a parameter. Padding rows are zero."""
         if entry.split is None:
             return whole
@@ -51,7 +51,7 @@ class Placement:
         blocks: Tensor = whole.unflatten(entry.split, (entry.parts, self.tensor_size, -1))
         return blocks.select(entry.split + 1, self.tensor_rank).reshape(shape)
 
-    def unshard(self, part: Tensor, entry: Entry) -> Tensor:
+    def unshard(self, part: Tensor, entry: ParameterSpec) -> Tensor:
         """The whole parameter, on every tensor rank. All of them must call this."""
         if entry.split is not None and self.tensor_size > 1:
             parts = [torch.empty_like(part) for _ in range(self.tensor_size)]

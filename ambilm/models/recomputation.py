@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 
-def repeatable(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def recomputable(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """For a function that keeps its own input anyway. Only on a CPU, where one more pass is nearly free."""
 
     def apply(x: Tensor) -> Tensor:
@@ -19,8 +19,8 @@ def repeatable(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
     return apply
 
 
-def forgetting() -> saved_tensors_hooks:
-    """In this context, autograd keeps the call of a `repeatable` function in place of its result."""
+def selective_recomputation() -> saved_tensors_hooks:
+    """In this context, autograd keeps the call of a `recomputable` function in place of its result."""
     return saved_tensors_hooks(_pack, lambda make: make())
 
 

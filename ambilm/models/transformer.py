@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ambilm.example import Example, head_of
-from ambilm.models.attention.kv_cache import Cache
+from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelSpec
 from ambilm.models.embedding import Embedding
 from ambilm.models.heads.heads import Head, make_head
 from ambilm.models.layer import Layer, make_norm, megatron_config
 from ambilm.models.megatron import tensor_parallel
-from ambilm.models.parameters import inventory, padded_vocabulary, stage_layers
+from ambilm.models.parameters import padded_vocabulary, parameter_specs, stage_layers
 from ambilm.models.placement import Placement
 from ambilm.models.weights import Weights
 
@@ -27,16 +27,18 @@ class Transformer(nn.Module):
     def __init__(self, spec: ModelSpec, placement: Placement, recompute: bool = False) -> None:
         super().__init__()
         self.spec, self.placement, self.recompute = spec, placement, recompute
-        self.entries = inventory(spec, placement.stage, placement.stages)
+        self.parameter_specs = parameter_specs(spec, placement.stage, placement.stages)
         self.device = torch.device("meta")
         config = spec.config
         with self.device:
-            self.words = self._word_table() if "words.weight" in self.entries else None
+            self.words = self._word_table() if "words.weight" in self.parameter_specs else None
             self.embedding = Embedding(spec) if placement.first else None
             indices = stage_layers(config.layers, placement.stage, placement.stages)
             self.layers = nn.ModuleDict({str(index): Layer(config, placement, index) for index in indices})
-            self.final_norm = make_norm(config) if "final_norm.weight" in self.entries else nn.Identity()
-            self.output = self._word_table() if "output.weight" in self.entries else None
+            self.final_norm = (
+                make_norm(config) if "final_norm.weight" in self.parameter_specs else nn.Identity()
+            )
+            self.output = self._word_table() if "output.weight" in self.parameter_specs else None
             words = getattr(self.output or self.words, "weight", None)
             heads = spec.heads if placement.last else {}
             self.heads = nn.ModuleDict(
@@ -55,7 +57,7 @@ class Transformer(nn.Module):
         model = cls(spec, Placement.whole())
         model.allocate(torch.device(device), dtype)
         for name, parameter in model.named_parameters():
-            parameter.data.copy_(model.placement.shard(weights[name], model.entries[name]))
+            parameter.data.copy_(model.placement.shard(weights[name], model.parameter_specs[name]))
         return model.eval()
 
     def allocate(
@@ -73,7 +75,7 @@ class Transformer(nn.Module):
                     torch.utils.swap_tensors(parameter, nn.Parameter(zeros))
             partition(module)
         for name, parameter in self.named_parameters():
-            divided = self.entries[name].split is not None
+            divided = self.parameter_specs[name].split is not None
             vars(parameter)["tensor_model_parallel"] = divided  # the gradient norm counts the others once
             if self.placement.sequence and name.startswith("layers.") and not divided:
                 parameter.register_hook(self._sum_over_slots)
@@ -98,7 +100,7 @@ class Transformer(nn.Module):
         return batch.by_term(self(batch)[1])
 
     @torch.no_grad()
-    def logits(self, example: Example, cache: Cache | None = None) -> dict[str, Tensor]:
+    def logits(self, example: Example, cache: KVCache | None = None) -> dict[str, Tensor]:
         """For a whole model: each term's [targets, choices] in fp32. The labels are not looked at."""
         batch = Batch(example, self.spec, self.placement, self.device, cache=cache)
         states, heads = self._encode(batch, None), {head_of(term) for term in example.targets}
@@ -106,16 +108,16 @@ class Transformer(nn.Module):
 
     def _encode(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         if self.embedding is not None and self.words is not None:
-            hidden = self._divide(self.embedding(self.words(batch.tokens.clamp(min=0)), batch))
+            hidden = self._scatter(self.embedding(self.words(batch.tokens.clamp(min=0)), batch))
         assert hidden is not None
         for index, layer in self.layers.items():
             if len(batch.memory_slots) or len(batch.keep):
-                hidden = self._divide(_exchange_memory(self._collect(hidden), batch, int(index)))
+                hidden = self._scatter(_exchange_memory(self._gather(hidden), batch, int(index)))
             if self.recompute and self.training:  # ZeRO 3 needs the re-entrant kind
                 hidden = checkpoint(layer, hidden, batch, use_reentrant=True, preserve_rng_state=False)
             else:
                 hidden = layer(hidden, batch)
-        return self.final_norm(self._collect(hidden).squeeze(1)) if self.placement.last else hidden
+        return self.final_norm(self._gather(hidden).squeeze(1)) if self.placement.last else hidden
 
     def _word_table(self) -> nn.Module:
         table: nn.Module = tensor_parallel.VocabParallelEmbedding(
@@ -130,12 +132,12 @@ class Transformer(nn.Module):
     # Sequence parallelism covers the layers alone. The embedding and the heads see every slot on every
     # tensor rank, so their gradients agree without any further sum.
 
-    def _divide(self, hidden: Tensor) -> Tensor:
+    def _scatter(self, hidden: Tensor) -> Tensor:
         if self.placement.sequence:
             hidden = tensor_parallel.scatter_to_sequence_parallel_region(hidden, self.placement.tensor_group)
         return hidden
 
-    def _collect(self, hidden: Tensor) -> Tensor:
+    def _gather(self, hidden: Tensor) -> Tensor:
         if self.placement.sequence:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=False, group=self.placement.tensor_group

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ambilm.errors import UserError
 from ambilm.models.config import ModelSpec
-from ambilm.models.parameters import inventory
+from ambilm.models.parameters import parameter_specs
 
 Weights = Mapping[str, Tensor]
-"""Named as in `inventory`. Usually lazy, so that no process holds more than one tensor of it."""
+"""Named as in `parameter_specs`. Usually lazy, so that no process holds more than one tensor of it."""
 
 _RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight")
 _GROWING_TABLES = ("words.weight", "output.weight", "positions.weight", "types.weight", "decoder.bias")
@@ -66,7 +66,7 @@ def fitted_weights(
 
     `fill` gives those that it lacks, and the rows that a table has gained for a mask token or segment types.
     """
-    entries = inventory(spec)
+    entries = parameter_specs(spec)
 
     def fetch(name: str) -> Tensor:
         shape = entries[name].shape

@@ -64,9 +64,9 @@ class Objective(Settings):
         """The objective in force at this point of the run: itself, unless it is a schedule."""
         return self
 
-    def tasks(self, progress: float) -> list["Task"]:
+    def tasks(self, progress: float) -> list["ActiveObjective"]:
         """The plain objectives in force at this point of the run. Held-out rows are scored under each."""
-        return [Task("", self, progress)]
+        return [ActiveObjective("", self, progress)]
 
     @model_validator(mode="before")
     @classmethod
@@ -83,7 +83,7 @@ class Objective(Settings):
 
 
 @dataclass(frozen=True)
-class Task:
+class ActiveObjective:
     """A plain objective inside a mixture or a schedule."""
 
     prefix: str

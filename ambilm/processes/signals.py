@@ -46,7 +46,7 @@ def watchdog(seconds: float | None, report: Callable[[str], object]) -> Iterator
     """
     last, done, watched = time.monotonic(), threading.Event(), threading.get_ident()
 
-    def beat() -> None:
+    def heartbeat() -> None:
         nonlocal last
         last = time.monotonic()
 
@@ -65,6 +65,6 @@ def watchdog(seconds: float | None, report: Callable[[str], object]) -> Iterator
     if seconds is not None:
         threading.Thread(target=watch, args=(seconds,), daemon=True).start()
     try:
-        yield beat
+        yield heartbeat
     finally:
         done.set()

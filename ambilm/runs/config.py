@@ -16,7 +16,7 @@ from ambilm.settings import Settings
 FORMAT = 1
 
 
-class Source(Settings):
+class DataSource(Settings):
     """A prepared corpus. A bare path or URL stands for one of weight 1."""
 
     path: str
@@ -33,7 +33,7 @@ class Source(Settings):
 class DataConfig(Settings):
     """What is read, and by how many workers."""
 
-    sources: tuple[Source, ...] = ()
+    sources: tuple[DataSource, ...] = ()
     """Prepared corpora: paths, or `{path, weight}` to mix several. `--data` sets this."""
     isolate_documents: bool = True
     """False lets a document see those before it in its row, with positions running on."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ambilm.runs.config import Source
+from ambilm.runs.config import DataSource
 from ambilm.settings import Settings
 
 FORMAT = 1
@@ -74,7 +74,7 @@ class StudyConfig(Settings):
     """Unset, the file's name."""
     out: str | None = Field(None, min_length=1)
     """The folder for runs, jobs and the report. Unset, `runs/NAME`."""
-    data: Annotated[tuple[Source, ...], BeforeValidator(_as_list)] = Field(min_length=1)
+    data: Annotated[tuple[DataSource, ...], BeforeValidator(_as_list)] = Field(min_length=1)
     """A prepared corpus, or a list as in a run's `data.sources`."""
     assume: AssumedCorpus = Field(default_factory=AssumedCorpus)
     sizes: _Axis = Field(min_length=1)

@@ -15,31 +15,31 @@ from ambilm.runs.folder import Run
 from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.state import save_checkpoint
 from ambilm.training.metrics import Meter, loss_fields
-from ambilm.training.preflight import Recipe
+from ambilm.training.preflight import ResolvedConfig
 
 
 class Loop:
-    def __init__(self, recipe: Recipe, run: Run, engine: Engine, origin: Checkpoint | None) -> None:
-        self.recipe, self.config, self.folder = recipe, recipe.config, run
+    def __init__(self, resolved: ResolvedConfig, run: Run, engine: Engine, origin: Checkpoint | None) -> None:
+        self.resolved, self.config, self.folder = resolved, resolved.config, run
         self.engine, self.world = engine, engine.world
-        self.tokenizer = recipe.corpora[0][0].tokenizer()
+        self.tokenizer = resolved.corpora[0][0].tokenizer()
         self.start = origin.step if origin else 0
         self.meter = Meter(self.world, origin.record["counters"] if origin else None)
         self.loader = Loader(
-            recipe.corpora,
+            resolved.corpora,
             self.config.objective,
             seed=self.config.train.seed,
             global_batch=self.config.train.global_batch,
-            total_steps=recipe.steps,
+            total_steps=resolved.steps,
             lanes=engine.lanes,
             isolate_documents=self.config.data.isolate_documents,
             workers=self.config.data.workers,
             prefetch=self.config.data.prefetch,
         )
 
-    def run(self, stop_requested: Callable[[], bool], beat: Callable[[], None]) -> None:
-        config, steps, meter = self.config, self.recipe.steps, self.meter
-        progress = Progress("step", steps, done=self.start, quiet=not self.world.leads)
+    def run(self, stop_requested: Callable[[], bool], heartbeat: Callable[[], None]) -> None:
+        config, steps, meter = self.config, self.resolved.steps, self.meter
+        progress = Progress("step", steps, done=self.start, quiet=not self.world.is_main)
         trim_heap = HeapTrimmer()
         with progress, closing(self.loader.steps(self.start)) as batches:
             for step, rows in enumerate(meter.waiting_for(batches), self.start + 1):
@@ -48,7 +48,7 @@ class Loop:
                 skipped = not math.isfinite(grad_norm)
                 meter.count(outcome, skipped)
                 trim_heap()
-                beat()
+                heartbeat()
 
                 stop = step < steps and self.world.sum([stop_requested()])[0] > 0
                 validate = step == steps or step % config.train.validate_every == 0
@@ -56,7 +56,7 @@ class Loop:
                     stop
                     or step == steps
                     or step % config.checkpoint.every == 0
-                    or step in self.recipe.milestones
+                    or step in self.resolved.milestones
                 )
                 note = None
                 if validate or save or skipped or step % config.train.log_every == 0:
@@ -64,13 +64,13 @@ class Loop:
                         self._validate(step) if validate else {}
                     )
                     note = self._record(line)
-                    beat()
+                    heartbeat()
                 progress.advance(note=note)
                 if meter.skipped_in_a_row >= config.train.max_skipped:
                     self.world.fail(Diverged(_DIVERGED.format(meter.skipped_in_a_row, step)))
                 if save:
                     self._save(step)
-                    beat()
+                    heartbeat()
                 if stop:
                     self.world.fail(Interrupted(f"Saved and stopped at step {step}. Run it again to go on."))
                 if validate or save:
@@ -79,14 +79,14 @@ class Loop:
     def _validate(self, step: int) -> dict[str, Any]:
         if not self.config.train.validate_rows:
             return {}
-        replicas = self.engine.grid.replicas
-        share, reached = (replicas.rank(), replicas.size()), (step - 1) / self.recipe.steps
+        replicas = self.engine.mesh.replicas
+        share, reached = (replicas.rank(), replicas.size()), (step - 1) / self.resolved.steps
         outcome = self.engine.evaluate(self.loader.holdout(self.config.train.validate_rows, share, reached))
         return loss_fields("val_loss", outcome) if outcome.terms else {}
 
     def _record(self, line: dict[str, Any]) -> str:
         """Write a line of metrics, and return the gist of it."""
-        if self.world.leads:
+        if self.world.is_main:
             self.folder.append_metrics(line)
         if line["grad_norm"] is None:
             return "skipped: the gradient is not finite"
@@ -96,15 +96,15 @@ class Loop:
     def _save(self, step: int) -> None:
         record = {
             "step": step,
-            "milestone": step in self.recipe.milestones,
+            "milestone": step in self.resolved.milestones,
             "counters": self.meter.counters(),
-            "data": self.recipe.data_identity(),
-            "seq_len": self.recipe.corpora[0][0].seq_len,
+            "data": self.resolved.data_identity(),
+            "seq_len": self.resolved.corpora[0][0].seq_len,
             "config": self.config.model_dump(mode="json"),
         }
-        self.world.once(lambda: sync(self.folder.metrics_file))
+        self.world.on_rank0(lambda: sync(self.folder.metrics_file))
         save_checkpoint(self.engine, checkpoint_path(self.folder, step), self.tokenizer, record)
-        self.world.once(lambda: prune(self.folder, self.config.checkpoint.keep, self.recipe.milestones))
+        self.world.on_rank0(lambda: prune(self.folder, self.config.checkpoint.keep, self.resolved.milestones))
 
 
 _DIVERGED = (

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from ambilm.distributed.world import World
-from ambilm.training.engine.engine import Outcome
+from ambilm.training.engine.engine import StepResult
 
 T = TypeVar("T")
 
@@ -42,14 +42,14 @@ class Meter:
             yield batch
             asked = time.perf_counter()
 
-    def count(self, outcome: Outcome, skipped: bool) -> None:
+    def count(self, outcome: StepResult, skipped: bool) -> None:
         self.tokens += outcome.tokens
         self.flops += outcome.flops
         self.skipped += skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         self._steps += 1
 
-    def line(self, step: int, outcome: Outcome, grad_norm: float, lr: float) -> dict[str, Any]:
+    def line(self, step: int, outcome: StepResult, grad_norm: float, lr: float) -> dict[str, Any]:
         seconds, device = time.perf_counter() - self._since, self._world.device
         line = {
             "step": step,
@@ -73,7 +73,7 @@ class Meter:
         return line
 
 
-def loss_fields(name: str, outcome: Outcome) -> dict[str, Any]:
+def loss_fields(name: str, outcome: StepResult) -> dict[str, Any]:
     """The total, and each term apart unless the token head is all there is."""
     terms = (
         {} if outcome.terms.keys() == {"token"} and outcome.terms["token"] == outcome.loss else outcome.terms

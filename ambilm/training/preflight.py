@@ -13,7 +13,7 @@ from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.loader.loader import check_compatible
 from ambilm.runs.checkpoints import Checkpoint, complete_checkpoints
-from ambilm.runs.config import RunConfig, Source
+from ambilm.runs.config import DataSource, RunConfig
 from ambilm.runs.folder import Run
 from ambilm.runs.stored_model import StoredModel, find_checkpoint, open_model
 from ambilm.settings import flatten
@@ -25,7 +25,7 @@ _FREE_AFTER_IMPORT = {"dropout", "init_std", "max_positions", "segment_types"}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ResolvedConfig:
     config: RunConfig
     """With the budget in steps, and the corpora's places in full."""
     corpora: Sequence[tuple[Corpus, float]]
@@ -79,7 +79,7 @@ class Recipe:
         return _describe(before, now, [key for key in keys if key.startswith(prefixes) and key not in _FREE])
 
 
-def make_recipe(config: RunConfig, run: Run, processes: int) -> Recipe:
+def resolve_config(config: RunConfig, run: Run, processes: int) -> ResolvedConfig:
     """Refuse all that can be refused before work starts. It writes nothing."""
     check_layout(config.parallel, config.model, processes)
     if config.train.global_batch < (replicas := processes // config.parallel.model_ranks):
@@ -99,14 +99,16 @@ def make_recipe(config: RunConfig, run: Run, processes: int) -> Recipe:
         _check_start(start, config.model, corpus)
     origin = latest or start or fork
     sizes = (origin.spec.vocab_size, origin.spec.output_size) if origin else (corpus.vocabulary.size, None)
-    recipe = Recipe(config, corpora, config.model_spec(sizes[0], corpus.seq_len, sizes[1]), start, fork)
+    resolved = ResolvedConfig(
+        config, corpora, config.model_spec(sizes[0], corpus.seq_len, sizes[1]), start, fork
+    )
     if latest:
-        recipe.check_resumes(latest)
+        resolved.check_resumes(latest)
     if fork:
-        recipe._check_forks(fork)
-    if late := [step for step in config.checkpoint.milestones if step > recipe.steps]:
-        raise UserError(f"checkpoint.milestones has step {late[0]}, but the run ends at {recipe.steps}.")
-    return recipe
+        resolved._check_forks(fork)
+    if late := [step for step in config.checkpoint.milestones if step > resolved.steps]:
+        raise UserError(f"checkpoint.milestones has step {late[0]}, but the run ends at {resolved.steps}.")
+    return resolved
 
 
 def guess_micro_batch(config: RunConfig, seq_len: int, replicas: int, on_gpu: bool) -> int:
@@ -121,7 +123,7 @@ def guess_micro_batch(config: RunConfig, seq_len: int, replicas: int, on_gpu: bo
 def _resolve(config: RunConfig, corpora: Sequence[tuple[Corpus, float]]) -> RunConfig:
     budget = {"steps": config.train.total_steps(corpora[0][0].seq_len), "tokens": None}
     sources = tuple(
-        Source(path=without_secrets(corpus.location), weight=weight) for corpus, weight in corpora
+        DataSource(path=without_secrets(corpus.location), weight=weight) for corpus, weight in corpora
     )
     changes: dict[str, Any] = {
         "train": config.train.model_copy(update=budget),

@@ -10,7 +10,7 @@ from ambilm.processes.signals import stop_requests
 from ambilm.runs.config import RunConfig
 from ambilm.runs.folder import Run
 from ambilm.settings import dump_yaml
-from ambilm.training.preflight import make_recipe
+from ambilm.training.preflight import resolve_config
 
 
 def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, Any]:
@@ -20,14 +20,14 @@ def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, An
     """
     run = Run(Path(out).absolute())
     if should_spawn(nproc):
-        make_recipe(config, run, nproc)
+        resolve_config(config, run, nproc)
         _train_in_ranks(config, run, nproc)
         return run.metrics()[-1]
     with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
-        recipe = make_recipe(config, run, launched_ranks())
-        from ambilm.training.rank import attempt
+        resolved = resolve_config(config, run, launched_ranks())
+        from ambilm.training.rank import run_rank
 
-        return attempt(recipe, run, stop_requested)
+        return run_rank(resolved, run, stop_requested)
 
 
 def _train_in_ranks(config: RunConfig, run: Run, nproc: int) -> None:

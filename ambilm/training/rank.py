@@ -24,11 +24,11 @@ from ambilm.settings import dump_yaml
 from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.state import load_checkpoint, load_weights
 from ambilm.training.loop import Loop
-from ambilm.training.preflight import Recipe, guess_micro_batch
+from ambilm.training.preflight import ResolvedConfig, guess_micro_batch
 
 
-def attempt(recipe: Recipe, run: Run, stop_requested: Callable[[], bool]) -> dict[str, Any]:
-    timeout = recipe.config.parallel.timeout
+def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bool]) -> dict[str, Any]:
+    timeout = resolved.config.parallel.timeout
     world = join(timeout)
 
     def report_stall(message: str) -> None:
@@ -36,42 +36,42 @@ def attempt(recipe: Recipe, run: Run, stop_requested: Callable[[], bool]) -> dic
         run.record_error(f"rank {world.rank}", message)
 
     with contextlib.ExitStack() as stack:
-        world.once(lambda: stack.enter_context(run.locked()))
-        beat = stack.enter_context(watchdog(timeout if world.size > 1 else None, report_stall))
+        world.on_rank0(lambda: stack.enter_context(run.locked()))
+        heartbeat = stack.enter_context(watchdog(timeout if world.size > 1 else None, report_stall))
         latest = _latest_sound_checkpoint(run, world)
         if latest:
-            recipe.check_resumes(latest)
-        world.once(run.archive_errors)
+            resolved.check_resumes(latest)
+        world.on_rank0(run.archive_errors)
         stack.enter_context(_errors_recorded(run, world))
 
-        finished = latest is not None and latest.step == recipe.steps
+        finished = latest is not None and latest.step == resolved.steps
         if not finished:
-            recipe = _fit_to_hardware(recipe, world)
-            world.once(lambda: _prepare_folder(run, recipe, latest))
-        if world.leads and recipe.config.tracking.enabled:
+            resolved = _fit_to_hardware(resolved, world)
+            world.on_rank0(lambda: _prepare_folder(run, resolved, latest))
+        if world.is_main and resolved.config.tracking.enabled:
             stack.enter_context(tracking.mirroring(run))
         if finished:
-            world.once(lambda: say(f"{run.path} has already finished its {recipe.steps} steps."))
+            world.on_rank0(lambda: say(f"{run.path} has already finished its {resolved.steps} steps."))
         else:
-            world.once(lambda: run.log(_introduction(recipe, world, latest)))
-            engine = stack.enter_context(contextlib.closing(_start_engine(recipe, world, latest)))
-            beat()
-            tune_allocator(frugal=recipe.config.parallel.recompute)
-            Loop(recipe, run, engine, latest or recipe.fork).run(stop_requested, beat)
-        return world.once(lambda: run.metrics()[-1])
+            world.on_rank0(lambda: run.log(_introduction(resolved, world, latest)))
+            engine = stack.enter_context(contextlib.closing(_start_engine(resolved, world, latest)))
+            heartbeat()
+            tune_allocator(frugal=resolved.config.parallel.recompute)
+            Loop(resolved, run, engine, latest or resolved.fork).run(stop_requested, heartbeat)
+        return world.on_rank0(lambda: run.metrics()[-1])
 
 
 def _latest_sound_checkpoint(run: Run, world: World) -> Checkpoint | None:
     """The newest whose every byte is right. Newer, damaged ones are set aside, and never deleted."""
-    paths = world.once(lambda: checkpoint_paths(run))
+    paths = world.on_rank0(lambda: checkpoint_paths(run))
     damage = []
     for path in reversed(paths):
         try:
-            checkpoint = _verified(world.once(lambda path=path: Checkpoint.open(path)), world)  # type: ignore[misc]
+            checkpoint = _verified(world.on_rank0(lambda path=path: Checkpoint.open(path)), world)  # type: ignore[misc]
         except DamagedCheckpoint as error:
             damage.append((path, error))
             continue
-        if world.leads:
+        if world.is_main:
             for path, reason in damage:
                 run.log(f"warning: {reason} Going back to step {checkpoint.step}.")
                 run.set_aside(path)
@@ -86,26 +86,26 @@ def _latest_sound_checkpoint(run: Run, world: World) -> Checkpoint | None:
 
 
 def _verified(checkpoint: Checkpoint, world: World) -> Checkpoint:
-    world.each(lambda: checkpoint.verify(list(checkpoint.record["files"])[world.rank :: world.size]))
+    world.on_each_rank(lambda: checkpoint.verify(list(checkpoint.record["files"])[world.rank :: world.size]))
     return checkpoint
 
 
-def _fit_to_hardware(recipe: Recipe, world: World) -> Recipe:
-    config = recipe.config
+def _fit_to_hardware(resolved: ResolvedConfig, world: World) -> ResolvedConfig:
+    config = resolved.config
     replicas, on_gpu = world.size // config.parallel.model_ranks, world.device.type == "cuda"
-    guess = guess_micro_batch(config, recipe.corpora[0][0].seq_len, replicas, on_gpu)
+    guess = guess_micro_batch(config, resolved.corpora[0][0].seq_len, replicas, on_gpu)
     precision = "bf16" if world.dtype(config.train.precision) == torch.bfloat16 else "fp32"
     train = config.train.model_copy(
         update={"micro_batch": config.train.micro_batch or guess, "precision": precision}
     )
-    return replace(recipe, config=config.model_copy(update={"train": train}))
+    return replace(resolved, config=config.model_copy(update={"train": train}))
 
 
-def _prepare_folder(run: Run, recipe: Recipe, latest: Checkpoint | None) -> None:
-    settings = recipe.config.model_dump(mode="json")
-    if latest and (before := latest.record["config"]["train"]["steps"]) != recipe.steps:
+def _prepare_folder(run: Run, resolved: ResolvedConfig, latest: Checkpoint | None) -> None:
+    settings = resolved.config.model_dump(mode="json")
+    if latest and (before := latest.record["config"]["train"]["steps"]) != resolved.steps:
         run.log(
-            f"warning: the budget was {before} steps and is now {recipe.steps}. Schedules stretch to fit."
+            f"warning: the budget was {before} steps and is now {resolved.steps}. Schedules stretch to fit."
         )
     if not latest and run.exists() and tracking.describes_another_run(run.settings(), settings):
         tracking.forget(run)
@@ -113,14 +113,14 @@ def _prepare_folder(run: Run, recipe: Recipe, latest: Checkpoint | None) -> None
     remove_drafts(run)
     run.rewind_metrics(latest.step if latest else 0)
     if not latest:
-        recipe.corpora[0][0].tokenizer().save(run.path / "tokenizer")
+        resolved.corpora[0][0].tokenizer().save(run.path / "tokenizer")
 
 
-def _start_engine(recipe: Recipe, world: World, latest: Checkpoint | None) -> Engine:
-    config = recipe.config
+def _start_engine(resolved: ResolvedConfig, world: World, latest: Checkpoint | None) -> Engine:
+    config = resolved.config
     assert config.train.micro_batch is not None
     engine = Engine(
-        recipe.spec,
+        resolved.spec,
         config.objective.terms(),
         world,
         parallel=config.parallel,
@@ -130,30 +130,30 @@ def _start_engine(recipe: Recipe, world: World, latest: Checkpoint | None) -> En
         dtype=world.dtype(config.train.precision),
         seed=config.train.seed,
     )
-    if checkpoint := latest or (recipe.fork and _verified(recipe.fork, world)):
+    if checkpoint := latest or (resolved.fork and _verified(resolved.fork, world)):
         load_checkpoint(engine, checkpoint, config.train.seed)
     else:
-        start = recipe.start.weights() if recipe.start else None
-        load_weights(engine, initial_weights(recipe.spec, config.train.seed, start))
+        start = resolved.start.weights() if resolved.start else None
+        load_weights(engine, initial_weights(resolved.spec, config.train.seed, start))
     return engine
 
 
-def _introduction(recipe: Recipe, world: World, latest: Checkpoint | None) -> str:
-    config, parallel = recipe.config, recipe.config.parallel
+def _introduction(resolved: ResolvedConfig, world: World, latest: Checkpoint | None) -> str:
+    config, parallel = resolved.config, resolved.config.parallel
     by_block = flex.suits(config.model, world.device) and flex.works(config.model.head_width, world.device)
     attention = "FlexAttention for packed rows" if by_block else "SDPA by document"
     if config.model.positions == "relative":
         attention = "relative attention by document"
     lines = [
-        f"{config.objective.name}, {count_parameters(recipe.spec):,} parameters, {recipe.steps:,} steps of "
-        f"{config.train.global_batch} rows × {recipe.corpora[0][0].seq_len} tokens",
+        f"{config.objective.name}, {count_parameters(resolved.spec):,} parameters, {resolved.steps:,} steps of "
+        f"{config.train.global_batch} rows × {resolved.corpora[0][0].seq_len} tokens",
         f"{world.size} × {world.device.type} (tensor {parallel.tensor}, pipeline {parallel.pipeline}, data "
         f"{world.size // parallel.model_ranks}, ZeRO {parallel.zero}), {config.train.precision}, {attention}",
     ]
-    if origin := latest or recipe.fork:
+    if origin := latest or resolved.fork:
         lines.append(f"{'Resuming' if latest else 'Forking'} from {origin.path}")
-    elif recipe.start:
-        lines.append(f"Starting from the weights of {recipe.start.name}")
+    elif resolved.start:
+        lines.append(f"Starting from the weights of {resolved.start.name}")
     return "\n".join(lines)
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from ambilm.exporting.export import export
-from tests.huggingface.samples import save_stock
+from tests.huggingface.samples import save_hf_model
 from tests.reference import reference_logits
 from tests.runs.stored import tokenizer
 
@@ -109,7 +109,7 @@ def stock(model):
 def save_gpt2(folder, **config):
     tokenizer().save(folder)
     ids = {"bos_token_id": END, "eos_token_id": END}
-    model = save_stock(folder, "GPT2LMHeadModel", vocab_size=tokenizer().vocabulary.size, **ids, **config)
+    model = save_hf_model(folder, "GPT2LMHeadModel", vocab_size=tokenizer().vocabulary.size, **ids, **config)
     return model.requires_grad_(False)
 
 

@@ -183,7 +183,7 @@ def toy(tmp_path, *presets):
 def test_an_exact_likelihood_adds_up_to_one(tmp_path, preset, r_bidir):
     model, texts = toy(tmp_path, preset)
     passages = [Passage(np.array([*TOKENS[:4], *text]), 4) for text in texts]
-    scores = Scorer(model, model.layouts, "exact", 4096, r_bidir).score(passages, "")
+    scores = Scorer(model, model.builder, "exact", 4096, r_bidir).score(passages, "")
     assert sum(math.exp(-score.loss) for score in scores) == pytest.approx(1, abs=1e-5)
 
 
@@ -206,7 +206,7 @@ def test_the_diffusion_bound_equals_enumeration_and_is_a_bound(tmp_path, given):
     assert np.exp(-true_loss).sum() == pytest.approx(1)
     assert (bound >= true_loss).all()
 
-    scorer = Scorer(model, model.layouts, "bound", 4096, samples=1)
+    scorer = Scorer(model, model.builder, "bound", 4096, samples=1)
     for index in np.argsort(bound - true_loss)[-2:]:
         passage = Passage(np.array([*TOKENS[:given], *texts[index]]), given)
         # The scorer's draws: the loss of each set of masks, and how often it is drawn.

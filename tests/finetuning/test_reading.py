@@ -4,7 +4,7 @@ import pytest
 
 from ambilm.errors import UserError
 from ambilm.finetuning.config import FinetuneConfig
-from ambilm.finetuning.items import Source
+from ambilm.finetuning.items import ItemReader
 from ambilm.finetuning.splits import draw, read_splits
 from tests.finetuning.samples import write
 from tests.paths import PUBLIC_DATA
@@ -85,15 +85,15 @@ def test_the_other_glue_layouts_with_their_unpaired_quotation_marks(tmp_path, ta
 )
 def test_a_table_as_people_save_it(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    found = Source("regression").read(str(tmp_path / name))
+    found = ItemReader("regression").read(str(tmp_path / name))
     assert contents(found) == [('Café, "bon"', "2.5"), ("007", "-1.0")]
 
 
 def test_named_columns_and_a_legacy_encoding(tmp_path):
     (file := tmp_path / "a.csv").write_bytes("text,b,a,kind\nx,thé,café,drink\n".encode("cp1252"))
     with pytest.raises(UserError, match=r"line 2.*cp1252"):
-        Source("classification", ("a", "b"), "kind").read(str(file))
-    found = Source("classification", ("a", "b"), "kind", "cp1252").read(str(file))
+        ItemReader("classification", ("a", "b"), "kind").read(str(file))
+    found = ItemReader("classification", ("a", "b"), "kind", "cp1252").read(str(file))
     assert contents(found) == [("café", "thé", "drink")]
 
 
@@ -124,7 +124,7 @@ def test_named_columns_and_a_legacy_encoding(tmp_path):
 def test_a_bad_file_is_refused_by_place(tmp_path, task, text, message):
     (tmp_path / "rows.csv").write_text(text)
     with pytest.raises(UserError, match=message):
-        Source(task).read(str(tmp_path / "rows.csv"))
+        ItemReader(task).read(str(tmp_path / "rows.csv"))
 
 
 def test_races_folders_and_flat_rows_give_the_same_items(tmp_path):

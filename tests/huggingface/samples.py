@@ -11,7 +11,7 @@ _SIZES = {
 }
 
 
-def save_stock(folder, architecture, saving=None, **config):
+def save_hf_model(folder, architecture, saving=None, **config):
     """Every weight is random, biases and gains included, and large enough for attention to be sharp."""
     kind = getattr(transformers, architecture)
     size = _SIZES.get(kind.config_class.__name__.removesuffix("Config"), _SIZE)

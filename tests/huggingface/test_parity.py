@@ -10,7 +10,7 @@ from ambilm.huggingface import open_pretrained
 from ambilm.models.attention import relative
 from ambilm.models.batch import Batch
 from ambilm.models.transformer import Transformer
-from tests.huggingface.samples import VOCAB, save_stock
+from tests.huggingface.samples import VOCAB, save_hf_model
 
 LENGTH = 13
 SLOTS = np.arange(LENGTH)
@@ -49,7 +49,7 @@ def assert_same(folder, reference, example, expected, recalled=None):
     assert gradients.keys() == dict(model.named_parameters()).keys()
     for name, parameter in model.named_parameters():
         ours = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        theirs = model.placement.shard(gradients[name], model.entries[name])
+        theirs = model.placement.shard(gradients[name], model.parameter_specs[name])
         torch.testing.assert_close(
             ours, theirs, atol=2e-5, rtol=1e-4, msg=lambda text, n=name: f"{n}: {text}"
         )
@@ -67,7 +67,7 @@ def assert_same(folder, reference, example, expected, recalled=None):
     ],
 )
 def test_decoders_with_positions_out_of_order(tmp_path, architecture, config):
-    reference = save_stock(tmp_path, architecture, **config)
+    reference = save_hf_model(tmp_path, architecture, **config)
     positions = np.append(np.delete(SLOTS, [3, 7]), [3, 7])
     example = Example.of(TOKENS, {"token": Targets.of(SLOTS, LABELS)}, positions=positions)
     output = reference(row(TOKENS), position_ids=row(positions), attention_mask=torch.ones(1, LENGTH))
@@ -79,7 +79,7 @@ def test_decoders_with_positions_out_of_order(tmp_path, architecture, config):
     [("BertForPreTraining", True), ("BertForPreTraining", False), ("MegatronBertForPreTraining", True)],
 )
 def test_bert_with_both_heads(tmp_path, architecture, tied):
-    reference = save_stock(tmp_path, architecture, tie_word_embeddings=tied)
+    reference = save_hf_model(tmp_path, architecture, tie_word_embeddings=tied)
     at = np.array([2, 5, 11])
     targets = {"token": Targets.of(at, LABELS[at]), "sentence": Targets.of([0], [1])}
     output = reference(row(TOKENS), token_type_ids=row(TYPES))
@@ -95,14 +95,14 @@ def test_bert_with_both_heads(tmp_path, architecture, tied):
     ],
 )
 def test_other_encoders(tmp_path, architecture, config):
-    reference = save_stock(tmp_path, architecture, **config)
+    reference = save_hf_model(tmp_path, architecture, **config)
     example = Example.of(TOKENS, {"token": Targets.of(SLOTS, LABELS)}, reveal=0)
     assert_same(tmp_path, reference, example, {"token": reference(row(TOKENS)).logits[0]})
 
 
 @pytest.mark.parametrize(("family", "slot"), [("Bert", 0), ("Roberta", 0), ("XLNet", LENGTH - 1)])
 def test_classifiers(tmp_path, family, slot):
-    reference = save_stock(tmp_path, f"{family}ForSequenceClassification", num_labels=3)
+    reference = save_hf_model(tmp_path, f"{family}ForSequenceClassification", num_labels=3)
     example = Example.of(TOKENS, {"classifier": Targets.of([slot], [2])}, reveal=0, types=TYPES)
     expected = {"classifier": reference(row(TOKENS), token_type_ids=row(TYPES)).logits}
     assert_same(tmp_path, reference, example, expected)
@@ -113,7 +113,7 @@ def test_classifiers(tmp_path, family, slot):
 def test_xlnet_with_a_permutation_segments_and_memory(tmp_path, monkeypatch, memory, scores, fused):
     monkeypatch.setitem(relative._SCORES_PER_TILE, "cpu", scores)
     monkeypatch.setattr(relative, "_FUSES_A_BIAS", fused)
-    reference = save_stock(tmp_path, "XLNetLMHeadModel")
+    reference = save_hf_model(tmp_path, "XLNetLMHeadModel")
     types, at = np.append(TYPES[:-1], 2), np.array([1, 4, 5, 9])
     order = np.zeros(LENGTH, np.int64)
     order[[*at, 7, 12]] = [3, 1, 6, 4, 2, 5]  # the targets, a separator and the last slot

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from ambilm.errors import UserError
 from ambilm.huggingface import open_pretrained
 from ambilm.objectives import objective_from
-from tests.huggingface.samples import VOCAB, save_stock
+from tests.huggingface.samples import VOCAB, save_hf_model
 
 
 def edit_config(folder, **changes):
@@ -51,7 +51,7 @@ def everything(folder):
     ],
 )
 def test_heads_are_those_of_the_checkpoint(tmp_path, capsys, architecture, heads, attention):
-    save_stock(tmp_path, architecture)
+    save_hf_model(tmp_path, architecture)
     pretrained = open_pretrained(tmp_path)
     assert set(pretrained.spec.heads) == heads
     assert pretrained.spec.output_size == VOCAB
@@ -65,7 +65,7 @@ def test_heads_are_those_of_the_checkpoint(tmp_path, capsys, architecture, heads
 
 @pytest.mark.parametrize("storage", ["shards", "pickle", "old pickle", "old names"])
 def test_every_storage_gives_the_same_weights(tmp_path, capsys, storage):
-    model = save_stock(tmp_path, "BertForPreTraining")
+    model = save_hf_model(tmp_path, "BertForPreTraining")
     expected = everything(tmp_path)
     if storage == "shards":
         (tmp_path / "model.safetensors").unlink()
@@ -88,7 +88,7 @@ def test_every_storage_gives_the_same_weights(tmp_path, capsys, storage):
 
 
 def test_half_precision_is_read_as_fp32(tmp_path):
-    model = save_stock(tmp_path, "LlamaForCausalLM").bfloat16()
+    model = save_hf_model(tmp_path, "LlamaForCausalLM").bfloat16()
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(
         everything(tmp_path)["output.weight"], model.lm_head.weight.float(), atol=0, rtol=0
@@ -104,7 +104,7 @@ class Touch:
 
 
 def test_a_pickle_runs_no_code(tmp_path):
-    model = save_stock(tmp_path, "GPT2LMHeadModel")
+    model = save_hf_model(tmp_path, "GPT2LMHeadModel")
     pickle_instead(tmp_path, {**model.state_dict(), "extra": Touch(tmp_path / "ran")})
     with pytest.raises(UserError, match="runs no code"):
         everything(tmp_path)
@@ -112,7 +112,7 @@ def test_a_pickle_runs_no_code(tmp_path):
 
 
 def test_opening_imports_neither_torch_nor_transformers(tmp_path):
-    model = save_stock(tmp_path / "safe", "GPT2LMHeadModel")
+    model = save_hf_model(tmp_path / "safe", "GPT2LMHeadModel")
     pickle_instead(shutil.copytree(tmp_path / "safe", tmp_path / "pickled"), model.state_dict())
     script = (
         "import sys; from ambilm.huggingface import open_pretrained\n"
@@ -145,14 +145,14 @@ def test_opening_imports_neither_torch_nor_transformers(tmp_path):
     ],
 )
 def test_options_that_are_not_computed_are_refused_by_name(tmp_path, architecture, key, value):
-    save_stock(tmp_path, architecture)
+    save_hf_model(tmp_path, architecture)
     edit_config(tmp_path, **{key: value})
     with pytest.raises(UserError, match=f"(sets|has the) {key}"):
         open_pretrained(tmp_path)
 
 
 def test_the_older_key_for_the_rotary_base_is_read(tmp_path):
-    save_stock(tmp_path, "LlamaModel")
+    save_hf_model(tmp_path, "LlamaModel")
     edit_config(tmp_path, rope_parameters=None, rope_scaling=None, rope_theta=123.0)
     assert open_pretrained(tmp_path).spec.config.rotary_base == 123
 
@@ -162,7 +162,7 @@ def test_the_older_key_for_the_rotary_base_is_read(tmp_path):
     ["bert.encoder.layer.1.attention.self.key.bias", "cls.predictions.bias", "bert.pooler.dense.weight"],
 )
 def test_a_missing_tensor_is_never_left_random(tmp_path, name):
-    save_stock(tmp_path, "BertForPreTraining")
+    save_hf_model(tmp_path, "BertForPreTraining")
     edit_tensors(tmp_path, lambda tensors: {key: each for key, each in tensors.items() if key != name})
     with pytest.raises(UserError, match=f"lacks weights.*{name}"):
         open_pretrained(tmp_path)
@@ -181,7 +181,7 @@ def test_a_missing_tensor_is_never_left_random(tmp_path, name):
     ],
 )
 def test_a_config_that_belies_its_weights_is_refused(tmp_path, change, message):
-    save_stock(tmp_path, "LlamaForCausalLM")
+    save_hf_model(tmp_path, "LlamaForCausalLM")
     edit_config(tmp_path, **change)
     with pytest.raises(UserError, match=message):
         everything(tmp_path)
@@ -194,7 +194,7 @@ def test_what_is_no_model_is_refused(tmp_path):
 
     refuses(tmp_path, "has no config.json")
     refuses(tmp_path / "absent", "There is no model at")
-    save_stock(tmp_path, "GPT2Model")
+    save_hf_model(tmp_path, "GPT2Model")
     weights = tmp_path / "model.safetensors"
     refuses(weights, "There is no model at")
     weights.write_bytes(weights.read_bytes()[:-10])

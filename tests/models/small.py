@@ -6,7 +6,7 @@ import torch
 from ambilm.document import Document, Vocabulary
 from ambilm.example import Example, Targets
 from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec
-from ambilm.models.parameters import inventory
+from ambilm.models.parameters import parameter_specs
 from ambilm.models.transformer import Transformer
 
 VOCABULARY = Vocabulary(size=101, end=0, mask=1, cls=2, sep=3, special=(0, 1, 2, 3))
@@ -44,7 +44,7 @@ def random_weights(spec):
     generator = torch.Generator().manual_seed(0)
     return {
         name: 0.2 * torch.randn(entry.shape, generator=generator) + name.endswith("norm.weight")
-        for name, entry in inventory(spec).items()
+        for name, entry in parameter_specs(spec).items()
     }
 
 

@@ -9,13 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from ambilm.errors import UserError
 from ambilm.example import UNUSED, Example, Targets, pack, prefix_reveal
 from ambilm.models.attention import relative
-from ambilm.models.attention.kv_cache import Cache
+from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.batch import Batch
 from ambilm.models.config import HeadConfig
 from ambilm.models.flops import training_flops
 from ambilm.models.heads import lm_head
 from ambilm.models.megatron import TransformerLayer
-from ambilm.models.parameters import count_parameters, inventory
+from ambilm.models.parameters import count_parameters, parameter_specs
 from ambilm.models.transformer import Transformer
 from ambilm.models.weights import initial_weights
 from tests.models.small import ARCHITECTURES, random_weights, small_model, small_spec, text
@@ -33,7 +33,7 @@ def test_the_inventory_lists_what_the_megatron_layers_hold(architecture):
     model = small_model(architecture)
     assert all(isinstance(layer, TransformerLayer) for layer in model.layers.values())
     found = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    assert found == {name: entry.local_shape(1) for name, entry in inventory(model.spec).items()}
+    assert found == {name: entry.local_shape(1) for name, entry in parameter_specs(model.spec).items()}
 
 
 @pytest.mark.parametrize("targets", [None, [3, 11]], ids=["all slots", "last layer narrowed"])
@@ -54,7 +54,7 @@ def test_a_document_gets_the_same_logits_whatever_it_is_packed_with(architecture
 
 @every_architecture
 def test_the_cache_gives_the_logits_of_one_pass(architecture):
-    model, whole, cache = small_model(architecture), text(9, reveal=prefix_reveal(9, 4)), Cache()
+    model, whole, cache = small_model(architecture), text(9, reveal=prefix_reveal(9, 4)), KVCache()
 
     def piece(start, stop):
         at = np.arange(stop - start)

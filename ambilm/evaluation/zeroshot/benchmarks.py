@@ -45,7 +45,7 @@ def read_questions(location: str) -> tuple[str, list[Question]]:
 
 
 def _recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Question]]]:
-    for name, fields, parse in _LAYOUTS:
+    for name, fields, parse in _FORMATS:
         if all(field in record for field in fields):
             return name, parse
     raise UserError(
@@ -130,7 +130,7 @@ def _record(record: Record) -> Iterator[Question]:
         yield Question([(context, f"  - {sentence}") for sentence in filled], right)
 
 
-_LAYOUTS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]]]] = [
+_FORMATS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]]]] = [
     ("piqa", ("goal", "sol1", "sol2"), _piqa),
     ("winogrande", ("sentence", "option1", "option2"), _winogrande),
     ("winogrande", ("context_options", "continuation"), _schema),

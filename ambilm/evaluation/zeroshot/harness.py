@@ -21,8 +21,8 @@ from ambilm.errors import AmbilmError, UserError, suggest
 from ambilm.evaluation import squad
 from ambilm.evaluation.config import DEFAULT_TASKS, ZeroshotConfig
 from ambilm.evaluation.results import Metrics
-from ambilm.evaluation.zeroshot.prompt_scorer import Primer
-from ambilm.inference.batching import divide
+from ambilm.evaluation.zeroshot.prompt_scorer import PromptScorer
+from ambilm.inference.batching import map_across_ranks
 from ambilm.inference.config import GenerationConfig
 from ambilm.io.progress import Progress, say
 
@@ -37,41 +37,41 @@ _TOKENS_TO_WRITE = 256  # lm-eval's own default
 class Adapter(LM):  # type: ignore[misc]
     """lm-eval sees one process. Every rank runs it, and the ranks divide each list of requests."""
 
-    def __init__(self, primer: Primer) -> None:
+    def __init__(self, scorer: PromptScorer) -> None:
         super().__init__()
-        self._primer = primer
+        self._scorer = scorer
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        scores = self._primer.score(self._agreed(requests), greedy=True)
+        scores = self._scorer.score(self._agreed(requests), greedy=True)
         return [(-score.loss, bool(score.greedy)) for score in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        return [-each.loss for each in self._primer.score([("", text) for (text,) in self._agreed(requests)])]
+        return [-each.loss for each in self._scorer.score([("", text) for (text,) in self._agreed(requests)])]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        world = self._primer.model.world
+        world = self._scorer.model.world
 
         def work(mine: Sequence[Any]) -> list[str]:
             texts = []
-            with Progress("generate", len(mine), quiet=not world.leads) as progress:
+            with Progress("generate", len(mine), quiet=not world.is_main) as progress:
                 for context, options in mine:
                     texts.append(self._write(context, options))
                     progress.advance()
             return texts
 
-        return divide(world, self._agreed(requests), work)
+        return map_across_ranks(world, self._agreed(requests), work)
 
     def _agreed(self, requests: Sequence[Any]) -> list[Any]:
         """Their arguments. Were those to differ by rank, one rank's scores would meet another's answers."""
         arguments, checksum = [request.args for request in requests], 0
         for each in arguments:
             checksum = zlib.crc32(ascii(each).encode(), checksum)
-        if len(set(self._primer.model.world.gather(checksum))) > 1:
+        if len(set(self._scorer.model.world.gather(checksum))) > 1:
             raise AmbilmError("The ranks made different prompts of these tasks. Evaluate on one process.")
         return arguments
 
     def _write(self, context: str, options: Mapping[str, Any]) -> str:
-        model, window = self._primer.model, self._primer.window
+        model, window = self._scorer.model, self._scorer.window
         count = min(options.get("max_gen_toks", options.get("max_new_tokens", _TOKENS_TO_WRITE)), window // 2)
         settings = {"max_tokens": count, "beams": options.get("num_beams", 1)}
         if options.get("do_sample"):
@@ -81,7 +81,7 @@ class Adapter(LM):  # type: ignore[misc]
         tokens = model.tokenizer.encode(context)[count - window :]
         config = GenerationConfig.parse(settings, "the task's generation_kwargs")
         text = model.decode_after(
-            tokens, model.complete([model.prompt(tokens, self._primer.r_bidir)], config)[0]
+            tokens, model.complete([model.prompt(tokens, self._scorer.r_bidir)], config)[0]
         )
         until = options.get("until") or []
         for stop in filter(None, [until] if isinstance(until, str) else until):
@@ -152,13 +152,13 @@ def _restore_squad_metrics() -> None:
         vars(sys.modules[package])["squad_metrics"] = squad
 
 
-def run_tasks(tasks: Tasks, primer: Primer, config: ZeroshotConfig) -> tuple[dict[str, Metrics], int]:
+def run_tasks(tasks: Tasks, scorer: PromptScorer, config: ZeroshotConfig) -> tuple[dict[str, Metrics], int]:
     """The metrics of each task and group, and the count of items."""
     for task in tasks["tasks"].values():
         task.set_fewshot_seed(seed=config.seed)
     with _inside_lm_eval(config.seed):
         outcome = evaluate(
-            lm=Adapter(primer),
+            lm=Adapter(scorer),
             task_dict=tasks,
             limit=config.limit,
             bootstrap_iters=_BOOTSTRAP_DRAWS,

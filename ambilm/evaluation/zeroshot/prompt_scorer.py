@@ -22,14 +22,14 @@ def encode_pair(tokenizer: Tokenizer, context: str, continuation: str) -> Passag
     return Passage(whole, first if continuation else len(whole))
 
 
-class Primer:
+class PromptScorer:
     def __init__(self, model: LanguageModel, config: ZeroshotConfig, r_bidir: float | None = None) -> None:
         kind = resolve_kind(model.abilities, config.kind)
         self.model, self.r_bidir = model, r_bidir
         self._scorer = Scorer(
-            model, model.layouts, kind, config.batch_tokens, r_bidir, config.samples, config.seed
+            model, model.builder, kind, config.batch_tokens, r_bidir, config.samples, config.seed
         )
-        overhead = model.layouts.overhead(kind)
+        overhead = model.builder.overhead(kind)
         self.window = choose_window(
             model, model.spec.max_positions - overhead if model.foreign else None, overhead
         )
@@ -48,6 +48,6 @@ class Primer:
         passage = encode_pair(self.model.tokenizer, context, continuation)
         given, scored = np.split(passage.tokens, [passage.first])
         if self._scorer.kind == "exact":
-            given = self.model.layouts.anchored(given)
+            given = self.model.builder.anchored(given)
         stride = max(self.window - 1, 1)  # lm-eval's, for a continuation that is longer than a window
         return windows(np.concatenate([given, scored]), len(given), self.window, stride)

@@ -11,9 +11,9 @@ from ambilm.errors import UserError
 from ambilm.evaluation.config import ZeroshotConfig
 from ambilm.evaluation.results import Metrics, Result, conclude, open_for, ratio, swept
 from ambilm.evaluation.zeroshot.benchmarks import Question, read_questions
-from ambilm.evaluation.zeroshot.prompt_scorer import Primer
+from ambilm.evaluation.zeroshot.prompt_scorer import PromptScorer
 from ambilm.inference.methods import resolve_kind
-from ambilm.inference.model import LanguageModel, Source, current_world, loaded
+from ambilm.inference.model import AnyModel, LanguageModel, current_world, loaded
 
 _Outcome = tuple[LanguageModel, list[Metrics], list[str], int]
 
@@ -28,7 +28,7 @@ def zeroshot(model: str | Path | LanguageModel, config: ZeroshotConfig) -> Resul
     return conclude(model, config, kind, swept(config.r_bidir, metrics), tasks=tasks, items=items)
 
 
-def _local(source: Source, data: str, config: ZeroshotConfig) -> _Outcome:
+def _local(source: AnyModel, data: str, config: ZeroshotConfig) -> _Outcome:
     name, questions = read_questions(data)
     solved = read_questions(config.shots_from)[1] if config.shots_from else questions
     questions = questions[: config.limit]
@@ -41,7 +41,7 @@ def _local(source: Source, data: str, config: ZeroshotConfig) -> _Outcome:
     model = loaded(source, config.precision)
     metrics = []
     for r_bidir in config.r_bidir or [None]:
-        scores = iter(Primer(model, config, r_bidir).score(pairs))
+        scores = iter(PromptScorer(model, config, r_bidir).score(pairs))
         plain, normalised = [], []
         for question in questions:
             losses = np.array([next(scores).loss for _ in question.options])
@@ -70,7 +70,7 @@ def _preamble(index: int, question: Question, solved: Sequence[Question], config
     return "".join(shots)
 
 
-def _harness(source: Source, config: ZeroshotConfig) -> _Outcome:
+def _harness(source: AnyModel, config: ZeroshotConfig) -> _Outcome:
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError(
             "These tasks need lm-eval: pip install 'ambilm[zeroshot]'. Or give --data a local file."
@@ -78,11 +78,11 @@ def _harness(source: Source, config: ZeroshotConfig) -> _Outcome:
     from ambilm.evaluation.zeroshot.harness import Tasks, load_tasks, outermost, run_tasks
 
     tasks: Tasks = {}
-    current_world().each(lambda: tasks.update(load_tasks(config)))  # A download may fail on one rank alone.
+    current_world().on_each_rank(lambda: tasks.update(load_tasks(config)))  # one download may fail alone
     model = loaded(source, config.precision)
     metrics, items = [], 0
     for r_bidir in config.r_bidir or [None]:
-        by_task, items = run_tasks(tasks, Primer(model, config, r_bidir), config)
+        by_task, items = run_tasks(tasks, PromptScorer(model, config, r_bidir), config)
         metrics.append(_summary(by_task, outermost(tasks)))
     return model, metrics, list(tasks["tasks"]), items
 

@@ -20,7 +20,7 @@ from ambilm.settings import Settings
 if TYPE_CHECKING:
     from ambilm.inference.model import LanguageModel
 
-Row = TypeVar("Row")
+Features = TypeVar("Features")
 Prediction = dict[str, Any]
 """A JSON object with at least `prediction`."""
 
@@ -47,9 +47,9 @@ class Setup(Settings):
 
 
 @dataclass(frozen=True)
-class Encoded(Generic[Row]):
+class Encoded(Generic[Features]):
     items: Sequence[Item]
-    rows: Sequence[Sequence[Row]]
+    rows: Sequence[Sequence[Features]]
     """Those of each item: one, or a long passage's windows."""
     cuts: dict[str, int]
     """How many items lost something, by what they lost."""
@@ -69,8 +69,8 @@ _CUTS = {
 
 
 @dataclass(frozen=True)
-class Task(ABC, Generic[Row]):
-    """A `Row` holds tokens that are cut to length. They are laid out anew under each attention."""
+class Task(ABC, Generic[Features]):
+    """A `Features` holds tokens that are cut to length. They are laid out anew under each attention."""
 
     setup: Setup
     tokenizer: Tokenizer
@@ -84,22 +84,22 @@ class Task(ABC, Generic[Row]):
         return self
 
     @abstractmethod
-    def rows(self, item: Item, cuts: Counter[str]) -> list[Row]: ...
+    def rows(self, item: Item, cuts: Counter[str]) -> list[Features]: ...
 
     @abstractmethod
-    def example(self, row: Row, attention: Attention, rng: np.random.Generator) -> Example:
+    def example(self, row: Features, attention: Attention, rng: np.random.Generator) -> Example:
         """What is trained on."""
 
     @abstractmethod
-    def slots(self, row: Row) -> int:
+    def slots(self, row: Features) -> int:
         """About how long its example is."""
 
     @abstractmethod
     def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[Row]]
+        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[Features]]
     ) -> list[Prediction]: ...
 
-    def encode(self, items: Sequence[Item]) -> Encoded[Row]:
+    def encode(self, items: Sequence[Item]) -> Encoded[Features]:
         if odd := next((item for item in items if len(item.texts) != self.setup.texts), None):
             raise UserError(
                 f"{odd.place}: it has {len(odd.texts)} texts, and the training items have {self.setup.texts}."

@@ -22,18 +22,18 @@ _BLANK = re.compile(r"(?<!\w)_+(?!\w)")
 
 
 @dataclass(frozen=True, slots=True)
-class _Row:
+class _Features:
     passage: Ints
     statements: Sequence[Ints]
     """The question with each option in its blank, or after it."""
     label: int
 
 
-class Choice(Task[_Row]):
+class Choice(Task[_Features]):
     def heads(self) -> dict[str, HeadConfig]:
         return {_HEAD: HeadConfig(kind="pointer")}
 
-    def rows(self, item: Item, cuts: Counter[str]) -> list[_Row]:
+    def rows(self, item: Item, cuts: Counter[str]) -> list[_Features]:
         passage, room = self.tokenizer.encode(item.texts[0]), self._room(2)
         before, *after = _BLANK.split(item.texts[1], maxsplit=1)
         lead, tail = (before, after[0]) if after else (f"{before} ", "")
@@ -43,20 +43,20 @@ class Choice(Task[_Row]):
         # Every option sees the same part of the passage. A statement loses its start, to keep its option.
         kept, most = share_room(len(passage), longest, room)
         label = LETTERS.index(item.answers[0]) if item.answers else 0
-        return [_Row(passage[:kept], [each[-most:] for each in statements], label)]
+        return [_Features(passage[:kept], [each[-most:] for each in statements], label)]
 
-    def example(self, row: _Row, attention: Attention, rng: object = None) -> Example:
+    def example(self, row: _Features, attention: Attention, rng: object = None) -> Example:
         framed = [self._frame(attention, row.passage, statement) for statement in row.statements]
         starts = np.cumsum([0, *(len(example) for example, _, _ in framed[:-1])])
         at = starts + [summary for _, summary, _ in framed]
         together = pack([example for example, _, _ in framed])
         return replace(together, targets={_HEAD: Targets.of(at[None], [row.label])})
 
-    def slots(self, row: _Row) -> int:
+    def slots(self, row: _Features) -> int:
         return sum(len(row.passage) + len(statement) + 3 for statement in row.statements)
 
     def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Row]]
+        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Features]]
     ) -> list[Prediction]:
         logits = logits_of(model, [self.example(row, attention) for (row,) in items])[_HEAD]
         return [

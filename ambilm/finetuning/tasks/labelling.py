@@ -24,34 +24,34 @@ HEAD = "classifier"
 
 
 @dataclass(frozen=True, slots=True)
-class _Row:
+class _Features:
     texts: Sequence[Ints]
     label: int | float
 
 
-class _Labelling(Task[_Row]):
+class _Labelling(Task[_Features]):
     @abstractmethod
     def _label(self, item: Item) -> int | float: ...
 
     @abstractmethod
     def _prediction(self, logits: Floats) -> Prediction: ...
 
-    def rows(self, item: Item, cuts: Counter[str]) -> list[_Row]:
+    def rows(self, item: Item, cuts: Counter[str]) -> list[_Features]:
         texts, room = [self.tokenizer.encode(text) for text in item.texts], self._room(len(item.texts))
         cuts["text"] += sum(map(len, texts)) > room
         lengths = share_room(len(texts[0]), sum(map(len, texts[1:])), room)
         kept = [text[:length] for text, length in zip(texts, lengths, strict=False)]
-        return [_Row(kept, self._label(item) if item.answers else 0)]
+        return [_Features(kept, self._label(item) if item.answers else 0)]
 
-    def example(self, row: _Row, attention: Attention, rng: object = None) -> Example:
+    def example(self, row: _Features, attention: Attention, rng: object = None) -> Example:
         example, summary, _ = self._frame(attention, *row.texts)
         return replace(example, targets={HEAD: Targets.of([summary], [row.label])})
 
-    def slots(self, row: _Row) -> int:
+    def slots(self, row: _Features) -> int:
         return sum(len(text) + 2 for text in row.texts)
 
     def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Row]]
+        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Features]]
     ) -> list[Prediction]:
         logits = logits_of(model, [self.example(row, attention) for (row,) in items])
         return [self._prediction(each) for each in logits[HEAD]]

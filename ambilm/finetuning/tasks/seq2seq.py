@@ -29,13 +29,13 @@ _MASK_RATE = 0.7
 
 
 @dataclass(frozen=True, slots=True)
-class _Row:
+class _Features:
     source: Ints
     target: Ints
     """It ends with the token that means stop, unless it was cut."""
 
 
-class Seq2Seq(Task[_Row]):
+class Seq2Seq(Task[_Features]):
     def heads(self) -> dict[str, HeadConfig]:
         return {TERM: PRETRAINING_HEADS[TERM]}
 
@@ -51,16 +51,16 @@ class Seq2Seq(Task[_Row]):
             )
         return self._with(max_answer=most)
 
-    def rows(self, item: Item, cuts: Counter[str]) -> list[_Row]:
+    def rows(self, item: Item, cuts: Counter[str]) -> list[_Features]:
         """What is kept of the source never depends on the target, which is unknown when predicting."""
         source, target = (self.tokenizer.encode(text) for text in (item.texts[0], "".join(item.answers[:1])))
         room = self.setup.max_length - self._overhead - self._most
         cuts["text"] += len(source) > room
         cuts["answer"] += len(target) > self._most
         kept = target[: self._most] if len(target) > self._most else np.append(target, self._stop)
-        return [_Row(source[:room], kept)]
+        return [_Features(source[:room], kept)]
 
-    def example(self, row: _Row, attention: Attention, rng: np.random.Generator) -> Example:
+    def example(self, row: _Features, attention: Attention, rng: np.random.Generator) -> Example:
         example = self._lay_out(row.source, row.target, attention)
         at = np.arange(len(example) - len(row.target), len(example))
         if self._method == "next_token":
@@ -72,11 +72,11 @@ class Seq2Seq(Task[_Row]):
         tokens[hidden] = self.tokenizer.vocabulary.mask
         return replace(example, tokens=tokens, targets={TERM: Targets.of(hidden, example.tokens[hidden])})
 
-    def slots(self, row: _Row) -> int:
+    def slots(self, row: _Features) -> int:
         return len(row.source) + self._most + 3
 
     def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Row]]
+        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Features]]
     ) -> list[Prediction]:
         prompts = [self._lay_out(row.source, row.target[:0], attention) for (row,) in items]
         config = GenerationConfig(max_tokens=self._most, beams=self.setup.beams)

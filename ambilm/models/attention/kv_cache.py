@@ -15,7 +15,7 @@ def _no_slots() -> Ints:
 
 
 @dataclass
-class Cache:
+class KVCache:
     """Each example run with a cache is appended to it, and sees the earlier slots by the usual rule.
 
     Document ids are matched as they are, so each continuation of a batch or a beam keeps its own.
@@ -45,9 +45,9 @@ class Cache:
         self.layers[layer] = key, value
         return key, value
 
-    def select(self, slots: Ints, document: ArrayLike | None = None) -> "Cache":
+    def select(self, slots: Ints, document: ArrayLike | None = None) -> "KVCache":
         """A cache of these slots, which may repeat, under new document ids if given."""
         ids = self.document[slots] if document is None else np.full(len(slots), document, np.int64)
         index = torch.from_numpy(slots)
         layers = {layer: (key[index], value[index]) for layer, (key, value) in self.layers.items()}
-        return Cache(ids, self.reveal[slots], self.positions[slots], self.types[slots], layers)
+        return KVCache(ids, self.reveal[slots], self.positions[slots], self.types[slots], layers)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from ambilm.example import Example
-from ambilm.models.attention.kv_cache import Cache
+from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.sdpa import Segment
 from ambilm.models.upload import upload
 
@@ -34,7 +34,7 @@ class Tiling:
     """What every layer shares. With a cache, the one segment is asked about all the slots so far."""
 
     def __init__(
-        self, segments: list[Segment], asking: Example, answering: Example | Cache, heads: int
+        self, segments: list[Segment], asking: Example, answering: Example | KVCache, heads: int
     ) -> None:
         self.reach = int(np.ptp(answering.positions))
         """The table of distances runs from `-reach` to `reach`."""
@@ -53,7 +53,7 @@ class Tiling:
             self.documents.append(tiles)
 
     def _tile(
-        self, asking: Example, queries: slice, answering: Example | Cache, keys: slice, visible: Tensor
+        self, asking: Example, queries: slice, answering: Example | KVCache, keys: slice, visible: Tensor
     ) -> Tile:
         at, key_at = asking.positions[queries], answering.positions[keys]
         least, most = int(at.min() - key_at.max()), int(at.max() - key_at.min())

@@ -13,7 +13,7 @@ from torch.nn import functional
 from ambilm.example import UNUSED
 from ambilm.models.batch import HeadTargets
 from ambilm.models.config import BOUNDARY_OFFSET_WIDTH, BOUNDARY_OFFSETS, HeadConfig, ModelConfig, ModelSpec
-from ambilm.models.heads.lm_head import Decoder
+from ambilm.models.heads.lm_head import LMHead
 from ambilm.models.layer import ACTIVATIONS, make_norm
 from ambilm.models.placement import Placement
 
@@ -31,10 +31,10 @@ class Head(nn.Module, ABC):
         return functional.cross_entropy(logits, label, reduction="none")
 
 
-class WordHead(Head):
+class VocabularyHead(Head):
     """Predicts a word, never holding all its targets' logits at once."""
 
-    decoder: Decoder
+    decoder: LMHead
 
     @abstractmethod
     def features(self, states: Tensor, targets: HeadTargets) -> Tensor: ...
@@ -58,19 +58,19 @@ class Transform(nn.Module):
         return normed
 
 
-class TokenHead(WordHead):
+class TokenHead(VocabularyHead):
     def __init__(self, spec: ModelSpec, words: nn.Parameter, placement: Placement) -> None:
         super().__init__()
         config = spec.config
         self.transform = Transform(config, config.width) if config.head_transform else nn.Identity()
-        self.decoder = Decoder(words, spec.output_size, config.output_bias, placement)
+        self.decoder = LMHead(words, spec.output_size, config.output_bias, placement)
 
     def features(self, states: Tensor, targets: HeadTargets) -> Tensor:
         features: Tensor = self.transform(states.index_select(0, targets.at[:, 0]))
         return features
 
 
-class BoundaryHead(WordHead):
+class BoundaryHead(VocabularyHead):
     """SpanBERT's: a word from the states on either side of its span, and its offset in the span."""
 
     def __init__(self, spec: ModelSpec, words: nn.Parameter, placement: Placement) -> None:
@@ -79,7 +79,7 @@ class BoundaryHead(WordHead):
         self.offsets = nn.Embedding(BOUNDARY_OFFSETS, BOUNDARY_OFFSET_WIDTH)
         self.first = Transform(config, 2 * config.width + BOUNDARY_OFFSET_WIDTH)
         self.second = Transform(config, config.width)
-        self.decoder = Decoder(words, spec.output_size, True, placement)
+        self.decoder = LMHead(words, spec.output_size, True, placement)
 
     def features(self, states: Tensor, targets: HeadTargets) -> Tensor:
         left, right = states.index_select(0, targets.at[:, 0]), states.index_select(0, targets.at[:, -1])

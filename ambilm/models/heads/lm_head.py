@@ -14,7 +14,7 @@ from ambilm.models.placement import Placement
 _LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 
 
-class Decoder(nn.Module):
+class LMHead(nn.Module):
     """Shares `weight`, this rank's rows of the padded vocabulary. Only the first `size` words compete."""
 
     def __init__(self, weight: nn.Parameter, size: int, bias: bool, placement: Placement) -> None:
@@ -58,11 +58,11 @@ class _CrossEntropy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: HeadTargets,
-        decoder: Decoder,
+        lm_head: LMHead,
         differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
         rows, size = len(weight), _chunk_size(len(states), len(weight), states.device)
-        local = targets.label - decoder.first_word
+        local = targets.label - lm_head.first_word
         mine, local = (local >= 0) & (local < rows), local.clamp(0, rows - 1)[:, None]
         losses = states.new_empty(len(states), dtype=torch.float32)
         buffer = states.new_empty(min(size, len(states)), rows)
@@ -75,10 +75,10 @@ class _CrossEntropy(torch.autograd.Function):
             logits = torch.mm(states[chunk], weight.T, out=buffer[: len(states[chunk])]).float()
             if bias is not None:
                 logits += bias
-            logits[:, decoder.words :] = -torch.inf
-            logits -= decoder.combine(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+            logits[:, lm_head.words :] = -torch.inf
+            logits -= lm_head.combine(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
             chosen = torch.where(mine[chunk], logits.gather(1, local[chunk])[:, 0], 0.0)
-            total, chosen = decoder.combine(torch.stack([logits.exp_().sum(1), chosen]))
+            total, chosen = lm_head.combine(torch.stack([logits.exp_().sum(1), chosen]))
             losses[chunk] = total.log() - chosen
             if differentiate:  # scale × (softmax - one-hot)
                 scale = targets.scale[chunk]
@@ -91,7 +91,7 @@ class _CrossEntropy(torch.autograd.Function):
                 weight_grad.addmm_(logits.T, states[chunk], beta=1 if start else 0)
 
         if differentiate:
-            ctx.grads = decoder.combine(states_grad), weight_grad, bias_grad
+            ctx.grads = lm_head.combine(states_grad), weight_grad, bias_grad
         ctx.mark_non_differentiable(losses)
         return losses @ targets.scale, losses
 

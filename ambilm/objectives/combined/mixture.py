@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from ambilm.document import Document
 from ambilm.example import Example
 from ambilm.objectives.abilities import Abilities, combine
-from ambilm.objectives.base import Context, Needs, Objective, Task
+from ambilm.objectives.base import ActiveObjective, Context, Needs, Objective
 from ambilm.objectives.registry import AnyObjective
 from ambilm.objectives.validation import draw
 from ambilm.settings import Settings
@@ -49,7 +49,7 @@ class Blend(Objective):
         parts.sort(key=lambda part: (-part[0], part[1].attention != "bidirectional"))
         return combine([abilities for _, abilities in parts])
 
-    def tasks(self, progress: float) -> list[Task]:
+    def tasks(self, progress: float) -> list[ActiveObjective]:
         return [
             replace(task, prefix=f"{label}/{task.prefix}")
             for label, objective, _ in self.weighted()

@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from ambilm.document import Document
 from ambilm.example import Example
 from ambilm.objectives.abilities import Abilities
-from ambilm.objectives.base import Context, Needs, Objective, Task
+from ambilm.objectives.base import ActiveObjective, Context, Needs, Objective
 from ambilm.objectives.combined.mixture import joint_needs, prefixed, refuse_memory
 from ambilm.objectives.registry import AnyObjective
 from ambilm.objectives.validation import draw
@@ -65,17 +65,17 @@ class Schedule(Objective):
         phase = self._phase(progress)
         return phase.objective.at(phase.progress)
 
-    def tasks(self, progress: float) -> list[Task]:
+    def tasks(self, progress: float) -> list[ActiveObjective]:
         phase = self._phase(progress)
         tasks = phase.objective.tasks(phase.progress)
         return [replace(task, prefix=phase.prefix + task.prefix) for task in tasks]
 
-    def _phase(self, progress: float) -> Task:
+    def _phase(self, progress: float) -> ActiveObjective:
         edges = _edges(tuple(phase.share for phase in self.phases))
         now = _exact(progress)
         index = min(bisect_right(edges, now), len(self.phases)) - 1
         within = (now - edges[index]) / (edges[index + 1] - edges[index])
-        return Task(_prefix(index), self.phases[index].objective, float(within))
+        return ActiveObjective(_prefix(index), self.phases[index].objective, float(within))
 
 
 def _prefix(index: int) -> str:

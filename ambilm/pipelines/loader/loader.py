@@ -26,7 +26,7 @@ from ambilm.objectives.rearrangement import Rearranged
 from ambilm.objectives.validation import built_in, check_terms, draw
 from ambilm.pipelines.corpus.block import Block
 from ambilm.pipelines.corpus.corpus import Corpus
-from ambilm.pipelines.loader.order import Order, Source, Turn
+from ambilm.pipelines.loader.order import CorpusShape, Order, Turn
 from ambilm.pipelines.loader.workers import in_lockstep
 
 _FETCH_THREADS = 8
@@ -110,7 +110,7 @@ class Loader:
         self._total_steps, self._lanes = total_steps, lanes
         self._workers, self._prefetch = min(workers, len(lanes)), prefetch
         self._streams = objective if isinstance(objective, XLNet) and objective.memory else None
-        sources = [Source(c.blocks("train"), c.rows_per_block, weight) for c, weight in corpora]
+        sources = [CorpusShape(c.blocks("train"), c.rows_per_block, weight) for c, weight in corpora]
         if self._streams:  # Windows overlap by half, so a block holds nearly two for each row.
             sources = [replace(source, rows=2 * source.rows - 1) for source in sources]
         self._order = Order(sources, seed, global_batch)

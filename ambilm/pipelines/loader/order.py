@@ -24,7 +24,7 @@ _ROUNDS = 8
 
 
 @dataclass(frozen=True)
-class Source:
+class CorpusShape:
     """All that the order knows of a corpus."""
 
     blocks: int
@@ -46,7 +46,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Order:
-    sources: Sequence[Source]
+    sources: Sequence[CorpusShape]
     seed: int
     global_batch: int
 
@@ -71,7 +71,7 @@ class Order:
             plan.earlier[:, mine] = np.minimum(row, steps)
         return plan
 
-    def _head_start(self, source: Source, epochs: Ints) -> Ints:
+    def _head_start(self, source: CorpusShape, epochs: Ints) -> Ints:
         """The row at which each epoch enters its blocks.
 
         A turn that spans several epochs, as every turn of a small corpus does, has several lanes in one

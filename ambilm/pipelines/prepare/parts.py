@@ -15,7 +15,7 @@ from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import Progress, say
 from ambilm.pipelines.corpus.block import Table
 from ambilm.pipelines.prepare.spill import DOCUMENT, Marked, Spill, tokenise, write_spill
-from ambilm.pipelines.readers import Reading, Skipped, Source, Trace, read_source
+from ambilm.pipelines.readers import Reading, Skipped, SourceFile, Trace, read_source
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.processes.pool import map_in_order
 
@@ -33,10 +33,10 @@ class Part:
     index: int
     count: int
 
-    def files(self, sources: Sequence[Source]) -> Sequence[Source]:
+    def files(self, sources: Sequence[SourceFile]) -> Sequence[SourceFile]:
         return sources[self.index :: self.count] if len(sources) >= self.count else sources
 
-    def rows(self, sources: Sequence[Source]) -> tuple[int, int]:
+    def rows(self, sources: Sequence[SourceFile]) -> tuple[int, int]:
         """The first row that this part takes from each of its files, and the step to the next."""
         return (0, 1) if len(sources) >= self.count else (self.index, self.count)
 
@@ -71,7 +71,7 @@ class _Batch:
 def tokenise_part(
     folder: Path,
     part: Part,
-    sources: Sequence[Source],
+    sources: Sequence[SourceFile],
     reading: Reading,
     tokenizer: Tokenizer,
     workers: int,
@@ -134,7 +134,7 @@ def _spill(
 
 
 def _batches(
-    files: Sequence[Source], rows: tuple[int, int], reading: Reading, source: int, row: int
+    files: Sequence[SourceFile], rows: tuple[int, int], reading: Reading, source: int, row: int
 ) -> Iterator[_Batch]:
     """Batches from the given place on, each marked with the place after it. The last is past every file."""
     batch, before = _Batch(source, row), sum(file.size for file in files[:source])
@@ -163,7 +163,7 @@ def _tokenise(tokenizer: Tokenizer, batch: _Batch) -> tuple[_Batch, Table, Marke
     return replace(batch, texts=[]), *tokenise(tokenizer, batch.texts)
 
 
-def _stamps(files: Sequence[Source], rows: tuple[int, int]) -> list[str]:
+def _stamps(files: Sequence[SourceFile], rows: tuple[int, int]) -> list[str]:
     """A hash of the files up to each one, and a last one that also says that no file follows."""
     running, stamps = hashlib.sha256(repr(rows).encode()), []
     for identity in [*((file.name, file.size, file.version) for file in files), None]:

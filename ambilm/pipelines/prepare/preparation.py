@@ -25,9 +25,9 @@ from ambilm.pipelines.corpus.corpus import Summary, inspect
 from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING, TOKENIZER, UNIGRAM, Manifest, Packing
 from ambilm.pipelines.prepare import staging
 from ambilm.pipelines.prepare.parts import Part, Receipt, has_work, tokenise_part
-from ambilm.pipelines.prepare.shard_writer import Layout, write_shards
+from ambilm.pipelines.prepare.shard_writer import ShardOptions, write_shards
 from ambilm.pipelines.prepare.spill import Spill
-from ambilm.pipelines.readers import Format, Reading, Source, Trace, Unit, find_sources, read_source
+from ambilm.pipelines.readers import Format, Reading, SourceFile, Trace, Unit, find_sources, read_source
 from ambilm.pipelines.tokenizer import FILES, Tokenizer
 from ambilm.processes.pool import usable_cores
 
@@ -91,8 +91,8 @@ def prepare(
                 ]
                 if share:
                     return None
-                layout = Layout(seq_len, packing, holdout, loaded.vocabulary.size)
-                staging.publish(_merge(out, spills, loaded, layout, workers, quiet), out)
+                options = ShardOptions(seq_len, packing, holdout, loaded.vocabulary.size)
+                staging.publish(_merge(out, spills, loaded, options, workers, quiet), out)
             except BaseException:
                 if not share:
                     staging.remove_if_idle(out, created)
@@ -161,7 +161,7 @@ def _size_to_train(tokenizer: object) -> int:
 
 
 def _trained_tokenizer(
-    folders: Sequence[Path], files: Sequence[Source], reading: Reading, size: int, quiet: bool
+    folders: Sequence[Path], files: Sequence[SourceFile], reading: Reading, size: int, quiet: bool
 ) -> Tokenizer:
     """Training is deterministic, so parts that each train their own agree. The merge checks that they did."""
     saved = [folder / TOKENIZER for folder in folders if has_work(folder)]
@@ -184,7 +184,7 @@ def _trained_tokenizer(
     return tokenizer
 
 
-def _sample(files: Sequence[Source], reading: Reading) -> Iterator[str]:
+def _sample(files: Sequence[SourceFile], reading: Reading) -> Iterator[str]:
     """Each file in turn gives up to an equal share of what is left of the sample, the smallest first."""
     left, trace = TOKENIZER_SAMPLE, Trace()
     chosen = files[:: max(sum(file.size for file in files) // (100 * left), 1)]
@@ -203,7 +203,7 @@ def _merge(
     out: Path,
     spills: Sequence[tuple[Spill, Receipt]],
     tokenizer: Tokenizer,
-    layout: Layout,
+    options: ShardOptions,
     workers: int,
     quiet: bool,
 ) -> Path:
@@ -214,11 +214,11 @@ def _merge(
         shutil.rmtree(out / STAGING)
         raise UserError(f"The sources hold no text ({skipped:,} rows were skipped), so there is no corpus.")
     # Shards of an interrupted merge are kept only if nothing that shaped them has changed since.
-    inputs = [astuple(layout), [(str(s.path.relative_to(out)), s.path.stat().st_mtime_ns) for s in filled]]
+    inputs = [astuple(options), [(str(s.path.relative_to(out)), s.path.stat().st_mtime_ns) for s in filled]]
     folder = out / STAGING / f"merge-{checksum(json.dumps(inputs).encode()).hex()}"
     for stale in set(folder.parent.glob("merge-*")) - {folder}:
         shutil.rmtree(stale)
-    packed = write_shards(filled, folder, layout, workers, quiet)
+    packed = write_shards(filled, folder, options, workers, quiet)
     if unknown := int(packed.counts[list(tokenizer.vocabulary.special)].sum()):
         share = unknown / packed.counts.sum()
         say(f"The tokenizer cannot spell some text: {unknown:,} training tokens ({share:.2%}) are unknown.")
@@ -226,8 +226,8 @@ def _merge(
     write_atomically(folder / UNIGRAM, dump_array(packed.counts))
     names = [UNIGRAM, *(f"{TOKENIZER}/{name}" for name in FILES)]
     manifest = Manifest(
-        seq_len=layout.seq_len,
-        packing=layout.packing,
+        seq_len=options.seq_len,
+        packing=options.packing,
         rows_per_block=packed.rows_per_block,
         skipped=skipped,
         tokenizer=tokenizer.fingerprint,

@@ -25,7 +25,7 @@ MOST_SHARDS = 1024
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShardOptions:
     seq_len: int
     packing: Packing
     holdout: float
@@ -50,16 +50,18 @@ class _Bucket:
     end: Ints
 
 
-def write_shards(spills: Sequence[Spill], folder: Path, layout: Layout, workers: int, quiet: bool) -> Packed:
+def write_shards(
+    spills: Sequence[Spill], folder: Path, options: ShardOptions, workers: int, quiet: bool
+) -> Packed:
     """Fill `folder`, keeping any shards that an interrupted call with the same arguments finished."""
-    buckets = _plan_buckets(spills, _last_held_out_key(spills, layout.holdout))
+    buckets = _plan_buckets(spills, _last_held_out_key(spills, options.holdout))
     train_tokens = sum(int((b.end - b.start)[:, 1].sum()) for b in buckets if b.split == "train")
     packed = Packed(
         {split: [] for split in SPLITS},
-        choose_rows_per_block(train_tokens, layout.seq_len),
-        np.zeros(layout.vocab_size, np.int64),
+        choose_rows_per_block(train_tokens, options.seq_len),
+        np.zeros(options.vocab_size, np.int64),
     )
-    work = partial(_write_shard, spills, folder, layout, packed.rows_per_block)
+    work = partial(_write_shard, spills, folder, options, packed.rows_per_block)
     results = map_in_order(work, buckets, workers)
     with closing(results), Progress("Packing shards", len(buckets), quiet=quiet) as progress:
         for bucket, (shard, counts) in zip(buckets, results, strict=True):
@@ -104,14 +106,14 @@ def _plan_buckets(spills: Sequence[Spill], last_held_out: int) -> list[_Bucket]:
 
 
 def _write_shard(
-    spills: Sequence[Spill], folder: Path, layout: Layout, rows_per_block: int, bucket: _Bucket
+    spills: Sequence[Spill], folder: Path, options: ShardOptions, rows_per_block: int, bucket: _Bucket
 ) -> tuple[Shard, Ints]:
     tar, index = (folder / name(bucket.split, bucket.number) for name in (shard_name, index_name))
     counted = folder / f"{bucket.split}-{bucket.number}.counts.npy"  # written last, so it marks the rest done
     if not (counted.exists() and index.exists() and tar.exists()):
         counted.unlink(missing_ok=True)
         tar.parent.mkdir(parents=True, exist_ok=True)
-        entries, counts = _write_tar(tar, spills, layout, rows_per_block, bucket)
+        entries, counts = _write_tar(tar, spills, options, rows_per_block, bucket)
         write_atomically(index, dump_array(np.array(entries, ENTRY)))
         write_atomically(counted, dump_array(counts))
     documents, tokens = (bucket.end - bucket.start).sum(axis=0).tolist()
@@ -123,7 +125,7 @@ def _write_shard(
 
 
 def _write_tar(
-    path: Path, spills: Sequence[Spill], layout: Layout, rows_per_block: int, bucket: _Bucket
+    path: Path, spills: Sequence[Spill], options: ShardOptions, rows_per_block: int, bucket: _Bucket
 ) -> tuple[list[tuple[int, int, bytes]], Ints]:
     table, marked = read_slices(spills, bucket.start, bucket.end)
     first_id = int(bucket.start[:, 0].sum())
@@ -132,25 +134,27 @@ def _write_tar(
     order = rng.permutation(np.lexsort((table["tie"], table["key"])))
     lengths = table["length"].astype(np.int64)
     starts, lengths = (np.cumsum(lengths) - lengths)[order], lengths[order]
-    if layout.packing == "stream":
-        documents, offsets, sizes, rows = pack_stream(lengths, layout.seq_len)
+    if options.packing == "stream":
+        documents, offsets, sizes, rows = pack_stream(lengths, options.seq_len)
     else:
         flags = marked.view(np.uint8)[:: marked.itemsize]  # each token's lowest byte, without a copy
         word, sentence = (flags & WORD).view(bool), (flags & SENTENCE) > 0
-        documents, offsets, sizes, rows = pack_documents(starts, lengths, word, sentence, layout.seq_len, rng)
+        documents, offsets, sizes, rows = pack_documents(
+            starts, lengths, word, sentence, options.seq_len, rng
+        )
 
     pieces = np.empty(len(rows), PIECE)
     pieces["row"], pieces["document"] = rows % rows_per_block, first_id + documents
     pieces["offset"], pieces["length"], pieces["ends"] = offsets, sizes, offsets + sizes == lengths[documents]
     origins = starts[documents] + offsets
     edges = np.searchsorted(rows, np.arange(0, rows[-1] + rows_per_block + 1, rows_per_block))
-    entries, counts = [], np.zeros(layout.vocab_size, np.int64)
+    entries, counts = [], np.zeros(options.vocab_size, np.int64)
     with path.open("wb") as file:
         for number, span in enumerate(map(slice, edges, edges[1:])):
             runs = zip(origins[span].tolist(), sizes[span].tolist(), strict=True)
             block = np.concatenate([marked[origin : origin + size] for origin, size in runs])
-            tokens = (block >> FLAG_BITS).astype("<u2" if layout.vocab_size <= 1 << 16 else "<u4")
-            counts += np.bincount(tokens, minlength=layout.vocab_size)
+            tokens = (block >> FLAG_BITS).astype("<u2" if options.vocab_size <= 1 << 16 else "<u4")
+            counts += np.bincount(tokens, minlength=options.vocab_size)
             key = f"{bucket.split}-{bucket.number:05d}-{number:06d}"
             data = dump_block(key, pieces[span], tokens, (block & WORD) > 0, (block & SENTENCE) > 0)
             entries.append((file.tell(), len(data), checksum(data)))

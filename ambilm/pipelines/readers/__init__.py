@@ -10,7 +10,7 @@ error at the end unless the user allowed skipping.
 """
 
 from ambilm.pipelines.readers.rows import Format, Reading, Record, Skipped, Trace, Unit
-from ambilm.pipelines.readers.sources import Source, find_sources
+from ambilm.pipelines.readers.sources import SourceFile, find_sources
 from ambilm.pipelines.readers.texts import read_records, read_source, read_texts
 
 __all__ = [
@@ -18,7 +18,7 @@ __all__ = [
     "Reading",
     "Record",
     "Skipped",
-    "Source",
+    "SourceFile",
     "Trace",
     "Unit",
     "find_sources",

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from ambilm.errors import UserError
 from ambilm.pipelines.readers.formats import read_file, suffix
-from ambilm.pipelines.readers.rows import Request, Row, Skipped, Trace
+from ambilm.pipelines.readers.rows import RecordOrSkip, Request, Skipped, Trace
 from ambilm.pipelines.readers.sources import is_hidden
 from ambilm.pipelines.readers.streams import DAMAGE, Stream, check_inflation, chunks_of, decompress, inflated
 
@@ -30,7 +30,7 @@ class Unpacking:
     trace: Trace
     depth: int = 0
 
-    def rows(self, stream: Stream, name: str) -> Iterator[Row | str]:
+    def rows(self, stream: Stream, name: str) -> Iterator[RecordOrSkip | str]:
         """Records, and for plain text the documents themselves."""
         if self.depth > DEEPEST:
             raise UserError(f"{name} lies inside more than the limit of {DEEPEST} archives. Unpack it first.")
@@ -47,7 +47,7 @@ class Unpacking:
         except DAMAGE as error:
             yield Skipped(name, f"the rest of the file is damaged or cut short ({error}). Fetch it again")
 
-    def _zip(self, stream: Stream, name: str) -> Iterator[Row | str]:
+    def _zip(self, stream: Stream, name: str) -> Iterator[RecordOrSkip | str]:
         with stream.seekable_file() as file, zipfile.ZipFile(file) as archive:
             if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
                 yield Skipped(name, "it is an office document. Export it as CSV or as plain text")
@@ -65,7 +65,7 @@ class Unpacking:
                 with content:
                     yield from self.rows(inflated(chunks_of(content), place, self.trace), place)
 
-    def _tar(self, stream: Stream, name: str) -> Iterator[Row | str]:
+    def _tar(self, stream: Stream, name: str) -> Iterator[RecordOrSkip | str]:
         """Neighbours with one name up to the first dot are a WebDataset sample, and are judged together."""
         sample: list[tuple[str, bytes]] = []
         key, size = None, 0
@@ -90,7 +90,7 @@ class Unpacking:
                     size += member.size + tarfile.BLOCKSIZE
         yield from self._sample(sample)
 
-    def _sample(self, members: list[tuple[str, bytes]]) -> Iterator[Row | str]:
+    def _sample(self, members: list[tuple[str, bytes]]) -> Iterator[RecordOrSkip | str]:
         """The member that holds the text is `KEY.FIELD` (by default `KEY.txt`), or else `KEY.json`."""
         field, kinds = self.request.reading.text_field, [suffix(place) for place, _ in members]
         named = [field.lower()] if field else ["txt", "text"] if self.request.documents else []

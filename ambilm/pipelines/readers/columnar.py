@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from ambilm.errors import UserError
-from ambilm.pipelines.readers.rows import Record, Request, Row, Skipped, Trace, match_field, no_field
+from ambilm.pipelines.readers.rows import Record, RecordOrSkip, Request, Skipped, Trace, match_field, no_field
 from ambilm.pipelines.readers.streams import Stream, check_inflation
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\x00\x00", b"\xff\xff\xff\xff"
@@ -17,7 +17,7 @@ def recognises(head: bytes) -> bool:
     return head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
 
 
-def read(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[Row]:
+def read(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[RecordOrSkip]:
     import pyarrow
 
     numbers = count(1)
@@ -33,7 +33,7 @@ def read(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[
         )
 
 
-def read_dataset(location: str, request: Request) -> Iterator[Row]:
+def read_dataset(location: str, request: Request) -> Iterator[RecordOrSkip]:
     """Stream `hf:NAME`, `hf:NAME:CONFIG` or `hf:NAME:CONFIG:SPLIT`. The split is `train` unless named."""
     try:
         import datasets

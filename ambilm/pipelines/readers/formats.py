@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ambilm.io.text import Decoder
 from ambilm.pipelines.readers import columnar, jsonrows, plain, tables
-from ambilm.pipelines.readers.rows import Format, Request, Row, Skipped, Trace
+from ambilm.pipelines.readers.rows import Format, RecordOrSkip, Request, Skipped, Trace
 from ambilm.pipelines.readers.streams import Stream
 
 _BY_SUFFIX: dict[str, Format] = {
@@ -23,7 +23,7 @@ def suffix(name: str) -> str:
     return extension if stem else ""
 
 
-def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[Row | str]:
+def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[RecordOrSkip | str]:
     if not stream.head and stream.path and _COMPRESSED.search(name.lower()):
         yield Skipped(name, "it has no bytes, as after a failed download. Fetch it again")
         return

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from ambilm.io.text import Decoder
-from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Record, Row, Skipped, whole_lines
+from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Record, RecordOrSkip, Skipped, whole_lines
 
 _PARSER = json.JSONDecoder(strict=False)  # a bare tab in a string can only mean a tab
 _OBJECT = r'\{\s*"(?:[^"\\\n]|\\.)*+"\s*:'
@@ -20,11 +20,11 @@ def recognises(start: str) -> bool:
     return _RECORDS.match(start) is not None
 
 
-def read(text: Decoder, name: str) -> Iterator[Row]:
+def read(text: Decoder, name: str) -> Iterator[RecordOrSkip]:
     return _read_spread(text, name) if _SPREAD.match(text.start) else _read_lines(text, name)
 
 
-def _read_lines(text: Decoder, name: str) -> Iterator[Row]:
+def _read_lines(text: Decoder, name: str) -> Iterator[RecordOrSkip]:
     for number, line in enumerate(whole_lines(text), 1):
         if line is None:
             reason = f"the line {TOO_LONG}"
@@ -43,7 +43,7 @@ def _read_lines(text: Decoder, name: str) -> Iterator[Row]:
         yield Skipped(f"{name}, line {number}", reason)
 
 
-def _read_spread(text: Decoder, name: str) -> Iterator[Row]:
+def _read_spread(text: Decoder, name: str) -> Iterator[RecordOrSkip]:
     """Holds one element at a time. After a mistake there is no telling where the next one starts."""
     window = _Window(iter(text))
     try:
@@ -116,7 +116,7 @@ class _Window:
         return len(held) > 1
 
 
-def _row(value: object, name: str, line: int) -> Row:
+def _row(value: object, name: str, line: int) -> RecordOrSkip:
     if isinstance(value, dict | str):
         return Record(value if isinstance(value, dict) else {"text": value}, name, line)
     return Skipped(f"{name}, line {line}", f"it holds {json.dumps(value)[:40]}, not a JSON object")

@@ -125,7 +125,7 @@ class Record:
         return str(value)
 
 
-Row = Record | Skipped
+RecordOrSkip = Record | Skipped
 
 
 def fold(name: str) -> str:

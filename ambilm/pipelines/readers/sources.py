@@ -22,7 +22,7 @@ _DATASET_NOTES = {"dataset_info.json", "dataset_dict.json", "state.json"}
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     location: str
     """An absolute path, a URL or `hf:NAME`."""
     size: int = 0
@@ -44,9 +44,9 @@ def is_hidden(path: str) -> bool:
     return any(part in _CLUTTER or (part[0] == "." and part != "..") for part in PurePosixPath(path).parts)
 
 
-def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> list[Source]:
+def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> list[SourceFile]:
     """The files that `names` stand for, each once. Every name must stand for at least one."""
-    found: dict[str, Source] = {}
+    found: dict[str, SourceFile] = {}
     hidden: list[str] = []
     repeated = 0
     excluded = exclude and exclude.resolve()
@@ -54,7 +54,7 @@ def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> li
         if is_url(name):
             sources = _remote(name, hidden)
         elif name.startswith("hf:") and not os.path.lexists(name):
-            sources = [Source(name)]
+            sources = [SourceFile(name)]
         else:
             sources = _local(name, excluded, hidden)
         if not sources:
@@ -89,7 +89,7 @@ def _expand_braces(name: str) -> list[str]:
     return names
 
 
-def _local(name: str, exclude: Path | None, hidden: list[str]) -> list[Source]:
+def _local(name: str, exclude: Path | None, hidden: list[str]) -> list[SourceFile]:
     pattern = name if os.path.lexists(name) else os.path.expanduser(name)  # noqa: PTH111
     matches = [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
     if not matches:
@@ -103,10 +103,12 @@ def _local(name: str, exclude: Path | None, hidden: list[str]) -> list[Source]:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _walk(path: Path, exclude: Path | None, hidden: list[str], above: tuple[Path, ...]) -> Iterator[Source]:
+def _walk(
+    path: Path, exclude: Path | None, hidden: list[str], above: tuple[Path, ...]
+) -> Iterator[SourceFile]:
     status = path.stat()
     if stat.S_ISREG(status.st_mode):
-        yield Source(str(path), status.st_size, str(status.st_mtime_ns))
+        yield SourceFile(str(path), status.st_size, str(status.st_mtime_ns))
     elif not stat.S_ISDIR(status.st_mode):
         raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
     elif (real := path.resolve()) != exclude and real not in above:  # a link may lead back up
@@ -129,7 +131,7 @@ def _dataset_files(path: Path, names: set[str]) -> set[str]:
     return {name for name in names - _DATASET_NOTES if not name.startswith("cache-")}
 
 
-def _remote(url: str, hidden: list[str]) -> list[Source]:
+def _remote(url: str, hidden: list[str]) -> list[SourceFile]:
     system, path = filesystem(url)
     try:
         if "*" in url.partition("?")[0]:
@@ -162,7 +164,7 @@ def _below(system: Any, folder: str, hidden: list[str]) -> dict[str, Any]:
     return {name: entries[name] for name in entries.keys() - left_out}
 
 
-def _remote_source(url: str, entry: dict[str, object]) -> Source:
+def _remote_source(url: str, entry: dict[str, object]) -> SourceFile:
     keys = ("ETag", "etag", "blob_id", "LastModified", "Last-Modified", "mtime")
     version = next((str(entry[key]) for key in keys if entry.get(key)), "")
-    return Source(url, size if isinstance(size := entry.get("size"), int) else 0, version)
+    return SourceFile(url, size if isinstance(size := entry.get("size"), int) else 0, version)

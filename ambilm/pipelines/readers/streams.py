@@ -23,7 +23,7 @@ from ambilm.errors import UserError
 from ambilm.io.storage import PAUSES, filesystem, is_url, without_secrets
 from ambilm.io.text import HEAD
 from ambilm.pipelines.readers.rows import Trace
-from ambilm.pipelines.readers.sources import Source
+from ambilm.pipelines.readers.sources import SourceFile
 
 MOST_INFLATION = 200
 """Real text packs 3 to 20 times."""
@@ -105,7 +105,7 @@ def chunks_of(file: Any) -> Iterator[bytes]:
     return iter(partial(file.read1, _CHUNK), b"")
 
 
-def fetch(source: Source) -> Generator[bytes, None, None]:
+def fetch(source: SourceFile) -> Generator[bytes, None, None]:
     """The source's bytes. A remote read that breaks is begun again, leaving out what was delivered."""
     remote = is_url(source.location)
     delivered, pauses = 0, iter(PAUSES[:7] if remote else ())

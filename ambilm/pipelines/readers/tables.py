@@ -13,8 +13,8 @@ from ambilm.pipelines.readers.rows import (
     LONGEST,
     TOO_LONG,
     Record,
+    RecordOrSkip,
     Request,
-    Row,
     Skipped,
     Trace,
     fold,
@@ -60,7 +60,7 @@ def recognises(start: str, fields: Sequence[str]) -> bool:
     return isinstance(first := next(below, None), list) and _fits(first, header)
 
 
-def read(text: Decoder, name: str, request: Request, trace: Trace, tabs: bool) -> Iterator[Row]:
+def read(text: Decoder, name: str, request: Request, trace: Trace, tabs: bool) -> Iterator[RecordOrSkip]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
     lines = _lines(text)
     try:

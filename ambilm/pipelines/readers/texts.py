@@ -12,15 +12,15 @@ from ambilm.pipelines.readers.rows import (
     Format,
     Reading,
     Record,
+    RecordOrSkip,
     Request,
-    Row,
     Skipped,
     Trace,
     Unit,
     no_field,
     not_text,
 )
-from ambilm.pipelines.readers.sources import Source, find_sources
+from ambilm.pipelines.readers.sources import SourceFile, find_sources
 from ambilm.pipelines.readers.streams import Stream, fetch
 
 
@@ -66,7 +66,7 @@ def read_records(
 
 
 def read_source(
-    source: Source, reading: Reading, trace: Trace, flags: bool = True
+    source: SourceFile, reading: Reading, trace: Trace, flags: bool = True
 ) -> Iterator[str | Skipped]:
     """One item for each row. Without `reading.skip_bad`, only empty rows are skipped."""
     field = reading.text_field or "text"
@@ -78,7 +78,7 @@ def read_source(
         yield item
 
 
-def _rows(source: Source, request: Request, trace: Trace) -> Iterator[Row | str]:
+def _rows(source: SourceFile, request: Request, trace: Trace) -> Iterator[RecordOrSkip | str]:
     trace.consumed = trace.inflated = 0
     if source.is_dataset:
         trace.structured = True

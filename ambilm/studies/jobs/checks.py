@@ -19,7 +19,7 @@ from ambilm.studies.job import TRAIN, Job
 from ambilm.studies.jobs import slurm
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.study import Cell, Study
-from ambilm.training.preflight import make_recipe
+from ambilm.training.preflight import resolve_config
 
 # These move no result, or follow from the others.
 _FREE = (
@@ -71,7 +71,7 @@ def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job],
             continue
         forks_later = cell.trunk is not None and not checkpoint_paths(cell.run)
         try:
-            make_recipe(
+            resolve_config(
                 run.config.model_copy(update={"fork_from": None}) if forks_later else run.config,
                 cell.run,
                 run.ranks,

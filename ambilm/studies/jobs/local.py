@@ -36,14 +36,14 @@ _SHARED_IMPORTS = (
 
 
 @dataclass(frozen=True)
-class Order:
+class LocalJob:
     job: Job
     after: Sequence[str]
     """The names of the jobs that must succeed first."""
     nproc: int
 
 
-def run_locally(orders: Sequence[Order], width: int) -> None:
+def run_locally(orders: Sequence[LocalJob], width: int) -> None:
     """Run `width` jobs at a time, in order. Those whose prerequisite fails are left out."""
     share = max(usable_cores() // (width * max(order.nproc for order in orders)), 1)
     threads = {"OMP_NUM_THREADS": str(share)} if width > 1 else {}
@@ -65,7 +65,7 @@ def run_locally(orders: Sequence[Order], width: int) -> None:
         raise AmbilmError(f"The process that runs the jobs ended with code {runner.returncode}.")
 
 
-def _serve(waiting: list[Order], width: int) -> Order:
+def _serve(waiting: list[LocalJob], width: int) -> LocalJob:
     """Return in each child, with its order. The parent exits when all are done."""
     running: dict[int, Job] = {}
     codes: dict[str, int] = {}
@@ -106,7 +106,7 @@ def _serve(waiting: list[Order], width: int) -> Order:
     sys.exit(Interrupted.exit_code if stops else 0)
 
 
-def _become(order: Order) -> NoReturn:
+def _become(order: LocalJob) -> NoReturn:
     """Do what `python -m` would, but for its last second of tearing down the imported modules."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
@@ -131,7 +131,7 @@ def _main() -> None:
     import torch
 
     rows = json.load(sys.stdin)
-    orders = [Order(Job(study, Run(Path(run)), task), *rest) for study, run, task, *rest in rows]
+    orders = [LocalJob(Job(study, Run(Path(run)), task), *rest) for study, run, task, *rest in rows]
     if not torch.cuda.device_count():  # with a GPU these imports start CUDA, which no fork survives
         for module in _SHARED_IMPORTS:
             importlib.import_module(module)

@@ -21,7 +21,7 @@ from ambilm.studies.cluster import Cluster
 from ambilm.studies.job import TRAIN, Job, Receipt, submitting
 from ambilm.studies.jobs import slurm
 from ambilm.studies.jobs.checks import check_inputs, check_nodes_can_start, refuse_changes, refuse_orphans
-from ambilm.studies.jobs.local import Order, run_locally
+from ambilm.studies.jobs.local import LocalJob, run_locally
 from ambilm.studies.jobs.script import check_syntax, render_script
 from ambilm.studies.jobs.status import JobStatus, in_queue, status
 from ambilm.studies.jobs.tracking import Unreachable, child_tags, open_parent, tracking_uri
@@ -183,7 +183,7 @@ def _run_here(study: Study, runs: Mapping[str, Resolved], due: Mapping[Job, int]
     for job in due:
         run = runs[job.run_name]
         after = [each.name for each in study.prerequisites(run.cell, job.task) if each in due]
-        orders.append(Order(job, after, due[job]))
+        orders.append(LocalJob(job, after, due[job]))
         job.record(Receipt(host=socket.gethostname(), pid=os.getpid()))
     say(f"Running {len(due)} jobs here, with their logs in {study.folder / 'jobs'}.")
     run_locally(orders, width)

@@ -8,7 +8,7 @@ from itertools import product
 from ambilm.distributed.layout import ParallelConfig, check_layout, layouts
 from ambilm.errors import UserError
 from ambilm.models.config import ModelSpec
-from ambilm.models.parameters import inventory, layer_inventory, stage_layers
+from ambilm.models.parameters import layer_parameter_specs, parameter_specs, stage_layers
 from ambilm.runs.config import RunConfig
 from ambilm.studies.planning.workload import Workload
 from ambilm.training.preflight import guess_micro_batch
@@ -102,14 +102,14 @@ def _state(
     spec: ModelSpec, parallel: ParallelConfig, stage: int, replicas: int, width: int, gpu: bool
 ) -> float:
     """Weights and gradients of `width` bytes, fp32 gradient sums, and fp32 master weights and moments."""
-    entries = inventory(spec, stage, parallel.pipeline).values()
+    entries = parameter_specs(spec, stage, parallel.pipeline).values()
     sizes = [math.prod(entry.local_shape(parallel.tensor)) for entry in entries]
     weights = width / (replicas if parallel.zero == 3 else 1)
     gradients = width + 4 * (width == 2) if parallel.zero == 1 else 4 / replicas
     own_masters = width == 4 and parallel.zero < 3 and not parallel.offload
     optimizer = 0 if parallel.offload and gpu else (8 if own_masters else 12) / replicas
     layer = sum(
-        math.prod(entry.local_shape(parallel.tensor)) for entry in layer_inventory(spec.config).values()
+        math.prod(entry.local_shape(parallel.tensor)) for entry in layer_parameter_specs(spec.config).values()
     )
     in_transit = 2 * width * max(layer, *sizes)  # the gradient in the making, and what ZeRO has gathered
     return sum(sizes) * (weights + gradients + optimizer) + in_transit

@@ -14,7 +14,7 @@ from ambilm.models.flops import training_flops, visible_pairs
 from ambilm.objectives import Context, Objective
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.loader.loader import Loader, check_compatible
-from ambilm.runs.config import RunConfig, Source
+from ambilm.runs.config import DataSource, RunConfig
 from ambilm.studies.config import StudyConfig
 
 # The sample is a whole run in miniature, so that it meets every phase of a schedule.
@@ -62,7 +62,7 @@ class Workloads:
         sample, pairs, count = self._samples[key]
         return training_flops(workload.spec, sample, pairs) / count * config.train.global_batch
 
-    def _open_now(self, sources: tuple[Source, ...]) -> tuple[tuple[Corpus, float], ...]:
+    def _open_now(self, sources: tuple[DataSource, ...]) -> tuple[tuple[Corpus, float], ...]:
         try:
             return tuple((Corpus.open(source.path), source.weight) for source in sources)
         except UserError as error:

@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from ambilm.io.units import short
 from ambilm.studies.analysis.fits import PowerLaw, count_scales, mean_interval
 from ambilm.studies.analysis.results import AXES, Axis, Column, Fit, Score, group_by
-from ambilm.studies.report.tables import Entry
+from ambilm.studies.report.tables import TableCell
 from ambilm.studies.study import Study
 
 _TITLES = {"parameters": "Parameters", "tokens": "Training tokens", "flops": "Training FLOPs"}
@@ -130,7 +130,7 @@ def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
         if scores := groups.get(objective):
             mean, reach = mean_interval([score.value for score in scores])
             panel.errorbar(mean, row, xerr=reach, **_style(study, objective))
-            text = Entry(mean).number
+            text = TableCell(mean).number
             panel.annotate(text, (mean, row), (0, 6), textcoords="offset points", ha="center", size="small")
         else:
             panel.text(

@@ -11,7 +11,7 @@ from ambilm.objectives.combined.variants import Variant
 from ambilm.studies.analysis.results import AXES, Column, Fit
 from ambilm.studies.jobs.status import JobStatus
 from ambilm.studies.planning.plan import as_written
-from ambilm.studies.report.tables import Entry, Table
+from ambilm.studies.report.tables import Table, TableCell
 from ambilm.studies.study import Study
 
 _STYLE = """
@@ -76,7 +76,7 @@ def render_page(
 
 
 def _results(table: Table) -> str:
-    def entry(each: Entry) -> str:
+    def entry(each: TableCell) -> str:
         number = f"<b>{escape(each.number)}</b>" if each.best else escape(each.number)
         style = "failed" if "failed" in each.note else "quiet"
         return number + f'<span class="{style}">{escape(each.remark)}</span>' * bool(each.note)

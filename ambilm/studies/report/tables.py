@@ -15,7 +15,7 @@ from ambilm.studies.study import Study
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableCell:
     """One size and objective under one column: a mean over seeds, or the reason why there is none."""
 
     mean: float | None = None
@@ -39,7 +39,7 @@ class Entry:
 @dataclass(frozen=True)
 class Table:
     headings: Sequence[str]
-    rows: Sequence[tuple[str, str, Sequence[Entry]]]
+    rows: Sequence[tuple[str, str, Sequence[TableCell]]]
     """Size, objective, and an entry for each heading."""
     errors: Sequence[float | None]
     """For each heading, the largest standard error of one score, from the size of the evaluation's data."""
@@ -65,7 +65,7 @@ def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStat
     runs: dict[tuple[str, str], list[str]] = {}
     for cell in study.cells:
         runs.setdefault((cell.size, cell.objective), []).append(cell.name)
-    rows: dict[tuple[str, str], list[Entry]] = {key: [] for key in runs}
+    rows: dict[tuple[str, str], list[TableCell]] = {key: [] for key in runs}
     for column in columns:
         entries = {}
         for key, names in runs.items():
@@ -91,19 +91,19 @@ def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStat
     return Table(headings, [(*key, entries) for key, entries in rows.items()], errors)
 
 
-def _entry(scores: Sequence[Score], states: Sequence[str]) -> Entry:
+def _entry(scores: Sequence[Score], states: Sequence[str]) -> TableCell:
     values = [score.value for score in scores]
     if not all(map(math.isfinite, values)):
-        return Entry(note="not finite")
+        return TableCell(note="not finite")
     if values:
         failed = f", {states.count('failed')} failed" * ("failed" in states)
         missing = f"{len(values)} of {len(states)} seeds{failed}"
-        return Entry(*mean_interval(values), note=missing if len(values) < len(states) else "")
+        return TableCell(*mean_interval(values), note=missing if len(values) < len(states) else "")
     if "failed" in states:
-        return Entry(note="failed")
+        return TableCell(note="failed")
     if "not applicable" in states or "done" in states:  # done, but with a score of another kind
-        return Entry(note="n/a")
-    return Entry(note="pending" if {"waiting", "running"} & set(states) else "not run")
+        return TableCell(note="n/a")
+    return TableCell(note="pending" if {"waiting", "running"} & set(states) else "not run")
 
 
 def table_csv(table: Table) -> str:
@@ -148,7 +148,7 @@ def fits_csv(fits: Sequence[Fit]) -> str:
 
 
 def table_latex(table: Table) -> str:
-    def entry(each: Entry) -> str:
+    def entry(each: TableCell) -> str:
         return (rf"\textbf{{{_latex(each.number)}}}" if each.best else _latex(each.number)) + _latex(
             each.remark
         )

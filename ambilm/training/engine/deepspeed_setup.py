@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ambilm.distributed.layout import ParallelConfig
-from ambilm.distributed.mesh import Grid
+from ambilm.distributed.mesh import DeviceMesh
 from ambilm.models.transformer import Transformer
 from ambilm.optimizers.config import OptimizerConfig
-from ambilm.training.engine.zero import deepspeed, economise
+from ambilm.training.engine.zero import deepspeed, patch_zero_memory
 
 # Elements per collective. DeepSpeed's default would hold gigabytes for the smallest model.
 _BUCKET = {"cpu": 2**22, "cuda": 2**25}
@@ -31,9 +31,9 @@ class Stage(nn.Module):
         return self.run(hidden)
 
 
-def wire(
+def init_deepspeed(
     stage: Stage,
-    grid: Grid,
+    mesh: DeviceMesh,
     parallel: ParallelConfig,
     optimizer: OptimizerConfig,
     micro_batches: int,
@@ -47,7 +47,7 @@ def wire(
         if parallel.zero == 3:
             partition = functools.partial(
                 deepspeed.zero.Init,
-                data_parallel_group=grid.replicas,
+                data_parallel_group=mesh.replicas,
                 dtype=dtype,
                 mem_efficient_linear=False,
             )
@@ -59,13 +59,13 @@ def wire(
         # save memory. But it sums each group's norm over the stages, which must have equally many.
         small_groups = dtype == torch.float32 and parallel.zero < 3 and not (parallel.offload or pipelined)
         engine, *_ = deepspeed.initialize(
-            model=_pipeline(stage, grid) if pipelined else stage,
-            mpu=None if pipelined else grid,
+            model=_pipeline(stage, mesh) if pipelined else stage,
+            mpu=None if pipelined else mesh,
             optimizer=_adamw(stage.model, optimizer, _BUCKET[device.type] if small_groups else math.inf),
             config=settings,
             dist_init_required=False,
         )
-    economise(engine.optimizer)
+    patch_zero_memory(engine.optimizer)
     return engine
 
 
@@ -106,7 +106,7 @@ def _adamw(model: Transformer, config: OptimizerConfig, largest: float) -> torch
     """A group holds one tensor, or at most `largest` elements."""
     groups: dict[float, list[list[nn.Parameter]]] = {}
     for name, parameter in model.named_parameters():
-        decays = len(model.entries[name].shape) > 1 and not name.endswith("bias")
+        decays = len(model.parameter_specs[name].shape) > 1 and not name.endswith("bias")
         alike = groups.setdefault(config.weight_decay if decays else 0.0, [])
         if not alike or sum(map(Tensor.numel, alike[-1])) + parameter.numel() > largest:
             alike.append([])
@@ -120,15 +120,15 @@ def _adamw(model: Transformer, config: OptimizerConfig, largest: float) -> torch
     )
 
 
-def _pipeline(stage: Stage, grid: Grid) -> nn.Module:
+def _pipeline(stage: Stage, mesh: DeviceMesh) -> nn.Module:
     """Two entries per stage: the stage, and before it a marker that tells DeepSpeed of the tied embedding."""
-    model, stages = stage.model, grid.placement.stages
+    model, stages = stage.model, mesh.placement.stages
     markers: list[Any] = [lambda hidden: hidden] * stages
-    if model.spec.predicts_words and model.spec.config.tied_output:
+    if model.spec.predicts_tokens and model.spec.config.tied_output:
         tied = deepspeed.pipe.TiedLayerSpec("words", _Tied, model.words, forward_fn=lambda _, hidden: hidden)
         markers[0] = markers[-1] = tied
     topology = deepspeed.runtime.pipe.topology.PipeModelDataParallelTopology(
-        num_pp=stages, num_mp=grid.placement.tensor_size, num_dp=grid.replicas.size()
+        num_pp=stages, num_mp=mesh.placement.tensor_size, num_dp=mesh.replicas.size()
     )
     with torch.no_grad():  # or its broadcast of the tied weight enters the graph, and every backward warns
         pipeline: nn.Module = deepspeed.PipelineModule(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ambilm.distributed.layout import ParallelConfig
-from ambilm.distributed.mesh import make_grid
+from ambilm.distributed.mesh import make_mesh
 from ambilm.distributed.world import World
 from ambilm.example import MEMORY, Example, pack
 from ambilm.models.batch import Batch
@@ -18,11 +18,11 @@ from ambilm.models.flops import training_flops
 from ambilm.models.megatron import buffers_on_any_device
 from ambilm.models.transformer import Transformer
 from ambilm.optimizers.config import OptimizerConfig
-from ambilm.training.engine.deepspeed_setup import Stage, wire
+from ambilm.training.engine.deepspeed_setup import Stage, init_deepspeed
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """The same on every rank."""
 
     loss: float
@@ -51,9 +51,9 @@ class Engine:
         dtype: torch.dtype,
         seed: int,
     ) -> None:
-        self.world, self.grid = world, make_grid(parallel)
-        self.model = Transformer(spec, self.grid.placement, parallel.recompute)
-        self.lanes = self.grid.lanes(global_batch)
+        self.world, self.mesh = world, make_mesh(parallel)
+        self.model = Transformer(spec, self.mesh.placement, parallel.recompute)
+        self.lanes = self.mesh.lanes(global_batch)
         """The rows of each step that this rank must be given."""
         self.memory: dict[int, dict[int, Tensor]] = {}
         """XLNet's, by lane and layer."""
@@ -63,16 +63,18 @@ class Engine:
         self._queue: Iterator[tuple[Batch, Sequence[tuple[int, Example]]]] = iter(())
         self._sums = torch.zeros(len(terms), dtype=torch.float64, device=world.device)
         stage = Stage(self.model, self._forward)
-        self._engine = wire(stage, self.grid, parallel, optimizer, self._micro_batches, world.device, dtype)
+        self._engine = init_deepspeed(
+            stage, self.mesh, parallel, optimizer, self._micro_batches, world.device, dtype
+        )
         self.optimizer = self._engine.optimizer
 
-    def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[Outcome, float]:
+    def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[StepResult, float]:
         """Take the step that follows `done` others. A gradient that is not finite updates nothing."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         normalisers, tokens, flops = self._count(rows)
         # Each term is one mean over the global batch. DeepSpeed will average over replicas and micro-batches.
-        undo = self.grid.replicas.size() * self._micro_batches
+        undo = self.mesh.replicas.size() * self._micro_batches
         scales = {term: undo * weight / (normalisers[term] or 1) for term, weight in self._terms.items()}
         self._queue = self._batches(rows, self._micro_batches, scales, done)
         self._engine.train()
@@ -85,7 +87,7 @@ class Engine:
                     self._engine.step()
         return self._outcome(normalisers, tokens, flops), float(self._engine.get_global_grad_norm())
 
-    def evaluate(self, rows: Sequence[Example]) -> Outcome:
+    def evaluate(self, rows: Sequence[Example]) -> StepResult:
         """The loss over the rows of all replicas, which may each have any number."""
         counts = self._count(rows)
         micro_batches = max(*self.world.gather(math.ceil(len(rows) / self._micro_batch)), 1)
@@ -104,7 +106,7 @@ class Engine:
         self._engine.destroy()
 
     def _count_micro_batches(self, global_batch: int) -> int:
-        return math.ceil(math.ceil(global_batch / self.grid.replicas.size()) / self._micro_batch)
+        return math.ceil(math.ceil(global_batch / self.mesh.replicas.size()) / self._micro_batch)
 
     def _batches(
         self, rows: Sequence[Example], count: int, scales: Mapping[str, float], done: int
@@ -117,7 +119,7 @@ class Engine:
             batch = Batch(
                 pack([row for _, row in part]),
                 self.model.spec,
-                self.grid.placement,
+                self.mesh.placement,
                 self.world.device,
                 scales=scales,
                 seed=(self.seed, done, self.lanes.start + index * self._micro_batch),
@@ -148,7 +150,7 @@ class Engine:
         """Over all replicas: each term's normaliser, the tokens and the FLOPs."""
         if unknown := {term for row in rows for term in row.targets} - self._terms.keys():
             raise ValueError(f"the rows have targets for {min(unknown)}, which has no weight")
-        mine = rows if self.grid.get_model_parallel_rank() == 0 else ()
+        mine = rows if self.mesh.get_model_parallel_rank() == 0 else ()
         *normalisers, tokens, flops = self.world.sum(
             [
                 *(
@@ -161,12 +163,12 @@ class Engine:
         )
         return dict(zip(self._terms, normalisers, strict=True)), int(tokens), int(flops)
 
-    def _outcome(self, normalisers: Mapping[str, float], tokens: int, flops: int) -> Outcome:
-        mine = self._sums if self.grid.placement.tensor_rank == 0 else torch.zeros_like(self._sums)
+    def _outcome(self, normalisers: Mapping[str, float], tokens: int, flops: int) -> StepResult:
+        mine = self._sums if self.mesh.placement.tensor_rank == 0 else torch.zeros_like(self._sums)
         sums = dict(zip(self._terms, self.world.sum(mine.tolist()), strict=True))
         self._sums.zero_()
         means = {term: sums[term] / count for term, count in normalisers.items() if count}
-        return Outcome(
+        return StepResult(
             math.fsum(self._terms[term] * mean for term, mean in means.items()), means, tokens, flops
         )
 

@@ -67,7 +67,7 @@ def save_checkpoint(
 
     def agree() -> None:
         if errors := [str(error) for each in world.gather(failures) for error in each]:
-            world.once(lambda: shutil.rmtree(draft, ignore_errors=True))
+            world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
             world.fail(AmbilmError(f"Cannot write {path}: {errors[0]}. Earlier checkpoints are untouched."))
 
     def begin() -> None:
@@ -93,21 +93,21 @@ def save_checkpoint(
         draft.rename(path)
         sync(path.parent)
 
-    world.once(lambda: attempt(begin))
+    world.on_rank0(lambda: attempt(begin))
     agree()
-    for name, tensors in _collect(engine, zero.MOMENTS if optimizer else ()):
+    for name, tensors in _gather(engine, zero.MOMENTS if optimizer else ()):
         attempt(write, name, tensors)
         tensors.clear()
     agree()
     written = world.gather((parts, files))
-    world.once(lambda: attempt(finish, written))
+    world.on_rank0(lambda: attempt(finish, written))
     agree()
-    return world.once(lambda: Checkpoint.open(path))
+    return world.on_rank0(lambda: Checkpoint.open(path))
 
 
-def _collect(engine: Engine, moments: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def _gather(engine: Engine, moments: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """The files that fall to this rank: whole tensors, a layer or a table at a time."""
-    model, stage = engine.model, engine.grid.stage
+    model, stage = engine.model, engine.mesh.stage
     units: dict[str, dict[str, torch.nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if name != "words.weight" or model.placement.first:  # the last stage has a tied copy
@@ -119,7 +119,9 @@ def _collect(engine: Engine, moments: Sequence[str]) -> Iterator[tuple[str, dict
             for moment in (None, *moments):
                 file, prefix = ("model", "model") if moment is None else ("optimizer", f"optimizer.{moment}")
                 for name, parameter in units[unit].items():
-                    whole = model.placement.unshard(zero.read_state(parameter, moment), model.entries[name])
+                    whole = model.placement.unshard(
+                        zero.read_state(parameter, moment), model.parameter_specs[name]
+                    )
                     if writer == stage.rank():
                         files.setdefault(f"{file}-{unit}", {})[f"{prefix}.{name}"] = whole.to(
                             "cpu", copy=True
@@ -136,7 +138,7 @@ def _collect(engine: Engine, moments: Sequence[str]) -> Iterator[tuple[str, dict
 
 def _distribute(engine: Engine, tensors: Weights, moment: str | None) -> None:
     """Each tensor is read or drawn by one rank of the stage, which sends it to the others."""
-    model, stage, device = engine.model, engine.grid.stage, engine.world.device
+    model, stage, device = engine.model, engine.mesh.stage, engine.world.device
     failures: list[AmbilmError] = []
     for turn in _turns(list(model.named_parameters()), stage.size()):
         mine = None
@@ -146,7 +148,7 @@ def _distribute(engine: Engine, tensors: Weights, moment: str | None) -> None:
             except AmbilmError as error:
                 failures.append(error)
         for reader, (name, parameter) in enumerate(turn):
-            entry = model.entries[name]
+            entry = model.parameter_specs[name]
             if reader == stage.rank() and mine is not None:
                 whole = mine.to(device, torch.float32).contiguous()
             else:

@@ -30,7 +30,7 @@ __all__ = [
     "create_adam_state",
     "deepspeed",
     "drop_gathered",
-    "economise",
+    "patch_zero_memory",
     "read_state",
     "write_state",
 ]
@@ -39,7 +39,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 _NORM_PIECE = {"cpu": 2**20, "cuda": 2**25}
 
 
-def economise(optimizer: Any) -> None:
+def patch_zero_memory(optimizer: Any) -> None:
     """Under stages 1 and 2, do without a second copy of fp32 weights, and without whole gradients in fp64."""
     if not isinstance(optimizer, DeepSpeedZeroOptimizer) or optimizer.cpu_offload:
         return

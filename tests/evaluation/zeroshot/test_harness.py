@@ -20,7 +20,7 @@ from ambilm.evaluation import squad
 from ambilm.evaluation.config import DEFAULT_TASKS, ZeroshotConfig
 from ambilm.evaluation.zeroshot.benchmarks import read_questions
 from ambilm.evaluation.zeroshot.harness import Adapter, load_tasks
-from ambilm.evaluation.zeroshot.prompt_scorer import Primer
+from ambilm.evaluation.zeroshot.prompt_scorer import PromptScorer
 from ambilm.evaluation.zeroshot.zeroshot import zeroshot
 from ambilm.inference.model import load
 from tests.corpora import WORDS, make_texts
@@ -59,7 +59,7 @@ def test_each_item_has_the_log_likelihood_that_lm_evals_own_model_gives(models):
     pairs = [("The old", " dog sees"), ("", "A cat"), ("The old ", "dog"), ("a cat " * 70, "sees the river")]
     asked = requests("loglikelihood", *pairs, *greedy)
     found, expected = (
-        Adapter(Primer(ours, ZeroshotConfig())).loglikelihood(asked),
+        Adapter(PromptScorer(ours, ZeroshotConfig())).loglikelihood(asked),
         theirs.loglikelihood(asked),
     )
     assert [score for score, _ in found] == pytest.approx([score for score, _ in expected], abs=1e-4)
@@ -70,13 +70,13 @@ def test_each_item_has_the_log_likelihood_that_lm_evals_own_model_gives(models):
 def test_a_long_text_rolls_through_lm_evals_windows(models):
     ours, theirs = models
     asked = requests("loglikelihood_rolling", ("A cat.",), (" ".join(make_texts(9)),))
-    found = Adapter(Primer(ours, ZeroshotConfig())).loglikelihood_rolling(asked)
+    found = Adapter(PromptScorer(ours, ZeroshotConfig())).loglikelihood_rolling(asked)
     assert found == pytest.approx(theirs.loglikelihood_rolling(asked), abs=1e-3)
 
 
 def test_generation_stops_where_lm_evals_does(models):
     ours, theirs = models
-    adapter = Adapter(Primer(ours, ZeroshotConfig()))
+    adapter = Adapter(PromptScorer(ours, ZeroshotConfig()))
     (whole,) = adapter.generate_until(requests("generate_until", ("The old dog", {"max_gen_toks": 8})))
     stop = next(letter for letter in reversed(whole) if letter.isalpha() and letter != whole[0])
     asked = requests("generate_until", ("The old dog", {"max_gen_toks": 8, "until": [stop]}))
@@ -172,7 +172,9 @@ def test_a_task_that_shuffles_its_options_is_repeatable(models, benchmarks, tmp_
 def test_ranks_that_disagree_on_the_prompts_give_no_score(models, monkeypatch):
     monkeypatch.setattr(World, "gather", lambda _, checksum: [checksum, checksum + 1])
     with pytest.raises(AmbilmError, match="different prompts"):
-        Adapter(Primer(models[0], ZeroshotConfig())).loglikelihood(requests("loglikelihood", ("A", " cat")))
+        Adapter(PromptScorer(models[0], ZeroshotConfig())).loglikelihood(
+            requests("loglikelihood", ("A", " cat"))
+        )
 
 
 def test_answers_are_compared_as_in_squad():

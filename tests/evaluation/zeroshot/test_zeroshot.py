@@ -9,7 +9,7 @@ import pytest
 from ambilm.errors import UserError
 from ambilm.evaluation.config import ZeroshotConfig
 from ambilm.evaluation.zeroshot.benchmarks import read_questions
-from ambilm.evaluation.zeroshot.prompt_scorer import Primer, encode_pair
+from ambilm.evaluation.zeroshot.prompt_scorer import PromptScorer, encode_pair
 from ambilm.evaluation.zeroshot.zeroshot import zeroshot
 from ambilm.inference.model import load
 from tests.corpora import WORDS
@@ -52,7 +52,9 @@ def test_the_likeliest_option_is_chosen(model_of, tmp_path, preset, r_bidir, kin
     model, pairs = model_of(preset), [(row["context"], f" {c}") for row in ROWS for c in row["choices"]]
     config = ZeroshotConfig(data=write(tmp_path / "q.jsonl", *ROWS), r_bidir=r_bidir or ())
     losses = [loss(model, encode(context + rest), len(encode(context))) for context, rest in pairs]
-    assert [s.loss for s in Primer(model, config, r_bidir).score(pairs)] == pytest.approx(losses, abs=1e-4)
+    assert [s.loss for s in PromptScorer(model, config, r_bidir).score(pairs)] == pytest.approx(
+        losses, abs=1e-4
+    )
 
     result, answers = zeroshot(model, config), [row["answer"] for row in ROWS]
     assert (result["kind"], result["items"]) == (kind, len(ROWS))
@@ -71,14 +73,14 @@ def test_a_token_that_spans_the_answers_edge_is_scored():
 def test_every_edge_scores_at_least_one_token(model_of, gpt2, preset):
     model = load(gpt2[0]) if preset == "elsewhere" else model_of(preset)
     pairs = [(" gar", "den"), ("", " dog"), (" cat" * 200, " dog"), ("A", " dog" * 60)]
-    losses = [score.loss for score in Primer(model, ZeroshotConfig()).score(pairs)]
+    losses = [score.loss for score in PromptScorer(model, ZeroshotConfig()).score(pairs)]
     assert min(losses) > 0.5 and losses[-1] > 30
 
 
 def test_an_overlong_context_loses_its_start(model_of):
     model, context = model_of("nxtuni"), " ".join(WORDS * 5)
     expected = next_token_loss(model, encode(f"{context} a dog")[-45:], 43)
-    assert Primer(model, ZeroshotConfig()).score([(context, " a dog")])[0].loss == pytest.approx(
+    assert PromptScorer(model, ZeroshotConfig()).score([(context, " a dog")])[0].loss == pytest.approx(
         expected, 1e-5
     )
 
@@ -86,11 +88,13 @@ def test_an_overlong_context_loses_its_start(model_of):
 @pytest.fixture
 def prompts(model_of, monkeypatch):
     """Each question's context, as the model is asked it."""
-    score = Primer.score
+    score = PromptScorer.score
 
     def prompts(**settings):
         seen = []
-        monkeypatch.setattr(Primer, "score", lambda self, pairs: seen.extend(pairs) or score(self, pairs))
+        monkeypatch.setattr(
+            PromptScorer, "score", lambda self, pairs: seen.extend(pairs) or score(self, pairs)
+        )
         zeroshot(model_of("nxtuni"), ZeroshotConfig(**settings))
         return [context for context, _ in seen[::3]]
 

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from ambilm.errors import UserError
-from ambilm.finetuning.items import Item, Source
+from ambilm.finetuning.items import Item, ItemReader
 from ambilm.finetuning.tasks import Setup, task_class
 from ambilm.objectives import objective_from
 from ambilm.pipelines.tokenizer import Tokenizer
@@ -127,7 +127,7 @@ def test_every_answer_comes_back_from_every_window_that_holds_it(tokenizer, form
 
 @needs_shared
 def test_squads_answers_are_found_or_counted_as_lost():
-    items = Source("qa").read(str(PUBLIC_DATA / "squad" / "xquad.en.json"))[:400]
+    items = ItemReader("qa").read(str(PUBLIC_DATA / "squad" / "xquad.en.json"))[:400]
     task = task_for("qa", items, max_length=160)
     encoded, lost = task.encode(items), 0
     for item, windows in zip(items, encoded.rows, strict=True):

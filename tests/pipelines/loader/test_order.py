@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ambilm.pipelines.loader.order import Order, Source, deal, shuffled
+from ambilm.pipelines.loader.order import CorpusShape, Order, deal, shuffled
 
 
 def places(order, turns, lanes=None):
@@ -31,33 +31,33 @@ def test_a_slot_is_equally_likely_to_go_anywhere():
 
 @pytest.mark.parametrize(("blocks", "batch"), [(12, 4), (7, 3), (3, 8), (1, 5), (5, 5), (2, 40)])
 def test_every_row_is_read_once_an_epoch(blocks, batch):
-    found = places(Order([Source(blocks, 8)], 0, batch), range(blocks))  # `batch` epochs
+    found = places(Order([CorpusShape(blocks, 8)], 0, batch), range(blocks))  # `batch` epochs
     assert counted(found) == {(0, block, row): batch for block in range(blocks) for row in range(8)}
 
 
 @pytest.mark.parametrize(("blocks", "batch"), [(7, 3), (3, 8), (1, 8), (2, 16), (5, 30)])
 def test_a_batch_repeats_no_row_while_the_corpus_has_enough(blocks, batch):
-    for step in places(Order([Source(blocks, 8)], 0, batch), range(12)):
+    for step in places(Order([CorpusShape(blocks, 8)], 0, batch), range(12)):
         assert len(counted(step)) == batch
 
 
 def test_a_small_corpus_is_read_through_before_any_row_returns():
-    assert len(counted(places(Order([Source(2, 64)], 0, 8), [0])[:16])) == 128
+    assert len(counted(places(Order([CorpusShape(2, 64)], 0, 8), [0])[:16])) == 128
 
 
 def test_seeds_and_epochs_shuffle_differently():
     orders = [
-        places(Order([Source(50, 1)], seed, 50), [epoch])[0, :, 1] for seed in (0, 1) for epoch in (0, 1)
+        places(Order([CorpusShape(50, 1)], seed, 50), [epoch])[0, :, 1] for seed in (0, 1) for epoch in (0, 1)
     ]
     assert len({tuple(order) for order in orders}) == 4
 
 
 def test_the_order_never_changes_between_releases():
-    assert Order([Source(1000, 64)], 0, 4).turn(0, range(4)).block[0].tolist() == [700, 626, 617, 918]
+    assert Order([CorpusShape(1000, 64)], 0, 4).turn(0, range(4)).block[0].tolist() == [700, 626, 617, 918]
 
 
 @pytest.mark.parametrize(
-    "sources", [[Source(9, 4)], [Source(9, 4, 0.7), Source(5, 3, 0.2), Source(2, 8, 0.1)]]
+    "sources", [[CorpusShape(9, 4)], [CorpusShape(9, 4, 0.7), CorpusShape(5, 3, 0.2), CorpusShape(2, 8, 0.1)]]
 )
 def test_a_lane_does_not_depend_on_its_neighbours(sources):
     order = Order(sources, 3, 6)
@@ -73,7 +73,7 @@ def test_draws_are_dealt_by_weight_at_every_point():
 
 
 def test_mixed_sources_keep_their_weights_and_their_epochs():
-    sources = [Source(50, 8, 3), Source(7, 3, 1)]
+    sources = [CorpusShape(50, 8, 3), CorpusShape(7, 3, 1)]
     found = places(Order(sources, 0, 6), range(40))
     assert (found[..., 0] == 1).mean() == 0.25
     for index, source in enumerate(sources):
@@ -83,7 +83,7 @@ def test_mixed_sources_keep_their_weights_and_their_epochs():
 
 def test_nothing_grows_with_the_corpus_or_the_step():
     tracemalloc.start()
-    turn = Order([Source(10**10, 64)], 0, 2048).turn(10**7, range(64))
+    turn = Order([CorpusShape(10**10, 64)], 0, 2048).turn(10**7, range(64))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(np.unique(turn.block)) == 64 and peak < 10**6

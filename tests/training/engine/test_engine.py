@@ -109,7 +109,7 @@ def weights_after_dropout(steps, settings):
     return (
         loss,
         {name: read_state(p).cpu() for name, p in engine.model.named_parameters()},
-        engine.model.entries,
+        engine.model.parameter_specs,
     )
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from ambilm.distributed.mesh import make_grid
+from ambilm.distributed.mesh import make_mesh
 from ambilm.models.parameters import count_parameters
 from ambilm.models.transformer import Transformer
 from ambilm.runs.presets import load_config
@@ -19,10 +19,10 @@ VOCABULARY = 50_258  # GPT-2's, with a mask token
 def held_by(size, rank, ranks, parallel):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     config = load_config(size, {"parallel": parallel})
-    grid = make_grid(config.parallel)
-    model = Transformer(config.model_spec(VOCABULARY, 1024), grid.placement)
+    mesh = make_mesh(config.parallel)
+    model = Transformer(config.model_spec(VOCABULARY, 1024), mesh.placement)
     assert all(parameter.is_meta for parameter in model.parameters())
-    return sum(parameter.numel() for parameter in model.parameters()), grid.replicas.size()
+    return sum(parameter.numel() for parameter in model.parameters()), mesh.replicas.size()
 
 
 @pytest.mark.parametrize(
