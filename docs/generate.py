@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic_core import to_jsonable_python
 
 from ambilm.objectives import Objective
-from ambilm.objectives.registry import built_in_classes
+from ambilm.objectives.registry import OBJECTIVES
 from ambilm.runs.config import RunConfig
 from ambilm.settings import Settings
 from ambilm.studies.cluster import Cluster
@@ -92,7 +92,7 @@ def table(title: str, section: type[Settings], prefix: str = "", note: str = "")
 
 def page() -> str:
     names: dict[type[Objective], list[str]] = {}
-    for name, objective in built_in_classes().items():
+    for name, objective in OBJECTIVES.built_in.items():
         names.setdefault(objective, []).append(f"`{name}`")
     shared = "The name sets the defaults: see [the six variants](objectives.md#the-six-variants)."
     parts = [

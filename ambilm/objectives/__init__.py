@@ -2,9 +2,10 @@
 
 from ambilm.objectives.abilities import Abilities, Filling, Framing
 from ambilm.objectives.base import Context, Needs, Objective
-from ambilm.objectives.registry import AnyObjective, objective_from, objective_names
+from ambilm.objectives.registry import OBJECTIVES, AnyObjective, objective_from
 
 __all__ = [
+    "OBJECTIVES",
     "Abilities",
     "AnyObjective",
     "Context",
@@ -13,5 +14,4 @@ __all__ = [
     "Needs",
     "Objective",
     "objective_from",
-    "objective_names",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ambilm.errors import UserError, suggest
 from ambilm.models.config import ModelConfig
-from ambilm.objectives import objective_names
+from ambilm.objectives import OBJECTIVES
 from ambilm.runs.config import FORMAT, RunConfig
 from ambilm.settings import parse_yaml, read_yaml, require_format
 
@@ -53,7 +53,7 @@ def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def preset_names() -> list[str]:
-    return sorted({path.stem for path in _PRESETS.glob("*.yaml")} | set(objective_names()))
+    return sorted({path.stem for path in _PRESETS.glob("*.yaml")} | set(OBJECTIVES.names()))
 
 
 def _is_whole(model: object) -> bool:
@@ -70,7 +70,7 @@ def _preset_file(name: str) -> Mapping[str, Any] | None:
 def _read_layer(layer: str | Path) -> Mapping[str, Any]:
     if isinstance(layer, str) and (preset := _preset_file(layer)):
         return preset
-    if isinstance(layer, str) and layer in objective_names():
+    if isinstance(layer, str) and layer in OBJECTIVES.names():
         return {"objective": layer}
     if not (path := Path(layer)).is_file():
         raise UserError(f"'{layer}' is neither a preset nor a file. {suggest(str(layer), preset_names())}")

@@ -10,6 +10,7 @@ from ambilm.io.progress import say
 from ambilm.models.config import ModelSpec
 from ambilm.objectives import Objective, objective_from
 from ambilm.pipelines.tokenizer import Tokenizer
+from ambilm.registry import untrusted
 from ambilm.runs.checkpoints import RECORD, Checkpoint, checkpoint_paths, complete_checkpoints
 from ambilm.runs.folder import Run
 
@@ -31,10 +32,8 @@ class StoredModel:
     @property
     def objective(self) -> Objective:
         """What it was pre-trained with. A name in a stranger's checkpoint never causes an import."""
-        try:
-            return objective_from(self.objective_settings, trusted=False)
-        except ValueError as error:
-            raise UserError(f"Cannot use the objective of {self.name}: {error}") from None
+        with untrusted():
+            return objective_from(self.objective_settings)
 
     @property
     def run(self) -> Run | None:

@@ -145,8 +145,8 @@ def _introduction(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
     if config.model.positions == "relative":
         attention = "relative attention by document"
     lines = [
-        f"{config.objective.name}, {count_parameters(resolved.spec):,} parameters, {resolved.steps:,} steps of "
-        f"{config.train.global_batch} rows × {resolved.corpora[0][0].seq_len} tokens",
+        f"{config.objective.name}, {count_parameters(resolved.spec):,} parameters, {resolved.steps:,} steps "
+        f"of {config.train.global_batch} rows × {resolved.corpora[0][0].seq_len} tokens",
         f"{world.size} × {world.device.type} (tensor {parallel.tensor}, pipeline {parallel.pipeline}, data "
         f"{world.size // parallel.model_ranks}, ZeRO {parallel.zero}), {config.train.precision}, {attention}",
     ]

@@ -7,13 +7,13 @@ import pytest
 
 import ambilm
 from ambilm.example import Example, Targets, head_of
-from ambilm.objectives import objective_from, objective_names
+from ambilm.objectives import OBJECTIVES, objective_from
 from ambilm.objectives.validation import check_example
 from ambilm.settings import read_yaml
 from tests.objectives.samples import END, SEP, VOCABULARY, draws, leaks, make_document
 
 PRESETS = Path(ambilm.__file__).parent / "presets"
-PLAIN = [name for name in objective_names() if name not in ("mixture", "schedule")]
+PLAIN = [name for name in OBJECTIVES.names() if name not in ("mixture", "schedule")]
 NO_KEEPING = {"keep_rate": 0}  # A token that is kept on purpose is the one allowed leak.
 CASES = [
     *({"name": name} | (NO_KEEPING if name in ("bert", "unilm", "spanbert") else {}) for name in PLAIN),

@@ -10,11 +10,12 @@ import pytest
 
 from ambilm.errors import UserError
 from ambilm.example import NEVER, Example, Targets
-from ambilm.objectives import AnyObjective, Context, Objective, objective_from, objective_names
+from ambilm.objectives import OBJECTIVES, AnyObjective, Context, Objective, objective_from
 from ambilm.objectives.validation import check_terms, draw
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.preview.show import show
+from ambilm.registry import untrusted
 from ambilm.settings import Settings, dump_yaml, parse_yaml
 from tests.corpora import make_corpus
 from tests.objectives.samples import VOCABULARY, draws, leaks, make_document
@@ -111,10 +112,12 @@ def test_the_docs_page_works(package):
 def test_a_strangers_config_imports_nothing(package):
     nested = {"name": "mixture", "parts": {"a": {"objective": "my_objectives:Gap"}}}
     for values in ("my_objectives:Gap", nested):
-        with pytest.raises(UserError, match="does not import"):
-            objective_from(values, trusted=False)
+        with pytest.raises(UserError, match="does not import"), untrusted():
+            objective_from(values)
     assert "my_objectives" not in sys.modules
-    assert objective_from(nested) == objective_from(nested, trusted=False)
+    trusted = objective_from(nested)
+    with untrusted():
+        assert objective_from(nested) == trusted
 
 
 def test_an_entry_point_gives_a_name_that_is_trusted(package):
@@ -122,8 +125,9 @@ def test_an_entry_point_gives_a_name_that_is_trusted(package):
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-objectives\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[ambilm.objectives]\ngap = my_objectives:Gap\n")
-    assert "gap" in objective_names()
-    assert type(objective_from("gap", trusted=False)).__name__ == "Gap"
+    assert "gap" in OBJECTIVES.names()
+    with untrusted():
+        assert type(objective_from("gap")).__name__ == "Gap"
 
 
 GOOD = Example.of([10, 11, 12], {"token": Targets.of([0], [11])})

@@ -5,8 +5,10 @@ import numpy as np
 from ambilm.objectives.abilities import Abilities
 from ambilm.objectives.base import Context
 from ambilm.objectives.rearrangement import NO_MASKS, Choice, Rearranged
+from ambilm.objectives.registry import OBJECTIVES
 
 
+@OBJECTIVES.register("gpt2")
 class GPT2(Rearranged):
     """The examples of `nxtuni`, without its parameters."""
 

@@ -15,7 +15,7 @@ from ambilm.document import Document
 from ambilm.example import Example
 from ambilm.objectives.abilities import Abilities, combine
 from ambilm.objectives.base import ActiveObjective, Context, Needs, Objective
-from ambilm.objectives.registry import AnyObjective
+from ambilm.objectives.registry import OBJECTIVES, AnyObjective
 from ambilm.objectives.validation import draw
 from ambilm.settings import Settings
 
@@ -64,6 +64,7 @@ class Part(Settings):
     """Relative to the other parts."""
 
 
+@OBJECTIVES.register("mixture")
 class Mixture(Blend):
     parts: dict[str, Part] = Field(min_length=1)
     """Each part under a label of your choice, which prefixes its loss terms."""

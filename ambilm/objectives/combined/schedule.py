@@ -16,7 +16,7 @@ from ambilm.example import Example
 from ambilm.objectives.abilities import Abilities
 from ambilm.objectives.base import ActiveObjective, Context, Needs, Objective
 from ambilm.objectives.combined.mixture import joint_needs, prefixed, refuse_memory
-from ambilm.objectives.registry import AnyObjective
+from ambilm.objectives.registry import OBJECTIVES, AnyObjective
 from ambilm.objectives.validation import draw
 from ambilm.settings import Settings
 
@@ -28,6 +28,7 @@ class Phase(Settings):
     """Its share of the run's steps."""
 
 
+@OBJECTIVES.register("schedule")
 class Schedule(Objective):
     """The terms of phase k are prefixed `phasek/`, and have no targets outside it."""
 

@@ -14,6 +14,7 @@ from ambilm.objectives.abilities import Abilities, Filling
 from ambilm.objectives.base import Context
 from ambilm.objectives.masking import Masked, choose_tokens, pick
 from ambilm.objectives.rearrangement import NO_MASKS, Choice, Rearranged
+from ambilm.objectives.registry import OBJECTIVES
 
 _KEYS = ("mask_rate", "attention", "predict", "causal_rate")
 _TABLE = {
@@ -27,6 +28,7 @@ _TABLE = {
 VARIANTS = {name: dict(zip(_KEYS, values, strict=True)) for name, values in _TABLE.items()}
 
 
+@OBJECTIVES.register(*VARIANTS)
 class Variant(Masked, Rearranged):
     """The name picks the defaults of the other keys."""
 

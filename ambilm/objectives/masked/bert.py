@@ -11,6 +11,7 @@ from ambilm.example import Example, Ints, Targets
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities, Filling
 from ambilm.objectives.base import Context, Needs
 from ambilm.objectives.masking import Cloze, budget, choose_tokens, edges_of, ranges
+from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.segments import sentence_pair, word_starts
 
 
@@ -38,6 +39,7 @@ class Paired(Cloze):
         return segments, {} if label is None else {"sentence": Targets.of([0], [label])}
 
 
+@OBJECTIVES.register("bert")
 class BERT(Paired):
     whole_words: bool = False
     """Mask all the tokens of a word together."""

@@ -7,8 +7,10 @@ from ambilm.example import Example, Targets
 from ambilm.objectives.abilities import LM_FRAMING, Abilities, Filling
 from ambilm.objectives.base import Context, Objective
 from ambilm.objectives.masking import choose_tokens, pick
+from ambilm.objectives.registry import OBJECTIVES
 
 
+@OBJECTIVES.register("diffusion")
 class Diffusion(Objective):
     """Masks a share t of the n tokens, with t uniform on 1/n, 2/n ... 1, and weights each target by 1/t.
 

@@ -8,8 +8,10 @@ from ambilm.example import Example, Targets
 from ambilm.objectives.abilities import LM_FRAMING, Abilities, Filling
 from ambilm.objectives.base import Context
 from ambilm.objectives.masking import Cloze, budget, choose_tokens
+from ambilm.objectives.registry import OBJECTIVES
 
 
+@OBJECTIVES.register("mntp")
 class MNTP(Cloze):
     """Framed and read like `nxtuni`, so the two mix well and a decoder can go on as an encoder."""
 

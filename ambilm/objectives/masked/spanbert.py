@@ -15,9 +15,11 @@ from ambilm.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.objectives.base import Context
 from ambilm.objectives.masked.bert import encoder_abilities
 from ambilm.objectives.masking import Cloze, choose_tokens, cover, edges_of, ranges, weighted_picks
+from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.validation import BOUNDARY_OFFSETS
 
 
+@OBJECTIVES.register("spanbert")
 class SpanBERT(Cloze):
     spans: bool = True
     """Mask spans of whole words. Without it, tokens are drawn one by one."""

@@ -14,6 +14,7 @@ from ambilm.objectives.base import Context, Needs, Objective
 from ambilm.objectives.combined.mixture import Blend
 from ambilm.objectives.masked.bert import Paired, encoder_abilities
 from ambilm.objectives.masking import budget, cover
+from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.segments import excerpt, split
 from ambilm.settings import Settings
 
@@ -41,6 +42,7 @@ class NGramCloze(Paired):
     """The share of draws that mask a bigram or a trigram rather than one token."""
 
 
+@OBJECTIVES.register("unilm")
 class UniLM(Blend, NGramCloze):
     shares: Shares = Shares()
     """The relative weight of each task. 0 leaves it out."""

@@ -28,6 +28,7 @@ from ambilm.objectives.masking import (
     ranges,
     weighted_picks,
 )
+from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.segments import backwards, excerpt, passage, split, stranger, word_starts
 
 FRAMING = Framing((), ("sep",), ("sep", "cls"), types=(0, 1), last_type=2, summary="last")
@@ -36,6 +37,7 @@ SHORTEST_WINDOW = 10
 """With memory, the second half of a row needs two tokens beside the special ones."""
 
 
+@OBJECTIVES.register("xlnet")
 class XLNet(Masked):
     mask_rate: float = Field(1 / 6, gt=0, le=1)
     """The share of tokens that are targets."""

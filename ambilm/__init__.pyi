@@ -1,0 +1,46 @@
+# The public interface. Type checkers read this file, and so does `lazy_loader` in `__init__.py`.
+from .diagnostics.doctor import doctor as doctor
+from .document import Document as Document
+from .errors import AmbilmError as AmbilmError
+from .errors import Diverged as Diverged
+from .errors import Interrupted as Interrupted
+from .errors import UserError as UserError
+from .evaluation.config import InfillConfig as InfillConfig
+from .evaluation.config import PerplexityConfig as PerplexityConfig
+from .evaluation.config import ZeroshotConfig as ZeroshotConfig
+from .evaluation.infill import infill as infill
+from .evaluation.perplexity import perplexity as perplexity
+from .evaluation.zeroshot.zeroshot import zeroshot as zeroshot
+from .example import Example as Example
+from .example import Targets as Targets
+from .example import prefix_reveal as prefix_reveal
+from .exporting.export import export as export
+from .finetuning.config import FinetuneConfig as FinetuneConfig
+from .finetuning.finetune import finetune as finetune
+from .finetuning.predictor import Predictor as Predictor
+from .inference.config import GenerationConfig as GenerationConfig
+from .inference.model import LanguageModel as LanguageModel
+from .inference.model import load as load
+from .objectives import Abilities as Abilities
+from .objectives import Context as Context
+from .objectives import Filling as Filling
+from .objectives import Framing as Framing
+from .objectives import Needs as Needs
+from .objectives import Objective as Objective
+from .pipelines.corpus.corpus import inspect as inspect
+from .pipelines.prepare.preparation import prepare as prepare
+from .preview.show import show as show
+from .runs.config import RunConfig as RunConfig
+from .runs.presets import load_config as load_config
+from .studies.cluster import load_cluster as load_cluster
+from .studies.demo import demo as demo
+from .studies.jobs.cancel import cancel as cancel
+from .studies.jobs.status import status as status
+from .studies.jobs.submit import submit as submit
+from .studies.jobs.tracking import sync as sync
+from .studies.planning.plan import plan as plan
+from .studies.report.report import report as report
+from .studies.study import load_study as load_study
+from .training.pretrain import train as train
+
+__version__: str

@@ -1,0 +1,101 @@
+"""Classes by name. Objectives, optimizers, evaluations, heads and model families are all found this way.
+
+A built-in class is one file in its package, under `@REGISTRY.register("name")`: nothing else lists it. Every
+module of that package is imported when a name is first looked up, also on login nodes, so they must leave
+torch and other slow imports to their functions.
+"""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from importlib.metadata import EntryPoints, entry_points
+from inspect import isabstract
+from typing import Generic, TypeVar
+
+from ambilm.errors import suggest
+
+Base = TypeVar("Base")
+Registered = TypeVar("Registered", bound=type)
+
+_may_import = ContextVar("may_import", default=True)
+
+
+class Registry(Generic[Base]):
+    """The subclasses of `base` that the modules under `package` register.
+
+    With a `plugin_group`, users can add their own: as an entry point in that group, or named in full as
+    `module:Class`. A name that cannot be used raises `ValueError`, which pydantic reports under its key.
+    """
+
+    def __init__(self, noun: str, base: type, package: str, plugin_group: str | None = None) -> None:
+        self._noun, self._base, self._package, self._plugin_group = noun, base, package, plugin_group
+        self._registered: dict[str, type[Base]] = {}
+
+    def register(self, *names: str) -> Callable[[Registered], Registered]:
+        def add(cls: Registered) -> Registered:
+            if taken := self._registered.keys() & names:
+                raise TypeError(f"there is already a {self._noun} called '{min(taken)}'")
+            self._registered |= dict.fromkeys(names, cls)
+            return cls
+
+        return add
+
+    @cached_property
+    def built_in(self) -> Mapping[str, type[Base]]:
+        """In the order of their modules' names, whichever was imported first."""
+        path = importlib.import_module(self._package).__path__
+        for module in pkgutil.walk_packages(path, f"{self._package}."):
+            importlib.import_module(module.name)
+        return dict(sorted(self._registered.items(), key=lambda entry: entry[1].__module__))
+
+    def names(self) -> list[str]:
+        """The built-in ones, then those that installed packages register."""
+        return [*self.built_in, *sorted(self._plugins().names - self.built_in.keys())]
+
+    def get(self, name: str) -> type[Base]:
+        if name in self.built_in:
+            return self.built_in[name]
+        if self._plugin_group and ":" in name:
+            return self._load(name, _may_import.get())
+        if name in (plugins := self._plugins()).names:
+            return self._load(plugins[name].value, may_import=True)
+        raise ValueError(f"unknown {self._noun} '{name}'. {suggest(name, self.names())}")
+
+    def _plugins(self) -> EntryPoints:
+        return entry_points(group=self._plugin_group) if self._plugin_group else EntryPoints()
+
+    def _load(self, path: str, may_import: bool) -> type[Base]:
+        module_name, _, class_name = (part.strip() for part in path.partition(":"))
+        if not may_import and module_name not in sys.modules:
+            raise ValueError(
+                f"'{path}' is code that ambilm does not import on the word of a saved run. If you trust it, "
+                f"import {module_name} first, or install it with an entry point in the group "
+                f"{self._plugin_group}."
+            )
+        try:
+            module = importlib.import_module(module_name)
+        except (ImportError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"cannot import '{module_name}' ({error}). Install it, or add its folder to PYTHONPATH."
+            ) from None
+        found = getattr(module, "__dict__", {}).get(class_name)  # getattr could make a lazy module import
+        if not (isinstance(found, type) and issubclass(found, self._base)):
+            raise ValueError(f"{module_name} has no subclass of {self._base.__name__} called '{class_name}'.")
+        if isabstract(found):
+            missing = sorted(vars(found)["__abstractmethods__"])
+            raise ValueError(f"{path} must implement {', '.join(missing)}().")
+        return found
+
+
+@contextmanager
+def untrusted() -> Iterator[None]:
+    """For reading what a stranger may have written: `module:Class` works only if it is imported already."""
+    previous = _may_import.set(False)
+    try:
+        yield
+    finally:
+        _may_import.reset(previous)
