@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from functools import cached_property
 from importlib.metadata import EntryPoints, entry_points
 from inspect import isabstract
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ambilm.errors import suggest
 
@@ -31,7 +31,7 @@ class Registry(Generic[Base]):
     `module:Class`. A name that cannot be used raises `ValueError`, which pydantic reports under its key.
     """
 
-    def __init__(self, noun: str, base: type, package: str, plugin_group: str | None = None) -> None:
+    def __init__(self, noun: str, base: Any, package: str, plugin_group: str | None = None) -> None:
         self._noun, self._base, self._package, self._plugin_group = noun, base, package, plugin_group
         self._registered: dict[str, type[Base]] = {}
 

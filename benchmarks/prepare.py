@@ -25,7 +25,7 @@ import tokenizers
 
 from ambilm.pipelines.prepare.preparation import prepare
 from ambilm.pipelines.tokenizer import Tokenizer
-from ambilm.processes.pool import usable_cores
+from ambilm.processes.children import usable_cores
 
 
 def write_corpus(path: Path, megabytes: int) -> None:

@@ -101,7 +101,7 @@ def perplexity(
     config = _settings(PerplexityConfig, context)
     from ambilm.evaluation.perplexity import perplexity
 
-    _report(lambda: perplexity(model, config), as_json)
+    _report(lambda: perplexity(model, config, nproc=nproc), as_json)
 
 
 @evaluations.command()
@@ -138,7 +138,7 @@ def infill(
     config = _settings(InfillConfig, context)
     from ambilm.evaluation.infill import infill
 
-    _report(lambda: infill(model, config), as_json)
+    _report(lambda: infill(model, config, nproc=nproc), as_json)
 
 
 @evaluations.command()
@@ -176,30 +176,23 @@ def zeroshot(
     config = _settings(ZeroshotConfig, context)
     from ambilm.evaluation.zeroshot.zeroshot import zeroshot
 
-    _report(lambda: zeroshot(model, config), as_json)
+    _report(lambda: zeroshot(model, config, nproc=nproc), as_json)
 
 
 def _settings(kind: type[Config], context: typer.Context) -> Config:
-    """Each flag is the field of its name. With --nproc, this process only waits for the ranks it starts."""
-    from ambilm.distributed.launch import should_spawn, spawn
-
+    """Each flag is the field of its name."""
     given = context.params
-    config = kind.parse(
+    return kind.parse(
         {key: given[key] for key in kind.model_fields if given[key] is not None}, "these options"
     )
-    if should_spawn(given["nproc"]):
-        output = ["--json"] if given["as_json"] else []
-        arguments = ["eval", config.evaluation, *config.flags(), *output, "--", given["model"]]
-        raise typer.Exit(spawn(arguments, given["nproc"]))
-    return config
 
 
 def _report(evaluate: Callable[[], dict[str, Any]], as_json: bool) -> None:
     """Every rank comes to the same result or refusal, and the first one prints it."""
-    from ambilm.distributed.launch import launcher_variables
+    from ambilm.distributed.launch import is_main_rank
     from ambilm.inference.methods import KINDS
 
-    is_main = launcher_variables()["RANK"] == "0"
+    is_main = is_main_rank()
     try:
         result = evaluate()
     except AmbilmError as error:

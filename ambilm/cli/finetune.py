@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
+from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError
 from ambilm.io.progress import say
 
@@ -80,7 +81,6 @@ def finetune(
     ] = None,
     nproc: Annotated[int, Option(help="Processes to start on this machine.", rich_help_panel=_RUNNING)] = 1,
     as_json: Json = False,
-    quiet: Annotated[bool, Option("--quiet", hidden=True)] = False,  # for the ranks that --nproc starts
 ) -> None:
     """Fine-tune over a grid of settings and seeds, and keep the best model."""
     from ambilm.finetuning.config import FinetuneConfig
@@ -96,7 +96,7 @@ def finetune(
         before = values.get(section)
         values[section] = {**(before if isinstance(before, dict) else {}), inner: value} if inner else value
     result = finetune(model, FinetuneConfig.parse(values, "these options"), out, nproc=nproc)
-    if _is_main() and not quiet:
+    if is_main_rank():
         print(json.dumps(result) if as_json else "\n".join(_report(result)))
 
 
@@ -129,18 +129,12 @@ def predict(
         result = predictor.predict(*text or (), options=option or ())
     else:
         result = predictor.predict_file(data, encoding)
-    if not _is_main():
+    if not is_main_rank():
         return
     for line in [result] if as_json or data is None else result["predictions"]:
         print(json.dumps(line, ensure_ascii=False))
     if result.get("metrics") and not as_json:
         say("\n".join(_metric_lines(result["metrics"])))
-
-
-def _is_main() -> bool:
-    from ambilm.distributed.launch import launcher_variables
-
-    return launcher_variables()["RANK"] == "0"
 
 
 def _report(result: Mapping[str, Any]) -> Iterator[str]:

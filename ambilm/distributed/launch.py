@@ -1,22 +1,48 @@
 """Starting the ranks of a job on one machine, and recognising those that torchrun or srun started."""
 
-import ctypes
 import os
 import re
-import signal
 import socket
-import subprocess
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
-from ambilm.errors import Interrupted, UserError
-from ambilm.io.progress import say
-from ambilm.processes.pool import usable_cores
-from ambilm.processes.signals import on_stop_signals
+from ambilm.errors import UserError
+from ambilm.processes.children import call_in_children, usable_cores
 
-_SECONDS_TO_REPORT = 5.0  # after one rank fails, how long the others get to end by themselves
-_PR_SET_PDEATHSIG = 1
+T = TypeVar("T")
+
+
+def launch(work: Callable[[], T], nproc: int) -> T:
+    """Do `work` on `nproc` new ranks, and return the result of rank 0 or raise the error that ended them.
+
+    With an `nproc` of 1 it is done in this process, which may be one of the ranks of torchrun or srun.
+    """
+    if count_ranks(nproc) == launched_ranks():
+        return work()
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    ranks = {f"rank {rank}": partial(_as_rank, work, rank, nproc, port) for rank in range(nproc)}
+    return call_in_children(ranks, threads=max(usable_cores() // nproc, 1))["rank 0"]
+
+
+def count_ranks(nproc: int) -> int:
+    """How many ranks `launch` would do its work on."""
+    if nproc < 1:
+        raise UserError(f"--nproc must be at least 1, not {nproc}.")
+    if nproc > 1 and launched_ranks() > 1:
+        raise UserError(f"The launcher has already started {launched_ranks()} ranks. Leave out --nproc.")
+    return max(nproc, launched_ranks())
+
+
+def _as_rank(work: Callable[[], T], rank: int, size: int, port: int) -> T:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    return work()
 
 
 def launcher_variables() -> dict[str, str]:
@@ -45,71 +71,11 @@ def launched_ranks() -> int:
     return int(launcher_variables()["WORLD_SIZE"])
 
 
+def is_main_rank() -> bool:
+    """Whether this is rank 0, which prints and writes results. It needs no process group."""
+    return launcher_variables()["RANK"] == "0"
+
+
 def first_host(nodes: str) -> str:
     """`gpu[07-09,12],fat1` starts with `gpu07`. A container has no `scontrol` to ask."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
-
-
-def should_spawn(nproc: int) -> bool:
-    """Whether this process is to start `nproc` ranks, rather than be one."""
-    if nproc < 1:
-        raise UserError(f"--nproc must be at least 1, not {nproc}.")
-    if nproc > 1 and launched_ranks() > 1 and os.environ.get("AMBILM_SPAWNED") != str(nproc):
-        raise UserError(f"The launcher has already started {launched_ranks()} ranks. Leave out --nproc.")
-    return nproc > 1 and launched_ranks() == 1
-
-
-def spawn(arguments: Sequence[str], nproc: int) -> int:
-    """Run `ambilm ARGUMENTS` as `nproc` ranks, passing on stop signals. Return the job's exit code."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // nproc, 1))}
-    if sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    job = {"WORLD_SIZE": nproc, "AMBILM_SPAWNED": nproc, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    ranks: list[subprocess.Popen[bytes]] = []
-
-    def forward(number: int) -> None:
-        for process in ranks:
-            process.send_signal(number)
-
-    with on_stop_signals(forward):
-        try:
-            for rank in range(nproc):
-                place = {
-                    name: str(value) for name, value in (job | {"RANK": rank, "LOCAL_RANK": rank}).items()
-                }
-                command = [sys.executable, "-m", "ambilm", *arguments]
-                # A session of its own keeps a terminal's Ctrl-C from reaching a rank twice.
-                env = defaults | dict(os.environ) | place
-                ranks.append(
-                    subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=_die_with_parent)
-                )
-            return _wait(ranks)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.wait()
-
-
-def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
-    code, deadline = 0, float("inf")
-    while True:
-        codes = [process.poll() for process in ranks]
-        # A rank that a signal killed is the cause, and the errors of the others are its echo.
-        failed = sorted((each, rank) for rank, each in enumerate(codes) if each not in (None, 0))
-        if failed and code in (0, Interrupted.exit_code):
-            code, rank = failed[0]
-            if code < 0:
-                say(f"error: rank {rank} was killed by {signal.Signals(-code).name}.")
-            if code != Interrupted.exit_code:
-                deadline = time.monotonic() + _SECONDS_TO_REPORT
-        if None not in codes or time.monotonic() > deadline:
-            return 128 - code if code < 0 else code
-        time.sleep(0.05)
-
-
-def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -72,17 +72,6 @@ class EvaluationConfig(Settings):
         values = self.model_dump(mode="json", exclude_defaults=True, exclude={"name", "batch_tokens"})
         return values | {key: location(values[key]) for key in _PATHS if key in values}
 
-    def flags(self) -> list[str]:
-        """These settings as a command line."""
-        flags = []
-        for key, value in self.model_dump(mode="json", exclude_defaults=True).items():
-            flag, text = (
-                key.replace("_", "-"),
-                ",".join(map(str, value)) if isinstance(value, list) else value,
-            )
-            flags.append(f"--{flag}" if value is True else f"--{flag}={text}")
-        return flags
-
     def result_name(self) -> str:
         if self.name or not (settings := self.settings()):
             return self.name or self.evaluation

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from ambilm.distributed.launch import launch
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.config import InfillConfig
 from ambilm.evaluation.results import Metrics, Result, conclude, open_for, ratio, swept
@@ -37,8 +39,10 @@ class Gap:
         return Passage(np.concatenate([self.tokens[: self.at], [token], self.tokens[self.at + 1 :]]), self.at)
 
 
-def infill(model: str | Path | LanguageModel, config: InfillConfig) -> Result:
+def infill(model: str | Path | LanguageModel, config: InfillConfig, *, nproc: int = 1) -> Result:
     """Single-token accuracy. Models with one tokenizer and length are asked about the same gaps."""
+    if nproc != 1:
+        return launch(partial(infill, model, config), nproc)
     source = open_for(model, config)
     proposing = _open_candidates(config.candidates, source) if config.candidates else None
     texts = read_documents(source, config)

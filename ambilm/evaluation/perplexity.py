@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from ambilm.distributed.launch import launch
 from ambilm.errors import UserError
 from ambilm.evaluation.config import PerplexityConfig
 from ambilm.evaluation.results import Metrics, Result, conclude, open_for, ratio, swept
@@ -35,8 +37,10 @@ class _Unit:
         return sum(passage.scored for passage in self.passages)
 
 
-def perplexity(model: str | Path | LanguageModel, config: PerplexityConfig) -> Result:
+def perplexity(model: str | Path | LanguageModel, config: PerplexityConfig, *, nproc: int = 1) -> Result:
     """Score each token once. The result's `kind` says whether that is a likelihood, a bound or neither."""
+    if nproc != 1:
+        return launch(partial(perplexity, model, config), nproc)
     source = open_for(model, config)
     data = read_stream(source, config) if config.stream else read_documents(source, config)
     model = loaded(source, config.precision)

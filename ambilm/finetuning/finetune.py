@@ -1,13 +1,13 @@
 """Fine-tuning, as the command line and Python start it."""
 
-import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ambilm.distributed.launch import launched_ranks, launcher_variables, should_spawn, spawn
+from ambilm.distributed.launch import is_main_rank, launch, launched_ranks
 from ambilm.distributed.layout import check_layout
-from ambilm.errors import AmbilmError, Interrupted, UserError
+from ambilm.errors import AmbilmError, UserError
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.preflight import resolve_finetune
@@ -24,19 +24,21 @@ def finetune(
     `out` defaults to `finetune/NAME` in the model's run. With `nproc`, start that many ranks on this machine.
     Under torchrun or srun, call it on every rank.
     """
-    spawning, is_main = should_spawn(nproc), launcher_variables()["RANK"] == "0"
+    return launch(partial(_finetune, model, config, out), nproc)
+
+
+def _finetune(model: str | Path, config: FinetuneConfig, out: str | Path | None) -> dict[str, Any]:
     with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
         try:
             start = open_model(model)
-            check_layout(config.parallel, start.spec.config, nproc if spawning else launched_ranks())
+            check_layout(config.parallel, start.spec.config, launched_ranks())
             folder = _folder(start, config, out)
-            if spawning:
-                return _in_ranks(start, config, folder, nproc)
-            resolved = resolve_finetune(start, config, say if is_main else lambda _: None)
+            resolved = resolve_finetune(start, config, say if is_main_rank() else lambda _: None)
             folder.check(resolved.identity, config.trials())
         except AmbilmError as error:
-            error.told |= not is_main  # every rank comes to the same refusal
+            error.told |= not is_main_rank()  # every rank comes to the same refusal
             raise
+
         from ambilm.finetuning.grid import run_grid
 
         return run_grid(resolved, folder, stop_requested)
@@ -52,15 +54,3 @@ def _folder(start: StoredModel, config: FinetuneConfig, out: str | Path | None) 
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"{nearest} is not a folder that can be written to. Choose another --out.")
     return Folder(path)
-
-
-def _in_ranks(start: StoredModel, config: FinetuneConfig, folder: Folder, nproc: int) -> dict[str, Any]:
-    values = config.model_dump(mode="json", exclude_defaults=True)
-    flags = [f"--{key}={values.pop(key)}" for key in ("task", "data")]
-    flags += [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
-    if code := spawn(["finetune", *flags, f"--out={folder.path}", "--quiet", "--", start.name], nproc):
-        kind = {each.exit_code: each for each in (UserError, Interrupted)}.get(code)
-        error = (kind or AmbilmError)(f"The ranks ended with exit code {code}; see their message above.")
-        error.told = kind is not None
-        raise error
-    return folder.result()

@@ -112,9 +112,6 @@ class Folder:
             write_atomically(self.path / f"predictions{split.removeprefix('dev')}.jsonl", lines)
         write_atomically(self.path / "result.json", json.dumps(result, indent=2) + "\n")
 
-    def result(self) -> dict[str, Any]:
-        return dict(json.loads((self.path / "result.json").read_bytes()))
-
 
 def _write(file: Path, values: Mapping[str, Any]) -> None:
     write_atomically(file, json.dumps({"format": FORMAT, **values}, indent=2) + "\n")

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -12,16 +11,12 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from ambilm.errors import UserError
+from ambilm.processes.children import follow_parent
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _work: Callable[[Any], Any]
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, which under SLURM are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_in_order(
@@ -56,13 +51,7 @@ def _start(work: Callable[[Any], Any]) -> None:
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the library's threads do not survive a fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt means
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    follow_parent()
 
 
 def _run(task: Any) -> Any:

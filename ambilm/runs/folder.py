@@ -1,27 +1,22 @@
 """The run folder: what is in it and who may write to it. Nothing here imports torch."""
 
-import errno
-import fcntl
 import json
-import os
 import re
-import socket
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
+from ambilm.io.locks import locked
 from ambilm.io.progress import say
 from ambilm.runs.config import FORMAT
 from ambilm.settings import read_yaml, require_format
 
 EVALUATION_FORMAT = 1
-_SECONDS_TO_WAIT_FOR_LOCK = 3.0  # the ranks of a killed job take a moment to go
-
 # What the survivors report when another rank has gone. It is never the cause.
 _ECHO = re.compile(r"Connection (closed|reset)|Broken pipe|NCCL communicator was aborted|ncclRemoteError")
 
@@ -112,31 +107,8 @@ class Run:
         for file in self.logs.glob("error-*.txt"):
             file.rename(file.with_name(f"earlier-{file.name}"))
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the only job in this folder. The kernel frees the lock however its holder ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a+") as file:
-            deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
-            while not self._try_lock(file.fileno()):
-                if time.monotonic() > deadline:
-                    file.seek(0)
-                    raise UserError(
-                        f"{self.path} is in use by {file.read()}. Stop it, or choose another --out."
-                    )
-                time.sleep(0.1)
-            file.truncate(0)
-            file.write(f"process {os.getpid()} on {socket.gethostname()}")
-            file.flush()
-            yield
-
-    def _try_lock(self, descriptor: int) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            say(f"warning: {self.path} cannot be locked, so a second job there would go unnoticed.")
-        return True
+    def locked(self) -> AbstractContextManager[None]:
+        """Be the only job in this folder."""
+        return locked(
+            self.path / ".lock", f"{self.path} is in use by {{holder}}. Stop it, or choose another --out."
+        )

@@ -5,7 +5,6 @@ again later, from a thread that training never waits for.
 """
 
 import contextlib
-import fcntl
 import logging
 import math
 import os
@@ -21,6 +20,7 @@ from urllib.parse import unquote
 from ambilm import __version__
 from ambilm.errors import Interrupted
 from ambilm.io.atomic import write_atomically
+from ambilm.io.locks import locked
 from ambilm.io.progress import say
 from ambilm.io.storage import without_secrets
 from ambilm.runs.folder import Run
@@ -52,10 +52,9 @@ def connect(uri: str) -> "MlflowClient":
         logging.getLogger(name).setLevel(logging.WARNING)
     if not (database := _database(uri)):
         return MlflowClient(uri)
-    database.parent.mkdir(parents=True, exist_ok=True)
-    with database.with_name(f".{database.name}.lock").open("w") as lock:
-        with contextlib.suppress(OSError):  # not every filesystem has locks
-            fcntl.flock(lock, fcntl.LOCK_EX)  # processes that race to create the tables crash
+    # Processes that race to create the tables crash.
+    lock = database.with_name(f".{database.name}.lock")
+    with locked(lock, f"{database} is locked by {{holder}}.", wait=_SECONDS_FOR_LAST_SYNC["local"]):
         return MlflowClient(uri)
 
 

@@ -12,7 +12,7 @@ from ambilm.io.progress import say
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.manifest import MANIFEST
 from ambilm.pipelines.prepare.preparation import prepare
-from ambilm.processes.pool import usable_cores
+from ambilm.processes.children import usable_cores
 from ambilm.studies.jobs.status import status
 from ambilm.studies.jobs.submit import submit
 from ambilm.studies.jobs.tracking import tracking_uri

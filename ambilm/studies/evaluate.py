@@ -5,10 +5,8 @@ import sys
 from pathlib import Path
 
 import ambilm
-from ambilm.distributed.launch import launcher_variables
+from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import AmbilmError, Interrupted, UserError
-from ambilm.finetuning.config import FinetuneConfig
-from ambilm.finetuning.finetune import finetune
 from ambilm.io.progress import say
 from ambilm.runs.folder import Run
 from ambilm.settings import read_yaml, require_format
@@ -19,11 +17,8 @@ def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
     values = read_yaml(file)
     require_format(values.pop("format", None), FORMAT, file)
     evaluation = Evaluation.parse(file.stem, values)
-    if isinstance(evaluation.config, FinetuneConfig):
-        result = finetune(run.path, evaluation.config, nproc=nproc)
-    else:
-        result = getattr(ambilm, evaluation.method)(run.path, evaluation.config)
-    if launcher_variables()["RANK"] == "0":
+    result = getattr(ambilm, evaluation.method)(run.path, evaluation.config, nproc=nproc)
+    if is_main_rank():
         print(json.dumps(result))
         if not any(each["name"] == evaluation.label for each in run.evaluations()):
             raise UserError(f"The result could not be stored in {run.path}.")

@@ -1,17 +1,14 @@
 """A job is one run's training or one of its evaluations. This is what it leaves in the study's folder."""
 
-import errno
-import fcntl
 import json
-import os
-import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
+from ambilm.io.locks import Holder, holder, locked
 from ambilm.runs.folder import Run
 from ambilm.settings import require_format
 
@@ -114,37 +111,17 @@ def recorded_jobs(study: str, folder: Path) -> list[Job]:
 @contextmanager
 def submitting(folder: Path) -> Iterator[None]:
     """Be the only `submit` of this study. A local study holds this for as long as it runs."""
-    try:
-        (folder / "jobs").mkdir(parents=True, exist_ok=True)
-        file = (folder / "jobs" / ".lock").open("a")
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Change `out` in the study.") from None
-    with file:
-        if _taken(file.fileno(), fcntl.LOCK_EX):
-            raise UserError(f"Another `ambilm submit` is at work in {folder}. Wait, or use `ambilm cancel`.")
-        file.truncate(0)
-        print(socket.gethostname(), os.getpid(), file=file, flush=True)
+    refusal = f"Another `ambilm submit` is at work in {folder}. Wait, or use `ambilm cancel`."
+    with ExitStack() as stack:
         try:
-            yield
-        finally:
-            file.truncate(0)
+            stack.enter_context(locked(folder / "jobs" / ".lock", refusal))
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {folder}: {error.strerror}. Change `out` in the study."
+            ) from None
+        yield
 
 
-def submitter(folder: Path) -> tuple[str, int] | None:
-    """The host and process id of the `submit` that is at work in a study's folder, if one is."""
-    if not (lock := folder / "jobs" / ".lock").is_file():
-        return None
-    with lock.open() as file:
-        holder = file.read().split()
-        return (holder[0], int(holder[1])) if holder and _taken(file.fileno(), fcntl.LOCK_SH) else None
-
-
-def _taken(descriptor: int, mode: int) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError as error:  # Lustre may be mounted without locks
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-    return False
+def submitter(folder: Path) -> Holder | None:
+    """The `submit` that is at work in a study's folder, if one is."""
+    return holder(folder / "jobs" / ".lock")

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from ambilm.cli.main import main
-from ambilm.evaluation.config import InfillConfig, PerplexityConfig, ZeroshotConfig
+from ambilm.evaluation.config import PerplexityConfig
 from ambilm.evaluation.perplexity import perplexity
 from ambilm.inference.model import load
 from ambilm.runs import tracking
@@ -87,30 +87,10 @@ def test_scores_do_not_depend_on_the_ranks_and_only_one_prints(commands, expecte
         assert outcomes == [(0, "", "")] * len(commands) + [(2, "", "")]
 
 
-@pytest.mark.slow
 def test_nproc_starts_the_ranks(commands, expected):
     command = [sys.executable, "-m", "ambilm", *map(str, commands[0]), "--nproc=2"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert_same([(done.returncode, done.stdout, done.stderr)], expected[:1])
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        PerplexityConfig(data="-a b", suffix=0.2, r_bidir=(0, 0.5), split="line", precision="bf16", name="x"),
-        PerplexityConfig(stream=True, stride=3, kind="bound", samples=2, text_field="t", encoding="cp1252"),
-        InfillConfig(scoring="full", candidates="m", top_k=3, gaps=2, window=9, limit=1, batch_tokens=7),
-        ZeroshotConfig(tasks=("a", "b"), shots=2, seed=3),
-        ZeroshotConfig(data="a", shots=2, shots_from="b"),
-    ],
-)
-def test_spawned_ranks_get_every_setting(monkeypatch, config):
-    spawned = []
-    monkeypatch.setattr(
-        "ambilm.distributed.launch.spawn", lambda arguments, _: spawned.append(arguments) or 0
-    )
-    assert ambilm("eval", config.evaluation, "model", *config.flags(), "--nproc=2")[0] == 0
-    assert spawned == [["eval", config.evaluation, *config.flags(), "--", "model"]]
 
 
 def test_a_run_keeps_its_results_in_json_and_in_mlflow(tmp_path):

@@ -3,10 +3,12 @@
 import importlib.util
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from ambilm.distributed.launch import launch
 from ambilm.errors import UserError
 from ambilm.evaluation.config import ZeroshotConfig
 from ambilm.evaluation.results import Metrics, Result, conclude, open_for, ratio, swept
@@ -18,8 +20,10 @@ from ambilm.inference.model import AnyModel, LanguageModel, current_world, loade
 _Outcome = tuple[LanguageModel, list[Metrics], list[str], int]
 
 
-def zeroshot(model: str | Path | LanguageModel, config: ZeroshotConfig) -> Result:
+def zeroshot(model: str | Path | LanguageModel, config: ZeroshotConfig, *, nproc: int = 1) -> Result:
     """Choose the likeliest option. The result's `kind` says what "likely" means for this model."""
+    if nproc != 1:
+        return launch(partial(zeroshot, model, config), nproc)
     source = open_for(model, config)
     model, metrics, tasks, items = (
         _local(source, config.data, config) if config.data else _harness(source, config)

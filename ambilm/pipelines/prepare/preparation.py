@@ -29,7 +29,7 @@ from ambilm.pipelines.prepare.shard_writer import ShardOptions, write_shards
 from ambilm.pipelines.prepare.spill import Spill
 from ambilm.pipelines.readers import Format, Reading, SourceFile, Trace, Unit, find_sources, read_source
 from ambilm.pipelines.tokenizer import FILES, Tokenizer
-from ambilm.processes.pool import usable_cores
+from ambilm.processes.children import usable_cores
 
 SEQ_LENS = range(SPECIAL_SLOTS + 1, (1 << 20) + 1)
 TOKENIZER_SAMPLE = 100_000_000

@@ -1,7 +1,5 @@
 """The folder of an unfinished preparation: who may work in it, and how it becomes the corpus."""
 
-import errno
-import fcntl
 import json
 import re
 import shutil
@@ -12,6 +10,7 @@ from typing import Any
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import sync, write_atomically
+from ambilm.io.locks import holder, locked
 from ambilm.pipelines.corpus.manifest import FORMAT, MANIFEST, SPLITS, STAGING, TOKENIZER, UNIGRAM
 from ambilm.pipelines.prepare.parts import Part, has_work
 from ambilm.settings import require_format
@@ -41,16 +40,13 @@ def started_parts(out: Path) -> list[Part]:
 
 @contextmanager
 def lock(out: Path, part: Part | None) -> Iterator[None]:
-    """Keep other processes off one part, or off everything. Each part is one byte of the lock file."""
-    (out / STAGING).mkdir(parents=True, exist_ok=True)
-    with (out / STAGING / "lock").open("a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1 if part else 0, part.index if part else 0)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # others mean a filesystem without locks
-                raise UserError(
-                    f"Another `ambilm prepare` is working in {out}. Wait for it to end."
-                ) from None
+    """Keep other processes off one part, or with None off everything. Different parts may run at once."""
+    refusal = f"Another `ambilm prepare` is working in {out}. Wait for it to end."
+    whole = out / STAGING / "lock"
+    with locked(whole.with_name(f"lock-{part.index}") if part else whole, refusal):
+        # Each side takes its own lock before it looks at the other's, so they cannot both go ahead.
+        if any(map(holder, [whole] if part else whole.parent.glob("lock-*[0-9]"))):
+            raise UserError(refusal)
         yield
 
 

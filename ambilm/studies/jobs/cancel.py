@@ -18,11 +18,11 @@ def cancel(study: Study) -> list[str]:
     queued = in_queue(receipts)
     holder = submitter(study.folder)
     local = [job for job, each in receipts.items() if (each.host, each.pid) == holder and not job.exits()]
-    if holder and local and holder[0] != socket.gethostname():
-        raise UserError(f"The study is running on {holder[0]}, outside SLURM. Cancel it there.")
+    if holder and local and holder.host != socket.gethostname():
+        raise UserError(f"The study is running on {holder.host}, outside SLURM. Cancel it there.")
     for job in (*queued, *local):
         job.record(replace(receipts[job], cancelled=True))
     slurm.cancel(list(queued.values()))
     if holder and local:
-        os.kill(holder[1], signal.SIGTERM)
+        os.kill(holder.pid, signal.SIGTERM)
     return [job.name for job in (*queued, *local)]

@@ -179,11 +179,11 @@ def _enqueue(
 
 def _run_here(study: Study, runs: Mapping[str, Resolved], due: Mapping[Job, int], width: int) -> None:
     """`due` has each job's number of processes."""
-    orders = []
+    local_jobs = []
     for job in due:
         run = runs[job.run_name]
-        after = [each.name for each in study.prerequisites(run.cell, job.task) if each in due]
-        orders.append(LocalJob(job, after, due[job]))
+        after = [each for each in study.prerequisites(run.cell, job.task) if each in due]
+        local_jobs.append(LocalJob(job, after, due[job]))
         job.record(Receipt(host=socket.gethostname(), pid=os.getpid()))
     say(f"Running {len(due)} jobs here, with their logs in {study.folder / 'jobs'}.")
-    run_locally(orders, width)
+    run_locally(local_jobs, width)
