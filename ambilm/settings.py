@@ -28,10 +28,6 @@ class Settings(BaseModel):
             mistakes = "".join(f"\n  {_describe(mistake)}" for mistake in error.errors())
             raise UserError(f"Cannot use {source}:{mistakes}") from None
 
-    def changed(self, *keys: str) -> list[str]:
-        """Those of `keys` whose values are not their defaults."""
-        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
-
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 import ambilm
 from ambilm.example import head_of, pack
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 
 ROWS = 1024
@@ -28,7 +29,9 @@ SETTINGS = {
 
 
 def baselines(corpus: Corpus, config: ambilm.RunConfig) -> dict[str, float]:
-    loader = Loader([(corpus, 1.0)], config.objective, seed=0, global_batch=1, total_steps=1, lanes=range(1))
+    loader = Loader(
+        CorpusMix([(corpus, 1.0)]), config.objective, seed=0, global_batch=1, total_steps=1, lanes=range(1)
+    )
     found = {}
     for term, targets in pack(loader.holdout(ROWS)).targets.items():
         shares = np.maximum(corpus.unigram(), 1 / corpus.tokens("train"))

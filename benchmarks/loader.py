@@ -32,6 +32,7 @@ from ambilm.objectives import objective_from
 from ambilm.pipelines.corpus.block import ENTRY, PIECE, dump_array, dump_block
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.manifest import MANIFEST, Shard, index_name, shard_name
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.pipelines.loader.workers import write_reply
 from ambilm.pipelines.prepare.preparation import prepare
@@ -52,7 +53,7 @@ Batches = Generator[float, None, None]
 
 def loader_batches(corpus: Corpus, objective: str, rows: int) -> Batches:
     loader = Loader(
-        [(corpus, 1.0)],
+        CorpusMix([(corpus, 1.0)]),
         objective_from(objective),
         seed=0,
         global_batch=rows,
@@ -140,7 +141,7 @@ def start_up(corpus: Corpus, folder: Path) -> list[dict[str, float]]:
         def first_batch(ranks: int = ranks) -> None:
             corpora, lanes = [(Corpus.open(folder), 1.0)], range(2048 // ranks)
             sizes: dict[str, Any] = {"seed": 0, "global_batch": 2048, "total_steps": 50_000}
-            next(Loader(corpora, objective_from("hybpre"), lanes=lanes, **sizes).steps(40_000))
+            next(Loader(CorpusMix(corpora), objective_from("hybpre"), lanes=lanes, **sizes).steps(40_000))
 
         tracemalloc.start()
         first_batch()

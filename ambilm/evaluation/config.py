@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from ambilm.changes import MayChange, free_keys, non_default
 from ambilm.inference.config import Share
 from ambilm.inference.methods import (
     Kind,
@@ -52,7 +53,9 @@ class EvaluationConfig(Settings):
     """What to evaluate on."""
     limit: PositiveInt | None = None
     """Use only the first so many items."""
-    name: str | None = Field(None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$")
+    name: Annotated[str | None, MayChange.ALWAYS] = Field(
+        None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$"
+    )
     """What the result is stored under. Unset, a name made from the evaluation, the data and the settings."""
     r_bidir: tuple[Share, ...] = ()
     """The share of the given text that is read bidirectionally: a value or a sweep."""
@@ -60,7 +63,7 @@ class EvaluationConfig(Settings):
     """Decides every draw, together with the item that it is for."""
     precision: Precision = "fp32"
     """The precision in which the model is loaded."""
-    batch_tokens: PositiveInt = 4096
+    batch_tokens: Annotated[PositiveInt, MayChange.ALWAYS] = 4096
     """The most slots in one forward pass. It changes speed and memory, never the result."""
 
     @abstractmethod
@@ -69,7 +72,9 @@ class EvaluationConfig(Settings):
 
     def settings(self) -> dict[str, Any]:
         """The values that were changed and that can move the result."""
-        values = self.model_dump(mode="json", exclude_defaults=True, exclude={"name", "batch_tokens"})
+        values = self.model_dump(
+            mode="json", exclude_defaults=True, exclude=free_keys(type(self), MayChange.ALWAYS)
+        )
         return values | {key: location(values[key]) for key in _PATHS if key in values}
 
     def result_name(self) -> str:
@@ -111,7 +116,7 @@ class LikelihoodConfig(EvaluationConfig):
         if refusal := refuse_kind(abilities, self.kind):
             return refusal
         kind = resolve_kind(abilities, self.kind)
-        if kind != "bound" and self.changed("samples"):
+        if kind != "bound" and non_default(self, "samples"):
             return f"--samples is for a diffusion model's bound, but this score is {kind}. Leave it out."
         if kind != "exact" and self.r_bidir:
             return f"--r-bidir is for left-to-right scores, but this one is {kind}. Leave it out."
@@ -155,7 +160,7 @@ class InfillConfig(TextConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.scoring == "direct" and self.changed("candidates", "top_k"):
+        if self.scoring == "direct" and non_default(self, "candidates", "top_k"):
             raise ValueError("--candidates and --top-k are for full-sequence scoring. Add --scoring full.")
         return self
 

@@ -66,7 +66,7 @@ def _location(model: AnyModel, config: TextConfig) -> str:
     if config.data:
         return config.data
     stored = model if isinstance(model, StoredModel) else model.stored
-    trained = stored.checkpoint.record["config"].get("data", {}) if stored and stored.checkpoint else {}
+    trained = stored.checkpoint.record.config.get("data", {}) if stored and stored.checkpoint else {}
     if len(sources := DataConfig.parse(trained).sources) != 1:
         reason = "read several corpora" if sources else "has no corpus of its own"
         raise UserError(f"This model {reason}. Give --data: a prepared corpus, or a text or JSONL file.")

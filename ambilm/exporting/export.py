@@ -23,7 +23,6 @@ from ambilm.huggingface.pretrained import FORMAT
 from ambilm.io.atomic import sync
 from ambilm.objectives import Objective
 from ambilm.objectives.abilities import Abilities, Framing
-from ambilm.runs.history import last_objective, trained_length, tuning
 from ambilm.runs.stored_model import StoredModel, open_model
 
 _DRAFT = ".partial-export-"
@@ -52,7 +51,7 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
     folder = Path(out).expanduser()
     _check_destination(folder, overwrite)
     stored = open_model(model)
-    objective = last_objective(stored)
+    objective = stored.last_objective
     try:
         abilities = _after_tuning(stored, objective.abilities())
         target = export_target(stored.spec, _usage(abilities))
@@ -78,7 +77,7 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
 
 def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
     """Fine-tuning chooses its own attention, and may add a token to read the result from."""
-    if not (tuned := tuning(stored)):
+    if not (tuned := stored.finetuned):
         return abilities
     attention, framing = tuned["attention"], abilities.framing
     if stored.spec.predicts_tokens:
@@ -109,10 +108,10 @@ def _config(stored: StoredModel, target: ExportTarget, objective: Objective) -> 
         "version": __version__,
         "objective": objective.model_dump(mode="json", by_alias=True),
         "output_size": spec.output_size,
-        "seq_len": trained_length(stored),
+        "seq_len": stored.seq_len,
     }
-    if tuned := tuning(stored):
-        ours["finetuned"] = tuned
+    if tuned := stored.finetuned:
+        ours["finetuned"] = dict(tuned)
     # A padding id would stop the gradient of that word's embedding, and here it may be the end token's.
     tokens = {"bos_token_id": vocabulary.end, "eos_token_id": vocabulary.end, "pad_token_id": None}
     values = {**target.config(), **tokens, "dtype": "float32", "ambilm": ours}

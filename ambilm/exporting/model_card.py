@@ -6,7 +6,6 @@ from ambilm.huggingface.family import AUTO_CLASSES
 from ambilm.models.parameters import count_parameters
 from ambilm.objectives import Objective
 from ambilm.objectives.abilities import Abilities
-from ambilm.runs.history import tuning
 from ambilm.runs.stored_model import StoredModel
 from ambilm.settings import dump_yaml
 
@@ -65,7 +64,7 @@ def model_card(
     target: ExportTarget,
     difference: float,
 ) -> str:
-    config, tuned = target.source.config, tuning(stored)
+    config, tuned = target.source.config, stored.finetuned
     front = {"library_name": "transformers", "tags": ["ambilm", objective.name]}
     if pipeline := _pipeline(abilities, target):
         front["pipeline_tag"] = pipeline

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from ambilm.changes import MayChange, free_keys, non_default
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.errors import suggest
 from ambilm.evaluation.config import location, one_or_many, path_as_text, without_repeats
@@ -29,10 +30,10 @@ _ONLY_FOR = {
 class Trial(NamedTuple):
     """One point of the grid."""
 
-    batch: int
-    attention: Attention
-    lr: float
-    seed: int
+    batch: Annotated[int, MayChange.ON_RESUME]
+    attention: Annotated[Attention, MayChange.ON_RESUME]
+    lr: Annotated[float, MayChange.ON_RESUME]
+    seed: Annotated[int, MayChange.ON_RESUME]
 
     @property
     def name(self) -> str:
@@ -44,15 +45,15 @@ class FinetuneConfig(Settings):
 
     task: str
     """A GLUE task, or `classification`, `regression`, `choice`, `qa` or `seq2seq`."""
-    data: str = Field(min_length=1)
+    data: Annotated[str, MayChange.ON_RESUME] = Field(min_length=1)
     """A folder with the training and dev files, or the training file."""
-    dev: str | None = None
+    dev: Annotated[str | None, MayChange.ON_RESUME] = None
     """The dev file. Unset, the folder's; if there is none, a tenth of the training data is held out."""
     text_fields: tuple[str, ...] = Field((), max_length=2)
     """The column of the text, or the two of a pair. Unset, the usual names are tried."""
     label_field: str | None = None
     """The column of the label, the number or the target text."""
-    encoding: str | None = None
+    encoding: Annotated[str | None, MayChange.ON_RESUME] = None
     """The encoding of files that are not Unicode."""
     limit: PositiveInt | None = None
     """Train on only so many items, drawn at random and the same for every trial. Dev is always whole."""
@@ -83,13 +84,15 @@ class FinetuneConfig(Settings):
     beams: PositiveInt = 1
     """For `seq2seq`: the width of the beam search."""
 
-    name: str | None = Field(None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$")
+    name: Annotated[str | None, MayChange.ALWAYS] = Field(
+        None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$"
+    )
     """What the result is stored under in the model's run. Unset, one made from the task and the settings."""
-    precision: Precision = "auto"
+    precision: Annotated[Precision, MayChange.ON_RESUME] = "auto"
     """`auto` is bf16 where the hardware has it."""
-    micro_batch: PositiveInt | None = None
+    micro_batch: Annotated[PositiveInt | None, MayChange.ALWAYS] = None
     """The most items that a rank runs at once. Unset, a guess."""
-    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    parallel: Annotated[ParallelConfig, MayChange.ALWAYS] = Field(default_factory=ParallelConfig)
     """The layout, as in pre-training."""
 
     def trials(self) -> list[Trial]:
@@ -103,7 +106,7 @@ class FinetuneConfig(Settings):
     def settings(self) -> dict[str, Any]:
         """The values that were changed, apart from the name and the layout."""
         values = self.model_dump(
-            mode="json", exclude_defaults=True, exclude={"name", "micro_batch", "parallel"}
+            mode="json", exclude_defaults=True, exclude=free_keys(type(self), MayChange.ALWAYS)
         )
         return values | {key: location(values[key]) for key in ("data", "dev") if key in values}
 
@@ -125,7 +128,7 @@ class FinetuneConfig(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key, tasks in _ONLY_FOR.items():
-            if self.task not in tasks and getattr(self, key) != type(self).model_fields[key].default:
+            if self.task not in tasks and non_default(self, key):
                 raise ValueError(f"{key} is for {' or '.join(tasks)}, not for {self.task}. Leave it out.")
         if self.task == "seq2seq" and len(self.text_fields) > 1:
             raise ValueError("seq2seq reads one text. Name the target's column with --label-field.")

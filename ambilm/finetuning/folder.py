@@ -15,8 +15,6 @@ from ambilm.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from ambilm.settings import require_format
 
 FORMAT = 1
-SECTION = "finetuned"
-"""The part of a checkpoint's record that says what it was fine-tuned for."""
 _MANIFEST = "finetune.json"
 
 Outcomes = dict[Trial, dict[str, Any]]
@@ -85,7 +83,7 @@ class Folder:
         if waiting := [trial for trial in trials if trial not in outcomes]:
             return waiting
         try:
-            saved = trial_of(Checkpoint.open(self.model).record[SECTION])
+            saved = trial_of(Checkpoint.open(self.model).record.finetuned or {})
         except DamagedCheckpoint:
             saved = None
         return [] if saved == best_trial(outcomes) else [best_trial(outcomes)]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ambilm.distributed.world import World, join
+from ambilm.distributed.world import World
 from ambilm.evaluation.results import Result, store
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import Folder
@@ -19,25 +19,18 @@ from ambilm.finetuning.summary import summarise
 from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
 from ambilm.processes.allocator import tune_allocator
-from ambilm.processes.signals import watchdog
 from ambilm.runs.checkpoints import Checkpoint
 from ambilm.runs.folder import EVALUATION_FORMAT, Run
+from ambilm.training.setup import rank_setup
 
 
 def run_grid(resolved: ResolvedFinetune, folder: Folder, stop_requested: Callable[[], bool]) -> Result:
     config, trials = resolved.config, resolved.config.trials()
-    world = join(config.parallel.timeout)
-    dtype, pretrained = world.dtype(config.precision), functools.cache(resolved.start.weights)
-    with contextlib.ExitStack() as stack:
-        world.on_rank0(lambda: stack.enter_context(Run(folder.path).locked()))
+    with rank_setup(Run(folder.path), config.parallel) as (world, heartbeat), _collecting_only_new_garbage():
+        dtype, pretrained = world.dtype(config.precision), functools.cache(resolved.start.weights)
         world.on_rank0(lambda: folder.check(resolved.identity, trials))
         world.on_rank0(lambda: folder.begin(resolved.identity))
         world.on_rank0(lambda: say(_introduction(resolved, len(folder.outcomes()))))
-        timeout = config.parallel.timeout if world.size > 1 else None
-        heartbeat = stack.enter_context(
-            watchdog(timeout, lambda stall: say(f"error: rank {world.rank}: {stall}"))
-        )
-        stack.enter_context(_collecting_only_new_garbage())
         tune_allocator(frugal=config.parallel.recompute)
 
         while pending := world.on_rank0(lambda: folder.pending(trials)):
@@ -71,7 +64,11 @@ def _score(
     for prefix, encoded in resolved.dev.items():
         predictions[split_name(prefix)], scores = model.evaluate(encoded, heartbeat)
         metrics |= {prefix + name: value for name, value in scores.items()}
-    facts = {"steps": candidate.step, **candidate.record["tally"], "dtype": str(dtype).removeprefix("torch.")}
+    facts = {
+        "steps": candidate.step,
+        **(candidate.record.tally or {}),
+        "dtype": str(dtype).removeprefix("torch."),
+    }
     outcome = {"metrics": metrics, **facts}
     world.on_rank0(lambda: folder.finish(trial, outcome, predictions))
     return outcome

@@ -9,7 +9,7 @@ import torch
 from ambilm.distributed.world import World, join
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS
-from ambilm.finetuning.folder import FORMAT, SECTION, Folder, trial_of
+from ambilm.finetuning.folder import FORMAT, Folder, trial_of
 from ambilm.finetuning.items import LETTERS, Item, ItemReader
 from ambilm.finetuning.metrics import score, score_by_passage
 from ambilm.finetuning.tasks import Encoded, Prediction, Setup, Task, task_class
@@ -33,12 +33,11 @@ class Predictor:
         path = Path(model).expanduser()
         path = path if (path / RECORD).exists() else Folder(path).model
         stored = open_model(path) if (path / RECORD).exists() else None
-        if not (stored and stored.checkpoint and SECTION in stored.checkpoint.record):
+        if not (stored and stored.checkpoint and stored.finetuned):
             raise UserError(f"{model} holds no fine-tuned model. Give the --out folder of `ambilm finetune`.")
-        record = stored.checkpoint.record
-        require_format(record[SECTION].get("format"), FORMAT, path / RECORD)
-        stored.checkpoint.verify(record["files"])
-        setup, world = Setup.parse(record[SECTION]["setup"], str(path / RECORD)), join()
+        require_format(stored.finetuned.get("format"), FORMAT, path / RECORD)
+        stored.checkpoint.verify(stored.checkpoint.record.files)
+        setup, world = Setup.parse(stored.finetuned["setup"], str(path / RECORD)), join()
         self._task = task_class(setup.task)(setup, stored.tokenizer, stored.objective.abilities())
         self._loaded = Loaded(self._task, stored.checkpoint, world, world.dtype(precision))
 
@@ -72,7 +71,10 @@ class Loaded:
 
     def __init__(self, task: Task[Any], checkpoint: Checkpoint, world: World, dtype: torch.dtype) -> None:
         self.task, self.world = task, world
-        self.entry, self.attention = TASKS[task.setup.task], trial_of(checkpoint.record[SECTION]).attention
+        self.entry, self.attention = (
+            TASKS[task.setup.task],
+            trial_of(checkpoint.record.finetuned or {}).attention,
+        )
         if self.entry.kind == "regression":  # bf16 has under three digits
             dtype = torch.float32
         transformer = Transformer.whole(

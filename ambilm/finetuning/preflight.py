@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ambilm.changes import MayChange, free_keys
 from ambilm.errors import UserError
-from ambilm.finetuning.config import FinetuneConfig, Trial
+from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.splits import Splits, draw, read_splits
 from ambilm.finetuning.tasks import Encoded, Setup, Task, task_class
 from ambilm.models.config import ModelSpec
 from ambilm.objectives import Objective
-from ambilm.runs.history import last_objective, trained_length
 from ambilm.runs.stored_model import StoredModel
-
-# These may change between two commands in one folder. The data is compared by its content instead.
-_MAY_CHANGE = {*Trial._fields, "data", "dev", "encoding", "name", "precision", "micro_batch", "parallel"}
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,9 @@ def resolve_finetune(
         raise UserError(f"{start.name} reads at most {most} tokens. Lower --max-length, or leave it out.")
     if config.task == "seq2seq" and "token" not in start.spec.heads:
         raise UserError(f"{start.name} has no head that predicts tokens. Use a pre-trained language model.")
-    objective, splits = last_objective(start), read_splits(config, tell)
+    objective, splits = start.last_objective, read_splits(config, tell)
     passed_on = config.model_dump(include=set(Setup.model_fields) - {"max_length"})
-    length = config.max_length or trained_length(start)
+    length = config.max_length or start.seq_len
     setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length)
     task = task_class(config.task)(setup, start.tokenizer, objective.abilities()).fitted(splits.train)
     changes = {
@@ -78,7 +75,9 @@ def resolve_finetune(
 
 def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dict[str, Any]:
     if start.checkpoint:
-        model = hashlib.sha256(json.dumps(start.checkpoint.record["files"]).encode()).hexdigest()[:32]
+        model = hashlib.sha256(json.dumps(start.checkpoint.record.files).encode()).hexdigest()[:32]
     else:
         model = str(Path(start.name).resolve()) if Path(start.name).exists() else start.name
-    return config.model_dump(mode="json", exclude=_MAY_CHANGE) | {"model": model, "data": splits.digest()}
+    # The data is compared by its content, so its files may move.
+    fixed = config.model_dump(mode="json", exclude=free_keys(FinetuneConfig, MayChange.ON_RESUME))
+    return fixed | {"model": model, "data": splits.digest()}

@@ -8,22 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ambilm.distributed.layout import guess_micro_batch
 from ambilm.distributed.world import World
 from ambilm.errors import Interrupted
 from ambilm.finetuning.config import Trial
-from ambilm.finetuning.folder import FORMAT, SECTION, Folder
+from ambilm.finetuning.folder import FORMAT, Folder
 from ambilm.finetuning.preflight import ResolvedFinetune
 from ambilm.finetuning.tasks.labelling import HEAD
 from ambilm.io.progress import Progress
 from ambilm.models.weights import LazyWeights, Weights, initial_weights
 from ambilm.optimizers.config import OptimizerConfig
-from ambilm.runs.checkpoints import Checkpoint
-from ambilm.runs.config import RunConfig, TrainConfig
-from ambilm.runs.history import trained_length
+from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord
 from ambilm.training.engine import zero
 from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.state import load_checkpoint, load_weights, save_checkpoint
-from ambilm.training.preflight import guess_micro_batch
 
 _ADAM_EPS = 1e-6  # RoBERTa's
 
@@ -47,6 +45,8 @@ class Trainer:
         self.optimizer = OptimizerConfig(
             warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS
         )
+        longest, on_gpu = max(map(resolved.task.slots, self.rows)), world.device.type == "cuda"
+        guess = guess_micro_batch(resolved.spec.config, config.parallel, world.size, batch, longest, on_gpu)
         self.engine = Engine(
             resolved.spec,
             dict.fromkeys(resolved.spec.heads, 1 / len(resolved.spec.heads)),
@@ -54,7 +54,7 @@ class Trainer:
             parallel=config.parallel,
             optimizer=self.optimizer,
             global_batch=batch,
-            micro_batch=config.micro_batch or self._guess_micro_batch(batch),
+            micro_batch=config.micro_batch or guess,
             dtype=dtype,
             seed=0,
         )
@@ -105,11 +105,11 @@ class Trainer:
         """The steps that are done, and their mean loss by epoch and how many were skipped."""
         self.engine.seed = trial.seed
         paused = self.world.on_rank0(lambda: _newest(folder.paused(trial)))
-        if paused is None:
+        if paused is None or paused.record.tally is None:
             load_weights(self.engine, initial_weights(self.resolved.spec, trial.seed, self.pretrained))
             return 0, {"losses": [0.0] * self.resolved.config.epochs, "skipped": 0}
         load_checkpoint(self.engine, paused, trial.seed)
-        return paused.step, paused.record["tally"]
+        return paused.step, paused.record.tally
 
     def _undo_standard_units(self) -> None:
         """Make a regression head give numbers in the data's own units, wherever the model goes next."""
@@ -127,33 +127,20 @@ class Trainer:
     ) -> Checkpoint:
         resolved = self.resolved
         objective = resolved.objective.model_dump(mode="json", by_alias=True)
-        record = {
-            "step": step,
-            "seq_len": max(trained_length(resolved.start), resolved.task.setup.max_length),
-            "config": {"objective": objective, "train": {"steps": self.steps}},
-            SECTION: {
-                "format": FORMAT,
-                **trial._asdict(),
-                "setup": resolved.task.setup.model_dump(mode="json"),
-            },
-            "tally": tally,
-        }
-        return save_checkpoint(self.engine, path, resolved.start.tokenizer, record, optimizer=optimizer)
-
-    def _guess_micro_batch(self, batch: int) -> int:
-        """As for a pre-training run whose rows are all as long as the longest here."""
-        parallel, train = self.resolved.config.parallel, TrainConfig(steps=self.steps, global_batch=batch)
-        run = RunConfig(model=self.resolved.spec.config, train=train, parallel=parallel)
-        longest, replicas = (
-            max(map(self.resolved.task.slots, self.rows)),
-            self.world.size // parallel.model_ranks,
+        setup = resolved.task.setup
+        record = CheckpointRecord(
+            step=step,
+            seq_len=max(resolved.start.seq_len, setup.max_length),
+            config={"objective": objective, "train": {"steps": self.steps}},
+            finetuned={"format": FORMAT, **trial._asdict(), "setup": setup.model_dump(mode="json")},
+            tally=tally,
         )
-        return guess_micro_batch(run, longest, replicas, self.world.device.type == "cuda")
+        return save_checkpoint(self.engine, path, resolved.start.tokenizer, record, optimizer=optimizer)
 
 
 def _newest(paths: list[Path]) -> Checkpoint | None:
     if not paths:
         return None
     checkpoint = Checkpoint.open(paths[-1])
-    checkpoint.verify(checkpoint.record["files"])
+    checkpoint.verify(checkpoint.record.files)
     return checkpoint

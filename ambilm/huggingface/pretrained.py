@@ -72,6 +72,8 @@ class Pretrained:
     spec: ModelSpec
     objective: Mapping[str, Any]
     """How it was pre-trained, as `objective_from` takes it."""
+    exported: Mapping[str, Any]
+    """The `ambilm` section that `export` adds to a config.json. Empty for anyone else's model."""
     _source: _StoredTensors
 
     def weights(self) -> "Weights":
@@ -134,7 +136,7 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
         raise UserError(f"{files.name} lacks weights that its {CONFIG} calls for: {_some(missing)}.")
     if not all(source.missing(link) for link in family.layer(spec.config, "next", spec.config.layers)):
         raise UserError(f"{files.name} has more layers than the {spec.config.layers} in its {CONFIG}.")
-    return Pretrained(spec, objective, source)
+    return Pretrained(spec, objective, values.get("ambilm") or {}, source)
 
 
 def _read_config(family: Family, values: Json, name: str) -> tuple[ModelSpec, Json]:

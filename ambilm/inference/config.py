@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ambilm.changes import non_default
 from ambilm.settings import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -33,6 +34,6 @@ class GenerationConfig(Settings):
     def _check(self) -> Self:
         if self.temperature and self.beams > 1:
             raise ValueError("a beam search does not sample. Give either --beams or --temperature.")
-        if not self.temperature and self.changed("top_k", "top_p", "seed"):
+        if not self.temperature and non_default(self, "top_k", "top_p", "seed"):
             raise ValueError("--top-k, --top-p and --seed are for sampling. Add --temperature 1.")
         return self

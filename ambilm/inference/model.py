@@ -26,7 +26,6 @@ from ambilm.models.transformer import Transformer
 from ambilm.objectives import Abilities
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.processes.allocator import tune_allocator
-from ambilm.runs.history import is_foreign, last_objective, trained_length
 from ambilm.runs.stored_model import StoredModel, open_model
 
 _SLOTS_SIDE_BY_SIDE = 2048  # With a cache, each slot's mask spans all the prompts of its pass.
@@ -48,8 +47,8 @@ class LanguageModel:
         self.spec, self.stored = transformer.spec, stored
         self.dtype = next(transformer.parameters()).dtype
         self.world = world or World(0, 1, transformer.device)
-        self.seq_len = trained_length(stored) if stored else self.spec.max_positions
-        self.foreign = stored is not None and is_foreign(stored)
+        self.seq_len = stored.seq_len if stored else self.spec.max_positions
+        self.foreign = stored is not None and stored.foreign
         """Whether it was trained elsewhere, and so is prompted as its own tokenizer would have it."""
         own_way = self.foreign and abilities.left_to_right
         opening = _leading_tokens(tokenizer) if own_way else (tokenizer.vocabulary.end,)
@@ -181,7 +180,7 @@ def abilities_of(source: AnyModel) -> Abilities:
     """A checkpoint from the middle of a schedule can do what its own phase taught."""
     if TERM not in source.spec.heads:
         raise UserError("This model has no head that predicts tokens. Use the one it was fine-tuned from.")
-    return source.abilities if isinstance(source, LanguageModel) else last_objective(source).abilities()
+    return source.abilities if isinstance(source, LanguageModel) else source.last_objective.abilities()
 
 
 def current_world() -> World:

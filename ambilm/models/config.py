@@ -1,9 +1,10 @@
 """What a model is, in plain numbers. Nothing here imports torch."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from ambilm.changes import MayChange
 from ambilm.settings import Settings
 
 Precision = Literal["auto", "fp32", "bf16"]
@@ -32,11 +33,11 @@ class ModelConfig(Settings):
     """Added to the variance in every norm."""
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
     """`sinusoidal` scales word embeddings by √width. `relative` is XLNet's attention, segments included."""
-    max_positions: PositiveInt | None = None
+    max_positions: Annotated[PositiveInt | None, MayChange.WITH_INIT_FROM] = None
     """The longest text that the model reads. Unset, the corpus's sequence length."""
     rotary_base: PositiveFloat = 10_000.0
     """The base of the rotary frequencies."""
-    segment_types: NonNegativeInt = 0
+    segment_types: Annotated[NonNegativeInt, MayChange.WITH_INIT_FROM] = 0
     """Rows of the segment embedding. An objective that needs more gets more."""
     bias: Literal["all", "mlp", "none"] = "all"
     """Which linear maps inside a layer have a bias."""
@@ -48,9 +49,9 @@ class ModelConfig(Settings):
     """Give the output projection a bias."""
     tied_output: bool = True
     """Use the word embedding as the output projection."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: Annotated[float, MayChange.WITH_INIT_FROM] = Field(0.0, ge=0, lt=1)
     """All dropout: embeddings, attention, residual branches and fine-tuning heads."""
-    init_std: PositiveFloat = 0.02
+    init_std: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 0.02
     """The standard deviation of initial weights. Pre-norm residual projections get 1/√(2 × layers) of it."""
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import model_validator
 
+from ambilm.changes import non_default
 from ambilm.document import Document, Vocabulary
 from ambilm.example import Example, Floats
 from ambilm.objectives.abilities import Abilities
@@ -77,9 +78,8 @@ class Objective(Settings):
 
     def _refuse_idle(self, *keys: str, because: str) -> None:
         """Refuse parameters that were changed in vain. Defaults pass, since a saved config lists them all."""
-        for key in keys:
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} has no effect {because}. Remove it.")
+        for key in non_default(self, *keys):
+            raise ValueError(f"{key} has no effect {because}. Remove it.")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,16 +12,14 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
 from ambilm.errors import UserError
-
-if TYPE_CHECKING:
-    from ambilm.preview.show import Draw
+from ambilm.preview.draw import Draw
 
 _MOST_PANELS = 36
 _MOST_LABELS = 64
 _BLIND, _SEES, _SEES_AND_PREDICTS, _HIDDEN = "#f0f0f0", "#b5c9de", "#2b6299", "#c2410c"
 
 
-def plot_draws(draws: Sequence["Draw"], path: Path) -> None:
+def plot_draws(draws: Sequence[Draw], path: Path) -> None:
     if len(draws) > _MOST_PANELS:
         raise UserError(f"--plot has room for {_MOST_PANELS} draws, not {len(draws)}. Lower --count.")
     if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
@@ -45,7 +42,7 @@ def plot_draws(draws: Sequence["Draw"], path: Path) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --plot file.") from None
 
 
-def _panel(axes: Axes, draw: "Draw") -> None:
+def _panel(axes: Axes, draw: Draw) -> None:
     example, predictions = draw.example, draw.predictions()
     shade = example.visible() * np.array([2 if text else 1 for text in predictions])[:, None]
     colours = ListedColormap([_BLIND, _SEES, _SEES_AND_PREDICTS])

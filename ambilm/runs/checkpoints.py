@@ -7,10 +7,12 @@ A checkpoint is a torch.distributed.checkpoint folder of whole fp32 tensors, wit
 import json
 import shutil
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+
+from pydantic import BaseModel, Field
 
 from ambilm.errors import UserError
 from ambilm.models.config import ModelSpec
@@ -26,19 +28,61 @@ class DamagedCheckpoint(UserError):
         super().__init__(" is damaged: ".join(map(str, parts)))
 
 
+class Counters(BaseModel, defer_build=True):
+    """Totals since the start of pre-training. A fork's include its parent's."""
+
+    tokens: int = 0
+    flops: int = 0
+    skipped: int = 0
+    """Steps that updated nothing, because their gradient was not finite."""
+    skipped_in_a_row: int = 0
+
+
+class CheckpointRecord(BaseModel, frozen=True, defer_build=True):
+    """What `checkpoint.json` holds. `save_checkpoint` fills in the last three fields."""
+
+    format: int = FORMAT
+    step: int
+    seq_len: int | None = None
+    """The length of the rows that it was trained on."""
+    config: dict[str, Any]
+    """The run's config as plain values. After fine-tuning, only `objective` and `train.steps`."""
+    milestone: bool = False
+    """Whether it is never pruned."""
+    counters: Counters = Field(default_factory=Counters)
+    data: list[str] | None = None
+    """`CorpusMix.identity()`. None after fine-tuning."""
+    finetuned: dict[str, Any] | None = None
+    """The trial and the task that it was fine-tuned in."""
+    tally: dict[str, Any] | None = None
+    """That trial's mean loss by epoch, and how many steps it skipped."""
+    model: dict[str, Any] = Field(default_factory=dict)
+    """The `ModelSpec`."""
+    adam_steps: int = 0
+    """The optimizer's own count of updates, which leaves out the skipped steps."""
+    files: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """Each file's size and CRC-32."""
+
+    @property
+    def total_steps(self) -> int:
+        """The budget that the run had when it wrote this."""
+        return int(self.config["train"]["steps"])
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    record: Mapping[str, Any]
-    """`step`, `model` (the spec), `config`, the counters, and the size and CRC-32 of all `files`."""
+    record: CheckpointRecord
 
     @classmethod
     def open(cls, path: Path) -> Self:
         """Check that every file is there at its full size. `verify` reads them."""
         try:
-            record = json.loads((path / RECORD).read_bytes())
-            require_format(record.get("format"), FORMAT, path / RECORD)
-            for name, (size, _) in record["files"].items():
+            values = json.loads((path / RECORD).read_bytes())
+            require_format(values.get("format"), FORMAT, path / RECORD)
+            record = CheckpointRecord.model_validate(values)
+            for name in values["files"]:
+                size, _ = record.files[name]
                 if (found := (path / name).stat().st_size) != size:
                     raise DamagedCheckpoint(path, f"{name} has {found} of its {size} bytes.")
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -47,15 +91,15 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return int(self.record["step"])
+        return self.record.step
 
     @property
     def spec(self) -> ModelSpec:
-        return ModelSpec.parse(self.record["model"], str(self.path / RECORD))
+        return ModelSpec.parse(self.record.model, str(self.path / RECORD))
 
     def verify(self, names: Collection[str]) -> None:
         for name in names:
-            if describe_file(self.path / name) != self.record["files"][name]:
+            if describe_file(self.path / name) != self.record.files[name]:
                 raise DamagedCheckpoint(self.path, f"{name} does not match its checksum.")
 
 
@@ -79,19 +123,19 @@ def complete_checkpoints(run: Run) -> list[Checkpoint]:
     return found
 
 
-def describe_file(path: Path) -> list[int]:
+def describe_file(path: Path) -> tuple[int, int]:
     """Its size and CRC-32."""
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(2**24):
             size, checksum = size + len(block), zlib.crc32(block, checksum)
-    return [size, checksum]
+    return size, checksum
 
 
 def prune(run: Run, keep: int, milestones: Collection[int]) -> None:
     """Remove all but the newest `keep` complete checkpoints and the milestones, past or present."""
     for checkpoint in complete_checkpoints(run)[:-keep]:
-        if checkpoint.step not in milestones and not checkpoint.record.get("milestone"):
+        if checkpoint.step not in milestones and not checkpoint.record.milestone:
             shutil.rmtree(checkpoint.path.rename(draft_path(checkpoint.path)))
 
 

@@ -1,10 +1,12 @@
 """A run's settings. Nothing here imports torch."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.distributed.layout import ParallelConfig, check_layout
 from ambilm.errors import UserError
 from ambilm.example import head_of
@@ -37,34 +39,34 @@ class DataConfig(Settings):
     """Prepared corpora: paths, or `{path, weight}` to mix several. `--data` sets this."""
     isolate_documents: bool = True
     """False lets a document see those before it in its row, with positions running on."""
-    workers: NonNegativeInt = 1
+    workers: Annotated[NonNegativeInt, MayChange.ALWAYS] = 1
     """Processes per rank that mask batches. 0 masks in the training process."""
-    prefetch: PositiveInt = 2
+    prefetch: Annotated[PositiveInt, MayChange.ALWAYS] = 2
     """Steps that each worker prepares ahead."""
 
 
 class TrainConfig(Settings):
     """The budget, the batch and what is reported."""
 
-    steps: PositiveInt | None = None
+    steps: Annotated[PositiveInt | None, MayChange.ON_RESUME] = None
     """The budget in optimizer steps. Setting it replaces `tokens`."""
-    tokens: PositiveInt | None = None
+    tokens: Annotated[PositiveInt | None, MayChange.ON_RESUME] = None
     """The budget in tokens: steps × `global_batch` × sequence length. Setting it replaces `steps`."""
     global_batch: PositiveInt = 512
     """Rows per step, over all ranks."""
-    micro_batch: PositiveInt | None = None
+    micro_batch: Annotated[PositiveInt | None, MayChange.ALWAYS] = None
     """The most rows that a rank runs at once. It changes no result but dropout's draws. Unset, a guess."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the initial weights, the data order, the masks and dropout."""
-    precision: Precision = "auto"
+    precision: Annotated[Precision, MayChange.ON_RESUME] = "auto"
     """`auto` is bf16 where the hardware has it. Master weights and accumulated gradients stay fp32."""
-    log_every: PositiveInt = 10
+    log_every: Annotated[PositiveInt, MayChange.ALWAYS] = 10
     """Steps between lines of `metrics.jsonl`."""
-    validate_every: PositiveInt = 1000
+    validate_every: Annotated[PositiveInt, MayChange.ALWAYS] = 1000
     """Steps between measurements of the held-out loss. The last step is always measured."""
-    validate_rows: NonNegativeInt = 256
+    validate_rows: Annotated[NonNegativeInt, MayChange.ALWAYS] = 256
     """The most held-out rows that a measurement reads. 0 turns validation off."""
-    max_skipped: PositiveInt = 10
+    max_skipped: Annotated[PositiveInt, MayChange.ALWAYS] = 10
     """This many non-finite gradients in a row end the run."""
 
     @model_validator(mode="after")
@@ -108,19 +110,21 @@ class RunConfig(Settings):
 
     format: Literal[1] = 1
     """The version of this layout of keys."""
-    objective: AnyObjective = Field(default_factory=lambda: objective_from("nxtuni"))
+    objective: Annotated[AnyObjective, MayChange.IN_A_FORK] = Field(
+        default_factory=lambda: objective_from("nxtuni")
+    )
     """A name, or a mapping with `name` and the objective's parameters."""
-    init_from: str | None = None
+    init_from: Annotated[str | None, MayChange.IN_A_FORK] = None
     """A run, a checkpoint or a Hugging Face model that gives the architecture and the initial weights."""
-    fork_from: str | None = None
+    fork_from: Annotated[str | None, MayChange.IN_A_FORK] = None
     """A checkpoint to carry on from, with its optimizer state and place in the data, under other settings."""
     model: ModelConfig
-    data: DataConfig = Field(default_factory=DataConfig)
-    train: TrainConfig
-    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
-    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
-    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
+    data: Annotated[DataConfig, MayChange.WITH_INIT_FROM] = Field(default_factory=DataConfig)
+    train: Annotated[TrainConfig, MayChange.WITH_INIT_FROM]
+    optimizer: Annotated[OptimizerConfig, MayChange.IN_A_FORK] = Field(default_factory=OptimizerConfig)
+    parallel: Annotated[ParallelConfig, MayChange.ALWAYS] = Field(default_factory=ParallelConfig)
+    checkpoint: Annotated[CheckpointConfig, MayChange.ALWAYS] = Field(default_factory=CheckpointConfig)
+    tracking: Annotated[TrackingConfig, MayChange.ALWAYS] = Field(default_factory=TrackingConfig)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -133,6 +137,15 @@ class RunConfig(Settings):
             raise ValueError(f"the objective needs a head '{min(unknown)}', and there is none of that name")
         check_layout(self.parallel, self.model)
         return self
+
+    def changes_in_a_fork(self, parent: Mapping[str, Any]) -> list[Change]:
+        """What this config changes of a stored one, and a fork may not."""
+        changes = forbidden_changes(parent, self, MayChange.IN_A_FORK)
+        if self.objective.needs().memory:  # the stored memory belongs to the parent's objective
+            changes += forbidden_changes(
+                parent["objective"], self.objective, MayChange.IN_A_FORK, "objective"
+            )
+        return changes
 
     def model_spec(self, vocab_size: int, seq_len: int, output_size: int | None = None) -> ModelSpec:
         """The architecture, with the heads and inputs that the objective needs."""

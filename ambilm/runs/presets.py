@@ -1,18 +1,18 @@
 """How presets, files and overrides merge into a run's settings. Nothing here imports torch."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError, suggest
 from ambilm.models.config import ModelConfig
-from ambilm.objectives import OBJECTIVES
+from ambilm.objectives import OBJECTIVES, Objective, objective_from
 from ambilm.runs.config import FORMAT, RunConfig
 from ambilm.settings import parse_yaml, read_yaml, require_format
 
 _PRESETS = Path(__file__).parent.parent / "presets"
-_NAMES = ("objective", "objective.name")
 
 
 def load_config(
@@ -27,11 +27,7 @@ def load_config(
     if data:
         paths = [data] if isinstance(data, str | Path) else data
         values = _merge(values, {"data": {"sources": [str(path) for path in paths]}})
-    # An objective's name goes first, since it discards the parameters of the objective before it.
-    for key, value in sorted((overrides or {}).items(), key=lambda item: not item[0].endswith(_NAMES)):
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        values = _merge(values, value)
+    values = functools.reduce(_merge, undotted(overrides or {}), values)
     if isinstance(values.get("init_from"), str) and not _is_whole(values.get("model", {})):
         from ambilm.runs.stored_model import open_model  # slow to import, and seldom needed
 
@@ -39,6 +35,31 @@ def load_config(
     if "model" not in values:
         raise UserError("No model size was given. Name a preset, such as `tiny` or `125m`, or set init_from.")
     return RunConfig.parse({"train": {}} | values)
+
+
+def load_objective(given: str | Objective, overrides: Mapping[str, Any]) -> Objective:
+    """The objective that a name, a preset or a file gives. The keys of `overrides` may omit `objective.`."""
+    layer = _read_layer(given) if isinstance(given, str) else {"objective": given}
+    if "objective" not in layer:
+        raise UserError(f"{given} sets no objective. Name one, such as hybpre.")
+    objective = objective_from(layer["objective"])
+    if not overrides:
+        return objective
+    keys = {f"objective.{key.removeprefix('objective.')}": value for key, value in overrides.items()}
+    if "objective.name" in keys:
+        raise UserError("Cannot set name: name the objective itself instead of its name key.")
+    values = {"objective": objective.model_dump(mode="json")}
+    return objective_from(functools.reduce(_merge, undotted(keys), values)["objective"])
+
+
+def undotted(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A layer for each key: `{"train.steps": 5}` gives `{"train": {"steps": 5}}`."""
+    # An objective's name goes first, since it discards the parameters of the objective before it.
+    for key in sorted(values, key=lambda key: not key.endswith(("objective", "objective.name"))):
+        layer = values[key]
+        for part in reversed(key.split(".")):
+            layer = {part: layer}
+        yield layer
 
 
 def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
@@ -70,13 +91,17 @@ def _preset_file(name: str) -> Mapping[str, Any] | None:
 def _read_layer(layer: str | Path) -> Mapping[str, Any]:
     if isinstance(layer, str) and (preset := _preset_file(layer)):
         return preset
-    if isinstance(layer, str) and layer in OBJECTIVES.names():
+    if isinstance(layer, str) and (layer in OBJECTIVES.names() or _names_a_class(layer)):
         return {"objective": layer}
     if not (path := Path(layer)).is_file():
         raise UserError(f"'{layer}' is neither a preset nor a file. {suggest(str(layer), preset_names())}")
     values = read_yaml(path)
     require_format(values.get("format", FORMAT), FORMAT, path)
     return values
+
+
+def _names_a_class(layer: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]+:\w+", layer)) and not Path(layer).is_file()
 
 
 def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:

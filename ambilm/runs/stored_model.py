@@ -27,13 +27,26 @@ class StoredModel:
     tokenizer: Tokenizer
     objective_settings: Mapping[str, Any]
     weights: Callable[[], "Weights"]
+    seq_len: int
+    """The length of its training rows. It may have positions beyond that, which it has never practised."""
+    finetuned: Mapping[str, Any]
+    """The `attention` and the `setup` that it was fine-tuned with. Empty if it was only pre-trained."""
     checkpoint: Checkpoint | None = None
+    foreign: bool = False
+    """Whether it is neither one of ambilm's checkpoints nor one of its exports."""
 
     @property
     def objective(self) -> Objective:
         """What it was pre-trained with. A name in a stranger's checkpoint never causes an import."""
         with untrusted():
             return objective_from(self.objective_settings)
+
+    @property
+    def last_objective(self) -> Objective:
+        """What a checkpoint's last step was trained with, which matters halfway through a schedule."""
+        if self.checkpoint is None or self.finetuned:  # a fine-tuned model's steps are its task's
+            return self.objective
+        return self.objective.at(max(self.checkpoint.step - 1, 0) / self.checkpoint.record.total_steps)
 
     @property
     def run(self) -> Run | None:
@@ -46,10 +59,16 @@ class StoredModel:
 
 def open_model(name: str | Path) -> StoredModel:
     if checkpoint := find_checkpoint(Path(name)):
-        tokenizer = Tokenizer.load(str(checkpoint.path / "tokenizer"))
-        objective = checkpoint.record["config"]["objective"]
+        record, spec = checkpoint.record, checkpoint.spec
         return StoredModel(
-            str(name), checkpoint.spec, tokenizer, objective, lambda: _weights(checkpoint), checkpoint
+            str(name),
+            spec,
+            Tokenizer.load(checkpoint.path / "tokenizer"),
+            record.config["objective"],
+            lambda: _weights(checkpoint),
+            seq_len=record.seq_len or spec.max_positions,
+            finetuned=record.finetuned or {},
+            checkpoint=checkpoint,
         )
 
     from ambilm.huggingface import open_pretrained
@@ -64,7 +83,16 @@ def open_model(name: str | Path) -> StoredModel:
 
         return initial_weights(spec, seed=0, start=pretrained.weights())
 
-    return StoredModel(str(name), spec, tokenizer, pretrained.objective, with_added_tokens)
+    return StoredModel(
+        str(name),
+        spec,
+        tokenizer,
+        pretrained.objective,
+        with_added_tokens,
+        seq_len=pretrained.exported.get("seq_len", spec.max_positions),
+        finetuned=pretrained.exported.get("finetuned", {}),
+        foreign=not pretrained.exported,
+    )
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
@@ -84,5 +112,5 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
 def _weights(checkpoint: Checkpoint) -> "Weights":
     from ambilm.runs.tensor_store import read_tensors
 
-    checkpoint.verify([name for name in checkpoint.record["files"] if name.startswith("model")])
+    checkpoint.verify([name for name in checkpoint.record.files if name.startswith("model")])
     return read_tensors(checkpoint, "model.")

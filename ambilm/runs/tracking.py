@@ -195,10 +195,6 @@ def mirroring(run: Run, training: bool = True) -> Iterator[None]:
             say(f"warning: MLflow is behind ({reason}). `ambilm sync {run.path}` sends the rest.")
 
 
-def describes_another_run(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    return any(before[section] != now[section] for section in ("model", "objective", "optimizer"))
-
-
 def forget(run: Run) -> None:
     """Make the folder's next mirror a new MLflow run."""
     (run.path / _KEY_FILE).unlink(missing_ok=True)

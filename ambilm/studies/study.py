@@ -10,7 +10,7 @@ from typing import Any
 from ambilm.errors import UserError
 from ambilm.runs.config import RunConfig
 from ambilm.runs.folder import Run
-from ambilm.runs.presets import load_config
+from ambilm.runs.presets import load_config, undotted
 from ambilm.settings import flatten, read_yaml, require_format
 from ambilm.studies.config import FORMAT, Layer, StudyConfig
 from ambilm.studies.evaluations import Evaluation
@@ -139,9 +139,4 @@ def _undotted(layers: Sequence[Layer]) -> Iterator[Layer]:
             continue
         for key in _DECIDED_BY_THE_STUDY.keys() & flatten(layer).keys():
             raise UserError(f"{key} comes from the study's `{_DECIDED_BY_THE_STUDY[key]}`. Remove it.")
-        # An objective's name goes first, since it discards the parameters of the objective before it.
-        for key in sorted(layer, key=lambda key: key not in ("objective", "objective.name")):
-            value: Any = layer[key]
-            for part in reversed(key.split(".")):
-                value = {part: value}
-            yield value
+        yield from undotted(layer)

@@ -10,7 +10,7 @@ from ambilm.io.atomic import sync
 from ambilm.io.progress import Progress
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.processes.allocator import HeapTrimmer
-from ambilm.runs.checkpoints import Checkpoint, checkpoint_path, prune
+from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord, Counters, checkpoint_path, prune
 from ambilm.runs.folder import Run
 from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.state import save_checkpoint
@@ -22,11 +22,11 @@ class Loop:
     def __init__(self, resolved: ResolvedConfig, run: Run, engine: Engine, origin: Checkpoint | None) -> None:
         self.resolved, self.config, self.folder = resolved, resolved.config, run
         self.engine, self.world = engine, engine.world
-        self.tokenizer = resolved.corpora[0][0].tokenizer()
+        self.tokenizer = resolved.data.tokenizer()
         self.start = origin.step if origin else 0
-        self.meter = Meter(self.world, origin.record["counters"] if origin else None)
+        self.meter = Meter(self.world, origin.record.counters if origin else Counters())
         self.loader = Loader(
-            resolved.corpora,
+            resolved.data,
             self.config.objective,
             seed=self.config.train.seed,
             global_batch=self.config.train.global_batch,
@@ -66,8 +66,8 @@ class Loop:
                     note = self._record(line)
                     heartbeat()
                 progress.advance(note=note)
-                if meter.skipped_in_a_row >= config.train.max_skipped:
-                    self.world.fail(Diverged(_DIVERGED.format(meter.skipped_in_a_row, step)))
+                if meter.counters.skipped_in_a_row >= config.train.max_skipped:
+                    self.world.fail(Diverged(_DIVERGED.format(meter.counters.skipped_in_a_row, step)))
                 if save:
                     self._save(step)
                     heartbeat()
@@ -94,14 +94,14 @@ class Loop:
         return f"{''.join(losses)}{line['tokens_per_s']:,.0f} tokens/s"
 
     def _save(self, step: int) -> None:
-        record = {
-            "step": step,
-            "milestone": step in self.resolved.milestones,
-            "counters": self.meter.counters(),
-            "data": self.resolved.data_identity(),
-            "seq_len": self.resolved.corpora[0][0].seq_len,
-            "config": self.config.model_dump(mode="json"),
-        }
+        record = CheckpointRecord(
+            step=step,
+            seq_len=self.resolved.data.seq_len,
+            config=self.config.model_dump(mode="json"),
+            milestone=step in self.resolved.milestones,
+            counters=self.meter.counters,
+            data=self.resolved.data.identity(),
+        )
         self.world.on_rank0(lambda: sync(self.folder.metrics_file))
         save_checkpoint(self.engine, checkpoint_path(self.folder, step), self.tokenizer, record)
         self.world.on_rank0(lambda: prune(self.folder, self.config.checkpoint.keep, self.resolved.milestones))

@@ -4,13 +4,14 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from ambilm.distributed.world import World
+from ambilm.runs.checkpoints import Counters
 from ambilm.training.engine.engine import StepResult
 
 T = TypeVar("T")
@@ -20,19 +21,13 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 
 
 class Meter:
-    def __init__(self, world: World, counters: Mapping[str, int] | None) -> None:
-        self._world = world
-        counters = counters or {}
-        self.tokens, self.flops = counters.get("tokens", 0), counters.get("flops", 0)
-        self.skipped, self.skipped_in_a_row = counters.get("skipped", 0), counters.get("skipped_in_a_row", 0)
+    def __init__(self, world: World, counters: Counters) -> None:
+        self._world, self.counters = world, counters.model_copy()
         self.restart_clock()
-
-    def counters(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("tokens", "flops", "skipped", "skipped_in_a_row")}
 
     def restart_clock(self) -> None:
         """Speeds cover the time since the last line, less any validation and saving after it."""
-        self._since, self._before = time.perf_counter(), (self.tokens, self.flops)
+        self._since, self._before = time.perf_counter(), (self.counters.tokens, self.counters.flops)
         self._steps, self._waited = 0, 0.0
 
     def waiting_for(self, batches: Iterable[T]) -> Iterator[T]:
@@ -43,10 +38,10 @@ class Meter:
             asked = time.perf_counter()
 
     def count(self, outcome: StepResult, skipped: bool) -> None:
-        self.tokens += outcome.tokens
-        self.flops += outcome.flops
-        self.skipped += skipped
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        self.counters.tokens += outcome.tokens
+        self.counters.flops += outcome.flops
+        self.counters.skipped += skipped
+        self.counters.skipped_in_a_row = self.counters.skipped_in_a_row + 1 if skipped else 0
         self._steps += 1
 
     def line(self, step: int, outcome: StepResult, grad_norm: float, lr: float) -> dict[str, Any]:
@@ -56,11 +51,11 @@ class Meter:
             **loss_fields("loss", outcome),
             "grad_norm": _finite(grad_norm),
             "lr": lr,
-            "tokens": self.tokens,
-            "flops": self.flops,
-            "skipped": self.skipped,
-            "tokens_per_s": (self.tokens - self._before[0]) / seconds,
-            "flops_per_s": (self.flops - self._before[1]) / seconds,
+            "tokens": self.counters.tokens,
+            "flops": self.counters.flops,
+            "skipped": self.counters.skipped,
+            "tokens_per_s": (self.counters.tokens - self._before[0]) / seconds,
+            "flops_per_s": (self.counters.flops - self._before[1]) / seconds,
             "seconds_per_step": seconds / self._steps,
             "data_wait": self._waited / seconds,
             "peak_memory": _peak_memory(device),

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from ambilm.distributed.world import World, join
+from ambilm.changes import MayChange, forbidden_changes
+from ambilm.distributed.layout import guess_micro_batch
+from ambilm.distributed.world import World
 from ambilm.errors import AmbilmError, Interrupted, UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
@@ -16,7 +18,6 @@ from ambilm.models.attention import flex
 from ambilm.models.parameters import count_parameters
 from ambilm.models.weights import initial_weights
 from ambilm.processes.allocator import tune_allocator
-from ambilm.processes.signals import watchdog
 from ambilm.runs import tracking
 from ambilm.runs.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_paths, remove_drafts
 from ambilm.runs.folder import Run
@@ -24,20 +25,12 @@ from ambilm.settings import dump_yaml
 from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.state import load_checkpoint, load_weights
 from ambilm.training.loop import Loop
-from ambilm.training.preflight import ResolvedConfig, guess_micro_batch
+from ambilm.training.preflight import ResolvedConfig
+from ambilm.training.setup import rank_setup
 
 
 def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bool]) -> dict[str, Any]:
-    timeout = resolved.config.parallel.timeout
-    world = join(timeout)
-
-    def report_stall(message: str) -> None:
-        say(f"error: rank {world.rank}: {message.splitlines()[-1]}")
-        run.record_error(f"rank {world.rank}", message)
-
-    with contextlib.ExitStack() as stack:
-        world.on_rank0(lambda: stack.enter_context(run.locked()))
-        heartbeat = stack.enter_context(watchdog(timeout if world.size > 1 else None, report_stall))
+    with rank_setup(run, resolved.config.parallel) as (world, heartbeat), contextlib.ExitStack() as stack:
         latest = _latest_sound_checkpoint(run, world)
         if latest:
             resolved.check_resumes(latest)
@@ -86,14 +79,14 @@ def _latest_sound_checkpoint(run: Run, world: World) -> Checkpoint | None:
 
 
 def _verified(checkpoint: Checkpoint, world: World) -> Checkpoint:
-    world.on_each_rank(lambda: checkpoint.verify(list(checkpoint.record["files"])[world.rank :: world.size]))
+    world.on_each_rank(lambda: checkpoint.verify(list(checkpoint.record.files)[world.rank :: world.size]))
     return checkpoint
 
 
 def _fit_to_hardware(resolved: ResolvedConfig, world: World) -> ResolvedConfig:
     config = resolved.config
-    replicas, on_gpu = world.size // config.parallel.model_ranks, world.device.type == "cuda"
-    guess = guess_micro_batch(config, resolved.corpora[0][0].seq_len, replicas, on_gpu)
+    rows, on_gpu = config.train.global_batch, world.device.type == "cuda"
+    guess = guess_micro_batch(config.model, config.parallel, world.size, rows, resolved.data.seq_len, on_gpu)
     precision = "bf16" if world.dtype(config.train.precision) == torch.bfloat16 else "fp32"
     train = config.train.model_copy(
         update={"micro_batch": config.train.micro_batch or guess, "precision": precision}
@@ -103,17 +96,21 @@ def _fit_to_hardware(resolved: ResolvedConfig, world: World) -> ResolvedConfig:
 
 def _prepare_folder(run: Run, resolved: ResolvedConfig, latest: Checkpoint | None) -> None:
     settings = resolved.config.model_dump(mode="json")
-    if latest and (before := latest.record["config"]["train"]["steps"]) != resolved.steps:
+    if latest and (before := latest.record.total_steps) != resolved.steps:
         run.log(
             f"warning: the budget was {before} steps and is now {resolved.steps}. Schedules stretch to fit."
         )
-    if not latest and run.exists() and tracking.describes_another_run(run.settings(), settings):
-        tracking.forget(run)
+    if (
+        not latest
+        and run.exists()
+        and forbidden_changes(run.settings(), resolved.config, MayChange.ON_RESUME)
+    ):
+        tracking.forget(run)  # the folder starts over as another run
     write_atomically(run.config_file, dump_yaml(settings))
     remove_drafts(run)
     run.rewind_metrics(latest.step if latest else 0)
     if not latest:
-        resolved.corpora[0][0].tokenizer().save(run.path / "tokenizer")
+        resolved.data.tokenizer().save(run.path / "tokenizer")
 
 
 def _start_engine(resolved: ResolvedConfig, world: World, latest: Checkpoint | None) -> Engine:
@@ -146,7 +143,7 @@ def _introduction(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
         attention = "relative attention by document"
     lines = [
         f"{config.objective.name}, {count_parameters(resolved.spec):,} parameters, {resolved.steps:,} steps "
-        f"of {config.train.global_batch} rows × {resolved.corpora[0][0].seq_len} tokens",
+        f"of {config.train.global_batch} rows × {resolved.data.seq_len} tokens",
         f"{world.size} × {world.device.type} (tensor {parallel.tensor}, pipeline {parallel.pipeline}, data "
         f"{world.size // parallel.model_ranks}, ZeRO {parallel.zero}), {config.train.precision}, {attention}",
     ]

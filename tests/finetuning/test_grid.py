@@ -95,7 +95,7 @@ def test_the_best_trial_is_the_one_that_is_kept(whole):
     assert result["metrics"]["accuracy_best"] == max(trial["metrics"]["accuracy"] for trial in trials)
     right = [[line["prediction"]] == line["answers"] for line in lines(out / "predictions.jsonl")]
     assert sum(right) / 23 == result["metrics"]["accuracy_best"]
-    assert Checkpoint.open(out / "model").record["tally"]["losses"] == result["best"]["losses"]
+    assert Checkpoint.open(out / "model").record.tally["losses"] == result["best"]["losses"]
     assert json.loads((out / "result.json").read_text()) == result
 
 

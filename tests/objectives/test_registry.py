@@ -13,6 +13,7 @@ from ambilm.example import NEVER, Example, Targets
 from ambilm.objectives import OBJECTIVES, AnyObjective, Context, Objective, objective_from
 from ambilm.objectives.validation import check_terms, draw
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.preview.show import show
 from ambilm.registry import untrusted
@@ -101,7 +102,7 @@ def test_the_docs_page_works(package):
     here, in_a_worker = (
         [
             row.tokens.tolist()
-            for rows in Loader([(corpus, 1)], objective, **settings, workers=n).steps()
+            for rows in Loader(CorpusMix([(corpus, 1)]), objective, **settings, workers=n).steps()
             for row in rows
         ]
         for n in (0, 1)

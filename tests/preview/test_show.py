@@ -78,7 +78,7 @@ def test_plot(tmp_path):
         ("bert", {"text": "\udcff"}, "Unicode"),
         ("bert", {"count": 0}, "--count"),
         ("bert", {"seed": -1}, "--seed"),
-        ("bert", {"overrides": {"train.steps": 1}}, "no section train"),
+        ("bert", {"overrides": {"train.steps": 1}}, "unknown key 'train'"),
         ("bert", {"overrides": {"name": "gpt2"}}, "name the objective itself"),
         ("bert", {"plot": "figure.txt"}, "png"),
         ("bert", {"plot": "absent/figure.png"}, "Cannot write"),

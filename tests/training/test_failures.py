@@ -60,7 +60,7 @@ def test_a_non_finite_gradient_skips_the_step_everywhere(corpus, tmp_path, ranks
     for name, value in first.items():
         assert value.equal(second[name]) and third[name].isfinite().all()
     assert not first["model.words.weight"].equal(third["model.words.weight"])
-    assert complete_checkpoints(run)[-1].record["adam_steps"] == 2
+    assert complete_checkpoints(run)[-1].record.adam_steps == 2
 
 
 def test_a_run_of_non_finite_gradients_ends_the_job(corpus, tmp_path):

@@ -161,7 +161,7 @@ def test_init_from_takes_the_weights_and_not_the_optimizer(corpus, plain, tmp_pa
     for name in filter(lambda name: name.startswith("model."), before):
         assert (before[name] - after[name]).abs().max() < 1e-9
     assert after["model.embedding.types.weight"].shape == (6, 32)
-    assert complete_checkpoints(run)[-1].record["adam_steps"] == 1
+    assert complete_checkpoints(run)[-1].record.adam_steps == 1
     with pytest.raises(UserError, match=r"model.layers: was 2, now 3"):
         train(small(corpus, init_from=str(plain.path), model__layers=3), tmp_path / "b")
 

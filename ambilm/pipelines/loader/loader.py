@@ -5,7 +5,6 @@ masks each document of the row with a generator seeded by (seed, step, lane), an
 end to end. Workers share out the lanes, not the steps, so that no two read the same block.
 """
 
-import math
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -26,6 +25,7 @@ from ambilm.objectives.rearrangement import Rearranged
 from ambilm.objectives.validation import built_in, check_terms, draw
 from ambilm.pipelines.corpus.block import Block
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.order import CorpusShape, Order, Turn
 from ambilm.pipelines.loader.workers import in_lockstep
 
@@ -34,32 +34,12 @@ _BLOCKS_AHEAD = 256
 """Of the next turn, per worker. All lanes change block at once, so without a limit memory would double."""
 
 
-def check_compatible(
-    corpora: Sequence[tuple[Corpus, float]], objective: Objective, isolate_documents: bool = True
-) -> None:
-    """Refuse corpora that cannot be mixed, or that the objective cannot train on."""
-    if not corpora:
-        raise UserError(
-            "There is no corpus to train on. Make one with `ambilm prepare`, and give it as --data."
-        )
+def check_compatible(data: CorpusMix, objective: Objective, isolate_documents: bool = True) -> None:
+    """Refuse corpora that the objective cannot train on."""
     check_terms(objective)
-    first, needs = corpora[0][0], objective.needs()
-    for corpus, weight in corpora:
-        where, where_first = without_secrets(corpus.location), without_secrets(first.location)
-        if not 0 < weight < math.inf:
-            raise UserError(f"The weight of {where} must be above 0, not {weight}.")
-        if corpus.manifest.tokenizer != first.manifest.tokenizer:
-            raise UserError(
-                f"{where_first} and {where} have different tokenizers, so they cannot be mixed. "
-                "Prepare both with the same --tokenizer."
-            )
-        if corpus.seq_len != first.seq_len:
-            raise UserError(
-                f"{where_first} has rows of {first.seq_len} tokens and {where} of "
-                f"{corpus.seq_len}, so they cannot be mixed. Prepare both with the same --seq-len."
-            )
-        if not corpus.blocks("train"):
-            raise UserError(f"{where} has no training rows. Prepare it with a smaller --holdout.")
+    needs = objective.needs()
+    for corpus in data.corpora:
+        where = without_secrets(corpus.location)
         if needs.memory and corpus.packing != "stream":
             raise UserError(
                 f"XLNet's memory needs continuous text, but {where} is packed by document. "
@@ -67,10 +47,8 @@ def check_compatible(
             )
     if needs.memory and not isinstance(objective, XLNet):
         raise UserError(f"The objective {objective.name} asks for memory, which only xlnet can have.")
-    if needs.memory and first.seq_len < SHORTEST_WINDOW:
-        raise UserError(
-            f"XLNet's memory needs a --seq-len of {SHORTEST_WINDOW} or more, not {first.seq_len}."
-        )
+    if needs.memory and data.seq_len < SHORTEST_WINDOW:
+        raise UserError(f"XLNet's memory needs a --seq-len of {SHORTEST_WINDOW} or more, not {data.seq_len}.")
     if needs.isolation and not isolate_documents:
         raise UserError(
             f"{objective.name} needs the documents of a row kept apart, so set data.isolate_documents=true. "
@@ -81,13 +59,13 @@ def check_compatible(
 class Loader:
     """The rows of `lanes`, a part of `range(global_batch)`, at each step of a run.
 
-    `corpora` are mixed by weight, counted in rows. Each of `workers` processes runs up to `prefetch` steps
+    Each of `workers` processes runs up to `prefetch` steps
     ahead; with none, rows are masked on demand. Neither changes any row.
     """
 
     def __init__(
         self,
-        corpora: Sequence[tuple[Corpus, float]],
+        data: CorpusMix,
         objective: Objective,
         *,
         seed: int,
@@ -98,19 +76,19 @@ class Loader:
         workers: int = 0,
         prefetch: int = 2,
     ) -> None:
-        check_compatible(corpora, objective, isolate_documents)
+        check_compatible(data, objective, isolate_documents)
         if not lanes or min(lanes) < 0 or max(lanes) >= global_batch:
             raise ValueError(f"{lanes} is not a part of a batch of {global_batch} rows")
         if not 0 <= seed < 2**32 or workers < 0 or prefetch < 1:
             raise UserError(
                 "The seed must be from 0 to 2^32 - 1, workers at least 0 and prefetch at least 1."
             )
-        self._corpora = [corpus for corpus, _ in corpora]
+        self._corpora = data.corpora
         self._objective, self._isolate = objective, isolate_documents
         self._total_steps, self._lanes = total_steps, lanes
         self._workers, self._prefetch = min(workers, len(lanes)), prefetch
         self._streams = objective if isinstance(objective, XLNet) and objective.memory else None
-        sources = [CorpusShape(c.blocks("train"), c.rows_per_block, weight) for c, weight in corpora]
+        sources = [CorpusShape(c.blocks("train"), c.rows_per_block, weight) for c, weight in data.weighted]
         if self._streams:  # Windows overlap by half, so a block holds nearly two for each row.
             sources = [replace(source, rows=2 * source.rows - 1) for source in sources]
         self._order = Order(sources, seed, global_batch)

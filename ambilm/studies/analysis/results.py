@@ -109,9 +109,9 @@ def read_scores(study: Study, states: Sequence[JobStatus]) -> list[Score]:
             continue
         refuse_changes(study, cell, TRAIN)
         checkpoint = complete_checkpoints(cell.run)[-1]
-        counters = checkpoint.record["counters"]
+        counters = checkpoint.record.counters
         run = (cell.name, cell.size, cell.objective, cell.seed)
-        scale = (count_parameters(checkpoint.spec), counters["tokens"], counters["flops"])
+        scale = (count_parameters(checkpoint.spec), counters.tokens, counters.flops)
         for record in cell.run.evaluations():
             if (cell.name, record["name"]) in done and record["step"] == checkpoint.step:
                 refuse_changes(study, cell, record["name"])

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.errors import UserError
 from ambilm.evaluation.config import InfillConfig, TextConfig, ZeroshotConfig
 from ambilm.evaluation.zeroshot.benchmarks import read_questions
@@ -13,20 +14,14 @@ from ambilm.finetuning.splits import read_splits
 from ambilm.io.progress import say
 from ambilm.runs.checkpoints import checkpoint_path, checkpoint_paths
 from ambilm.runs.stored_model import open_model
-from ambilm.settings import flatten, read_yaml
+from ambilm.settings import read_yaml
 from ambilm.studies.cluster import Cluster
+from ambilm.studies.evaluations import Evaluation
 from ambilm.studies.job import TRAIN, Job
 from ambilm.studies.jobs import slurm
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.study import Cell, Study
 from ambilm.training.preflight import resolve_config
-
-# These move no result, or follow from the others.
-_FREE = (
-    *("parallel.", "checkpoint.", "tracking.", "data.workers", "data.prefetch", "fork_from"),
-    *("train.micro_batch", "train.log_every", "train.validate_", "train.max_skipped"),
-    *("batch_tokens", "micro_batch"),
-)
 
 
 def refuse_changes(study: Study, cell: Cell, task: str) -> None:
@@ -34,23 +29,38 @@ def refuse_changes(study: Study, cell: Cell, task: str) -> None:
     job = study.job(cell, task)
     if not job.settings_file.is_file():
         return
-    if task == TRAIN:
-        free = _FREE + ("train.steps", "train.tokens") * bool(study.matched_to(cell))
-        wanted = cell.config.model_dump(mode="json") | ({"init_from": None} if cell.trunk else {})
-        fix = f"remove {cell.run.path} to train it afresh"
-    else:
-        free, wanted, fix = _FREE, study.evaluation_settings(cell, task), "give the evaluation a new label"
     stored = read_yaml(job.settings_file)
-    before, now = (_deciding(values, free) for values in (stored, wanted))
     if task == TRAIN:
-        before["match"] = stored["tracking"]["tags"].get("matched_to")
-        now["match"] = study.matched_budget(cell)
-    if task != TRAIN and study.proposer(cell, task):  # the study's folder may have moved
-        for values in (before, now):
-            values["candidates"] = Path(values.get("candidates", "")).name
-    if changed := [key for key in before | now if before.get(key) != now.get(key)]:
-        details = ", ".join(f"{key}={before.get(key)!r} (now {now.get(key)!r})" for key in changed)
+        changes, fix = _training_changes(study, cell, stored), f"remove {cell.run.path} to train it afresh"
+    else:
+        changes, fix = _evaluation_changes(study, cell, task, stored), "give the evaluation a new label"
+    if changes:
+        details = ", ".join(f"{key}={before!r} (now {now!r})" for key, before, now in changes)
         raise UserError(f"{job.name} ran with {details}. Change the study back, or {fix}.")
+
+
+def _training_changes(study: Study, cell: Cell, stored: Mapping[str, Any]) -> list[Change]:
+    derived = {"fork_from"}  # `submit` works these out from the rest
+    if cell.trunk:
+        derived.add("init_from")
+    if study.matched_to(cell):
+        derived |= {"train.steps", "train.tokens"}
+    changes = [
+        each for each in forbidden_changes(stored, cell.config, MayChange.ALWAYS) if each.key not in derived
+    ]
+    match = Change("match", stored["tracking"]["tags"].get("matched_to"), study.matched_budget(cell))
+    return changes if match.before == match.now else [*changes, match]
+
+
+def _evaluation_changes(study: Study, cell: Cell, label: str, stored: dict[str, Any]) -> list[Change]:
+    now = study.evaluations[label]
+    if stored["method"] != now.method:
+        return [Change("method", stored["method"], now.method)]
+    if (proposer := study.proposer(cell, label)) and Path(stored.get("candidates", "")).name == proposer.name:
+        stored["candidates"] = now.values["candidates"]  # the job was given that run's folder
+    del stored["format"]
+    before = Evaluation.parse(label, stored).config.model_dump(mode="json")
+    return forbidden_changes(before, now.config, MayChange.ALWAYS)
 
 
 def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
@@ -67,7 +77,7 @@ def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job],
     """All that training checks when it starts, also for finished runs, whose corpus must not have changed."""
     for run in runs.values():
         cell = run.cell
-        if not run.workload.corpora:
+        if not run.workload.data:
             continue
         forks_later = cell.trunk is not None and not checkpoint_paths(cell.run)
         try:
@@ -109,12 +119,12 @@ def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) 
 
 def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
     """What an evaluation takes from the study itself: held-out text, a length, and candidates."""
-    config, corpora = study.evaluations[label].config, run.workload.corpora
+    config, data = study.evaluations[label].config, run.workload.data
     own_text = isinstance(config, TextConfig) and not config.data
-    if own_text and corpora and (len(corpora) > 1 or not corpora[0][0].tokens("holdout")):
+    if own_text and data and (len(data.corpora) > 1 or not data.corpora[0].tokens("holdout")):
         raise UserError(f"The evaluation '{label}' needs `data`, or else a single corpus with held-out text.")
     longest = config.max_length if isinstance(config, FinetuneConfig) else getattr(config, "window", None)
-    if longest and corpora and longest > (most := run.workload.spec.max_positions):
+    if longest and data and longest > (most := run.workload.spec.max_positions):
         raise UserError(
             f"The evaluation '{label}' reads {longest} tokens, and {run.cell.name} at most {most}."
         )
@@ -167,7 +177,3 @@ def _only_warn(warn: bool) -> Iterator[None]:
         if not warn:
             raise
         say(f"warning: {error}")
-
-
-def _deciding(values: Mapping[str, Any], free: tuple[str, ...]) -> dict[str, Any]:
-    return {key: value for key, value in flatten(values).items() if not key.startswith(free)}

@@ -103,7 +103,7 @@ def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
 def _final_step(run: Run) -> int | None:
     """The last step of a run that has finished."""
     for latest in complete_checkpoints(run)[-1:]:
-        if latest.step == latest.record["config"]["train"]["steps"]:
+        if latest.step == latest.record.total_steps:
             return latest.step
     return None
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from ambilm.distributed.layout import ParallelConfig, check_layout, layouts
+from ambilm.distributed.layout import ParallelConfig, check_layout, guess_micro_batch, layouts
 from ambilm.errors import UserError
 from ambilm.models.config import ModelSpec
 from ambilm.models.parameters import layer_parameter_specs, parameter_specs, stage_layers
 from ambilm.runs.config import RunConfig
 from ambilm.studies.planning.workload import Workload
-from ambilm.training.preflight import guess_micro_batch
 
 GIB = 2**30
 _USABLE = 0.9  # the rest is for the allocator's fragments
@@ -140,7 +139,6 @@ def _micro_batches(
         return []
     if config.train.micro_batch:
         return [min(config.train.micro_batch, math.ceil(config.train.global_batch / replicas))]
-    most = guess_micro_batch(
-        config.model_copy(update={"parallel": parallel}), workload.seq_len, replicas, hardware.gpu
-    )
+    rows = config.train.global_batch
+    most = guess_micro_batch(config.model, parallel, hardware.ranks, rows, workload.seq_len, hardware.gpu)
     return [most >> halvings for halvings in range(most.bit_length())]

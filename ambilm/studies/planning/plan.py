@@ -1,11 +1,13 @@
 """What a study will cost, before any of it runs."""
 
-import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+from ambilm.changes import MayChange, forbidden_changes
 from ambilm.errors import UserError
 from ambilm.models.parameters import count_parameters
 from ambilm.objectives import Objective, objective_from
@@ -66,7 +68,7 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
         runs=[_planned(study, run, workloads, speed) for run in runs],
         peak_tflops=cluster.peak_tflops if cluster else None,
         utilisation=cluster.utilisation if cluster else None,
-        assumed_corpus=not all(run.workload.corpora for run in runs),
+        assumed_corpus=not all(run.workload.data for run in runs),
         differences={"sizes": _differences(by_size), "objectives": _differences(by_objective)},
     )
 
@@ -101,16 +103,19 @@ def _planned(study: Study, run: Resolved, workloads: Workloads, speed: float | N
 
 
 def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
-    settings = {}
-    for label, run in runs.items():
-        values = run.config.model_dump(
-            mode="json", exclude={"parallel", "checkpoint", "fork_from", "objective"}
-        )
-        settings[label] = flatten(values) | {"objective": as_written(run.config.objective)}
-        del settings[label]["train.micro_batch"]  # like the layout, it cannot move a result
-    keys = dict.fromkeys(key for values in settings.values() for key in values)
-    table = {key: {label: values.get(key) for label, values in settings.items()} for key in keys}
-    return {key: row for key, row in table.items() if len({*map(json.dumps, row.values())}) > 1}
+    """Each setting that can move a result and differs between `runs`, with its value by label."""
+    first = next(iter(runs.values())).config.model_dump(mode="json")
+    changes = (forbidden_changes(first, run.config, MayChange.ALWAYS) for run in runs.values())
+    # Each key is one setting, but for the objective and the corpora, which are shown whole.
+    keys = {re.sub(r"^(objective|data\.sources).*", r"\1", each.key) for each in chain(*changes)} - {
+        "fork_from"
+    }
+    settings = {
+        label: flatten(run.config.model_dump(mode="json")) | {"objective": as_written(run.config.objective)}
+        for label, run in runs.items()
+    }
+    ordered = dict.fromkeys(key for values in settings.values() for key in values if key in keys)
+    return {key: {label: values.get(key) for label, values in settings.items()} for key in ordered}
 
 
 def as_written(objective: Objective) -> Any:

@@ -1,6 +1,6 @@
 """From the runs of a study to the settings that they train with: budgets, fork points and layouts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,6 @@ from ambilm.studies.cluster import Cluster
 from ambilm.studies.planning.memory import Hardware, Layout, choose_layout
 from ambilm.studies.planning.workload import Workload, Workloads
 from ambilm.studies.study import Cell, Study
-
-_SHARED_WITH_THE_TRUNK: dict[str, Callable[[RunConfig], object]] = {
-    "model": lambda config: config.model,
-    "data": lambda config: (config.data.sources, config.data.isolate_documents),
-    "train.global_batch": lambda config: config.train.global_batch,
-    "memory": lambda config: config.objective.needs().memory and config.objective,
-}
 
 
 @dataclass(frozen=True)
@@ -110,9 +103,8 @@ def _fork_step(ending: Cell, trunk: Cell, steps: Mapping[str, int]) -> int:
         raise UserError(
             f"{ending.name} can only fork from a plateau. Add `optimizer.schedule: wsd` to `set`."
         )
-    for what, of in _SHARED_WITH_THE_TRUNK.items():
-        if of(ending.config) != of(trunk.config):
-            raise UserError(f"{ending.name} carries on from {trunk.name}, so it cannot change its {what}.")
+    for change in ending.config.changes_in_a_fork(trunk.config.model_dump(mode="json")):
+        raise UserError(f"{ending.name} carries on from {trunk.name}, so it cannot change its {change.key}.")
     step, trunk_steps = own.decay_start(steps[ending.name]), steps[trunk.name]
     if not 0 < step <= shared.decay_start(trunk_steps) or shared.learning_rate(
         step - 1, trunk_steps

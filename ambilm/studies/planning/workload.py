@@ -13,6 +13,7 @@ from ambilm.models.config import ModelSpec
 from ambilm.models.flops import training_flops, visible_pairs
 from ambilm.objectives import Context, Objective
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader, check_compatible
 from ambilm.runs.config import DataSource, RunConfig
 from ambilm.studies.config import StudyConfig
@@ -26,8 +27,8 @@ _LANES = {"estimate": 2, "budget": 16}
 class Workload:
     spec: ModelSpec
     seq_len: int
-    corpora: tuple[tuple[Corpus, float], ...]
-    """Empty where the corpus is assumed."""
+    data: CorpusMix | None
+    """None where the corpus is assumed."""
 
 
 class Workloads:
@@ -40,13 +41,13 @@ class Workloads:
         self._samples: dict[str, tuple[Example, int, int]] = {}
 
     def of(self, config: RunConfig) -> Workload:
-        if corpora := self._open(config.data.sources):
-            check_compatible(corpora, config.objective, config.data.isolate_documents)
-            seq_len, vocab_size = corpora[0][0].seq_len, corpora[0][0].vocabulary.size
+        if data := self._open(config.data.sources):
+            check_compatible(data, config.objective, config.data.isolate_documents)
+            seq_len, vocab_size = data.seq_len, data.vocabulary.size
         else:
             assert self._assumed
             seq_len, vocab_size = self._assumed.seq_len, self._assumed.vocab_size
-        return Workload(config.model_spec(vocab_size, seq_len), seq_len, corpora)
+        return Workload(config.model_spec(vocab_size, seq_len), seq_len, data)
 
     def flops_per_step(self, config: RunConfig) -> float:
         """The mean of what the run will log. It depends on no seed, so all seeds get the same budget."""
@@ -54,17 +55,17 @@ class Workloads:
         key = config.model_dump_json(include={"objective", "data"})
         if key not in self._samples:
             rows = (
-                _real_rows(config, workload, self._lanes)
-                if workload.corpora
+                _real_rows(config, workload.data, self._lanes)
+                if workload.data
                 else _made_up_rows(config.objective, workload)
             )
             self._samples[key] = (sample := pack(rows)), visible_pairs(sample), len(rows)
         sample, pairs, count = self._samples[key]
         return training_flops(workload.spec, sample, pairs) / count * config.train.global_batch
 
-    def _open_now(self, sources: tuple[DataSource, ...]) -> tuple[tuple[Corpus, float], ...]:
+    def _open_now(self, sources: tuple[DataSource, ...]) -> CorpusMix | None:
         try:
-            return tuple((Corpus.open(source.path), source.weight) for source in sources)
+            corpora = [(Corpus.open(source.path), source.weight) for source in sources]
         except UserError as error:
             if not self._assumed:
                 raise
@@ -72,12 +73,13 @@ class Workloads:
                 f"warning: {error} Assuming full rows of {self._assumed.seq_len:,} slots and a vocabulary of "
                 f"{self._assumed.vocab_size:,} (see `assume` in the study file)."
             )
-            return ()
+            return None
+        return CorpusMix(corpora)
 
 
-def _real_rows(config: RunConfig, workload: Workload, lanes: int) -> list[Example]:
+def _real_rows(config: RunConfig, data: CorpusMix, lanes: int) -> list[Example]:
     loader = Loader(
-        workload.corpora,
+        data,
         config.objective,
         seed=0,
         global_batch=lanes,

@@ -19,7 +19,7 @@ from ambilm.errors import AmbilmError
 from ambilm.io.atomic import sync, write_atomically
 from ambilm.models.weights import Weights, fitted_weights, initial_weights
 from ambilm.pipelines.tokenizer import Tokenizer
-from ambilm.runs.checkpoints import FORMAT, RECORD, Checkpoint, describe_file, draft_path
+from ambilm.runs.checkpoints import RECORD, Checkpoint, CheckpointRecord, describe_file, draft_path
 from ambilm.runs.tensor_store import join_parts, read_tensors, write_part
 from ambilm.training.engine import zero
 from ambilm.training.engine.engine import Engine
@@ -36,7 +36,7 @@ def load_weights(engine: Engine, weights: Weights) -> None:
 def load_checkpoint(engine: Engine, checkpoint: Checkpoint, seed: int) -> None:
     """Carry on from a checkpoint of any layout. In a fork, a head that it lacks starts afresh from `seed`."""
     spec = engine.model.spec
-    zero.create_adam_state(engine.optimizer, checkpoint.record["adam_steps"])
+    zero.create_adam_state(engine.optimizer, checkpoint.record.adam_steps)
     _distribute(engine, initial_weights(spec, seed, read_tensors(checkpoint, "model.")), None)
     for moment in zero.MOMENTS:
         stored = read_tensors(checkpoint, f"optimizer.{moment}.")
@@ -49,12 +49,12 @@ def load_checkpoint(engine: Engine, checkpoint: Checkpoint, seed: int) -> None:
 
 
 def save_checkpoint(
-    engine: Engine, path: Path, tokenizer: Tokenizer, record: Mapping[str, Any], *, optimizer: bool = True
+    engine: Engine, path: Path, tokenizer: Tokenizer, record: CheckpointRecord, *, optimizer: bool = True
 ) -> Checkpoint:
-    """Write a checkpoint that appears whole or not at all. `record` needs at least `step` and `config`."""
+    """Write a checkpoint that appears whole or not at all."""
     world, draft = engine.world, draft_path(path)
     parts: list[Metadata] = []
-    files: dict[str, list[int]] = {}
+    files: dict[str, tuple[int, int]] = {}
     failures: list[OSError] = []
 
     def attempt(work: Callable[..., object], *arguments: Any) -> None:
@@ -78,17 +78,19 @@ def save_checkpoint(
         parts.append(write_part(draft, name, tensors))
         files[f"{name}.distcp"] = describe_file(draft / f"{name}.distcp")
 
-    def finish(written: Sequence[tuple[list[Metadata], dict[str, list[int]]]]) -> None:
+    def finish(written: Sequence[tuple[list[Metadata], dict[str, tuple[int, int]]]]) -> None:
         join_parts(draft, (part for each, _ in written for part in each))
         described = {name: facts for _, each in written for name, facts in each.items()}
         for file in (draft / ".metadata", *(draft / "tokenizer").iterdir()):
             sync(file)
             described[str(file.relative_to(draft))] = describe_file(file)
-        facts = {"model": engine.model.spec.model_dump(), "adam_steps": zero.adam_steps(engine.optimizer)}
-        text = json.dumps(
-            {"format": FORMAT, **record, **facts, "files": dict(sorted(described.items()))}, indent=1
-        )
-        write_atomically(draft / RECORD, text)
+        complete = {
+            "model": engine.model.spec.model_dump(),
+            "adam_steps": zero.adam_steps(engine.optimizer),
+            "files": dict(sorted(described.items())),
+        }
+        values = record.model_copy(update=complete).model_dump(exclude_none=True)
+        write_atomically(draft / RECORD, json.dumps(values, indent=1))
         sync(draft)
         draft.rename(path)
         sync(path.parent)

@@ -15,6 +15,7 @@ from ambilm.example import MEMORY
 from ambilm.objectives import objective_from
 from ambilm.pipelines.corpus.block import PIECE, Block, dump_block
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader, check_compatible
 from ambilm.pipelines.prepare.preparation import prepare
 from tests.corpora import make_corpus, make_texts, make_tokenizer, write_jsonl
@@ -38,7 +39,7 @@ def stream(tmp_path_factory):
 def loader(corpus, objective="hybpre", batch=6, lanes=None, **settings):
     corpora = corpus if isinstance(corpus, list) else [(corpus, 1.0)]
     settings = {"seed": 0, "total_steps": 40, "lanes": lanes or range(batch), **settings}
-    return Loader(corpora, objective_from(objective), global_batch=batch, **settings)
+    return Loader(CorpusMix(corpora), objective_from(objective), global_batch=batch, **settings)
 
 
 def content(row):
@@ -211,7 +212,7 @@ def test_what_cannot_work_is_refused(corpus, stream, tmp_path):
         ([(corpus, 1)], SCHEDULE, False, "isolate_documents"),
     ]:
         with pytest.raises(UserError, match=message):
-            check_compatible(corpora, objective_from(objective), isolate)
+            check_compatible(CorpusMix(corpora), objective_from(objective), isolate)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from ambilm.errors import AmbilmError, UserError
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.workers import in_lockstep
 
 
@@ -30,7 +31,7 @@ def imports(location):
     from ambilm.pipelines.loader.loader import Loader
 
     settings = {"seed": 0, "global_batch": 1, "total_steps": 1, "lanes": range(1)}
-    list(Loader([(Corpus.open(location), 1)], objective_from("unilm"), **settings).steps(0))
+    list(Loader(CorpusMix([(Corpus.open(location), 1)]), objective_from("unilm"), **settings).steps(0))
     yield set(sys.modules)
 
 

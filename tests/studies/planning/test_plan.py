@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.settings import dump_yaml
 from ambilm.studies.cluster import load_cluster
 from ambilm.studies.planning.plan import plan
@@ -57,7 +58,7 @@ def test_flops_agree_with_torchs_counter_on_the_runs_own_batches(tmp_path, corpu
     spec = config.model_spec(301, 32)
     model = Transformer.whole(spec, initial_weights(spec, 0)).train()
     loader = Loader(
-        [(Corpus.open(corpus), 1.0)],
+        CorpusMix([(Corpus.open(corpus), 1.0)]),
         config.objective,
         seed=5,
         global_batch=32,

@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ambilm.models.attention import flex
 from ambilm.models.weights import initial_weights
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.runs.folder import Run
 from ambilm.training.engine import deepspeed_setup, zero
@@ -29,7 +30,7 @@ def long_rows(tmp_path_factory):
 
 def in_plain_torch(corpus, config):
     data = [(Corpus.open(corpus), 1.0)]
-    loader = Loader(data, config.objective, seed=0, global_batch=6, total_steps=2, lanes=range(6))
+    loader = Loader(CorpusMix(data), config.objective, seed=0, global_batch=6, total_steps=2, lanes=range(6))
     initial = initial_weights(config.model_spec(301, LENGTH), seed=0)
     return reference_training(initial, config.model, config.optimizer, loader.steps(), [5e-4, 1e-3])
 

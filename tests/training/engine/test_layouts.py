@@ -6,6 +6,7 @@ import pytest
 
 from ambilm.models.weights import initial_weights
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 from tests.reference import reference_loss, reference_training
 from tests.training.runs import assert_same, results, small, tensors, trained
@@ -16,7 +17,9 @@ RATES = [5e-4, 1e-3, 1e-3, 1e-3 * 2 / 3, 1e-3 / 3]  # two steps of warm-up, then
 @functools.cache
 def reference(corpus):
     config, data = small(corpus, model__layers=4), Corpus.open(corpus)
-    loader = Loader([(data, 1.0)], config.objective, seed=0, global_batch=6, total_steps=5, lanes=range(6))
+    loader = Loader(
+        CorpusMix([(data, 1.0)]), config.objective, seed=0, global_batch=6, total_steps=5, lanes=range(6)
+    )
     initial = initial_weights(config.model_spec(301, 32), seed=0)
     lines, state = reference_training(initial, config.model, config.optimizer, loader.steps(), RATES)
     final = {name.removeprefix("model."): value for name, value in state.items()}

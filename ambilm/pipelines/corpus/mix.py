@@ -1,0 +1,49 @@
+"""The corpora that one run reads."""
+
+import math
+from collections.abc import Iterable
+
+from ambilm.errors import UserError
+from ambilm.io.storage import without_secrets
+from ambilm.pipelines.corpus.corpus import Corpus
+
+
+class CorpusMix:
+    """One or more corpora with the same tokenizer and row length. Weights are relative shares of the rows."""
+
+    def __init__(self, weighted: Iterable[tuple[Corpus, float]]) -> None:
+        self.weighted = tuple(weighted)
+        if not self.weighted:
+            raise UserError(
+                "There is no corpus to train on. Make one with `ambilm prepare`, and give it as --data."
+            )
+        self.corpora = [corpus for corpus, _ in self.weighted]
+        first = self.corpora[0]
+        self.seq_len, self.vocabulary, self.tokenizer = first.seq_len, first.vocabulary, first.tokenizer
+        for corpus, weight in self.weighted:
+            _check_mixes(corpus, weight, first)
+
+    def identity(self) -> list[str]:
+        """What the corpora hold and how they are mixed, wherever they lie."""
+        total = sum(weight for _, weight in self.weighted)
+        return [
+            f"corpus {corpus.fingerprint[:16]} at {weight / total:.6g}" for corpus, weight in self.weighted
+        ]
+
+
+def _check_mixes(corpus: Corpus, weight: float, first: Corpus) -> None:
+    where, where_first = without_secrets(corpus.location), without_secrets(first.location)
+    if not 0 < weight < math.inf:
+        raise UserError(f"The weight of {where} must be above 0, not {weight}.")
+    if corpus.manifest.tokenizer != first.manifest.tokenizer:
+        raise UserError(
+            f"{where_first} and {where} have different tokenizers, so they cannot be mixed. "
+            "Prepare both with the same --tokenizer."
+        )
+    if corpus.seq_len != first.seq_len:
+        raise UserError(
+            f"{where_first} has rows of {first.seq_len} tokens and {where} of "
+            f"{corpus.seq_len}, so they cannot be mixed. Prepare both with the same --seq-len."
+        )
+    if not corpus.blocks("train"):
+        raise UserError(f"{where} has no training rows. Prepare it with a smaller --holdout.")
