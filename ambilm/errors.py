@@ -9,7 +9,7 @@ class AmbilmError(Exception):
 
     exit_code = 1
     told = False
-    """Whether another process of the job prints it, so that this one only exits."""
+    """Whether another rank prints this same error, so that this one exits in silence."""
 
 
 class UserError(AmbilmError):

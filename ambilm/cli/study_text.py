@@ -36,7 +36,8 @@ def describe_plan(plan: "Plan") -> str:
         lines.append("For hours, give --cluster a profile with peak_tflops.")
     lines.append(f"The costs leave out {sum(len(run.evaluations) for run in plan.runs)} evaluation job(s).")
     for axis, differences in plan.differences.items():
-        lines += [f"\nWhat differs between the {axis}:"] * bool(differences)
+        if differences:
+            lines.append(f"\nWhat differs between the {axis}:")
         for key, row in differences.items():
             texts = {
                 label: value if isinstance(value, str) else json.dumps(value) for label, value in row.items()
@@ -62,11 +63,9 @@ def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:
                 ]
             )
         if each.state == "failed":
-            problems += [
-                "",
-                f"{each.run} {each.task}: {each.detail}",
-                *[f"  log: {each.log}"] * bool(each.log),
-            ]
+            problems += ["", f"{each.run} {each.task}: {each.detail}"]
+            if each.log:
+                problems.append(f"  log: {each.log}")
     return "\n".join([f"{study.name} in {study.folder}", _align(rows, numbers=range(2, 5)), *problems])
 
 

@@ -54,7 +54,7 @@ class ParallelConfig(Settings):
 
 def check_layout(parallel: ParallelConfig, model: ModelConfig, processes: int | None = None) -> None:
     """Refuse a layout that the model or the number of processes rules out, naming the nearest that works."""
-    if _shareable(model) % parallel.tensor:
+    if _largest_tensor_size(model) % parallel.tensor:
         problem = (
             f"parallel.tensor={parallel.tensor} must divide the model's {model.kv_groups} key-value heads "
             f"and its MLP width of {model.inner_width}"
@@ -85,11 +85,12 @@ def layouts(model: ModelConfig, processes: int | None) -> list[tuple[int, int]]:
         (tensor, pipeline)
         for tensor in range(1, model.kv_groups + 1)
         for pipeline in range(1, model.layers + 1)
-        if _shareable(model) % tensor == 0 and not (processes and processes % (tensor * pipeline))
+        if _largest_tensor_size(model) % tensor == 0 and not (processes and processes % (tensor * pipeline))
     ]
 
 
-def _shareable(model: ModelConfig) -> int:
+def _largest_tensor_size(model: ModelConfig) -> int:
+    """The tensor-parallel size must divide this."""
     return math.gcd(model.kv_groups, model.inner_width)
 
 

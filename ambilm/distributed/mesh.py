@@ -1,4 +1,7 @@
-"""The process groups of a layout. Tensor ranks are adjacent, then come replicas, then pipeline stages."""
+"""The device mesh: a process group along each axis of the parallel layout.
+
+Ranks are numbered [pipeline stage, data-parallel replica, tensor rank], so tensor ranks share a node.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -21,11 +24,11 @@ class DeviceMesh:
     """All the ranks of this pipeline stage."""
 
     def lanes(self, global_batch: int) -> range:
-        """This replica's rows of a step. The shares may differ by one."""
+        """The indices of this replica's rows in the global batch. Replicas' shares may differ by one."""
         rank, size = self.replicas.rank(), self.replicas.size()
         return range(global_batch * rank // size, global_batch * (rank + 1) // size)
 
-    # DeepSpeed asks its `mpu` what Megatron's `parallel_state` answers, and these two things more.
+    # The mesh serves as DeepSpeed's `mpu` (model-parallel unit): Megatron's `parallel_state`, plus these two.
 
     def get_model_parallel_world_size(self) -> int:
         return self.placement.tensor_size * self.placement.stages

@@ -1,4 +1,4 @@
-"""The processes of a job, once they can talk to one another."""
+"""All the ranks of a job: joining the default process group, and small collectives on the host."""
 
 import functools
 import os
@@ -40,14 +40,14 @@ class World:
         return values
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        """Element by element over all ranks, in fp64 on the host."""
+        """All-reduce a few numbers, in fp64 on the host."""
         totals = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
             dist.all_reduce(totals)
         return totals.tolist()
 
     def on_each_rank(self, work: Callable[[], T]) -> list[T]:
-        """Gather what `work` gives on each rank. If it is refused on one, all raise the same error."""
+        """Do `work` on every rank and gather the results. An `AmbilmError` on one is raised on all."""
         outcome: T | AmbilmError
         try:
             outcome = work()
@@ -66,7 +66,7 @@ class World:
         raise error
 
     def on_rank0(self, work: Callable[[], T]) -> T:
-        """Do `work` on the leading rank, and give every rank its result or its refusal."""
+        """Do `work` on rank 0 alone, and give every rank its result or its `AmbilmError`."""
         return self.on_each_rank(lambda: [work()] if self.is_main else [])[0][0]
 
     def dtype(self, precision: Precision) -> torch.dtype:

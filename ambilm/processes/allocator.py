@@ -12,10 +12,11 @@ _GROWTH = 1.2
 
 
 def tune_allocator(frugal: bool) -> None:
-    """By default every large CPU tensor is mapped afresh, and a step spends much of its time in page faults.
+    """Have malloc keep freed memory for reuse, or if `frugal` give it back at once.
 
-    Keeping freed memory avoids those, but leaves holes in the heap that would undo most of what recomputation
-    saves. A `frugal` run hands it back instead. A user's own allocator settings win.
+    By default glibc maps every large CPU tensor afresh, and a step spends much of its time in page faults.
+    Keeping memory avoids those, but fragments the heap, which would undo most of what activation
+    recomputation saves. A user's own MALLOC_* settings win.
     """
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
@@ -24,9 +25,10 @@ def tune_allocator(frugal: bool) -> None:
 
 
 class HeapTrimmer:
-    """A freed tensor's hole is often a few bytes too small for the next one, so the heap can grow for ever.
+    """Call this once a step. It runs `malloc_trim` whenever the process has grown by a fifth.
 
-    Called once a step, this hands the holes back whenever the process has grown by a fifth.
+    No two micro-batches are the same size, so a freed tensor's memory is often slightly too small for the
+    next one. Left alone, that fragmentation makes the heap grow without limit.
     """
 
     def __init__(self) -> None:

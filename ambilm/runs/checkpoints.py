@@ -113,7 +113,7 @@ def checkpoint_paths(run: Run) -> list[Path]:
 
 
 def complete_checkpoints(run: Run) -> list[Checkpoint]:
-    """Oldest first, passing over the damaged."""
+    """Oldest first, without those that `Checkpoint.open` finds damaged."""
     found = []
     for path in checkpoint_paths(run):
         try:
@@ -133,7 +133,7 @@ def describe_file(path: Path) -> tuple[int, int]:
 
 
 def prune(run: Run, keep: int, milestones: Collection[int]) -> None:
-    """Remove all but the newest `keep` complete checkpoints and the milestones, past or present."""
+    """Keep the newest `keep` complete checkpoints, the `milestones`, and any that was saved as one."""
     for checkpoint in complete_checkpoints(run)[:-keep]:
         if checkpoint.step not in milestones and not checkpoint.record.milestone:
             shutil.rmtree(checkpoint.path.rename(draft_path(checkpoint.path)))

@@ -17,12 +17,14 @@ from ambilm.runs.config import FORMAT
 from ambilm.settings import read_yaml, require_format
 
 EVALUATION_FORMAT = 1
-# What the survivors report when another rank has gone. It is never the cause.
-_ECHO = re.compile(r"Connection (closed|reset)|Broken pipe|NCCL communicator was aborted|ncclRemoteError")
+PEER_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|communicator was aborted|ncclRemoteError")
+"""What the other ranks report after one has died. It is a symptom, and never the cause."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run folder, which need not exist yet. docs/training.md lists its files."""
+
     path: Path
 
     @property
@@ -92,6 +94,7 @@ class Run:
             file.write(f"[{time.strftime('%F %T')}] {message}\n")
 
     def set_aside(self, checkpoint: Path) -> None:
+        """Rename a damaged checkpoint, so that it is neither used nor deleted."""
         checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint.name}-{time.time_ns()}"))
 
     def record_error(self, source: str, message: str) -> None:
@@ -99,11 +102,12 @@ class Run:
         (self.logs / f"error-{time.time_ns()}.txt").write_text(f"{source}: {message.rstrip()}\n")
 
     def first_error(self) -> str | None:
-        """The earliest error of the latest attempt that is not an echo of another rank's end."""
+        """The earliest error of the latest attempt, passing over those that only say that a peer was lost."""
         messages = [file.read_text() for file in sorted(self.logs.glob("error-*.txt"))]
-        return min(messages, key=lambda message: bool(_ECHO.search(message)), default=None)
+        return min(messages, key=lambda message: bool(PEER_LOST.search(message)), default=None)
 
     def archive_errors(self) -> None:
+        """As a new attempt begins, keep the earlier ones' errors out of `first_error`."""
         for file in self.logs.glob("error-*.txt"):
             file.rename(file.with_name(f"earlier-{file.name}"))
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """Opening one reads no weights and imports no torch."""
+    """A model on disk or on the hub. Opening one imports no torch, and `weights()` reads tensors lazily."""
 
     name: str
     spec: ModelSpec

@@ -1,6 +1,6 @@
 """torch.distributed.checkpoint, written a few tensors at a time and read without running code.
 
-Stock `save` wants every tensor at once, and stock `load` unpickles whatever `.metadata` holds. This is the
+torch's `save` wants every tensor at once, and its `load` unpickles whatever `.metadata` holds. This is the
 one module that relies on that file's contents: `storage_data`, whose values have a `relative_path`.
 """
 
@@ -23,7 +23,7 @@ from ambilm.runs.checkpoints import Checkpoint, DamagedCheckpoint
 
 METADATA = ".metadata"
 
-_HARMLESS = {
+_ALLOWED_CLASSES = {
     "torch": {"Size", "float32", "bfloat16"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
@@ -60,7 +60,7 @@ def write_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Metada
 
 
 def join_parts(folder: Path, parts: Iterable[Metadata]) -> None:
-    """Make the parts one checkpoint that stock `torch.distributed.checkpoint.load` reads."""
+    """Make the parts one checkpoint that plain `torch.distributed.checkpoint.load` reads."""
     whole = Metadata({}, planner_data={}, storage_data={})
     for part in parts:
         whole.state_dict_metadata.update(part.state_dict_metadata)
@@ -110,6 +110,6 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("builtins", "getattr"):  # how early releases of Python 3.11 pickle an enum
             return lambda enum, member: enum.__members__.get(member)
-        if name not in _HARMLESS.get(module, ()):
+        if name not in _ALLOWED_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"it would call {module}.{name}")
         return super().find_class(module, name)

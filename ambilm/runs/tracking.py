@@ -50,7 +50,7 @@ def connect(uri: str) -> "MlflowClient":
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    if not (database := _database(uri)):
+    if not (database := _sqlite_file(uri)):
         return MlflowClient(uri)
     # Processes that race to create the tables crash.
     lock = database.with_name(f".{database.name}.lock")
@@ -58,11 +58,26 @@ def connect(uri: str) -> "MlflowClient":
         return MlflowClient(uri)
 
 
-def experiment_id(client: "MlflowClient", name: str) -> str:
+def find_or_create_run(
+    client: "MlflowClient", experiment: str, folder: Path, key_tag: str, name: str, **tags: str
+) -> Any:
+    """The MLflow run of a run's or a study's folder.
+
+    It is found by a random key that the folder keeps, under the tag `key_tag`. That works on any server, and
+    even if the reply that created the run was lost.
+    """
+    if not (file := folder / _KEY_FILE).exists():
+        write_atomically(file, uuid.uuid4().hex)
+    key, where = uuid.UUID(file.read_text()).hex, _experiment_id(client, experiment)
+    found = client.search_runs([where], f"tags.`{key_tag}` = '{key}'")
+    return found[0] if found else client.create_run(where, tags={key_tag: key, **tags}, run_name=name)
+
+
+def _experiment_id(client: "MlflowClient", name: str) -> str:
     from mlflow.exceptions import MlflowException
 
     if not (experiment := client.get_experiment_by_name(name)):
-        database = _database(client.tracking_uri)
+        database = _sqlite_file(client.tracking_uri)
         artifacts = (database.parent / "mlartifacts").as_uri() if database else None
         try:
             return str(client.create_experiment(name, artifacts))
@@ -73,26 +88,31 @@ def experiment_id(client: "MlflowClient", name: str) -> str:
 
 
 class _Mirror:
+    """Sends one run's metrics, config and evaluations, remembering what the server already has."""
+
     def __init__(self, run: Run, uri: str | None = None, tags: Mapping[str, str] | None = None) -> None:
         self.run, self.settings = run, run.settings()
         self.uri: str = uri or self.settings["tracking"]["uri"] or default_uri(run.path.parent)
         self.tags = {"ambilm.version": __version__, **self.settings["tracking"]["tags"], **(tags or {})}
         self._client: MlflowClient | None = None
         self._run_id, self._sent = "", 0
-        self._there: dict[tuple[str, int], float] = {}
+        self._on_server: dict[tuple[str, int], float] = {}
 
     def sync(self, status: str | None = None) -> str:
-        """After a failure it cannot know what arrived, so the next call asks the server again."""
+        """Send what is new, set the MLflow run's `status`, and return its id.
+
+        After a failure there is no knowing what arrived, so the next call asks the server again.
+        """
         client, self._client = self._client, None
         points: list[_Point] = []
         if client is None:
             client = connect(self.uri)
             self._run_id, self._sent = self._open_run(client), 0
-            self._there = self._history(client)
+            self._on_server = self._history(client)
             points = _evaluation_points(self.run)
         lines = self.run.metrics(self._sent)  # parsing all of a long run would hold up its training
         points += [point for line in lines for point in _points(line)]
-        self._send(client, [point for point in points if self._is_news(point)])
+        self._send(client, [point for point in points if self._needs_sending(point)])
         if status == "RUNNING":
             client.update_run(self._run_id, status)
         elif status:
@@ -103,18 +123,16 @@ class _Mirror:
     def _open_run(self, client: "MlflowClient") -> str:
         from mlflow.entities import Param, RunTag
 
-        key, config = _key(self.run), self.settings["tracking"]
-        experiment = experiment_id(client, config["experiment"])
-        found = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'")
+        config = self.settings["tracking"]
         name = config["name"] or self.run.path.name
-        run = found[0] if found else client.create_run(experiment, tags={_KEY_TAG: key}, run_name=name)
+        run = find_or_create_run(client, config["experiment"], self.run.path, _KEY_TAG, name)
         params = {
             k: str(v)[:6000] for k, v in flatten(self.settings).items() if not k.startswith("tracking.")
         }
         known = run.data.params
         # A param can never change, so a resume's new layout or budget becomes a tag.
         tags = self.tags | {f"resumed.{k}": v for k, v in params.items() if known.get(k, v) != v}
-        new = [Param(_legal(k), v) for k, v in params.items() if _legal(k) not in known]
+        new = [Param(_valid_key(k), v) for k, v in params.items() if _valid_key(k) not in known]
         client.log_batch(run.info.run_id, params=new, tags=[RunTag(k, v) for k, v in tags.items()])
         return str(run.info.run_id)
 
@@ -124,12 +142,12 @@ class _Mirror:
         metrics = [metric for key in keys for metric in client.get_metric_history(self._run_id, key)]
         return {(m.key, m.step): m.value for m in sorted(metrics, key=lambda metric: metric.timestamp)}
 
-    def _is_news(self, point: "_Point") -> bool:
+    def _needs_sending(self, point: "_Point") -> bool:
         """MLflow keeps a step logged twice, so a replayed step is sent only if its value has changed."""
         key, value, step, _ = point
-        if (there := self._there.get((key, step))) is None:
+        if (on_server := self._on_server.get((key, step))) is None:
             return True
-        return key not in _SPEEDS and not math.isclose(there, value, rel_tol=1e-4)
+        return key not in _SPEEDS and not math.isclose(on_server, value, rel_tol=1e-4)
 
     def _send(self, client: "MlflowClient", points: list["_Point"]) -> None:
         from mlflow.entities import Metric
@@ -189,7 +207,7 @@ def mirroring(run: Run, training: bool = True) -> Iterator[None]:
     finally:
         statuses.append(status if training else None)
         ended.set()
-        thread.join(_SECONDS_FOR_LAST_SYNC["local" if _database(mirror.uri) else "remote"])
+        thread.join(_SECONDS_FOR_LAST_SYNC["local" if _sqlite_file(mirror.uri) else "remote"])
         if thread.is_alive() or failures:
             reason = without_secrets(str(failures[-1]))[:200] if failures else "no answer"
             say(f"warning: MLflow is behind ({reason}). `ambilm sync {run.path}` sends the rest.")
@@ -200,30 +218,25 @@ def forget(run: Run) -> None:
     (run.path / _KEY_FILE).unlink(missing_ok=True)
 
 
-def _key(run: Run) -> str:
-    """What finds the folder's MLflow run on any server, even if the reply that created it was lost."""
-    if not (file := run.path / _KEY_FILE).exists():
-        write_atomically(file, uuid.uuid4().hex)
-    return uuid.UUID(file.read_text()).hex
-
-
 def _points(line: Mapping[str, Any]) -> list[_Point]:
     values = {key: value for key, value in line.items() if key not in ("step", "time") and value is not None}
-    return [(_legal(key), float(value), line["step"], line["time"]) for key, value in values.items()]
+    return [(_valid_key(key), float(value), line["step"], line["time"]) for key, value in values.items()]
 
 
 def _evaluation_points(run: Run) -> list[_Point]:
     return [
-        (_legal(f"eval/{record['name']}/{key}"), float(value), record["step"], time.time())
+        (_valid_key(f"eval/{record['name']}/{key}"), float(value), record["step"], time.time())
         for record in run.evaluations()
         for key, value in record["metrics"].items()
         if value is not None and math.isfinite(value)
     ]
 
 
-def _legal(key: str) -> str:
+def _valid_key(key: str) -> str:
+    """Within the characters and the length that MLflow allows."""
     return re.sub(r"[^\w\-./ ]", "_", key)[:250]
 
 
-def _database(uri: str) -> Path | None:
+def _sqlite_file(uri: str) -> Path | None:
+    """The file of an SQLite store. None for any other."""
     return Path(unquote(uri.removeprefix("sqlite:///"))).absolute() if uri.startswith("sqlite:///") else None

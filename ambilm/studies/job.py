@@ -1,4 +1,4 @@
-"""A job is one run's training or one of its evaluations. This is what it leaves in the study's folder."""
+"""A job is one run's training or one of its evaluations. Its files are `jobs/RUN/TASK.*` in the study."""
 
 import json
 from collections.abc import Iterator
@@ -66,10 +66,12 @@ class Job:
 
     def command(self, nproc: int = 1) -> list[str]:
         """A module for `python -m`, and its arguments."""
-        settings, run, spawns = str(self.settings_file), str(self.run.path), nproc > 1
+        settings, run = str(self.settings_file), str(self.run.path)
         if self.task == TRAIN:
-            return ["ambilm", "train", settings, "--out", run, *["--nproc", str(nproc)] * spawns]
-        return ["ambilm.studies.evaluate", settings, run, *[str(nproc)] * spawns]
+            command, ranks = ["ambilm", "train", settings, "--out", run], ["--nproc", str(nproc)]
+        else:
+            command, ranks = ["ambilm.studies.evaluate", settings, run], [str(nproc)]
+        return command + ranks if nproc > 1 else command
 
     def exits(self) -> list[int]:
         return list(map(int, self.exits_file.read_text().split())) if self.exits_file.is_file() else []
@@ -85,7 +87,7 @@ class Job:
         write_atomically(self._file("json"), json.dumps({"format": FORMAT, **asdict(receipt)}) + "\n")
 
     def reset(self, settings: str) -> None:
-        """Make ready for a new submission. The old log moves aside, so that its errors are not blamed."""
+        """Prepare a new submission. The old log moves aside, or `status` would report its errors again."""
         self.log.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.settings_file, settings)
         self.exits_file.unlink(missing_ok=True)

@@ -19,6 +19,8 @@ from ambilm.training.preflight import ResolvedConfig
 
 
 class Loop:
+    """Steps, validates, logs and saves. `origin` is the checkpoint that it resumes or forks from, if any."""
+
     def __init__(self, resolved: ResolvedConfig, run: Run, engine: Engine, origin: Checkpoint | None) -> None:
         self.resolved, self.config, self.folder = resolved, resolved.config, run
         self.engine, self.world = engine, engine.world
@@ -77,6 +79,7 @@ class Loop:
                     meter.restart_clock()
 
     def _validate(self, step: int) -> dict[str, Any]:
+        """The `val_loss` fields. The data-parallel replicas divide the held-out rows."""
         if not self.config.train.validate_rows:
             return {}
         replicas = self.engine.mesh.replicas
@@ -85,7 +88,7 @@ class Loop:
         return loss_fields("val_loss", outcome) if outcome.terms else {}
 
     def _record(self, line: dict[str, Any]) -> str:
-        """Write a line of metrics, and return the gist of it."""
+        """Write a line of metrics, and return a summary of it for the progress report."""
         if self.world.is_main:
             self.folder.append_metrics(line)
         if line["grad_norm"] is None:

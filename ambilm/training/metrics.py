@@ -21,6 +21,8 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 
 
 class Meter:
+    """Keeps the run's counters, and times the steps between two logged lines."""
+
     def __init__(self, world: World, counters: Counters) -> None:
         self._world, self.counters = world, counters.model_copy()
         self.restart_clock()
@@ -31,6 +33,7 @@ class Meter:
         self._steps, self._waited = 0, 0.0
 
     def waiting_for(self, batches: Iterable[T]) -> Iterator[T]:
+        """Pass the batches on, adding the time spent waiting for each to `data_wait`."""
         asked = time.perf_counter()
         for batch in batches:
             self._waited += time.perf_counter() - asked

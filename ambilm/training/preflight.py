@@ -22,10 +22,11 @@ from ambilm.runs.stored_model import StoredModel, find_checkpoint, open_model
 @dataclass(frozen=True)
 class ResolvedConfig:
     config: RunConfig
-    """With the budget in steps, and the corpora's places in full."""
+    """With the budget in steps, and absolute paths to the corpora."""
     data: CorpusMix
     spec: ModelSpec
     start: StoredModel | None = None
+    """What `init_from` names. Both this and `fork` are None once the run has a checkpoint of its own."""
     fork: Checkpoint | None = None
 
     @property
@@ -34,6 +35,7 @@ class ResolvedConfig:
 
     @property
     def milestones(self) -> set[int]:
+        """The steps whose checkpoints are never pruned."""
         optimizer = self.config.optimizer
         before_decay = [optimizer.decay_start(self.steps)] if optimizer.schedule == "wsd" else []
         return {*self.config.checkpoint.milestones, *before_decay}
@@ -67,7 +69,7 @@ class ResolvedConfig:
 
 
 def resolve_config(config: RunConfig, run: Run, processes: int) -> ResolvedConfig:
-    """Refuse all that can be refused before work starts. It writes nothing."""
+    """Make every check that needs no process group, for a job of `processes` ranks. It writes nothing."""
     check_layout(config.parallel, config.model, processes)
     if config.train.global_batch < (replicas := processes // config.parallel.model_ranks):
         raise UserError(

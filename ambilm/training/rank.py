@@ -1,4 +1,4 @@
-"""One attempt at a run, on one rank: take the folder, restore the state, train, and record a failure."""
+"""What each rank of a pre-training job does: lock the folder, restore the state, and train."""
 
 import contextlib
 import traceback
@@ -30,8 +30,9 @@ from ambilm.training.setup import rank_setup
 
 
 def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bool]) -> dict[str, Any]:
+    """Train until the run ends or `stop_requested()` on any rank. Return the last line of metrics."""
     with rank_setup(run, resolved.config.parallel) as (world, heartbeat), contextlib.ExitStack() as stack:
-        latest = _latest_sound_checkpoint(run, world)
+        latest = _latest_valid_checkpoint(run, world)
         if latest:
             resolved.check_resumes(latest)
         world.on_rank0(run.archive_errors)
@@ -54,8 +55,8 @@ def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bo
         return world.on_rank0(lambda: run.metrics()[-1])
 
 
-def _latest_sound_checkpoint(run: Run, world: World) -> Checkpoint | None:
-    """The newest whose every byte is right. Newer, damaged ones are set aside, and never deleted."""
+def _latest_valid_checkpoint(run: Run, world: World) -> Checkpoint | None:
+    """The newest checkpoint that passes its checksums. Newer, damaged ones are renamed, never deleted."""
     paths = world.on_rank0(lambda: checkpoint_paths(run))
     damage = []
     for path in reversed(paths):
@@ -79,11 +80,13 @@ def _latest_sound_checkpoint(run: Run, world: World) -> Checkpoint | None:
 
 
 def _verified(checkpoint: Checkpoint, world: World) -> Checkpoint:
+    """The ranks divide the files among them."""
     world.on_each_rank(lambda: checkpoint.verify(list(checkpoint.record.files)[world.rank :: world.size]))
     return checkpoint
 
 
 def _fit_to_hardware(resolved: ResolvedConfig, world: World) -> ResolvedConfig:
+    """Settle an unset micro-batch and `precision: auto`, now that the device is known."""
     config = resolved.config
     rows, on_gpu = config.train.global_batch, world.device.type == "cuda"
     guess = guess_micro_batch(config.model, config.parallel, world.size, rows, resolved.data.seq_len, on_gpu)
@@ -156,6 +159,7 @@ def _introduction(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
 
 @contextlib.contextmanager
 def _errors_recorded(run: Run, world: World) -> Iterator[None]:
+    """Write a failure into the run's logs/, where `ambilm status` looks for it."""
     try:
         yield
     except Interrupted:

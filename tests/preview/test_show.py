@@ -1,8 +1,13 @@
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+from matplotlib import rc_context
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
 from typer.testing import CliRunner
 
 from ambilm.cli.show import commands
@@ -62,9 +67,25 @@ def test_draws_pass_through_a_schedule(tmp_path):
     assert [draw.title()[-1] for draw in show(str(path), TEXT, count=4)] == ["1", "2", "2", "2"]
 
 
-def test_plot(tmp_path):
-    show(["hybpre", "spanbert"], r"It costs $5 or $\frac", plot=tmp_path / "figure.png")
-    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+def test_the_plots_pixels_are_the_attention_pattern(tmp_path):
+    """`</s> A B C` is causal, so the dark cells of its grid are the lower triangle."""
+    show("nxtuni", "A B C", plot=tmp_path / "figure.png")
+    pixels = imread(tmp_path / "figure.png")[..., :3]
+    dark, blind = (np.isclose(pixels, to_rgb(shade), atol=0.002).all(-1) for shade in ("#2b6299", "#f0f0f0"))
+    top, right = np.flatnonzero(blind.sum(1) > 50)[0], np.flatnonzero(blind.sum(0) > 50)[-1]  # not in text
+    left = np.flatnonzero(dark[top + 3]).min()
+    centres = ((np.arange(4) + 0.5) * (right - left) / 4).astype(int)
+    cells = np.ix_(top + centres, left + centres)
+    assert (dark[cells] == np.tri(4, dtype=bool)).all() and (blind[cells] == ~np.tri(4, dtype=bool)).all()
+
+
+def test_the_plot_spells_each_input_and_target_as_typed(tmp_path):
+    with rc_context({"svg.fonttype": "none"}):  # text stays text
+        show(["nxtuni", "mskbi"], r"costs $5 $\frac", plot=tmp_path / "figure.svg")
+    texts = [node.text for node in ElementTree.parse(tmp_path / "figure.svg").findall(".//{*}text")]
+    assert {"nxtuni", "mskbi", "$\\", "→ $\\"} <= set(texts)
+    targets = [text for text in texts[: texts.index("nxtuni")] if text.startswith("→")]
+    assert targets == ["→ costs", "→ $", "→ 5", "→ $\\", "→ frac", "→ </s>"]
 
 
 @pytest.mark.parametrize(

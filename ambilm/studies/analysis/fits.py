@@ -1,4 +1,4 @@
-"""Power laws, and intervals that stay honest on the few points that a study has."""
+"""Power-law fits and confidence intervals, for the handful of points that a study has."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ class PowerLaw:
 def fit_power_law(x: ArrayLike, y: ArrayLike) -> PowerLaw:
     """Least squares on logarithmic axes, with a studentised residual bootstrap for the exponent.
 
-    A handful of residuals has no tails to resample, so the interval is never narrower than Student's.
+    With few points a bootstrap is too narrow, so the interval is at least as wide as Student's t gives.
     """
     xs, ys = np.asarray(x, np.float64), np.asarray(y, np.float64)
     if not all(np.all(np.isfinite(values) & (values > 0)) for values in (xs, ys)):
@@ -52,18 +52,19 @@ def fit_power_law(x: ArrayLike, y: ArrayLike) -> PowerLaw:
     slopes, errors, _ = _regress(log_x, np.random.default_rng(0).choice(residuals, (_RESAMPLES, len(xs))))
     spread = errors > 1e-6 * error  # a resample that lies on a line has no t
     t = np.abs(slopes[spread] / errors[spread])
-    reach = error * max(np.quantile(t, CONFIDENCE) if t.size else 0, _student(len(xs) - 2))
+    half_width = error * max(np.quantile(t, CONFIDENCE) if t.size else 0, _student(len(xs) - 2))
     total = np.sum((log_y - log_y.mean()) ** 2)
     return PowerLaw(
         coefficient=float(np.exp(log_y.mean() - slope * log_x.mean())),
         exponent=float(slope),
-        low=float(slope - reach),
-        high=float(slope + reach),
+        low=float(slope - half_width),
+        high=float(slope + half_width),
         r_squared=float(1 - np.sum(residuals**2) / total) if total else 1.0,
     )
 
 
 def count_scales(x: ArrayLike) -> int:
+    """How many distinct values `x` has, if those within 10% of one another count as one."""
     count, last = 0, 0.0
     for value in np.sort(np.asarray(x, np.float64)):
         if value >= _DISTINCT * last:
@@ -79,8 +80,8 @@ def mean_interval(values: ArrayLike) -> tuple[float, float | None]:
     return float(sample.mean()), float(_student(len(sample) - 1) * sample.std(ddof=1) / np.sqrt(len(sample)))
 
 
-def _student(freedom: int) -> float:
-    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
+def _student(degrees_of_freedom: int) -> float:
+    return float(stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2))
 
 
 def _regress(x: _Array, y: _Array) -> tuple[_Array, _Array, _Array]:

@@ -25,7 +25,7 @@ from ambilm.training.preflight import resolve_config
 
 
 def refuse_changes(study: Study, cell: Cell, task: str) -> None:
-    """For a job that has made something, which would otherwise be passed off as what the file now says."""
+    """Refuse a job whose existing results came from other settings than the study file now gives."""
     job = study.job(cell, task)
     if not job.settings_file.is_file():
         return
@@ -64,7 +64,7 @@ def _evaluation_changes(study: Study, cell: Cell, label: str, stored: dict[str, 
 
 
 def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
-    """For a job that has made something from a run that is gone, and would be trained afresh."""
+    """Refuse a job whose results came from a run that has since been removed, and would be retrained."""
     for source in study.prerequisites(cell, task):
         if not checkpoint_paths(source.run):
             made = cell.run.path if task == TRAIN else f"its result in {cell.run.path / 'evaluations'}"
@@ -114,7 +114,7 @@ def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) 
                 "There is no sbatch here. Submit from the cluster's login node, or leave out --cluster."
             )
         for script in {slurm.resources(script): script for script in scripts}.values():
-            slurm.rehearse(script)
+            slurm.check_request(script)
 
 
 def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:

@@ -58,7 +58,7 @@ def render_script(job: Job, cluster: Cluster, nodes: int, mounts: Sequence[Path]
         attempts=cluster.retries + 1,
         folder=shlex.quote(str(Path.cwd())),
         setup="".join(f"{line}\n" for line in cluster.setup),
-        launch=" \\\n    ".join(shlex.join(words) for words in _launch(job, cluster, mounts) if words),
+        launch=" \\\n    ".join(shlex.join(words) for words in _srun_command(job, cluster, mounts) if words),
     )
     header = "".join(f"#SBATCH {line}\n" for line in _directives(job, cluster, nodes, saves))
     return f"#!/bin/bash\n{header}\n{body}"
@@ -96,15 +96,20 @@ def _directives(job: Job, cluster: Cluster, nodes: int, saves: bool) -> list[str
     ]
 
 
-def _launch(job: Job, cluster: Cluster, mounts: Sequence[Path]) -> list[list[str]]:
+def _srun_command(job: Job, cluster: Cluster, mounts: Sequence[Path]) -> list[list[str]]:
     # Some versions of srun do not inherit the number of cores from sbatch.
     srun = ["srun", f"--cpus-per-task={cluster.cpus_per_rank}", "--kill-on-bad-exit=0"]
     python = cluster.python or ("python" if cluster.container else sys.executable)
-    wrapper = _wrapper(cluster.container, bool(cluster.gpus_per_node), mounts) if cluster.container else []
+    wrapper = (
+        _container_arguments(cluster.container, bool(cluster.gpus_per_node), mounts)
+        if cluster.container
+        else []
+    )
     return [[*srun, f"--wait={_SECONDS_FOR_STRAGGLERS}"], *wrapper, [python, "-m", *job.command()]]
 
 
-def _wrapper(container: Container, gpus: bool, paths: Sequence[Path]) -> list[list[str]]:
+def _container_arguments(container: Container, gpus: bool, paths: Sequence[Path]) -> list[list[str]]:
+    """What stands between `srun` and the rank's command, as the words of each line of the script."""
     if container.runtime == "command":
         return [list(container.arguments)]
     here = Path.cwd()
@@ -123,4 +128,5 @@ def _wrapper(container: Container, gpus: bool, paths: Sequence[Path]) -> list[li
             [f"--container-workdir={here}"],
             more,
         ]
-    return [["apptainer", "exec", *["--nv"] * gpus, "--pwd", str(here)], ["--bind", mounts], [*more, image]]
+    apptainer = ["apptainer", "exec", "--nv"] if gpus else ["apptainer", "exec"]
+    return [[*apptainer, "--pwd", str(here)], ["--bind", mounts], [*more, image]]

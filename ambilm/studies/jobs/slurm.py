@@ -45,13 +45,13 @@ def available() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def rehearse(script: str) -> None:
+def check_request(script: str) -> None:
     """Have SLURM check a script's resources, account and partition without queueing it."""
     _call("sbatch", "--test-only", *_options(script), stdin=script)
 
 
 def resources(script: str) -> tuple[str, ...]:
-    """What a script asks for. Scripts that agree in this need one rehearsal between them."""
+    """What a script asks for. Scripts that agree in this need `check_request` just once."""
     return tuple(line for line in _header(script) if not re.match(r"#SBATCH .?--(job-name|output)=", line))
 
 
@@ -94,6 +94,7 @@ def _header(script: str) -> list[str]:
 
 
 def _accounted(ids: Collection[str]) -> dict[str, Queued]:
+    """What `sacct` says of jobs that `squeue` has forgotten. A cluster without accounting gives nothing."""
     if not ids:
         return {}
     try:

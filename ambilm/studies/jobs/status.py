@@ -14,7 +14,7 @@ from typing import Literal
 from ambilm.errors import Diverged, Interrupted
 from ambilm.io.progress import say
 from ambilm.runs.checkpoints import complete_checkpoints
-from ambilm.runs.folder import Run
+from ambilm.runs.folder import PEER_LOST, Run
 from ambilm.studies.job import ATTEMPT, TRAIN, Job, Receipt, submitter
 from ambilm.studies.jobs import slurm
 from ambilm.studies.study import Cell, Study
@@ -30,8 +30,7 @@ _LINES_FOR_PACE = 20
 _ERROR = re.compile(
     r"^(?:\[rank\d+\]: )?(error: .*|[\w.]+(?:Error|Exception)\b.*|.*: command not found)$", re.M
 )
-_ECHO = re.compile(r"Connection (closed|reset)|Broken pipe|communicator was aborted|ncclRemoteError")
-# Each of SLURM's final states that explains itself, with what it writes in the log for want of sacct.
+# SLURM's state -> what slurmstepd logs for it (all there is without sacct), and what the user is told.
 _KILLED = {
     "TIMEOUT": ("DUE TO TIME LIMIT", "reached the time limit. Raise `time` or `save_before` in the profile"),
     "OUT_OF_MEMORY": ("oom.kill", "ran out of the node's memory. Ask for more with a --mem directive"),
@@ -75,7 +74,7 @@ def status(study: Study) -> list[JobStatus]:
     for cell, task in study.tasks():
         job = study.job(cell, task)
         receipt = receipts[job]
-        state, detail = _result(study, cell, task, finished[cell.name]) or _attempt(
+        state, detail = _state_from_results(study, cell, task, finished[cell.name]) or _state_of_submission(
             job, receipt, queue, holder
         )
         broken = [found[each].run for each in study.prerequisites(cell, task) if found[each].state in _BROKEN]
@@ -114,18 +113,21 @@ def _finished_tasks(run: Run) -> set[str]:
     return {TRAIN, *(each["name"] for each in run.evaluations() if each["step"] == step)}
 
 
-def _result(study: Study, cell: Cell, task: str, finished: set[str]) -> tuple[State, str | None] | None:
+def _state_from_results(
+    study: Study, cell: Cell, task: str, finished: set[str]
+) -> tuple[State, str | None] | None:
     if refusal := study.refusal(cell, task):
         return "not applicable", refusal
     return ("done", None) if task in finished else None
 
 
-def _attempt(
+def _state_of_submission(
     job: Job,
     receipt: Receipt | None,
     queue: Mapping[str, slurm.Queued] | None,
     holder: tuple[str, int] | None,
 ) -> tuple[State, str | None]:
+    """For a job without a result. `queue` is None if SLURM is down, and `holder` is a local `submit`."""
     if receipt is None:
         return "new", None
     exits, ending = job.exits(), ""
@@ -145,10 +147,11 @@ def _attempt(
         if ending in ("", "CANCELLED"):
             return "stopped", "cancelled" if receipt.cancelled or ending else "never started"
         return "failed", f"SLURM says {ending}, and there is no log. Can the nodes write to {job.log.parent}?"
-    return _post_mortem(job, ending, exits[-1] if exits else None)
+    return _state_from_log(job, ending, exits[-1] if exits else None)
 
 
-def _post_mortem(job: Job, ending: str, code: int | None) -> tuple[State, str]:
+def _state_from_log(job: Job, ending: str, code: int | None) -> tuple[State, str]:
+    """Why a job ended, from SLURM's final state if it knows one, the log and the last exit code."""
     log = _tail(job.log).rpartition(ATTEMPT)[2]
     for state, (trace, cause) in _KILLED.items():
         if ending == state or re.search(f"slurmstepd.*{trace}", log):
@@ -158,7 +161,7 @@ def _post_mortem(job: Job, ending: str, code: int | None) -> tuple[State, str]:
     if code == Interrupted.exit_code:
         return "stopped", "saved and stopped" if job.task == TRAIN else "interrupted"
     recorded = job.run.first_error() if job.task == TRAIN else None
-    causes = [line for line in _ERROR.findall(f"{recorded or ''}\n{log}") if not _ECHO.search(line)]
+    causes = [line for line in _ERROR.findall(f"{recorded or ''}\n{log}") if not PEER_LOST.search(line)]
     if causes:
         cause = causes[0].removeprefix("error: ")
         return "failed", f"diverged: {cause}" if code == Diverged.exit_code else cause

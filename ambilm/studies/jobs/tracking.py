@@ -1,14 +1,12 @@
 """A study in MLflow: one parent run, with a tagged child for each of its runs."""
 
 import time
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ambilm.errors import UserError
-from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import Progress
 from ambilm.io.storage import without_secrets
 from ambilm.models.parameters import count_parameters
@@ -95,15 +93,10 @@ def _connected(uri: str) -> Iterator["MlflowClient"]:
 
 
 def _parent(client: "MlflowClient", study: Study) -> str:
-    if not (file := study.folder / ".tracking-key").exists():
-        write_atomically(file, uuid.uuid4().hex)
-    key = uuid.UUID(file.read_text()).hex
-    experiment = tracking.experiment_id(client, study.cells[0].config.tracking.experiment)
-    found = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'")
-    run = (
-        found[0]
-        if found
-        else client.create_run(experiment, tags={_KEY_TAG: key, "study": study.name}, run_name=study.name)
+    """The id of the study's parent run, which is created if need be."""
+    experiment = study.cells[0].config.tracking.experiment
+    run = tracking.find_or_create_run(
+        client, experiment, study.folder, _KEY_TAG, study.name, study=study.name
     )
     if run.data.tags.get("mlflow.note.content") != (note := _describe(study)):
         client.set_tag(run.info.run_id, "mlflow.note.content", note)

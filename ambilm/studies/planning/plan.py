@@ -124,6 +124,7 @@ def as_written(objective: Objective) -> Any:
 
 
 def _shortened(values: Any) -> Any:
+    """Drop the default values from the dump of an objective, and from those of its parts."""
     if isinstance(values, list):
         return list(map(_shortened, values))
     if not isinstance(values, dict):

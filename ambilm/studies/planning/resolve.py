@@ -16,6 +16,8 @@ from ambilm.studies.study import Cell, Study
 
 @dataclass(frozen=True)
 class Resolved:
+    """A run of the study, with the config that its job is given."""
+
     cell: Cell
     config: RunConfig
     workload: Workload
@@ -76,6 +78,8 @@ def resolve(
 
 
 def _steps(study: Study, cell: Cell, workloads: Workloads) -> int:
+    """The run's budget, matched in tokens or in FLOPs to the first run of its size."""
+
     def budget(config: RunConfig) -> tuple[int, int]:
         seq_len = workloads.of(config).seq_len
         return config.train.total_steps(seq_len), config.train.global_batch * seq_len

@@ -90,6 +90,7 @@ def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
 
 
 def _finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
+    """Add one legend for all the panels, and name the runs that failed."""
     drawn: dict[str, Artist] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
@@ -97,7 +98,7 @@ def _finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
     if labels := sorted(drawn, key=study.objectives.index):
         figure.legend([drawn[label] for label in labels], labels, loc="outside right upper", frameon=False)
     if failed:
-        more = f" and {len(failed) - 3} more" * (len(failed) > 3)
+        more = f" and {len(failed) - 3} more" if len(failed) > 3 else ""
         figure.supxlabel(
             f"Failed, and not drawn: {', '.join(failed[:3])}{more}", color=_RED, fontsize="small"
         )
@@ -115,7 +116,7 @@ def _style(study: Study, objective: str) -> dict[str, Any]:
 
 
 def _varying_axes(scores: Sequence[Score]) -> list[Axis]:
-    """Those along which some objective has more than one scale, or else the first."""
+    """The measures of scale that differ between some objective's runs, or else just `parameters`."""
     groups = group_by(scores, "objective").values()
     return [
         axis
@@ -125,11 +126,12 @@ def _varying_axes(scores: Sequence[Score]) -> list[Axis]:
 
 
 def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
+    """For a study of one size: a row for each objective, with its mean and 95% interval over seeds."""
     groups = group_by([score for score in column.scores if math.isfinite(score.value)], "objective")
     for row, objective in enumerate(study.objectives):
         if scores := groups.get(objective):
-            mean, reach = mean_interval([score.value for score in scores])
-            panel.errorbar(mean, row, xerr=reach, **_style(study, objective))
+            mean, half_width = mean_interval([score.value for score in scores])
+            panel.errorbar(mean, row, xerr=half_width, **_style(study, objective))
             text = TableCell(mean).number
             panel.annotate(text, (mean, row), (0, 6), textcoords="offset points", ha="center", size="small")
         else:
@@ -170,11 +172,11 @@ def _draw_objective(
         )
         for seeds in group_by(scores, "size").values()
     )
-    x, y, reach = zip(*points, strict=True)
+    x, y, half_width = zip(*points, strict=True)
     panel.errorbar(
         x,
         y,
-        [each or math.nan for each in reach] if any(reach) else None,
+        [each or math.nan for each in half_width] if any(half_width) else None,
         linestyle="-" if count_scales(x) == len(x) else "none",
         linewidth=1.2,
         markersize=5,

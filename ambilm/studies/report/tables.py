@@ -20,6 +20,7 @@ class TableCell:
 
     mean: float | None = None
     reach: float | None = None
+    """The half-width of the 95% interval over seeds."""
     best: bool = False
     note: str = ""
 
@@ -57,7 +58,7 @@ class Table:
         errors = [
             "" if each is None else f"{each:.2g}" if each < 10 else f"{each:.0f}" for each in self.errors
         ]
-        return [["", "std. error", *errors]] * any(errors)
+        return [["", "std. error", *errors]] if any(errors) else []
 
 
 def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStatus]) -> Table:
@@ -76,7 +77,7 @@ def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStat
                 else by_job[name, column.evaluation]
                 for name in names
             ]
-            entries[key] = _entry(scores, seeds)
+            entries[key] = _table_cell(scores, seeds)
         for key, entry in entries.items():
             rivals = [
                 each.mean for (size, _), each in entries.items() if size == key[0] and each.mean is not None
@@ -91,12 +92,13 @@ def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStat
     return Table(headings, [(*key, entries) for key, entries in rows.items()], errors)
 
 
-def _entry(scores: Sequence[Score], states: Sequence[str]) -> TableCell:
+def _table_cell(scores: Sequence[Score], states: Sequence[str]) -> TableCell:
+    """`states` has the state of each seed's job, and `scores` the results of those that finished."""
     values = [score.value for score in scores]
     if not all(map(math.isfinite, values)):
         return TableCell(note="not finite")
     if values:
-        failed = f", {states.count('failed')} failed" * ("failed" in states)
+        failed = f", {states.count('failed')} failed" if "failed" in states else ""
         missing = f"{len(values)} of {len(states)} seeds{failed}"
         return TableCell(*mean_interval(values), note=missing if len(values) < len(states) else "")
     if "failed" in states:
@@ -164,8 +166,9 @@ def table_latex(table: Table) -> str:
     lines.append(row(map(_latex, ["Size", "Objective", *table.headings])))
     previous = None
     for size, objective, entries in table.rows:
-        lines += [r"\midrule"] * (size != previous)
-        lines.append(row([_latex(size) * (size != previous), _latex(objective), *map(entry, entries)]))
+        if size != previous:
+            lines.append(r"\midrule")
+        lines.append(row([_latex(size) if size != previous else "", _latex(objective), *map(entry, entries)]))
         previous = size
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
