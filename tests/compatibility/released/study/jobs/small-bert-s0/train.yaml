@@ -1,0 +1,85 @@
+format: 1
+objective:
+  name: bert
+  mask_rate: 0.15
+  final_mask_rate: null
+  random_rate: 0.1
+  keep_rate: 0.1
+  sentence_task: true
+  short_rate: 0.1
+  whole_words: false
+init_from: null
+fork_from: null
+model:
+  layers: 1
+  width: 16
+  heads: 2
+  kv_heads: null
+  mlp_width: null
+  activation: gelu
+  norm: layer
+  norm_placement: post
+  norm_eps: 1e-05
+  positions: learned
+  max_positions: null
+  rotary_base: 10000.0
+  segment_types: 0
+  bias: all
+  embedding_norm: true
+  head_transform: true
+  output_bias: false
+  tied_output: true
+  dropout: 0.0
+  init_std: 0.1
+data:
+  sources:
+  - path: /RELEASED/documents
+    weight: 1.0
+  isolate_documents: true
+  workers: 0
+  prefetch: 2
+train:
+  steps: 300
+  tokens: null
+  global_batch: 4
+  micro_batch: null
+  seed: 0
+  precision: fp32
+  log_every: 100
+  validate_every: 1000
+  validate_rows: 4
+  max_skipped: 10
+optimizer:
+  lr: 0.01
+  schedule: linear
+  warmup: 0.25
+  decay: null
+  final_lr: 0.0
+  betas:
+  - 0.9
+  - 0.98
+  eps: 1e-06
+  weight_decay: 0.01
+  clip: 1.0
+parallel:
+  tensor: 1
+  pipeline: 1
+  zero: 1
+  sequence: false
+  recompute: false
+  offload: false
+  timeout: 1200.0
+checkpoint:
+  every: 1000
+  keep: 2
+  milestones: []
+tracking:
+  enabled: false
+  uri: null
+  experiment: ambilm
+  name: null
+  tags:
+    study: study
+    size: small
+    objective: bert
+    seed: '0'

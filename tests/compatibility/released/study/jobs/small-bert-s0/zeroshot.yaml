@@ -1,0 +1,3 @@
+format: 1
+method: zeroshot
+data: /RELEASED/questions.jsonl

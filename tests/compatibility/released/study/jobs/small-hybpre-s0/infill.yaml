@@ -1,0 +1,3 @@
+format: 1
+method: infill
+gaps: 8

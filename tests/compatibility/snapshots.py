@@ -1,0 +1,50 @@
+"""What the release wrote (`released/`), the values that it computed (`expected/`), and how they compare."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+RELEASED = Path(__file__).with_name("released")
+EXPECTED = Path(__file__).with_name("expected")
+
+PLACEHOLDER = "/RELEASED"
+"""Stands in the stored files for the folder that they were written in."""
+
+# These hold absolute paths. No checksum covers a file that holds one, so the paths can be replaced.
+_TEXT_SUFFIXES = (".json", ".jsonl", ".yaml", ".log")
+
+
+def replace_in_text_files(folder, old, new):
+    for file in folder.rglob("*"):
+        if file.suffix in _TEXT_SUFFIXES and old.encode() in (content := file.read_bytes()):
+            file.write_bytes(content.replace(old.encode(), new.encode()))
+
+
+def restore(root):
+    """Copy the released files to the new folder `root`, as if they had been written there."""
+    shutil.copytree(RELEASED, root)
+    replace_in_text_files(root, PLACEHOLDER, str(root))
+    return root
+
+
+def expected(name, root=PLACEHOLDER):
+    text = (EXPECTED / f"{name}.json").read_text(encoding="utf-8")
+    return json.loads(text.replace(PLACEHOLDER, str(root)))
+
+
+def assert_holds(found, released, where="result"):
+    """`found` has all that `released` has, and may have more keys. Floats may differ as among CPUs."""
+    if isinstance(released, dict):
+        for key, value in released.items():
+            assert key in found, f"{where} lacks {key!r}"
+            assert_holds(found[key], value, f"{where}[{key!r}]")
+    elif isinstance(released, list):
+        assert len(found) == len(released), where
+        for index, value in enumerate(released):
+            assert_holds(found[index], value, f"{where}[{index}]")
+    elif isinstance(released, float):
+        assert found == pytest.approx(released, rel=2e-5, abs=1e-6), f"{where} was {released}, is {found}"
+    else:
+        assert found == released, f"{where} was {released!r}, is {found!r}"

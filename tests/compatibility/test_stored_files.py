@@ -1,0 +1,114 @@
+"""What users stored with the release opens whole, and gives what the release gave."""
+
+import numpy as np
+import pytest
+
+import ambilm
+from tests.compatibility import programs
+from tests.compatibility.programs import EVALUATIONS, STOPPED_RUNS, STUDY_RUNS
+from tests.compatibility.snapshots import assert_holds, expected
+
+PACKINGS = ("documents", "stream")
+
+
+def written(folder, pattern):
+    """Tells whether any of these files was written again, even with the same bytes."""
+    files = [file for file in folder.rglob(pattern) if file.is_file()]
+    assert files
+    return {file: (file.stat().st_mtime_ns, file.read_bytes()) for file in files}
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_corpus_opens(root, packing):
+    assert_holds(programs.inspect(root / packing), expected("files", root)["corpora"][packing])
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_the_same_source_is_prepared_into_the_same_blocks(root, packing):
+    old, new = root / packing, root / "again"
+    programs.prepare(root, packing, new)
+    assert ambilm.inspect(new).fingerprint == expected("files")["corpora"][packing]["fingerprint"]
+    indexes = sorted(file.relative_to(old) for file in old.glob("*/*.index.npy"))
+    assert indexes and indexes == sorted(file.relative_to(new) for file in new.glob("*/*.index.npy"))
+    for name in ("unigram.npy", *indexes):
+        assert (new / name).read_bytes() == (old / name).read_bytes(), name
+    for index in indexes:
+        last_block = np.load(old / index)[-1]
+        end = int(last_block["offset"] + last_block["size"])
+        shard = str(index).replace(".index.npy", ".tar")
+        content = (new / shard).read_bytes()
+        assert content[:end] == (old / shard).read_bytes()[:end], shard
+        assert set(content[end:]) == {0}  # a tar may end in any amount of padding
+
+
+@pytest.mark.parametrize("settings", ["as first given", "as stored"])
+@pytest.mark.parametrize("name", STOPPED_RUNS)
+def test_a_stopped_run_resumes_to_the_released_losses(root, in_worker, name, settings):
+    run, uninterrupted = root / "stopped" / name, expected("files")["uninterrupted"][name]
+    before = (run / "metrics.jsonl").read_text()
+    assert 0 < before.count("\n") < len(uninterrupted) - 3
+    stored = settings == "as stored"
+    config = ambilm.load_config(run / "config.yaml") if stored else programs.run_config(root, name)
+    last = in_worker(ambilm.train, config, run)
+    # Training from the start would reach the same losses, but with other clock readings in these lines.
+    assert (run / "metrics.jsonl").read_text().startswith(before)
+    assert_holds(programs.metrics(run), uninterrupted)
+    assert_holds(last, uninterrupted[-1])
+
+
+@pytest.mark.parametrize("name", STUDY_RUNS)
+def test_a_finished_run_is_not_trained_again(root, in_worker, name):
+    run = root / "study" / name
+    checkpoints, last = written(run / "checkpoints", "*"), programs.metrics(run)[-1]
+    assert_holds(in_worker(ambilm.train, ambilm.load_config(run / "config.yaml"), run), last)
+    assert written(run / "checkpoints", "*") == checkpoints
+
+
+@pytest.mark.parametrize("method", EVALUATIONS)
+@pytest.mark.parametrize("run", STUDY_RUNS)
+def test_an_evaluation_gives_and_stores_the_released_result(root, in_worker, run, method):
+    released = programs.stored_result(root, run, method)
+    result = in_worker(programs.evaluate, root, run, method)
+    del released["format"]  # a later release may write a later format
+    assert_holds(result, released)
+    assert next(iter(result["metrics"])) == next(iter(released["metrics"]))  # the headline
+    assert_holds(programs.stored_result(root, run, method), released)
+
+
+@pytest.mark.parametrize("folder", [f"study/{STUDY_RUNS[0]}", "export"])
+def test_a_run_and_its_export_answer_as_released(root, in_worker, folder):
+    assert_holds(in_worker(programs.ask, root, folder), expected("files")["answers"][folder])
+
+
+@pytest.mark.parametrize("run", STUDY_RUNS)
+def test_a_fine_tuned_model_predicts_as_released(root, in_worker, run):
+    assert_holds(in_worker(programs.predict, root, run), expected("files")["predictions"][run])
+
+
+@pytest.mark.parametrize("run", STUDY_RUNS)
+def test_a_finished_search_is_not_done_again(root, in_worker, run):
+    folder, released = root / "study" / run / "finetune", programs.stored_result(root, run, "finetune")
+    before = written(folder, "trials/*") | written(folder, "model/*")
+    del released["format"]
+    assert_holds(in_worker(programs.finetune, root, run), released)
+    assert written(folder, "trials/*") | written(folder, "model/*") == before
+
+
+def test_a_finished_study_has_nothing_left_to_do(root):
+    study = ambilm.load_study(root / "study.yaml")
+    assert {(each.run, each.task): each.state for each in ambilm.status(study)} == {
+        (run, task): "done" for run in STUDY_RUNS for task in ("train", *EVALUATIONS, "finetune")
+    }
+    assert ambilm.submit(study) == []
+
+
+def test_a_study_reports_its_stored_results_as_released(root):
+    report, released = programs.report(root), expected("files")["report"]
+    for file, columns in released.pop("columns").items():
+        assert report["columns"][file][: len(columns)] == columns  # new ones may follow
+    assert_holds(report, released)
+
+
+def test_a_custom_objective_trains_and_fills_as_released(root, in_worker):
+    found = in_worker(programs.train_custom_objective, root, root / "custom")
+    assert_holds(found, expected("files")["custom objective"])
