@@ -1,0 +1,64 @@
+"""The released names, parameters, config keys, presets and flags remain. Optional ones may be added."""
+
+import pytest
+
+import ambilm
+from tests.compatibility.interface import PRESETS, describe, incompatibilities, preset_values
+from tests.compatibility.snapshots import expected
+
+
+def test_the_interface_is_compatible_with_the_release():
+    assert incompatibilities(expected("interface"), describe()) == []
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_sets_what_it_set_in_the_release(name):
+    presets, values = expected("presets"), preset_values(name)
+    released = presets["defaults"] | presets["changes"][name]
+    assert {key: values.get(key, "gone") for key in released} == released
+
+
+def test_the_comparison_catches_a_name_that_is_removed(monkeypatch):
+    monkeypatch.setattr(ambilm, "__all__", [name for name in ambilm.__all__ if name != "cancel"])
+    assert incompatibilities(expected("interface"), describe()) == [
+        "ambilm: cancel is gone",
+        "cancel() is gone",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("owner", "member"),
+    [
+        ("RunConfig.optimizer", "betas"),
+        ("objective unilm.shares", "seq2seq"),
+        ("cluster profile.container", "mounts"),
+        ("report() -> .table", "rows"),
+        ("$ ambilm eval perplexity", "--suffix"),
+    ],
+)
+def test_the_comparison_catches_a_key_field_or_flag_that_is_removed(owner, member):
+    current = expected("interface")
+    del current[owner][member]
+    assert incompatibilities(expected("interface"), current) == [f"{owner}: {member} is gone"]
+
+
+@pytest.mark.parametrize(
+    ("train", "compatible"),
+    [
+        (lambda config, out, *, nproc=1: None, True),
+        (lambda config, out, *, quiet=False, nproc=1: None, True),
+        (lambda config, out=None, nproc=1: None, True),
+        (lambda config, out: None, False),
+        (lambda config, folder, *, nproc=1: None, False),
+        (lambda out, config, *, nproc=1: None, False),
+        (lambda config, *, out, nproc=1: None, False),
+        (lambda config, /, out, *, nproc=1: None, False),
+        (lambda config, out, *, nproc=2: None, False),
+        (lambda config, out, *, nproc: None, False),
+        (lambda config, out, *, device, nproc=1: None, False),
+    ],
+)
+def test_the_comparison_tells_additions_from_changes_that_break_a_call(monkeypatch, train, compatible):
+    monkeypatch.setitem(vars(ambilm), "train", train)
+    released = {"train()": expected("interface")["train()"]}
+    assert (incompatibilities(released, describe()) == []) is compatible
