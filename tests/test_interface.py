@@ -10,7 +10,7 @@ import pytest
 import ambilm
 from tests.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def command(*arguments, cwd=None):

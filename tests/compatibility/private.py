@@ -1,12 +1,13 @@
 """The only imports of private modules in this folder. No public function returns a run's batches."""
 
-from ambilm.pipelines.corpus import Corpus
-from ambilm.pipelines.loader import Loader
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
+from ambilm.pipelines.loader.loader import Loader
 
 
 def _loader(config):
     return Loader(
-        [(Corpus.open(source.path), source.weight) for source in config.data.sources],
+        CorpusMix((Corpus.open(source.path), source.weight) for source in config.data.sources),
         config.objective,
         seed=config.train.seed,
         global_batch=config.train.global_batch,

@@ -6,8 +6,9 @@ case, run this from the repository's root with that commit first on the path, an
     git worktree add ../released 9eeca77
     PYTHONPATH=../released python tests/compatibility/write_released.py [files] [batches] [interface]
 
-With no argument it writes all three. `files` differs each time in clock readings, and may differ in the step
-at which the runs stop.
+`batches` needs the two imports of private.py changed to that commit's modules, and a list in place of
+`CorpusMix`. With no argument it writes all three.
+`files` differs each time in clock readings, and may differ in the step at which the runs stop.
 """
 
 import json

@@ -192,7 +192,7 @@ def test_a_budget_cut_down_to_the_last_checkpoint_is_not_a_finished_run(short_co
 
 def test_a_mixture_cannot_gain_a_part_on_resume(corpus, tmp_path):
     trained(small(corpus, "gpt-bert", train__steps=1), tmp_path)
-    with pytest.raises(UserError, match=r"parts.new.objective.name: was None, now hybpre"):
+    with pytest.raises(UserError, match=r"parts.new: was None, now .*hybpre"):
         train(small(corpus, "gpt-bert", objective__parts__new__objective="hybpre"), tmp_path)
 
 
