@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ambilm.io.text import Decoder
+from ambilm.io.text import TextStream
 from ambilm.pipelines.readers import columnar, jsonrows, plain, tables
 from ambilm.pipelines.readers.rows import Format, RecordOrSkip, Request, Skipped, Trace
 from ambilm.pipelines.readers.streams import Stream
@@ -31,8 +31,10 @@ def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iter
         trace.structured = True
         yield from columnar.read(stream, name, request, trace)
         return
-    flag = "--encoding" if request.flags else None
-    text = Decoder(stream.buffered(), stream.head, request.reading.encoding, flag)
+    advice = ", or name its encoding with --encoding, such as cp1252 or gb18030"
+    if not request.flags:
+        advice += ", where the command has that flag"
+    text = TextStream(stream.buffered(), stream.head, request.reading.encoding, advice)
     kind = request.reading.format or _detect(text.start, suffix(name), request)
     if text.binary:
         yield Skipped(name, "it is not text, nor a format that ambilm reads. Leave it out of the sources")

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from ambilm.io.text import Decoder
+from ambilm.io.text import TextStream
 from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Record, RecordOrSkip, Skipped, whole_lines
 
 _PARSER = json.JSONDecoder(strict=False)  # a bare tab in a string can only mean a tab
@@ -20,11 +20,11 @@ def recognises(start: str) -> bool:
     return _RECORDS.match(start) is not None
 
 
-def read(text: Decoder, name: str) -> Iterator[RecordOrSkip]:
+def read(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
     return _read_spread(text, name) if _SPREAD.match(text.start) else _read_lines(text, name)
 
 
-def _read_lines(text: Decoder, name: str) -> Iterator[RecordOrSkip]:
+def _read_lines(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
     for number, line in enumerate(whole_lines(text), 1):
         if line is None:
             reason = f"the line {TOO_LONG}"
@@ -43,7 +43,7 @@ def _read_lines(text: Decoder, name: str) -> Iterator[RecordOrSkip]:
         yield Skipped(f"{name}, line {number}", reason)
 
 
-def _read_spread(text: Decoder, name: str) -> Iterator[RecordOrSkip]:
+def _read_spread(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
     """Holds one element at a time. After a mistake there is no telling where the next one starts."""
     window = _Window(iter(text))
     try:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ambilm.io.text import Decoder
+from ambilm.io.text import TextStream
 from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Request, Skipped, whole_lines
 
 
-def read(text: Decoder, name: str, request: Request) -> Iterator[str | Skipped]:
+def read(text: TextStream, name: str, request: Request) -> Iterator[str | Skipped]:
     """A file keeps its last line end. A line or a paragraph does not."""
     split = request.reading.split or "file"
     if split == "file":
@@ -31,7 +31,7 @@ def read(text: Decoder, name: str, request: Request) -> Iterator[str | Skipped]:
         yield _checked(text, "".join(held).removesuffix("\n"), name, first)
 
 
-def _whole(text: Decoder, name: str, request: Request) -> str | Skipped:
+def _whole(text: TextStream, name: str, request: Request) -> str | Skipped:
     held, size = [], 0
     for fragment in text:
         held.append(fragment)
@@ -43,6 +43,6 @@ def _whole(text: Decoder, name: str, request: Request) -> str | Skipped:
     return _checked(text, document, name, 1) if document.strip() else Skipped(name, "it is empty", bad=False)
 
 
-def _checked(text: Decoder, document: str, name: str, first: int) -> str | Skipped:
+def _checked(text: TextStream, document: str, name: str, first: int) -> str | Skipped:
     fault = text.fault(document)
     return Skipped(f"{name}, line {first + fault[0]}", fault[1]) if fault else document

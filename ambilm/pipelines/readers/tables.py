@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Literal
 
 from ambilm.errors import UserError
-from ambilm.io.text import Decoder
+from ambilm.io.text import TextStream
 from ambilm.pipelines.readers.rows import (
     LONGEST,
     TOO_LONG,
@@ -60,7 +60,7 @@ def recognises(start: str, fields: Sequence[str]) -> bool:
     return isinstance(first := next(below, None), list) and _fits(first, header)
 
 
-def read(text: Decoder, name: str, request: Request, trace: Trace, tabs: bool) -> Iterator[RecordOrSkip]:
+def read(text: TextStream, name: str, request: Request, trace: Trace, tabs: bool) -> Iterator[RecordOrSkip]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
     lines = _lines(text)
     try:
@@ -109,7 +109,7 @@ def read(text: Decoder, name: str, request: Request, trace: Trace, tabs: bool) -
         yield Skipped(f"{name}, line {error} to its end", f"the line {TOO_LONG}")
 
 
-def _lines(text: Decoder) -> Iterator[str]:
+def _lines(text: TextStream) -> Iterator[str]:
     for number, line in enumerate(whole_lines(text), 1):
         if line is None:
             raise _LineTooLong(number)
@@ -124,7 +124,7 @@ def _through_first_text(lines: Iterator[str]) -> Iterator[str]:
             return
 
 
-def _find_header(top: Sequence[str], name: str, request: Request, text: Decoder, tabs: bool) -> _Header:
+def _find_header(top: Sequence[str], name: str, request: Request, text: TextStream, tabs: bool) -> _Header:
     found = list(_candidates(top, "\t" if request.reading.format == "tsv" else _SEPARATORS))
     if request.columns is not None:
         width = len(request.columns)
