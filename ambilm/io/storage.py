@@ -1,18 +1,19 @@
-"""Checked reads of a corpus's files, whole or by byte range, from a folder or any fsspec URL."""
+"""Reads of a file or a byte range of it, from disk or any fsspec URL, with checksums and retries."""
 
 import hashlib
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError
 
-PAUSES = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
-"""Seconds before each further attempt at a remote read, so a run outlasts an outage of a minute."""
-_BRIEF = 5
-"""The further attempts made when waiting is unlikely to help, or a user is waiting too."""
-_SILENCE = 60
+_BACKOFF = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
+"""Seconds before each retry of a remote read. Together they let a run outlast an outage of a minute."""
+_FEW_RETRIES = 5
+"""For the first read of a corpus, where a user is waiting and the URL may simply be wrong."""
+_TIMEOUT = 60
 """Seconds without a byte after which an HTTP request counts as dropped."""
 
 
@@ -20,7 +21,12 @@ class MissingFile(UserError):
     """A file of the corpus is not there."""
 
 
+class _Corrupt(Exception):
+    """The bytes that arrived are not the ones expected, which a second download may mend."""
+
+
 def checksum(data: bytes) -> bytes:
+    """The first 16 bytes of the SHA-256."""
     return hashlib.sha256(data).digest()[:16]
 
 
@@ -34,14 +40,14 @@ def without_secrets(text: str) -> str:
 
 
 def filesystem(url: str) -> tuple[Any, str]:
-    """fsspec's filesystem for `url` and the path within it. fsspec keeps one for each process."""
+    """fsspec's filesystem for `url` and the path within it. fsspec caches it within each process."""
     import fsspec
 
     options = {}
     if url.startswith(("http://", "https://")):
         from aiohttp import ClientTimeout
 
-        timeout = ClientTimeout(total=None, sock_connect=_SILENCE, sock_read=_SILENCE)
+        timeout = ClientTimeout(total=None, sock_connect=_TIMEOUT, sock_read=_TIMEOUT)
         options = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
     try:
         found: tuple[Any, str] = fsspec.core.url_to_fs(url, **options)
@@ -51,41 +57,58 @@ def filesystem(url: str) -> tuple[Any, str]:
     return found
 
 
+def with_retries(action: Callable[[], bytes], location: str, retries: int) -> bytes:
+    """Call `action`, which reads from `location`. If that is a URL, retry failures that may be temporary."""
+    if not is_url(location):
+        return action()
+
+    import tenacity
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_be_temporary),
+        stop=tenacity.stop_after_attempt(1 + retries),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _BACKOFF)),
+        sleep=time.sleep,
+        reraise=True,
+    )(action)
+
+
+def _may_be_temporary(error: BaseException) -> bool:
+    """Each filesystem has its own errors for a dropped connection, so the lasting ones are listed instead."""
+    lasting = isinstance(error, FileNotFoundError | PermissionError | UserError)
+    return isinstance(error, Exception) and not (lasting or getattr(error, "status", 0) in (401, 403, 416))
+
+
 def read(
     url: str, *, span: tuple[int, int] | None = None, expected: bytes | None = None, part: str = ""
 ) -> bytes:
-    """The file, or its bytes from `span[0]` up to `span[1]`, which messages call `part`.
+    """The whole file, or its bytes from `span[0]` up to `span[1]`. Messages call that range `part`.
 
-    A read with an `expected` checksum belongs to work under way, and is retried for longer.
+    A read with an `expected` checksum is part of a running job, and so is retried for longer.
     """
     name = f"{part} of {without_secrets(url)}" if part else without_secrets(url)
-    pauses = PAUSES[: None if expected else _BRIEF] if is_url(url) else ()
-    attempts = mismatches = 0
-    while True:
+    attempts = 0
+
+    def attempt() -> bytes:
+        nonlocal attempts
         attempts += 1
-        try:
-            data = _fetch(url, span)
-        except FileNotFoundError:
-            raise MissingFile(
-                f"Cannot read {name}: the file is missing. Copy the whole corpus again."
-            ) from None
-        except UserError:
-            raise
-        except Exception as error:  # each filesystem has its own errors for a dropped connection
-            cause = without_secrets(str(error)) or type(error).__name__
-            problem = f"{cause}. Check the location, the connection and your access"
-            hopeless = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403, 416)
-        else:
-            if expected is None or checksum(data) == expected:
-                return data
-            mismatches += 1
+        data = _fetch(url, span)
+        if expected is not None and checksum(data) != expected:
             fault = "is cut short" if span and len(data) < span[1] - span[0] else "fails its checksum"
-            problem = f"it {fault}. The file is damaged: copy or prepare the corpus again"
-            hopeless = mismatches > _BRIEF
-        if hopeless or attempts > len(pauses):
-            tried = f" in {attempts} attempts" if attempts > 1 else ""
-            raise UserError(f"Cannot read {name}{tried}: {problem}.")
-        time.sleep(pauses[attempts - 1])
+            raise _Corrupt(f"it {fault}. The file is damaged: copy or prepare the corpus again")
+        return data
+
+    try:
+        return with_retries(attempt, url, len(_BACKOFF) if expected else _FEW_RETRIES)
+    except FileNotFoundError:
+        raise MissingFile(f"Cannot read {name}: the file is missing. Copy the whole corpus again.") from None
+    except UserError:
+        raise
+    except Exception as error:
+        cause = without_secrets(str(error)) or type(error).__name__
+        fix = "" if isinstance(error, _Corrupt) else ". Check the location, the connection and your access"
+        tried = f" in {attempts} attempts" if attempts > 1 else ""
+        raise UserError(f"Cannot read {name}{tried}: {cause}{fix}.") from None
 
 
 def _fetch(url: str, span: tuple[int, int] | None) -> bytes:
@@ -96,5 +119,5 @@ def _fetch(url: str, span: tuple[int, int] | None) -> bytes:
             return file.read(span[1] - span[0] if span else -1)
     system, path = filesystem(url)
     data: bytes = system.cat_file(path, start=start, end=end)
-    ignored_range = span is not None and len(data) > span[1] - span[0]  # as the simplest servers do
+    ignored_range = span is not None and len(data) > span[1] - span[0]  # simple servers send it all
     return data[start:end] if ignored_range else data

@@ -1,13 +1,13 @@
-"""Byte streams that can be looked into before they are read, and what feeds them."""
+"""Byte streams: fetching a source, peeking at its first bytes, and decompressing it within a size limit."""
 
 import bz2
 import gzip
 import io
 import lzma
 import re
+import sys
 import tarfile
 import tempfile
-import time
 import zipfile
 import zlib
 from collections import deque
@@ -17,36 +17,36 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-import zstandard
-
 from ambilm.errors import UserError
-from ambilm.io.storage import PAUSES, filesystem, is_url, without_secrets
+from ambilm.io.storage import filesystem, is_url, with_retries, without_secrets
 from ambilm.io.text import HEAD
 from ambilm.pipelines.readers.rows import Trace
 from ambilm.pipelines.readers.sources import SourceFile
 
-MOST_INFLATION = 200
-"""Real text packs 3 to 20 times."""
-FREE_INFLATION = 1 << 24
-"""Bytes that any source may unpack to, whatever its size."""
-_INFLATED_AHEAD = 2 * FREE_INFLATION
-"""Unpacking this much before any of it is parsed finds a bomb at once."""
-_CHUNK = 1 << 16
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
-DAMAGE = (
-    EOFError,
-    OSError,
-    lzma.LZMAError,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    zlib.error,
-    zstandard.ZstdError,
-)
-"""What the libraries raise for a damaged file. Failures to fetch one are `UserError`s, and never skipped."""
+MOST_INFLATION = 200
+"""How many times its own size a source may unpack to. Real text compresses 3 to 20 times."""
+FREE_INFLATION = 1 << 24
+"""Bytes that any source may unpack to on top of that, whatever its size."""
+_INFLATED_AHEAD = 2 * FREE_INFLATION
+"""Bytes unpacked before any are parsed, so that a decompression bomb is refused at once."""
+_CHUNK = 1 << 16
+_RETRIES = 7
+
+DAMAGE = (EOFError, OSError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error, zstd.ZstdError)
+"""What the libraries raise for a damaged file. A failed download is a `UserError`, and is never skipped."""
 
 
 class Stream(io.RawIOBase):
-    """Reads `chunks` in order. `head` is their start, and `path` the local file that they are, if any."""
+    """A binary file over an iterator of `chunks`, of which `ahead` bytes are fetched at once.
+
+    `head` holds the first bytes, by which the format is recognised without consuming them. `path` is the
+    local file that the chunks come from, if there is one. Bytes read are counted in `trace.consumed`.
+    """
 
     def __init__(
         self, chunks: Iterator[bytes], ahead: int = HEAD, path: Path | None = None, trace: Trace | None = None
@@ -61,7 +61,7 @@ class Stream(io.RawIOBase):
                 self.head += chunk[: HEAD - len(self.head)]
                 size += len(chunk)
         except DAMAGE as error:
-            self._damage = error  # the rows before the damage are still good
+            self._damage = error  # raised when reading gets there, since the rows before it are good
 
     def readable(self) -> bool:
         return True
@@ -106,28 +106,36 @@ def chunks_of(file: Any) -> Iterator[bytes]:
 
 
 def fetch(source: SourceFile) -> Generator[bytes, None, None]:
-    """The source's bytes. A remote read that breaks is begun again, leaving out what was delivered."""
-    remote = is_url(source.location)
-    delivered, pauses = 0, iter(PAUSES[:7] if remote else ())
-    while True:
+    """The source's bytes in chunks. A download that breaks off is restarted, and no byte comes twice."""
+    chunks, delivered = _chunks_from(source, 0), 0
+
+    def next_chunk() -> bytes:
+        nonlocal chunks
         try:
-            with _open(source.location) as file:
-                position = 0
-                while chunk := file.read(_CHUNK):
-                    position += len(chunk)
-                    if position > delivered:
-                        fresh, delivered = chunk[delivered - position :], position
-                        yield fresh
-            if delivered < source.size:
-                raise EOFError(f"it ended after {delivered:,} of {source.size:,} bytes")
-            return
-        except Exception as error:  # each filesystem has its own errors for a dropped connection
-            if (pause := next(pauses, None)) is None or isinstance(error, FileNotFoundError):
-                cause = (
-                    getattr(error, "strerror", None) or without_secrets(str(error)) or type(error).__name__
-                )
-                raise UserError(f"Cannot read {source.name}: {cause}.") from None
-            time.sleep(pause)
+            return next(chunks, b"")
+        except Exception:
+            chunks = _chunks_from(source, delivered)
+            raise
+
+    try:
+        while chunk := with_retries(next_chunk, source.location, _RETRIES):
+            delivered += len(chunk)
+            yield chunk
+    except Exception as error:  # each filesystem has its own errors for a dropped connection
+        cause = getattr(error, "strerror", None) or without_secrets(str(error)) or type(error).__name__
+        raise UserError(f"Cannot read {source.name}: {cause}.") from None
+
+
+def _chunks_from(source: SourceFile, start: int) -> Iterator[bytes]:
+    """The bytes from offset `start` on. Earlier ones are read and dropped: not every server can seek."""
+    position = 0
+    with _open(source.location) as file:
+        while chunk := file.read(_CHUNK):
+            position += len(chunk)
+            if position > start:
+                yield chunk[start - position :]
+    if position < source.size:
+        raise EOFError(f"it ended after {position:,} of {source.size:,} bytes")
 
 
 def decompress(stream: Stream) -> Iterator[bytes] | None:
@@ -135,16 +143,17 @@ def decompress(stream: Stream) -> Iterator[bytes] | None:
     if stream.head.startswith(b"\x1f\x8b"):
         return chunks_of(gzip.GzipFile(fileobj=stream.buffered()))
     if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", stream.head):
-        return _joined(stream, bz2.BZ2Decompressor)
+        return _decompress_streams(stream, bz2.BZ2Decompressor)
     if stream.head.startswith(b"\xfd7zXZ\x00"):
-        return _joined(stream, lzma.LZMADecompressor)
+        return _decompress_streams(stream, lzma.LZMADecompressor)
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", stream.head):
-        return _unzstd(stream)
+        window = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` needs
+        return chunks_of(zstd.ZstdFile(stream.buffered(), options=window))
     return None
 
 
 def inflated(chunks: Iterator[bytes], name: str, trace: Trace) -> Stream:
-    """A stream of unpacked bytes, which count against the source's allowance."""
+    """A stream of decompressed `chunks`, which count towards the limit that `check_inflation` enforces."""
 
     def counted() -> Iterator[bytes]:
         for chunk in chunks:
@@ -156,6 +165,7 @@ def inflated(chunks: Iterator[bytes], name: str, trace: Trace) -> Stream:
 
 
 def check_inflation(name: str, trace: Trace, coming: int = 0) -> None:
+    """Refuse a decompression bomb. `coming` is a size that an archive declares and has yet to unpack."""
     if trace.inflated + coming > FREE_INFLATION + MOST_INFLATION * trace.consumed:
         raise UserError(
             f"{name} unpacks to more than the limit of {MOST_INFLATION} times its size, which real text "
@@ -167,38 +177,27 @@ def _open(location: str) -> Any:
     if not is_url(location):
         return Path(location).open("rb")
     system, path = filesystem(location)
-    # Size 0 makes one plain request, which every HTTP server can answer.
+    # A block size of 0 makes one request without a range, which every HTTP server can answer.
     return system.open(path, "rb", block_size=0 if location.startswith("http") else 1 << 24)
 
 
-def _joined(
-    stream: Stream, begin: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]
+def _decompress_streams(
+    stream: Stream, decompressor: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]
 ) -> Iterator[bytes]:
-    """Parallel compressors write many streams, and Python's own readers take a damaged one for the end."""
-    part = begin()
+    """The content of a bz2 or xz file, which may hold many streams, as parallel compressors write them.
+
+    `BZ2File` and `LZMAFile`, which fsspec also uses, would lose data in silence: they take a damaged
+    stream after the first for trailing garbage, and end the file there.
+    """
+    part = decompressor()
     while data := stream.read(_CHUNK):
         while data or not (part.eof or part.needs_input):
             if part.eof:
                 if not (data := data.lstrip(b"\0")):  # xz allows padding between streams
                     break
-                part = begin()
+                part = decompressor()
             if content := part.decompress(data, _CHUNK):
                 yield content
             data = part.unused_data if part.eof else b""
     if not part.eof:
         raise EOFError("the data ends inside a stream")
-
-
-def _unzstd(stream: Stream) -> Iterator[bytes]:
-    """The library's own reader takes a file that was cut short for a whole one."""
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` needs
-    frame = decompressor.decompressobj()
-    while data := stream.read(1024):  # small, since a byte can stand for 30,000
-        while data:
-            if frame.eof:
-                frame = decompressor.decompressobj()
-            if content := frame.decompress(data):
-                yield content
-            data = frame.unused_data if frame.eof else b""
-    if not frame.eof:
-        raise EOFError("the data ends inside a zstd frame")

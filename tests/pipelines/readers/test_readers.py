@@ -328,7 +328,7 @@ def test_an_overlong_line_is_refused_or_skipped_alone(tmp_path: Path):
 
 @pytest.mark.skipif(not INAUGURAL.exists(), reason="needs inaugural.zip from nltk_data")
 def test_the_one_legacy_file_of_an_archive_is_named_and_then_read():
-    with pytest.raises(UserError, match=r"2005-Bush\.txt, line 3: .*--encoding big5"):
+    with pytest.raises(UserError, match=r"2005-Bush\.txt, line 3: .*--encoding"):
         items(INAUGURAL)
     with zipfile.ZipFile(INAUGURAL) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/")]
@@ -336,14 +336,53 @@ def test_the_one_legacy_file_of_an_archive_is_named_and_then_read():
     assert items(INAUGURAL, encoding="big5") == [text.replace("\r\n", "\n") for text in expected]
 
 
-@pytest.mark.parametrize(
-    ("name", "pack", "gap"), [("a.bz2", bz2.compress, b""), ("a.xz", lzma.compress, bytes(4))]
-)
-def test_every_stream_of_a_file_is_read_or_its_damage_is_told(read, name, pack, gap):
+@pytest.mark.parametrize(("wrapper", "gap"), [("gz", b""), ("bz2", b""), ("xz", bytes(4)), ("zst", b"")])
+def test_every_stream_of_a_file_is_read_or_its_damage_is_told(read, wrapper: str, gap: bytes):
+    name, pack = f"a.{wrapper}", COMPRESSORS[wrapper]
     first, second = pack(b'{"text": "one"}\n'), pack(b'{"text": "two"}\n')
     assert read(name, first + gap + second + gap) == ["one", "two"]
     with pytest.raises(UserError, match=name):
         read(name, first + b"?" + second[1:])
+    for cut in range(1, len(second)):
+        with pytest.raises(UserError, match=name):
+            read(name, first + second[:cut])
+
+
+def test_zstd_with_a_skippable_frame_and_the_longest_window(read):
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    skippable = b"\x50\x2a\x4d\x18\x04\x00\x00\x00size"
+    assert read("a.zst", skippable + packer.compress(b"words") + packer.flush()) == ["words"]
+
+
+@pytest.mark.parametrize(
+    ("codec", "stray", "encoding"),
+    [("utf-8", "\udcff", None), ("utf-8", "\udcff", "cp1251"), ("utf-16", "\ud83d", None)],
+)
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("a.txt", "Zoë\n{}\n北京\n"),
+        ("a.csv", "text\nZoë\n{}\n北京\n"),
+        ("a.jsonl", '"Zoë"\n"{}"\n"北京"\n'),
+        ("a.json", '[\n"Zoë",\n"{}",\n"北京"]'),
+    ],
+)
+def test_a_stray_byte_costs_only_its_row(tmp_path: Path, name, template, codec, stray, encoding):
+    errors = "surrogateescape" if codec == "utf-8" else "surrogatepass"
+    (path := tmp_path / name).write_bytes(template.format(f"a{stray}b").encode(codec, errors))
+    line = template.partition("{}")[0].count("\n") + 1
+    with pytest.raises(UserError, match=rf"{name}, line {line}: .*byte 0x.*--encoding.*--skip-bad"):
+        items(path, split="line", encoding=encoding)
+    first, skipped, last = items(path, split="line", encoding=encoding, skip_bad=True)
+    assert (first, skipped.place, last) == ("Zoë", f"{path}, line {line}", "北京")
+
+
+def test_a_json_array_may_hold_what_scripts_write_and_the_standard_forbids(read):
+    content = '[\n{"text": "a\tb", "score": NaN, "id": 123456789012345678901234},\n]\n\ufeff["c"]'
+    assert read("a.json", content) == ["a\tb", "c"]
+    with pytest.raises(UserError, match=r"line 2: .*lone surrogate"):
+        read("a.json", '[\n{"text": "half \\ud83d"}]')
 
 
 def test_a_remote_pattern_takes_in_folders_as_a_local_one_does(tmp_path: Path):
