@@ -11,16 +11,18 @@ from ambilm.example import Bools, Ints
 
 # Text without spaces or punctuation must still give objectives words to mask and sentences to pair.
 LONGEST_WORD = 32
-"""In tokens."""
+"""In tokens. A longer word is divided."""
 LONGEST_SENTENCE = 256
 """In words. A longer run is divided into sentences of `_RUN_ON` words."""
 _RUN_ON = 64
 
 _WRAPPED = (50, 100)
-"""A line of about this many characters was probably wrapped, so its end says nothing."""
+"""A line whose length is in this range was probably hard-wrapped, so its newline ends no sentence."""
 
 _UNSEEN, _LETTER, _MARK, _SPACE, _ALONE = range(5)
-_KINDS = np.zeros(sys.maxunicode + 1, np.uint8)  # filled as characters are met: all at once takes a second
+"""Kinds of character. `_MARK` attaches to the one before. `_ALONE` (punctuation, Chinese) starts a word."""
+_KINDS = np.zeros(sys.maxunicode + 1, np.uint8)
+"""Code point -> kind. Filled as characters are met, since filling it all takes a second."""
 _UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 _ABBREVIATIONS = ("[A-HJ-Z]", "Mr|Ms|Dr|St|Jr|Sr|Mt|vs|cf", r"Mrs|Gen|Gov|Sen|Rep|Fig|e\.g|i\.e", "Prof")
@@ -33,10 +35,10 @@ _SENTENCE_END = re.compile(
 
 
 def find_boundaries(text: str, starts: Ints, ends: Ints, first: Ints) -> tuple[Bools, Bools]:
-    """Which tokens start a word, and which a sentence.
+    """Two [tokens] masks: which tokens start a word, and which a sentence.
 
     Token i covers `text[starts[i]:ends[i]]`. The text may hold many documents, a blank line apart, and
-    `first` lists the first token of each.
+    `first` [documents] is the index of each one's first token.
     """
     if not len(starts):
         return np.zeros(0, bool), np.zeros(0, bool)
@@ -51,6 +53,7 @@ def find_boundaries(text: str, starts: Ints, ends: Ints, first: Ints) -> tuple[B
     word[first] = True
     _divide_runs(word, LONGEST_WORD, LONGEST_WORD)
 
+    # A sentence starts at the first word after a sentence's end that is not just white space.
     words = np.flatnonzero(word)
     last = np.append(words[1:], len(word)) - 1
     blank = (here[words] == _SPACE) & (kinds[ends[last] - 1] == _SPACE)
@@ -66,6 +69,7 @@ def find_boundaries(text: str, starts: Ints, ends: Ints, first: Ints) -> tuple[B
 
 
 def _sentence_ends(text: str, characters: NDArray[np.uint32]) -> Ints:
+    """The offsets at which sentences end: after final punctuation, and at newlines that are not wraps."""
     punctuated = np.array([match.end() for match in _SENTENCE_END.finditer(text)], np.int64)
     breaks = np.flatnonzero(characters == ord("\n"))
     widths = np.diff(breaks, prepend=-1) - 1
@@ -73,6 +77,7 @@ def _sentence_ends(text: str, characters: NDArray[np.uint32]) -> Ints:
 
 
 def _divide_runs(flags: Bools, longest: int, stride: int) -> None:
+    """Where set flags are more than `longest` apart, set every `stride`th one between them, in place."""
     edges = np.append(np.flatnonzero(flags), len(flags))
     for run in np.flatnonzero(np.diff(edges) > longest):
         flags[edges[run] : edges[run + 1] : stride] = True

@@ -1,4 +1,4 @@
-"""Text to ids and boundaries, in batches, without ever producing a special token from its spelling."""
+"""Text to token ids, with word and sentence starts. `<mask>` in a text never becomes the special token."""
 
 import json
 import re
@@ -17,26 +17,29 @@ from ambilm.io.text import is_unicode
 from ambilm.pipelines.boundaries import find_boundaries
 
 _SEGMENT = 1 << 18
-"""Longer texts go to the library in segments, since it needs over 100 bytes for each character."""
-_SEAM = re.compile(r"(?<=\S)\s|(?<=\w)[，。,.]")
+"""A text of more characters is encoded in segments, since `tokenizers` needs over 100 bytes for each."""
+_CUT = re.compile(r"(?<=\S)\s|(?<=\w)[，。,.]")
+"""Where a segment may end: before white space or punctuation."""
 _BETWEEN = "\n\n"
-# Byte-level vocabularies spell each byte as a printable character. These stand for 0x80 to 0xBF.
+"""Joins the texts of a batch, so that their boundaries are found in one pass."""
+# Byte-level vocabularies spell each byte as a printable character. These stand for 0x80 to 0xBF, the
+# bytes that continue a UTF-8 character.
 _CONTINUATION_BYTES = [*range(0x122, 0x143), *range(0xA1, 0xAD), 0x143, *range(0xAE, 0xC0)]
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Texts laid end to end."""
+    """A batch of texts, concatenated. The first three arrays are [total tokens]."""
 
     tokens: Ints
     word_start: Bools
     sentence_start: Bools
     lengths: Ints
-    """Tokens in each text."""
+    """[texts]: the number of tokens in each."""
 
 
 class Encoder:
-    """A working copy of a tokenizer that adds nothing, cuts nothing and draws nothing at random."""
+    """A private copy of a tokenizer, with its post-processor, BPE dropout and special tokens switched off."""
 
     def __init__(self, serialised: str, special: Collection[int]) -> None:
         spec = json.loads(serialised)
@@ -47,7 +50,7 @@ class Encoder:
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._added = {token["id"]: token["content"] for token in spec["added_tokens"]}
         stages = (spec["pre_tokenizer"] or {}).get("pretokenizers", [spec["pre_tokenizer"] or {}])
-        self._spells_bytes = spec["normalizer"] is None and any(
+        self._byte_level = spec["normalizer"] is None and any(
             stage.get("type") == "ByteLevel" and not stage["add_prefix_space"] for stage in stages
         )
 
@@ -56,7 +59,7 @@ class Encoder:
         return np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
 
     def with_offsets(self, text: str) -> tuple[Ints, Ints]:
-        """The ids, and as [tokens, 2] the characters that each covers."""
+        """Ids [tokens] and their character spans [tokens, 2]."""
         ids, offsets, origin = [], [], 0
         for segment in self._segments(text):
             encoding = self._backend.encode(segment)
@@ -67,14 +70,18 @@ class Encoder:
 
     def batch(self, texts: Sequence[str]) -> Encoded:
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
-        counted = self._count_offsets(texts, sizes) if self._spells_bytes else None
-        tokens, lengths, starts, ends = counted or self._track_offsets(texts, sizes)
+        counted = self._offsets_from_ids(texts, sizes) if self._byte_level else None
+        tokens, lengths, starts, ends = counted or self._offsets_from_backend(texts, sizes)
         gaps = np.repeat(np.arange(len(texts)) * len(_BETWEEN), lengths)
         first = (np.cumsum(lengths) - lengths)[lengths > 0]
         word, sentence = find_boundaries(_BETWEEN.join(texts), starts + gaps, ends + gaps, first)
         return Encoded(tokens, word, sentence, lengths)
 
-    def _track_offsets(self, texts: Sequence[str], sizes: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    def _offsets_from_backend(self, texts: Sequence[str], sizes: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Ids [tokens], tokens in each text [texts], and each token's start and end [tokens].
+
+        `sizes` [texts] are the texts' lengths. Starts and ends count characters of the concatenated texts.
+        """
         ids: list[int] = []
         offsets: list[int] = []
         owners, counts, widths = [], [], []
@@ -92,8 +99,12 @@ class Encoder:
         np.add.at(lengths, np.array(owners, np.int64), np.array(counts, np.int64))
         return np.fromiter(ids, np.int64, len(ids)), lengths, starts, ends
 
-    def _count_offsets(self, texts: Sequence[str], sizes: Ints) -> tuple[Ints, Ints, Ints, Ints] | None:
-        """Byte-level tokens spell their text, so offsets follow from the ids, at far less cost."""
+    def _offsets_from_ids(self, texts: Sequence[str], sizes: Ints) -> tuple[Ints, Ints, Ints, Ints] | None:
+        """The same as `_offsets_from_backend`, but far cheaper, for byte-level tokenizers.
+
+        Their tokens hold every byte of the text, so offsets are running sums of the tokens' lengths.
+        None if those sums do not match `sizes`.
+        """
         ids: list[int] = []
         edges = [0]
         for text in texts:
@@ -109,7 +120,7 @@ class Encoder:
 
     @cached_property
     def _characters(self) -> tuple[Ints, Ints]:
-        """For each id, how many characters begin in it, and how many it touches."""
+        """Two [vocabulary] arrays: how many characters begin in each token, and how many it overlaps."""
         vocabulary = self._backend.get_vocab(with_added_tokens=True)
         begun, inside = np.zeros((2, max(vocabulary.values()) + 1), np.int64)
         spelled = np.frombuffer("".join(f"{token}\0" for token in vocabulary).encode("utf-32-le"), "<u4")
@@ -122,12 +133,12 @@ class Encoder:
         return begun, begun + inside
 
     def _segments(self, text: str) -> Iterator[str]:
-        """Parts of `text` whose tokens, end to end, are those of the whole."""
+        """Split a long text, only at places where a trial shows that the cut changes no token."""
         if not is_unicode(text):
             raise UserError(f"The text that begins {text[:40]!a} holds bytes that are not UTF-8.")
         start, search = 0, _SEGMENT
-        while search < len(text) and (seam := _SEAM.search(text, search)):
-            at = seam.start()
+        while search < len(text) and (cut := _CUT.search(text, search)):
+            at = cut.start()
             left, right = text[max(at - 256, 0) : at], text[at : at + 256]
             one, other, both = self._backend.encode_batch_fast([left, right, left + right])
             if one.ids + other.ids == both.ids:
@@ -139,9 +150,9 @@ class Encoder:
 
 
 def _hide_special_tokens(spec: dict[str, Any], special: Collection[int]) -> None:
-    """Give special tokens names that no text spells.
+    """Rename the special tokens in `spec`, a parsed tokenizer.json, to strings that occur in no text.
 
-    The library's own switch is not enough: a SentencePiece model finds `</s>` in its ordinary vocabulary.
+    The library's `encode_special_tokens` is not enough: SentencePiece also has `</s>` as a plain piece.
     """
     names = {}
     for token in spec["added_tokens"]:

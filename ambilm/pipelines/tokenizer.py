@@ -29,7 +29,8 @@ _TRAINED_SPECIALS = ("<s>", "<pad>", "</s>", "<mask>")
 SMALLEST = 256 + len(_TRAINED_SPECIALS)
 LARGEST = 1 << 24
 
-# The best-known tokenizers name no roles in their files: transformers keeps those in its classes.
+# The files of GPT-2, BERT and others do not say which token is eos, mask and so on: transformers keeps
+# that in its classes. So a role that the config leaves out is found by these usual spellings.
 _USUAL_NAMES = {
     "eos": ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]"),
     "bos": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]", "<|endoftext|>"),
@@ -42,10 +43,13 @@ _USUAL_NAMES = {
 
 
 class Tokenizer:
-    """Text that spells a special token stays text, and nothing is truncated, padded or added."""
+    """Wraps a `tokenizers.Tokenizer`, and gives it a mask and an end token if it lacks them.
+
+    Encoding never truncates, pads or adds special tokens, and `<mask>` in a text is encoded as ordinary text.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any] | None = None) -> None:
-        """Take over `backend`. `config` is what tokenizer_config.json holds."""
+        """`backend` is modified in place. `config` is the content of tokenizer_config.json."""
         config = config or {}
         backend.no_truncation()
         backend.no_padding()
@@ -114,8 +118,9 @@ class Tokenizer:
     def save(self, folder: str | Path, *, wrap: bool = False) -> None:
         """Write files that `AutoTokenizer` loads.
 
-        A template of the tokenizer's own is kept. Otherwise a pair becomes `cls A sep B sep`, and one text
-        stays bare. With `wrap`, as encoders need, it becomes `cls A sep` and segment types are returned.
+        The tokenizer's own post-processing template is kept. Without one, a pair of texts becomes
+        `cls A sep B sep`, and a single text gets no special tokens. With `wrap`, which encoder models need,
+        a single text becomes `cls A sep`, and `token_type_ids` are returned.
         """
         cls, sep = self._roles["cls"], self._roles["sep"]
         ours = processors.TemplateProcessing(
@@ -150,29 +155,29 @@ class Tokenizer:
         return self._encoder.ids(text)
 
     def encode_with_offsets(self, text: str) -> tuple[Ints, Ints]:
-        """The ids, and as [tokens, 2] each one's range of characters, which may start with its space."""
+        """Ids [tokens] and their character spans [tokens, 2]. A span may include the space before a word."""
         return self._encoder.with_offsets(text)
 
     def encode_batch(self, texts: Sequence[str]) -> Encoded:
-        """The texts' ids end to end, with word and sentence starts."""
+        """The ids of all texts, concatenated, with flags for word and sentence starts."""
         return self._encoder.batch(texts)
 
     def documents(self, texts: Iterable[str]) -> list[Document]:
-        """One document for each text, with its place as its id."""
+        """One document for each text, with its index as its id."""
         batch = self.encode_batch(list(texts))
         ends = np.cumsum(batch.lengths)
         spans = map(slice, ends - batch.lengths, ends)
         return [
-            Document(place, batch.tokens[span], batch.word_start[span], batch.sentence_start[span])
-            for place, span in enumerate(spans)
+            Document(index, batch.tokens[span], batch.word_start[span], batch.sentence_start[span])
+            for index, span in enumerate(spans)
         ]
 
     def decode(self, ids: ArrayLike) -> str:
-        """The text, special tokens spelled out."""
+        """The text of `ids`, special tokens included."""
         return str(self._backend.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False))
 
     def token(self, id: int) -> str:
-        """One token for display: its text in a byte-level vocabulary, if it has any, else its entry."""
+        """One token for display: its vocabulary entry, decoded if it is byte-level and whole characters."""
         entry = str(self._backend.id_to_token(int(id)))
         text = self.decode([id]) if isinstance(self._backend.decoder, decoders.ByteLevel) else entry
         return entry if "\ufffd" in text else text
@@ -183,6 +188,7 @@ class Tokenizer:
 
 
 def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:
+    """Role -> special token, such as "eos" -> "</s>". Roles that the tokenizer lacks are left out."""
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
 
     def has(name: str) -> bool:
@@ -201,7 +207,7 @@ def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dic
 
 
 def _locate(name: str) -> Path:
-    """The tokenizer.json that `name` stands for, with its config beside it."""
+    """The tokenizer.json for a path or a hub name. From the hub, its config is downloaded beside it."""
     path = Path(name).expanduser()
     for candidate in (path, path / FILES[0], path / "tokenizer" / FILES[0]):
         if candidate.is_file():

@@ -1,12 +1,14 @@
-"""Any ordinary file to documents or records.
+"""Read users' files as documents (strings) or as records (named fields). The path that the data takes:
 
-    sources    names to files: folders, globs, brace ranges, URLs
-    archives   a file to the files inside it, through any compression
-    formats    such a file to rows, by `plain`, `jsonrows`, `tables` or `columnar`
-    texts      rows to documents
+    sources    expands folders, globs, brace ranges and URLs into a list of files
+    streams    fetches a file's bytes and decompresses them
+    archives   opens zip and tar, and passes on each file inside
+    formats    picks the parser for a file: `plain`, `jsonrows`, `tables` or `columnar`
+    rows       holds the options that parsers take and the rows that they yield
+    texts      has the entry points, and turns rows into documents
 
-Nothing is dropped or repaired in silence. A row that cannot be read travels on as `Skipped`, and becomes an
-error at the end unless the user allowed skipping.
+Nothing is dropped or repaired in silence. A parser yields `Skipped` for a row that it cannot read, and
+`texts` raises that as an error unless the user allowed skipping.
 """
 
 from ambilm.pipelines.readers.rows import Format, Reading, Record, Skipped, Trace, Unit

@@ -1,4 +1,4 @@
-"""A file to the rows of the files inside it, through any mix of compression, zip and tar."""
+"""Unpack any nesting of compression, zip and tar, and parse each file inside."""
 
 import re
 import tarfile
@@ -15,9 +15,10 @@ from ambilm.pipelines.readers.sources import is_hidden
 from ambilm.pipelines.readers.streams import DAMAGE, Stream, check_inflation, chunks_of, decompress, inflated
 
 DEEPEST = 6
-"""Layers of compression and archives around one file."""
+"""The most layers of compression and archives around one file."""
 
 _SAMPLE_BYTES = 1 << 24
+"""About the most bytes of one WebDataset sample that are held in memory. A larger member is streamed."""
 _ANNOTATIONS = re.compile(
     r"txt|json|cls2?|idx?|index|url|meta|np[yz]|pth|pyd|mp[34]?|msgpack|jpe?g|png|webp|wav|flac"
 )
@@ -25,13 +26,15 @@ _ANNOTATIONS = re.compile(
 
 
 @dataclass(frozen=True)
-class Unpacking:
+class Unpacker:
+    """Unpacks recursively. `depth` counts the layers that are already open."""
+
     request: Request
     trace: Trace
     depth: int = 0
 
     def rows(self, stream: Stream, name: str) -> Iterator[RecordOrSkip | str]:
-        """Records, and for plain text the documents themselves."""
+        """The rows of every file in `stream`: records, or strings for plain text. `name` is for messages."""
         if self.depth > DEEPEST:
             raise UserError(f"{name} lies inside more than the limit of {DEEPEST} archives. Unpack it first.")
         inner = replace(self, depth=self.depth + 1)
@@ -66,22 +69,25 @@ class Unpacking:
                     yield from self.rows(inflated(chunks_of(content), place, self.trace), place)
 
     def _tar(self, stream: Stream, name: str) -> Iterator[RecordOrSkip | str]:
-        """Neighbours with one name up to the first dot are a WebDataset sample, and are judged together."""
+        """Consecutive members with the same name up to the first dot form one WebDataset sample."""
         sample: list[tuple[str, bytes]] = []
         key, size = None, 0
-        with tarfile.open(fileobj=stream.buffered(), mode="r|", tarinfo=_Header, ignore_zeros=True) as tar:
+        with tarfile.open(
+            fileobj=stream.buffered(), mode="r|", tarinfo=_StrictHeader, ignore_zeros=True
+        ) as tar:
             while member := tar.next():
-                tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+                tar.members.clear()  # type: ignore[attr-defined]  # or memory grows with each header
                 if member.islnk() or member.issym():
                     self.trace.note("link", f"Leaving out links in archives, such as {name}/{member.name}.")
                 if not (member.isfile() and self._wanted(member.name, name)):
                     continue
                 path, content = PurePosixPath(member.name), tar.extractfile(member)
-                if key != (key := (path.parent, path.name.partition(".")[0])) or size > _SAMPLE_BYTES:
+                previous, key = key, (path.parent, path.name.partition(".")[0])
+                if key != previous or size > _SAMPLE_BYTES:
                     yield from self._sample(sample)
                     sample, size = [], 0
                 place, chunks = f"{name}/{path}", chunks_of(content)
-                if member.issparse():
+                if member.issparse():  # its holes unpack to any size
                     yield from self.rows(inflated(chunks, place, self.trace), place)
                 elif member.size > _SAMPLE_BYTES:
                     yield from self.rows(Stream(chunks), place)
@@ -91,13 +97,16 @@ class Unpacking:
         yield from self._sample(sample)
 
     def _sample(self, members: list[tuple[str, bytes]]) -> Iterator[RecordOrSkip | str]:
-        """The member that holds the text is `KEY.FIELD` (by default `KEY.txt`), or else `KEY.json`."""
+        """Read a sample's text from `KEY.FIELD` (by default `KEY.txt`), or else from `KEY.json`.
+
+        Its images, labels and metadata are left out. Any other member is read as a file of its own.
+        """
         field, kinds = self.request.reading.text_field, [suffix(place) for place, _ in members]
         named = [field.lower()] if field else ["txt", "text"] if self.request.documents else []
         chosen = next((kind for kind in (*named, "json") if kind in kinds), None)
         self.trace.structured |= chosen in named
         for (place, content), kind in zip(members, kinds, strict=True):
-            json_lines = kind == "json" and re.search(rb"\}\s*\n\{", content)  # data, and no annotation
+            json_lines = kind == "json" and re.search(rb"\}\s*\n\{", content)  # a data file, not metadata
             if chosen and kind != chosen and not json_lines and _ANNOTATIONS.fullmatch(kind):
                 self.trace.note(kind, f"Reading each sample's .{chosen}, and not the likes of {place}.")
                 continue
@@ -113,8 +122,11 @@ class Unpacking:
         return not hidden
 
 
-class _Header(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the end of the archive. A real end is all zeros."""
+class _StrictHeader(tarfile.TarInfo):
+    """Raises at a damaged or missing header, which tarfile would take for the end of the archive.
+
+    A complete archive ends with blocks of zeros, so the data may run out only straight after one.
+    """
 
     @classmethod
     def fromtarfile(cls, tarfile_: Any) -> Self:

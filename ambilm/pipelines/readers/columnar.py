@@ -56,6 +56,7 @@ def read_dataset(location: str, request: Request) -> Iterator[RecordOrSkip]:
 
 
 def _batches(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[Any]:
+    """Arrow record batches of at most `_BATCH_ROWS` rows, with only the columns that are needed."""
     from pyarrow import ipc, parquet
 
     with stream.seekable_file() as file:
@@ -78,6 +79,7 @@ def _batches(stream: Stream, name: str, request: Request, trace: Trace) -> Itera
 
 
 def _columns(names: list[str], place: str, request: Request) -> list[str]:
+    """Which of a table's columns to load: only the text for documents, and all of them for records."""
     needed = []
     for field in request.fields:
         column = match_field(field, names, place) or match_field(field.partition(".")[0], names, place)
@@ -90,7 +92,7 @@ def _columns(names: list[str], place: str, request: Request) -> list[str]:
 
 
 def _as_text(fields: dict[str, Any]) -> dict[str, Any]:
-    """Older writers store strings as bytes. Any that are not UTF-8 stay bytes, to be refused as text."""
+    """Older writers store strings as bytes. Those that are not UTF-8 stay bytes, and are refused later."""
     for key, value in fields.items():
         if isinstance(value, bytes):
             with suppress(UnicodeDecodeError):

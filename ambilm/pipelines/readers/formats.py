@@ -1,4 +1,4 @@
-"""Which reader a file needs: its content decides, and its name only where the content leaves it open."""
+"""Pick the parser for a file by its content, or by its extension if the content is ambiguous."""
 
 import re
 from collections.abc import Iterator
@@ -18,12 +18,13 @@ _LFS_POINTER = "version https://git-lfs."
 
 
 def suffix(name: str) -> str:
-    """The extension in lower case, under any of compression."""
+    """The extension in lower case, ignoring those of compression: `json` for `a.JSON.gz`."""
     stem, _, extension = _COMPRESSED.sub("", name.lower()).rpartition("/")[2].rpartition(".")
     return extension if stem else ""
 
 
 def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[RecordOrSkip | str]:
+    """The rows of one file that is no longer compressed or archived."""
     if not stream.head and stream.path and _COMPRESSED.search(name.lower()):
         yield Skipped(name, "it has no bytes, as after a failed download. Fetch it again")
         return

@@ -1,4 +1,8 @@
-"""JSON: a value on each line, or arrays and objects spread over any number of lines."""
+"""JSON lines, and JSON arrays or objects that are spread over any number of lines.
+
+Both stream through the standard library's parser. ijson would refuse the `NaN` and bare tabs that scripts
+write, could not skip a row with an undecodable byte, and turns a lone surrogate into `?` without a word.
+"""
 
 import json
 import re
@@ -11,7 +15,9 @@ _PARSER = json.JSONDecoder(strict=False)  # a bare tab in a string can only mean
 _OBJECT = r'\{\s*"(?:[^"\\\n]|\\.)*+"\s*:'
 _STRINGS = r'"(?:[^"\\\n]|\\.)*+"\s*,\s*"'
 _RECORDS = re.compile(rf"\s*(?:{_OBJECT}|\[\s*(?:{_OBJECT}|{_STRINGS}))")
-_SPREAD = re.compile(r'\s*(?:\[|\{[^\n]*(?:(?<=[{\[])|(?<!\}),(?=\s*+"))[ \t]*\n)')
+"""The start of JSON data, as opposed to prose that begins with a bracket."""
+_MULTILINE = re.compile(r'\s*(?:\[|\{[^\n]*(?:(?<=[{\[])|(?<!\}),(?=\s*+"))[ \t]*\n)')
+"""The start of an array, or of an object that goes on after its first line."""
 _BLANK = re.compile(r"[\s\ufeff]*")
 _TOO_DEEP = "its brackets nest deeper than the limit of about 1,000"
 
@@ -21,7 +27,7 @@ def recognises(start: str) -> bool:
 
 
 def read(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
-    return _read_spread(text, name) if _SPREAD.match(text.start) else _read_lines(text, name)
+    return _read_multiline(text, name) if _MULTILINE.match(text.start) else _read_lines(text, name)
 
 
 def _read_lines(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
@@ -30,7 +36,7 @@ def _read_lines(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
             reason = f"the line {TOO_LONG}"
         elif fault := text.fault(line):
             reason = fault[1]
-        elif not (line := line.lstrip("\ufeff").strip()):  # files joined by `cat` keep their marks
+        elif not (line := line.lstrip("\ufeff").strip()):  # files joined by `cat` keep their BOMs
             continue
         else:
             try:
@@ -43,8 +49,11 @@ def _read_lines(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
         yield Skipped(f"{name}, line {number}", reason)
 
 
-def _read_spread(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
-    """Holds one element at a time. After a mistake there is no telling where the next one starts."""
+def _read_multiline(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
+    """Top-level values, and the elements of top-level arrays, with one in memory at a time.
+
+    A syntax error costs the rest of the file, since nothing shows where the next element starts.
+    """
     window = _Window(iter(text))
     try:
         while opening := window.peek():
@@ -68,7 +77,7 @@ def _read_spread(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
 
 
 class _Window:
-    """The part of a text that is being parsed."""
+    """A sliding buffer over a text that comes in fragments. `at` is the parser's position in it."""
 
     def __init__(self, fragments: Iterator[str]) -> None:
         self._fragments, self._text = fragments, ""
@@ -76,12 +85,13 @@ class _Window:
         self._line = 1
 
     def line(self) -> int:
+        """The line of the file that `at` is in, from 1."""
         self._line += self._text.count("\n", self._counted, self.at)
         self._counted = self.at
         return self._line
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """The next character that is not white space, or "" at the end of the file."""
         while True:
             blank = _BLANK.match(self._text, self.at)
             self.at = blank.end() if blank else self.at
@@ -89,7 +99,7 @@ class _Window:
                 return self._text[self.at : self.at + 1]
 
     def value(self) -> tuple[object, str]:
-        """The next value and its spelling."""
+        """The next value and its source text. If parsing fails at the buffer's end, read on and retry."""
         while True:
             try:
                 value, end = _PARSER.raw_decode(self._text, self.at)
@@ -105,7 +115,7 @@ class _Window:
                 return value, self._text[start:end]
 
     def _widen(self) -> bool:
-        """Drop what is parsed and at least double the rest, so that a long value takes linear time."""
+        """Drop what is parsed and read on; False at the end. Doubling keeps a long value's cost linear."""
         self.line()
         held = [self._text[self.at :]]
         wanted = max(len(held[0]), 1 << 18)

@@ -7,13 +7,13 @@ from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Request, Skipped, w
 
 
 def read(text: TextStream, name: str, request: Request) -> Iterator[str | Skipped]:
-    """A file keeps its last line end. A line or a paragraph does not."""
+    """The documents of a text file. A whole file keeps its final newline; a line or a paragraph loses it."""
     split = request.reading.split or "file"
     if split == "file":
         yield _whole(text, name, request)
         return
     held: list[str] = []
-    first = size = 0
+    first = size = 0  # the first line and the length of the document being collected
     for number, line in enumerate(whole_lines(text), 1):
         blank = line is not None and line.isspace()
         if not blank and size <= LONGEST + 1:
@@ -44,5 +44,6 @@ def _whole(text: TextStream, name: str, request: Request) -> str | Skipped:
 
 
 def _checked(text: TextStream, document: str, name: str, first: int) -> str | Skipped:
+    """`document`, which starts at line `first`, or a `Skipped` if it holds undecodable bytes."""
     fault = text.fault(document)
     return Skipped(f"{name}, line {first + fault[0]}", fault[1]) if fault else document

@@ -1,4 +1,4 @@
-"""What readers are told, and what they yield."""
+"""The options that parsers take, the rows that they yield, and how field names are matched."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -21,7 +21,7 @@ _MISSING = object()
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read sources. None means to go by each file's content and name."""
+    """The user's options for reading sources, as the flags of `prepare`. None stands for the default."""
 
     text_field: str | None = None
     split: Unit | None = None
@@ -39,37 +39,41 @@ class Reading:
 
 @dataclass(frozen=True)
 class Request:
-    """What a caller needs from each file."""
+    """The user's options, and what the calling code needs from each file."""
 
     reading: Reading
     fields: tuple[str, ...] = ()
-    """The names by which a table's header is found."""
+    """The fields that are required. A table's header is the line that names them."""
     documents: bool = False
     """Whether only the text is wanted. Then a file may be plain text, and other columns are left unread."""
     columns: tuple[str, ...] | None = None
     """The names of a table that has no header."""
     quoted: bool | None = None
+    """Whether quotation marks enclose a table's cells. None: yes in CSV, and by the content in TSV."""
     flags: bool = False
-    """Whether the user has `prepare`'s flags at hand, so that messages may offer them."""
+    """Whether the command has the flags of `prepare`, so that messages may suggest them."""
 
     def offer(self, advice: str) -> str:
+        """`advice` about a flag, or "" if the command has no such flags."""
         return advice if self.flags else ""
 
 
 @dataclass
 class Trace:
-    """What reading has met so far."""
+    """Running totals and notices, shared by the parsers while they read."""
 
     consumed: int = 0
     """Bytes taken from the current source."""
     inflated: int = 0
-    """Bytes that decompression has made of them."""
+    """Bytes that those have been decompressed to."""
     plain: bool = False
+    """Whether any file was plain text, to which `--split` applies."""
     structured: bool = False
+    """Whether any file had fields, to which `--text-field` applies."""
     said: set[str] = field(default_factory=set)
 
     def note(self, kind: str, message: str) -> None:
-        """Tell the user, but only of the first case of each kind."""
+        """Print `message`, unless one of this `kind` has been printed."""
         if kind not in self.said:
             self.said.add(kind)
             say(message)
@@ -116,7 +120,7 @@ class Record:
         return default
 
     def text(self, name: str) -> str:
-        """A field as a string. A number is spelled out; null, a list or an object is refused."""
+        """A field as a string. A number is converted; null, a list or an object is refused."""
         value = self[name]
         if isinstance(value, int | float):
             return str(value)
@@ -129,11 +133,12 @@ RecordOrSkip = Record | Skipped
 
 
 def fold(name: str) -> str:
+    """A field's name with case and spacing normalised: `Answer Key` becomes `answer_key`."""
     return re.sub(r"[\s_]+", "_", name.strip().casefold())
 
 
 def match_field(name: str, names: Collection[str], where: "Record | str") -> str | None:
-    """The one of `names` that is `name`, if need be in another case or spacing."""
+    """The entry of `names` that equals `name`, exactly or else after `fold`. `where` is for messages."""
     if name in names:
         return name
     matches = [other for other in names if fold(other) == fold(name)]
@@ -148,7 +153,7 @@ def no_field(name: str, names: Iterable[str]) -> str:
 
 
 def not_text(value: object) -> str | None:
-    """Why `value` cannot be a document, as the rest of a sentence about it."""
+    """Why `value` cannot be a document, such as "is null, not text". None if it can be one."""
     if not isinstance(value, str):
         kinds = {type(None): "null", list: "a list", dict: "an object", int: "a number", float: "a number"}
         return f"is {kinds.get(type(value), f'of type {type(value).__name__}')}, not text"
@@ -158,7 +163,7 @@ def not_text(value: object) -> str | None:
 
 
 def whole_lines(fragments: Iterable[str]) -> Iterator[str | None]:
-    """Lines with their ends. None stands for one that is too long, and comes as soon as that is known."""
+    """Join fragments into lines, newline included. A line over `LONGEST` gives None, and is never held."""
     held: list[str] = []
     size = 0
     for fragment in fragments:

@@ -1,4 +1,4 @@
-"""From the names that a user gives to a list of files."""
+"""Expand the paths, folders, globs, brace ranges and URLs that a user gives into a list of files."""
 
 import glob
 import os
@@ -18,20 +18,23 @@ from ambilm.pipelines.corpus.manifest import MANIFEST, UNIGRAM
 
 MOST_EXPANSIONS = 1_000_000
 _CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "_SUCCESS"}
-_DATASET_NOTES = {"dataset_info.json", "dataset_dict.json", "state.json"}
+_DATASET_METADATA = {"dataset_info.json", "dataset_dict.json", "state.json"}
 
 
 @dataclass(frozen=True)
 class SourceFile:
+    """One input file, or one Hugging Face dataset."""
+
     location: str
     """An absolute path, a URL or `hf:NAME`."""
     size: int = 0
     """In bytes; 0 if unknown."""
     version: str = ""
-    """Changes when the file does."""
+    """A modification time or an ETag, by which a resumed preparation sees that the file has changed."""
 
     @property
     def name(self) -> str:
+        """The location without credentials, for messages."""
         return without_secrets(self.location) if is_url(self.location) else self.location
 
     @property
@@ -45,7 +48,7 @@ def is_hidden(path: str) -> bool:
 
 
 def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> list[SourceFile]:
-    """The files that `names` stand for, each once. Every name must stand for at least one."""
+    """The files that `names` match, each once, outside the folder `exclude`. Every name must match one."""
     found: dict[str, SourceFile] = {}
     hidden: list[str] = []
     repeated = 0
@@ -106,12 +109,13 @@ def _local(name: str, exclude: Path | None, hidden: list[str]) -> list[SourceFil
 def _walk(
     path: Path, exclude: Path | None, hidden: list[str], above: tuple[Path, ...]
 ) -> Iterator[SourceFile]:
+    """The files at or below `path`. Hidden ones are added to `hidden`. `above` holds its parent folders."""
     status = path.stat()
     if stat.S_ISREG(status.st_mode):
         yield SourceFile(str(path), status.st_size, str(status.st_mtime_ns))
     elif not stat.S_ISDIR(status.st_mode):
         raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    elif (real := path.resolve()) != exclude and real not in above:  # a link may lead back up
+    elif (real := path.resolve()) != exclude and real not in above:  # a symlink may form a loop
         names = {child.name for child in path.iterdir()}
         if {MANIFEST, UNIGRAM} <= names:
             raise UserError(f"{path} is a prepared corpus, not raw text. Leave it out of the sources.")
@@ -125,10 +129,13 @@ def _walk(
 
 
 def _dataset_files(path: Path, names: set[str]) -> set[str]:
-    """Of a `save_to_disk` folder: neither its notes, nor the copies that `map` caches, nor its test split."""
+    """The data files of a `datasets.save_to_disk` folder, without its metadata or the caches of `map`.
+
+    A folder with several splits is refused, so that a test split is never trained on by accident.
+    """
     if len(splits := sorted(name for name in names if (path / name / "state.json").is_file())) > 1:
         raise UserError(f"{path} holds the splits {', '.join(splits)}. Name the folder of the one you want.")
-    return {name for name in names - _DATASET_NOTES if not name.startswith("cache-")}
+    return {name for name in names - _DATASET_METADATA if not name.startswith("cache-")}
 
 
 def _remote(url: str, hidden: list[str]) -> list[SourceFile]:
@@ -137,13 +144,13 @@ def _remote(url: str, hidden: list[str]) -> list[SourceFile]:
         if "*" in url.partition("?")[0]:
             entries = system.glob(path, detail=True)
             for folder in [name for name, entry in entries.items() if entry["type"] == "directory"]:
-                entries |= _below(system, folder, hidden)
+                entries |= _remote_folder(system, folder, hidden)
         elif not url.endswith("/") and (entry := system.info(path))["type"] == "file":
             if entry.get("mimetype") == "text/html" and not path.endswith((".html", ".htm")):
                 raise ValueError("it is a web page, not a file. End a folder's address with a slash")
             return [_remote_source(url, entry)]
         else:
-            entries = _below(system, path, hidden)
+            entries = _remote_folder(system, path, hidden)
     except Exception as error:  # each filesystem has its own errors
         cause = error.__cause__ or error
         reason = "no such file" if isinstance(cause, FileNotFoundError) else without_secrets(str(cause))
@@ -157,7 +164,7 @@ def _remote(url: str, hidden: list[str]) -> list[SourceFile]:
     ]
 
 
-def _below(system: Any, folder: str, hidden: list[str]) -> dict[str, Any]:
+def _remote_folder(system: Any, folder: str, hidden: list[str]) -> dict[str, Any]:
     entries = system.find(folder, detail=True)
     left_out = [name for name in entries if is_hidden(name.removeprefix(folder).lstrip("/"))]
     hidden += map(without_secrets, left_out)

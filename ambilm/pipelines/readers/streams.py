@@ -147,7 +147,7 @@ def decompress(stream: Stream) -> Iterator[bytes] | None:
     if stream.head.startswith(b"\xfd7zXZ\x00"):
         return _decompress_streams(stream, lzma.LZMADecompressor)
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", stream.head):
-        window = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` needs
+        window = {int(zstd.DecompressionParameter.window_log_max): 31}  # as `zstd --long=31` needs
         return chunks_of(zstd.ZstdFile(stream.buffered(), options=window))
     return None
 

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and scripts write them. Every cell stays the text that it is."""
+"""CSV and TSV as spreadsheets and scripts write them. Cells stay strings: `007` is not made a number."""
 
 import csv
 import re
@@ -27,7 +27,9 @@ _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\U0010ffff"
 """Stands in for the separator where there is none, so that a comma in the text stays in it."""
 _HEADER_LINES = 30
+"""The header is looked for in this many lines."""
 _SAMPLE_LINES = 1000
+"""This many lines decide whether a TSV file quotes its cells."""
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+(?:"(?![^\t\n])|\Z)')
 
 Cells = tuple[int, int, list[str] | csv.Error]
@@ -49,7 +51,7 @@ class _Header:
 
 
 def recognises(start: str, fields: Sequence[str]) -> bool:
-    """Whether text of any name begins with a header that names `fields`, above a row as wide."""
+    """Whether a file's `start` looks like a table: a header that names `fields`, then a row of its width."""
     if not (fields and fields[0].casefold() in start[:4096].casefold()):
         return False
     lines = [f"{line}\n" for line in start.split("\n", _HEADER_LINES)[:_HEADER_LINES]]
@@ -61,6 +63,7 @@ def recognises(start: str, fields: Sequence[str]) -> bool:
 
 
 def read(text: TextStream, name: str, request: Request, trace: Trace, tabs: bool) -> Iterator[RecordOrSkip]:
+    """The rows below the header. `tabs` says that the file's name or `--format` promises TSV."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
     lines = _lines(text)
     try:
@@ -125,6 +128,7 @@ def _through_first_text(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _find_header(top: Sequence[str], name: str, request: Request, text: TextStream, tabs: bool) -> _Header:
+    """The header among the `top` lines of a file, which may begin with a title."""
     found = list(_candidates(top, "\t" if request.reading.format == "tsv" else _SEPARATORS))
     if request.columns is not None:
         width = len(request.columns)
@@ -134,12 +138,12 @@ def _find_header(top: Sequence[str], name: str, request: Request, text: TextStre
     if not found:
         raise UserError(f"{name} has no header that names its columns.")
     named = [header for header in found if _names_all(header, request.fields)]
-    if request.documents and named and any(_heads(earlier, named[0]) for earlier in found):
+    if request.documents and named and any(_is_header_of(earlier, named[0]) for earlier in found):
         named = []  # that was a row in which a cell happens to say "text"
-    # A title fills only its first cell, and so does the header of one column. The rows below tell which.
-    wide = [h for h in named if len(h.names) > 1 and (h is named[0] or _heads_the_rest(h, top))]
+    # A line with one cell may be a title or a one-column header, so prefer a wider line that the rows fit.
+    wide = [h for h in named if len(h.names) > 1 and (h is named[0] or _fits_rows_below(h, top))]
     if not named:
-        likely = next((h for h in found if len(h.names) > 1 and _heads_the_rest(h, top)), found[0])
+        likely = next((h for h in found if len(h.names) > 1 and _fits_rows_below(h, top)), found[0])
         if fault := text.fault(top[likely.lines - 1]):
             raise UserError(f"{name}, line {likely.lines}: {fault[1]}.")
         missing = next(field for field in request.fields if not _names_all(likely, [field]))
@@ -152,7 +156,7 @@ def _find_header(top: Sequence[str], name: str, request: Request, text: TextStre
     return header
 
 
-def _heads(earlier: _Header, row: _Header) -> bool:
+def _is_header_of(earlier: _Header, row: _Header) -> bool:
     """Whether `earlier` gives each of the row's columns a one-word name, as no title would."""
     words = all(name.isidentifier() for name in earlier.names[1:]) and " " not in earlier.names[0]
     return words and earlier.lines < row.lines and len(earlier.names) == len(row.names) > 1
@@ -178,17 +182,20 @@ def _names_all(header: _Header, fields: Sequence[str]) -> bool:
     return any(header.names) and set(map(fold, fields)) <= set(map(fold, header.names))
 
 
-def _heads_the_rest(header: _Header, top: Sequence[str]) -> bool:
+def _fits_rows_below(header: _Header, top: Sequence[str]) -> bool:
+    """Whether most of the rows below `header` have its width."""
     rows = (cells for *_, cells in _parse(top[header.lines :], header, 0, header.separator != "\t"))
     fits = [_fits(cells, header) for cells in rows if isinstance(cells, list) and any(cells)]
     return 2 * sum(fits) > len(fits)
 
 
 def _fits(cells: Sequence[str], header: _Header) -> bool:
+    """Whether a row has a cell for each name, and nothing but empty cells beyond them."""
     return len(cells) >= len(header.names) and not any(cell.strip() for cell in cells[len(header.names) :])
 
 
 def _parse(lines: Iterable[str], header: _Header, before: int, quoted: bool) -> Iterator[Cells]:
+    """Parse `lines`, which follow `before` lines of the file. An error is yielded, and parsing goes on."""
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines, delimiter=header.separator, quoting=quoting, skipinitialspace=header.spaced, strict=True
@@ -205,14 +212,18 @@ def _parse(lines: Iterable[str], header: _Header, before: int, quoted: bool) -> 
 
 
 def _parse_tsv(lines: Iterator[str], header: _Header, name: str, request: Request) -> Iterator[Cells]:
-    """Spreadsheets quote TSV cells and scripts do not. The lines from the first quotation mark on decide."""
+    """Parse TSV, in which spreadsheets quote cells and scripts do not.
+
+    From the first quotation mark on, a sample is parsed both ways, and the way with fewer malformed rows
+    wins. On a tie the cells count as quoted if every quotation mark is where a spreadsheet would put it.
+    """
     for before, line in enumerate(lines, header.lines):
         if '"' not in line:
             yield before + 1, before + 1, line.removesuffix("\n").split(header.separator)
             continue
         sample = [line, *islice(lines, _SAMPLE_LINES)]
         quoted, bare = (list(_parse(sample, header, before, choice)) for choice in (True, False))
-        complete = slice(-1 if len(sample) > _SAMPLE_LINES else None)
+        complete = slice(-1 if len(sample) > _SAMPLE_LINES else None)  # the last row may be cut off
         misfits = [
             sum(not isinstance(c, list) or (any(c) and not _fits(c, header)) for *_, c in rows[complete])
             for rows in (quoted, bare)
@@ -221,4 +232,5 @@ def _parse_tsv(lines: Iterator[str], header: _Header, name: str, request: Reques
         if tidy and misfits == [0, 0] and len(quoted) < len(bare) and len(header.names) > 1:
             fix = request.offer(" Pass --format csv if they enclose cells, or --format tsv if they are text.")
             raise UserError(f"{name}, line {before + 1}: the quotation marks can be read in two ways.{fix}")
-        yield from _parse(chain(sample, lines), header, before, (misfits[0], not tidy) < (misfits[1], 0.5))
+        is_quoted = misfits[0] < misfits[1] or (misfits[0] == misfits[1] and tidy)
+        yield from _parse(chain(sample, lines), header, before, is_quoted)

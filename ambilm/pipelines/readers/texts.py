@@ -1,4 +1,4 @@
-"""Sources as documents or as records."""
+"""The entry points: read sources as documents or as records."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ambilm.errors import UserError
 from ambilm.io.storage import is_url
-from ambilm.pipelines.readers.archives import Unpacking
+from ambilm.pipelines.readers.archives import Unpacker
 from ambilm.pipelines.readers.columnar import read_dataset
 from ambilm.pipelines.readers.rows import (
     Format,
@@ -68,7 +68,10 @@ def read_records(
 def read_source(
     source: SourceFile, reading: Reading, trace: Trace, flags: bool = True
 ) -> Iterator[str | Skipped]:
-    """One item for each row. Without `reading.skip_bad`, only empty rows are skipped."""
+    """A document or a `Skipped` for each row. A bad row is an error, unless `reading.skip_bad` is set.
+
+    With `flags`, messages suggest the flags of `ambilm prepare`.
+    """
     field = reading.text_field or "text"
     request = Request(reading, (field,), documents=True, flags=flags)
     for row in _rows(source, request, trace):
@@ -86,7 +89,7 @@ def _rows(source: SourceFile, request: Request, trace: Trace) -> Iterator[Record
         return
     with closing(fetch(source)) as chunks:
         stream = Stream(chunks, path=None if is_url(source.location) else Path(source.location), trace=trace)
-        yield from Unpacking(request, trace).rows(stream, source.name)
+        yield from Unpacker(request, trace).rows(stream, source.name)
 
 
 def _document(record: Record, field: str, request: Request) -> str | Skipped:
