@@ -131,7 +131,7 @@ class TextStream:
                 yield line.decode()
             else:
                 ahead = [line, *islice(lines, 50)]
-                self._codec = _name_codec(b"".join(ahead), encoding)
+                self._codec = _name_codec(b"".join(ahead), encoding).removesuffix("-sig")
                 yield from codecs.iterdecode(chain(ahead, lines), self._codec, _ESCAPE)
 
 

@@ -85,6 +85,11 @@ def test_a_legacy_encoding_is_refused_until_it_is_named(read, codec: str, lines:
     assert read(text.encode(), codec) == text
 
 
+def test_a_byte_order_mark_after_the_start_stays_whatever_the_encoding_given(read):
+    text = "first\n" * HEAD + "\ufeffé\n"
+    assert read(text.encode()) == read(text.encode(), "cp1252") == text
+
+
 def test_an_encoding_that_the_bytes_cannot_show_is_taken_as_named(read):
     assert read(LEGACY["cp932"].encode("iso2022_jp"), "iso2022_jp") == LEGACY["cp932"]
     assert read(CHINESE.encode("utf-16-be"), "utf-16-be") == CHINESE
