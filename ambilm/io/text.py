@@ -25,6 +25,8 @@ _FRAGMENT = 1 << 20
 
 _UNMARKED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 """Unicode without a byte-order mark."""
+_SEVEN_BIT = ("iso2022", "hz", "utf-7")
+"""Encodings that use only ASCII's bytes, so that nothing tells them from UTF-8 but the user's word."""
 _LATIN = ("cp1250", "cp1252", "iso8859-1", "iso8859-2", "iso8859-15", "mac-roman")
 _NO_SURROGATES = bytes.maketrans(bytes(range(0xD8, 0xE0)), b"N" * 8)
 _BINARY = (b"%PDF-", b"\x89PNG", b"\xff\xd8\xff", b"\x7fELF", b"\x93NUMPY", b"\xd0\xcf\x11\xe0", b"7z\xbc")
@@ -88,18 +90,24 @@ class TextStream:
     """
 
     def __init__(self, stream: IO[bytes], head: bytes, encoding: str | None, advice: str = "") -> None:
+        self._stream, self._advice, self._codec = stream, advice, _unicode_form(head)
         # Python's utf-16 and utf-32 need a byte-order mark, and a file that has one needs no `encoding`.
         self._encoding = None if encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32") else encoding
-        self._stream, self._advice, self._codec = stream, advice, _name_codec(head, self._encoding)
+        if self._codec == "utf-8" and self._encoding:
+            self._codec = _utf8_or(self._encoding, head, whole=len(head) < HEAD)
         start = codecs.getincrementaldecoder(self._codec)(_ESCAPE).decode(head)
         self.start = start.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")
         """The text of `head`, by which the file's format is recognised."""
         sample = start[:4096]
         self.binary = head.startswith(_BINARY) or len(_CONTROL.findall(sample)) > max(len(sample) // 20, 4)
-        self._undecided = self._codec == "utf-8-sig" and start.isascii() and head[:3].isascii()
 
     def __iter__(self) -> Iterator[str]:
-        if self._undecided and self._encoding and self._encoding not in _UNMARKED:
+        if (
+            self._codec == "utf-8"
+            and self.start.isascii()
+            and self._encoding
+            and self._encoding not in _UNMARKED
+        ):
             return self._after_ascii(self._encoding)
         return self._fragments(self._codec)
 
@@ -131,50 +139,43 @@ class TextStream:
                 yield line.decode()
             else:
                 ahead = [line, *islice(lines, 50)]
-                self._codec = _name_codec(b"".join(ahead), encoding).removesuffix("-sig")
+                self._codec = _utf8_or(encoding, b"".join(ahead), whole=len(ahead[-1]) < _FRAGMENT)
                 yield from codecs.iterdecode(chain(ahead, lines), self._codec, _ESCAPE)
 
 
-def _name_codec(head: bytes, encoding: str | None) -> str:
-    """The codec of a file that begins with `head`: its form of Unicode if it has one, or else `encoding`."""
-    if encoding and encoding.startswith(("iso2022", "hz", "utf-7")) and head.isascii() and 0 not in head:
-        return encoding  # these use only ASCII's bytes
-    if _is_utf8(head):
-        return "utf-8-sig"
-
+def _unicode_form(head: bytes) -> str:
+    """The codec of a Unicode file that begins with `head`."""
     from charset_normalizer import from_bytes
 
-    # Nearly any bytes are valid UTF-16, so without a mark it needs the zero bytes of spaces and line ends.
-    unmarked = _UNMARKED if head.count(0) > 1 and encoding not in _UNMARKED else ()
-    # The library rejects a sample that holds half a character, and cannot judge a very short one.
-    sample = (head[: len(head) // 4 * 4] or head).translate(_NO_SURROGATES) * (1 + 256 // len(head))
-    matches = from_bytes(sample, cp_isolation=["utf-16", "utf-32", *unmarked], threshold=math.inf)
-    # They come best first, but a few ASCII letters in the wrong byte order can pass for tidy Chinese.
-    for match in sorted(matches, key=lambda match: not str(match).isascii()):
-        if match.bom or str(match).isascii() or "32" in match.encoding or match.chaos < 1:
-            return codecs.lookup(match.encoding).name
-    return encoding or "utf-8-sig"
+    # Nearly any bytes are valid UTF-16, so without a mark it is offered only for a sample rich in zeros.
+    unmarked = _UNMARKED if head.count(0) > max(len(head) / 20, 1) else ()
+    sample = head.translate(_NO_SURROGATES) + b" " * (len(head) % 2)  # it refuses half a character
+    readings = from_bytes(sample, cp_isolation=["utf-8", "utf-16", "utf-32", *unmarked], threshold=math.inf)
+    # Its own order, by how tidy the text looks, can put Chinese nonsense before valid UTF-8. A wrong reading
+    # is the longer one, once tabs count for more: Hindi in UTF-16 is half tabs when read as UTF-8.
+    best = min(readings, key=lambda each: (not each.bom, len(str(each).expandtabs().encode())), default=None)
+    name = codecs.lookup(best.encoding).name if best else "utf-8"
+    return "utf-8-sig" if head.startswith(codecs.BOM_UTF8) else name
 
 
-def _is_utf8(head: bytes) -> bool:
-    """Whether `head` is UTF-8, but for a minority of stray bytes or a character that is cut off at its end.
-
-    charset-normalizer cannot be asked this: it ranks codecs by how orderly their text looks, and prefers
-    another for some valid UTF-8. English or Russian in UTF-16 is valid UTF-8 too, but half control bytes.
-    """
-    text = codecs.utf_8_decode(head, "surrogateescape", len(head) < HEAD)[0]
-    stray = 0 if is_unicode(text) else len(_ESCAPED.findall(text))
-    wide = head.count(0) > 1 and len(re.findall(rb"[\x00-\x09\x0b-\x1f]", head)) > len(head) / 3
-    return not wide and (not stray or 2 * stray < _beyond_ascii(text) or text.startswith("\ufeff"))
+def _utf8_or(encoding: str, data: bytes, whole: bool) -> str:
+    """What --encoding means: it is for the files that are not UTF-8, a few stray bytes aside."""
+    valid, invalid = _count_utf8(codecs.utf_8_decode(data, "surrogateescape", whole)[0])
+    return (
+        encoding if invalid >= max(valid, 1) or (encoding.startswith(_SEVEN_BIT) and not valid) else "utf-8"
+    )
 
 
 def _is_garbled_utf8(line: str, codec: str) -> bool:
     """Whether a line that was decoded with a legacy `codec` is really UTF-8, as `cafÃ©` is."""
     text = line.encode(codec, "replace").decode(errors="surrogateescape")
-    if codec not in _LATIN:  # a few letters of Chinese or Russian can be valid UTF-8 by chance
-        return is_unicode(text) and _beyond_ascii(text) >= 8
-    return bool(re.search("[À-ÿ‘-…]", text)) or (is_unicode(text) and not text.isascii())
+    valid, invalid = _count_utf8(text)
+    if codec in _LATIN:
+        return valid > invalid or bool(re.search("[À-ÿ‘-…]", text))
+    return valid >= 8 and not invalid  # a few letters of Chinese or Russian can be valid UTF-8 by chance
 
 
-def _beyond_ascii(text: str) -> int:
-    return len(text) - len(text.encode("ascii", "ignore"))
+def _count_utf8(text: str) -> tuple[int, int]:
+    """Of text decoded as UTF-8: the valid characters beyond ASCII, and the bytes that were invalid."""
+    invalid = len(_ESCAPED.findall(text))
+    return len(text) - len(text.encode("ascii", "ignore")) - invalid, invalid

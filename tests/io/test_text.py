@@ -41,7 +41,7 @@ def test_unicode_reads_alike_however_it_was_saved(tmp_path: Path, codec: str, ma
 @pytest.mark.parametrize("codec", UNICODE)
 def test_unicode_of_any_script_or_length_ignores_the_encoding_given(read, codec, mark, encoding):
     short = ["hi", "ng\n", "own", " the ", "|};;<<>>~~^^ ", "Привет мир\n"]
-    for text in [*short, RUSSIAN, f"{CHINESE}\n" * 2, f"{CHINESE}\n" * 2000]:
+    for text in [*short, RUSSIAN, "यह एक साधारण वाक्य है", f"{CHINESE[:8]}\n" * 2, f"{CHINESE[:8]}\n" * 8000]:
         assert read((mark + text).encode(codec), encoding) == text
 
 
@@ -88,6 +88,13 @@ def test_a_legacy_encoding_is_refused_until_it_is_named(read, codec: str, lines:
 def test_a_byte_order_mark_after_the_start_stays_whatever_the_encoding_given(read):
     text = "first\n" * HEAD + "\ufeffé\n"
     assert read(text.encode()) == read(text.encode(), "cp1252") == text
+
+
+def test_unmarked_utf16_with_hardly_a_zero_is_refused_until_it_is_named(read):
+    content = f"{CHINESE}\n".encode("utf-16-le") * 50
+    with pytest.raises(UserError, match="not a text file"):
+        read(content)
+    assert read(content, "utf-16-le") == f"{CHINESE}\n" * 50
 
 
 def test_an_encoding_that_the_bytes_cannot_show_is_taken_as_named(read):
