@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -17,6 +17,9 @@ from ambilm.objectives import Abilities
 from ambilm.settings import Settings
 
 Attention = Literal["causal", "bidirectional"]
+T = TypeVar("T")
+Axis = Annotated[tuple[T, ...], Field(min_length=1), MayChange.ON_RESUME]
+"""The values that one setting takes in the grid. A later command may add more."""
 
 _ONLY_FOR = {
     "text_fields": ("classification", "regression", "seq2seq"),
@@ -30,10 +33,10 @@ _ONLY_FOR = {
 class Trial(NamedTuple):
     """One point of the grid."""
 
-    batch: Annotated[int, MayChange.ON_RESUME]
-    attention: Annotated[Attention, MayChange.ON_RESUME]
-    lr: Annotated[float, MayChange.ON_RESUME]
-    seed: Annotated[int, MayChange.ON_RESUME]
+    batch: int
+    attention: Attention
+    lr: float
+    seed: int
 
     @property
     def name(self) -> str:
@@ -58,13 +61,13 @@ class FinetuneConfig(Settings):
     limit: PositiveInt | None = None
     """Train on only so many items, drawn at random and the same for every trial. Dev is always whole."""
 
-    attention: tuple[Attention, ...] = Field(("causal", "bidirectional"), min_length=1)
+    attention: Axis[Attention] = ("causal", "bidirectional")
     """How the input is read, whatever the pre-training was. A seq2seq target is always causal."""
-    lr: tuple[PositiveFloat, ...] = Field((5e-6, 1e-5, 2e-5, 5e-5), min_length=1)
+    lr: Axis[PositiveFloat] = (5e-6, 1e-5, 2e-5, 5e-5)
     """Peak learning rates."""
-    batch: tuple[PositiveInt, ...] = Field((16, 32, 64), min_length=1)
+    batch: Axis[PositiveInt] = (16, 32, 64)
     """Items per step, over all ranks. For `qa`, windows."""
-    seed: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = Field((0, 1, 2), min_length=1)
+    seed: Axis[Annotated[int, Field(ge=0, lt=2**32)]] = (0, 1, 2)
     """Each decides a trial's new head, its order of items and its dropout."""
 
     epochs: PositiveInt = 3
