@@ -1,7 +1,9 @@
 """The ways in which a command ends early without a bug, each with its exit code."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class AmbilmError(Exception):
@@ -28,6 +30,17 @@ class Interrupted(AmbilmError):
     """A signal asked the run to stop, and it saved first. The same command continues it."""
 
     exit_code = 75  # EX_TEMPFAIL
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Around a whole program: an `AmbilmError` ends it with its message and exit code, and no traceback."""
+    try:
+        yield
+    except AmbilmError as error:
+        if not error.told:
+            print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -78,7 +78,7 @@ class Registry(Generic[Base]):
             )
         try:
             module = importlib.import_module(module_name)
-        except (ImportError, TypeError, ValueError) as error:
+        except Exception as error:  # whatever a user's module raises, a SyntaxError included
             raise ValueError(
                 f"cannot import '{module_name}' ({error}). Install it, or add its folder to PYTHONPATH."
             ) from None

@@ -9,7 +9,7 @@ import typer
 
 from ambilm import __version__
 from ambilm.cli import data, demo, doctor, evaluate, export, finetune, generate, show, studies, train
-from ambilm.errors import AmbilmError, Interrupted
+from ambilm.errors import exit_on_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (demo, data, show, train, evaluate, finetune, generate, export, studies, doctor):
@@ -33,11 +33,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy locale, or a file name that is not Unicode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="ambilm")
-    except AmbilmError as error:
-        if not error.told:
-            print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+        with exit_on_error():
+            app(prog_name="ambilm")
     finally:
-        if "torch" not in sys.modules:  # whose process groups must be torn down in order
-            gc.freeze()  # the collections at exit would take a fifth of a short command's time
+        # Garbage collection at exit takes a fifth of a short command's time, so skip it. With torch loaded
+        # it must run, to tear the process groups down in order.
+        if "torch" not in sys.modules:
+            gc.freeze()

@@ -1,41 +1,86 @@
-"""What an evaluation gives back, and where it is kept."""
+"""What an evaluation measures, and the JSON object that is made of it and stored."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ambilm.distributed.world import World
 from ambilm.errors import UserError
-from ambilm.evaluation.config import EvaluationConfig
-from ambilm.inference.model import AnyModel, LanguageModel, abilities_of
 from ambilm.io.progress import say
 from ambilm.runs.folder import EVALUATION_FORMAT
-from ambilm.runs.stored_model import StoredModel, open_model
-from ambilm.runs.tracking import mirror_once
+
+if TYPE_CHECKING:
+    from ambilm.runs.stored_model import StoredModel
 
 Result = dict[str, Any]
-"""A JSON object with at least `name`, `kind` and `metrics`, whose first entry is the headline."""
-Metrics = dict[str, float]
+"""What `make_result` returns. The first of its `metrics` is the headline."""
 
 
-def ratio(name: str, totals: ArrayLike, counts: ArrayLike = 1) -> Metrics:
-    """sum(totals) / sum(counts), and its standard error if the entries are independent and not just one.
+@dataclass(frozen=True)
+class Metric:
+    """One measured number, with its standard error and the direction in which it improves."""
 
-    The tokens of a document are not independent, so an entry is a whole document.
-    """
-    tops, bottoms = np.broadcast_arrays(np.asarray(totals, np.float64), np.asarray(counts, np.float64))
-    value, n = float(tops.sum() / bottoms.sum()), len(tops)
-    if n == 1:
-        return {name: value}
-    spread = np.sqrt(np.square(tops - value * bottoms).sum() * n / (n - 1))
-    return {name: value, f"{name}_stderr": float(spread / bottoms.sum())}
+    value: float
+    stderr: float | None = None
+    _: KW_ONLY
+    higher_is_better: bool | None
+    """None is only for a metric of lm-eval's that does not say. A report refuses to rank by it."""
+    log_scale: bool = False
+    """Whether it is the exponential of a loss, as a perplexity is. A report then fits its logarithm."""
+
+    @classmethod
+    def mean(cls, values: ArrayLike, counts: ArrayLike = 1, *, higher_is_better: bool) -> Self:
+        """The mean of independent `values` [items], with its standard error if there are several.
+
+        With `counts` [items], each value is a sum over that many parts which are not independent, such as a
+        document's tokens. The result is then sum(values) / sum(counts), with its standard error over items.
+        """
+        totals, sizes = np.broadcast_arrays(np.asarray(values, np.float64), np.asarray(counts, np.float64))
+        if totals.ndim != 1 or not sizes.sum():
+            raise UserError(f"A mean needs one number for each of some items, not the shape {totals.shape}.")
+        mean, n = float(totals.sum() / sizes.sum()), len(totals)
+        if n == 1:
+            return cls(mean, higher_is_better=higher_is_better)
+        spread = np.sqrt(np.square(totals - mean * sizes).sum() * n / (n - 1))
+        return cls(mean, float(spread / sizes.sum()), higher_is_better=higher_is_better)
 
 
-def swept(shares: Sequence[float], metrics: Sequence[Metrics]) -> Metrics:
-    """The first `r_bidir`'s metrics as they are, and in a sweep everyone's under its own prefix."""
+@dataclass(frozen=True)
+class Scores:
+    """What an evaluation's `score` returns."""
+
+    metrics: Mapping[str, Metric]
+    """By name. The first is the headline, which a study's report shows by default."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """More keys for the stored result, with JSON values. A count under `items` is printed too."""
+    _: KW_ONLY
+    stderr_by: str = "item"
+    """What the standard errors are taken over, in the singular."""
+    kind: str = "none"
+    """The kind of likelihood that the metrics rest on, if any. `LikelihoodEvaluation` fills it in."""
+
+    def __post_init__(self) -> None:
+        for name, metric in self.metrics.items():
+            if not isinstance(metric, Metric):
+                raise UserError(
+                    f"The metric '{name}' does not say whether higher is better. Give it as "
+                    "Metric(value, higher_is_better=...) or Metric.mean(values, higher_is_better=...)."
+                )
+            if name.endswith("_stderr"):
+                raise UserError(f"'{name}' cannot be a metric's name. Give an error as a Metric's `stderr`.")
+
+    @classmethod
+    def require(cls, returned: object) -> Self:
+        """Check what a user's `score` returned."""
+        if not (isinstance(returned, cls) and returned.metrics):
+            raise UserError("An evaluation's score() must return Scores({name: Metric, ...}).")
+        return returned
+
+
+def merge_sweep(shares: Sequence[float], metrics: Sequence[Mapping[str, Metric]]) -> dict[str, Metric]:
+    """The metrics at the first `r_bidir`, and if there are several, those at each as `r_bidir_R/NAME`."""
     merged = dict(metrics[0])
     if len(shares) > 1:
         for share, values in zip(shares, metrics, strict=True):
@@ -43,41 +88,39 @@ def swept(shares: Sequence[float], metrics: Sequence[Metrics]) -> Metrics:
     return merged
 
 
-def open_for(model: str | Path | LanguageModel, config: EvaluationConfig) -> AnyModel:
-    """Refuse an evaluation that does not suit the model, before any weights are read."""
-    source = model if isinstance(model, LanguageModel) else open_model(model)
-    if refusal := config.refusal(abilities_of(source)):
-        raise UserError(refusal)
-    chosen = "precision" in config.model_fields_set
-    if chosen and isinstance(source, LanguageModel) and source.dtype != source.world.dtype(config.precision):
-        raise UserError("This model is already loaded in another precision. Give `precision` to `load`.")
-    return source
+def as_numbers(metrics: Mapping[str, Metric]) -> dict[str, float]:
+    """The stored form: each value under its name, followed by its standard error as `NAME_stderr`."""
+    return {
+        key: float(number)
+        for name, metric in metrics.items()
+        for key, number in ((name, metric.value), (f"{name}_stderr", metric.stderr))
+        if number is not None
+    }
 
 
-def conclude(
-    model: LanguageModel, config: EvaluationConfig, kind: str, metrics: Metrics, **facts: Any
-) -> Result:
-    """Make the result and store it."""
-    stored = model.stored
+def make_result(name: str, evaluation: str, model: "StoredModel", scores: Scores, **more: Any) -> Result:
     result = {
         "format": EVALUATION_FORMAT,
-        "name": config.result_name(),
-        "evaluation": config.evaluation,
-        "model": stored.name if stored else None,
-        "step": stored.checkpoint.step if stored and stored.checkpoint else None,
-        "kind": kind,
-        "metrics": metrics,
-        **facts,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "settings": config.settings(),
+        "name": name,
+        "evaluation": evaluation,
+        "model": model.name,
+        "step": model.checkpoint.step if model.checkpoint else None,
+        "kind": scores.kind,
+        "metrics": as_numbers(scores.metrics),
+        "higher_is_better": {key: metric.higher_is_better for key, metric in scores.metrics.items()},
+        "log_scale": [key for key, metric in scores.metrics.items() if metric.log_scale],
+        "stderr_by": scores.stderr_by,
     }
-    store(result, stored, model.world)
-    return result
+    if taken := scores.details.keys() & (result | more).keys():
+        raise UserError(f"ambilm itself stores '{min(taken)}' in a result. Give that detail another name.")
+    return result | dict(scores.details) | more
 
 
-def store(result: Mapping[str, Any], model: StoredModel | None, world: World) -> None:
+def store_result(result: Result, model: "StoredModel") -> None:
     """Keep a result in the run that `model` belongs to, if any, and in MLflow. A failure only warns."""
-    if not (world.is_main and model and model.checkpoint and (run := model.run)):
+    from ambilm.runs.tracking import mirror_once
+
+    if not (model.checkpoint and (run := model.run)):
         return
     try:
         file = run.record_evaluation(result["name"], model.checkpoint.step, result)

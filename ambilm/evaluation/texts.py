@@ -1,22 +1,46 @@
-"""The documents to evaluate on, in the model's own tokens."""
+"""The base class of evaluations on documents, which it reads in the model's own tokens."""
 
 import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field, PositiveInt
 
 from ambilm.errors import UserError
-from ambilm.evaluation.config import TextConfig
+from ambilm.evaluation.base import Evaluation
 from ambilm.example import Ints
-from ambilm.inference.model import AnyModel
 from ambilm.io.progress import say
 from ambilm.io.storage import MissingFile, is_url, read, without_secrets
-from ambilm.pipelines.corpus.corpus import Corpus
-from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING
-from ambilm.pipelines.readers import read_texts
 from ambilm.runs.config import DataConfig
-from ambilm.runs.stored_model import StoredModel
+
+if TYPE_CHECKING:
+    from ambilm.runs.stored_model import StoredModel
+
+
+class TextEvaluation(Evaluation):
+    input_files = ("data",)
+
+    data: str | None = None
+    """A prepared corpus, whose held-out split is used, or raw text. Unset, the corpus that the run read."""
+    limit: PositiveInt | None = None
+    """Use only the first so many documents."""
+    window: int | None = Field(None, ge=2)
+    """The most tokens of text that are read together. Unset, as many as in training."""
+    text_field: str | None = None
+    """The key or column that holds the text."""
+    split: Literal["file", "line", "paragraph"] | None = None
+    """What one document is in plain text. Unset, a file."""
+    encoding: str | None = None
+    """The encoding of files that are not Unicode."""
+
+    def longest_input(self) -> int | None:
+        return self.window
+
+    def reads_holdout(self) -> bool:
+        return not self.data
 
 
 @dataclass(frozen=True)
@@ -26,7 +50,7 @@ class Text:
     """In bytes of UTF-8."""
 
 
-def read_documents(model: AnyModel, config: TextConfig) -> list[Text]:
+def read_documents(model: "StoredModel", config: TextEvaluation) -> list[Text]:
     """The first `limit` documents that have any tokens."""
     texts = (
         Text(model.tokenizer.encode(text) if tokens is None else tokens, len(text.encode()))
@@ -37,14 +61,20 @@ def read_documents(model: AnyModel, config: TextConfig) -> list[Text]:
     return found
 
 
-def read_stream(model: AnyModel, config: TextConfig) -> Ints:
-    """WikiText's convention: a line keeps its end, a blank one is emptied, and two newlines join them."""
+def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
+    """All the text as one sequence of tokens, joined as WikiText's published perplexities have it.
+
+    Each line keeps its newline, a blank line becomes empty, and two more newlines go between lines.
+    """
     lines = (line for text, _ in _documents(model, config) for line in io.StringIO(text))
     return model.tokenizer.encode("\n\n".join("" if line.isspace() else line for line in lines))
 
 
-def _documents(model: AnyModel, config: TextConfig) -> Iterator[tuple[str, Ints | None]]:
-    """Each text, with its tokens if the model's are already known."""
+def _documents(model: "StoredModel", config: TextEvaluation) -> Iterator[tuple[str, Ints | None]]:
+    """Each text, with its tokens if a corpus with the model's tokenizer already holds them."""
+    from ambilm.pipelines.corpus.corpus import Corpus
+    from ambilm.pipelines.readers import read_texts
+
     location = _location(model, config)
     if config.data and not _is_corpus(location):
         reading = config.model_dump(include={"text_field", "split", "encoding"})
@@ -62,11 +92,11 @@ def _documents(model: AnyModel, config: TextConfig) -> Iterator[tuple[str, Ints 
     return ((tokenizer.decode(d.tokens), d.tokens if same else None) for d in corpus.documents("holdout"))
 
 
-def _location(model: AnyModel, config: TextConfig) -> str:
+def _location(model: "StoredModel", config: TextEvaluation) -> str:
+    """`data`, or else the one corpus that the model was trained on."""
     if config.data:
         return config.data
-    stored = model if isinstance(model, StoredModel) else model.stored
-    trained = stored.checkpoint.record.config.get("data", {}) if stored and stored.checkpoint else {}
+    trained = model.checkpoint.record.config.get("data", {}) if model.checkpoint else {}
     if len(sources := DataConfig.parse(trained).sources) != 1:
         reason = "read several corpora" if sources else "has no corpus of its own"
         raise UserError(f"This model {reason}. Give --data: a prepared corpus, or a text or JSONL file.")
@@ -74,7 +104,9 @@ def _location(model: AnyModel, config: TextConfig) -> str:
 
 
 def _is_corpus(location: str) -> bool:
-    """An unfinished one counts, so that it is refused rather than read as text."""
+    """A corpus that `prepare` has not finished counts too, so that it is refused rather than read as text."""
+    from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING
+
     if not is_url(location):
         folder = Path(location.removesuffix(f"/{MANIFEST}")).expanduser()
         return (folder / MANIFEST).is_file() or (folder / STAGING).is_dir()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ambilm.finetuning import metrics
-from ambilm.finetuning.metrics import Metric
+from ambilm.finetuning.metrics import TaskMetric
 
 Kind = Literal["classification", "regression", "choice", "qa", "seq2seq"]
 
@@ -14,17 +14,26 @@ Kind = Literal["classification", "regression", "choice", "qa", "seq2seq"]
 @dataclass(frozen=True)
 class TaskSpec:
     kind: Kind
-    metrics: Mapping[str, Metric]
-    """The first is the headline, by which trials are ranked. More of it is better."""
+    metrics: Mapping[str, TaskMetric]
+    """The first is the headline, by which trials are ranked."""
     texts: tuple[tuple[str, ...], ...] = ()
-    """The names that a table's text or pair may have. The first that a file has is used."""
+    """The column names that the text or the pair may have. The first that a file has is used."""
     label: tuple[str, ...] = ("label",)
+    """The same, for the label."""
     classes: tuple[str, ...] = ()
     """Unset, those of the training data."""
     columns: tuple[str, ...] | None = None
     """The columns of a file that has no header."""
     dev: Mapping[str, str] = field(default_factory=lambda: {"": "dev|val|valid|validation"})
-    """How the names of the dev files begin, by the prefix of their metrics."""
+    """For each dev file: the prefix of its metrics' names, and a regex for how the file's name begins."""
+
+    @property
+    def headline(self) -> str:
+        return next(iter(self.metrics))
+
+    def sort_key(self, headline_value: float) -> float:
+        """Lowest for the best value."""
+        return -headline_value if self.metrics[self.headline].higher_is_better else headline_value
 
 
 _ACCURACY = {"accuracy": metrics.accuracy}
@@ -32,7 +41,7 @@ _WITH_F1 = _ACCURACY | {"f1": metrics.binary_f1}
 _CORRELATIONS = {"pearson": metrics.pearson, "spearman": metrics.spearman}
 _BINARY, _ENTAILMENT = ("0", "1"), ("entailment", "not_entailment")
 _SENTENCE, _PAIR = ("sentence",), ("sentence1", "sentence2")
-_USUAL = (
+_OWN_TEXTS = (
     ("text", "text_pair"),
     _PAIR,
     ("premise", "hypothesis"),
@@ -65,9 +74,13 @@ TASKS = {
     "rte": TaskSpec("classification", _ACCURACY, (_PAIR,), classes=_ENTAILMENT),
     "wnli": TaskSpec("classification", _ACCURACY, (_PAIR,), classes=_BINARY),
     "classification": TaskSpec(
-        "classification", _ACCURACY | {"macro_f1": metrics.macro_f1, "matthews": metrics.matthews}, _USUAL
+        "classification",
+        _ACCURACY | {"macro_f1": metrics.macro_f1, "matthews": metrics.matthews},
+        _OWN_TEXTS,
     ),
-    "regression": TaskSpec("regression", _CORRELATIONS | {"rmse": metrics.rmse}, _USUAL, ("label", "score")),
+    "regression": TaskSpec(
+        "regression", _CORRELATIONS | {"rmse": metrics.rmse}, _OWN_TEXTS, ("label", "score")
+    ),
     "choice": TaskSpec("choice", _ACCURACY),
     "qa": TaskSpec("qa", {"f1": metrics.answer_f1, "exact_match": metrics.answer_match}),
     "seq2seq": TaskSpec(

@@ -1,20 +1,16 @@
 """What to fine-tune on, and the grid of trials. Nothing here imports torch."""
 
-import hashlib
 import itertools
-import json
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from ambilm.changes import MayChange, free_keys, non_default
+from ambilm.changes import MayChange, non_default
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.errors import suggest
-from ambilm.evaluation.config import location, one_or_many, path_as_text, without_repeats
+from ambilm.evaluation.base import ResultSettings, without_repeats
 from ambilm.finetuning.catalogue import TASKS, task_name
 from ambilm.models.config import Precision
-from ambilm.objectives import Abilities
-from ambilm.settings import Settings
 
 Attention = Literal["causal", "bidirectional"]
 T = TypeVar("T")
@@ -43,11 +39,14 @@ class Trial(NamedTuple):
         return f"{self.attention}-lr{self.lr}-batch{self.batch}-seed{self.seed}"
 
 
-class FinetuneConfig(Settings):
+class FinetuneConfig(ResultSettings):
     """A task and a grid: every `attention` × `lr` × `batch` × `seed` is one trial."""
 
+    input_files = ("data", "dev")
+
     task: str
-    """A GLUE task, or `classification`, `regression`, `choice`, `qa` or `seq2seq`."""
+    """cola, sst2, mrpc, qqp, stsb, mnli, qnli, rte or wnli; or for your own data classification, regression,
+    choice, qa or seq2seq."""
     data: Annotated[str, MayChange.ON_RESUME] = Field(min_length=1)
     """A folder with the training and dev files, or the training file."""
     dev: Annotated[str | None, MayChange.ON_RESUME] = None
@@ -77,7 +76,7 @@ class FinetuneConfig(Settings):
     weight_decay: NonNegativeFloat = 0.1
     """Decoupled decay of matrices and embeddings."""
     dropout: float = Field(0.1, ge=0, lt=1)
-    """All dropout."""
+    """The rate of every dropout in the model."""
     max_length: int | None = Field(None, ge=8)
     """The most tokens that are read together, special ones included. Unset, as in pre-training."""
     max_answer: PositiveInt | None = None
@@ -87,35 +86,22 @@ class FinetuneConfig(Settings):
     beams: PositiveInt = 1
     """For `seq2seq`: the width of the beam search."""
 
-    name: Annotated[str | None, MayChange.ALWAYS] = Field(
-        None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$"
-    )
-    """What the result is stored under in the model's run. Unset, one made from the task and the settings."""
     precision: Annotated[Precision, MayChange.ON_RESUME] = "auto"
     """`auto` is bf16 where the hardware has it."""
     micro_batch: Annotated[PositiveInt | None, MayChange.ALWAYS] = None
     """The most items that a rank runs at once. Unset, a guess."""
     parallel: Annotated[ParallelConfig, MayChange.ALWAYS] = Field(default_factory=ParallelConfig)
-    """The layout, as in pre-training."""
+    """The parallel layout, as in pre-training."""
 
     def trials(self) -> list[Trial]:
-        """Those of one batch size are adjacent, since they share an engine."""
+        """Trials of one batch size are adjacent, since they share a DeepSpeed engine."""
         return [Trial(*each) for each in itertools.product(self.batch, self.attention, self.lr, self.seed)]
 
-    def refusal(self, abilities: Abilities) -> str | None:
-        """As for the other evaluations, but there never is one: every objective can be fine-tuned."""
-        return None
-
-    def settings(self) -> dict[str, Any]:
-        """The values that were changed, apart from the name and the layout."""
-        values = self.model_dump(
-            mode="json", exclude_defaults=True, exclude=free_keys(type(self), MayChange.ALWAYS)
-        )
-        return values | {key: location(values[key]) for key in ("data", "dev") if key in values}
+    def longest_input(self) -> int | None:
+        return self.max_length
 
     def result_name(self) -> str:
-        digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()[:8]
-        return self.name or f"finetune-{self.task}-{digest}"
+        return self.name or f"finetune-{self.task}-{self.settings_digest()}"
 
     @field_validator("task")
     @classmethod
@@ -124,8 +110,6 @@ class FinetuneConfig(Settings):
             raise ValueError(f"there is no task '{spelling}'. {suggest(name, TASKS)}")
         return name
 
-    _from_path = field_validator("data", "dev", mode="before")(path_as_text)
-    _from_one_or_many = field_validator("text_fields", *Trial._fields, mode="before")(one_or_many)
     _drop_repeats = field_validator(*Trial._fields)(without_repeats)
 
     @model_validator(mode="after")

@@ -8,6 +8,7 @@ from typing import Any
 from ambilm.distributed.launch import is_main_rank, launch, launched_ranks
 from ambilm.distributed.layout import check_layout
 from ambilm.errors import AmbilmError, UserError
+from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.preflight import resolve_finetune
@@ -28,7 +29,7 @@ def finetune(
 
 
 def _finetune(model: str | Path, config: FinetuneConfig, out: str | Path | None) -> dict[str, Any]:
-    with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
+    with stop_requests() as stop_requested:  # first, so that a signal during the slow imports is not fatal
         try:
             start = open_model(model)
             check_layout(config.parallel, start.spec.config, launched_ranks())
@@ -53,4 +54,4 @@ def _folder(start: StoredModel, config: FinetuneConfig, out: str | Path | None) 
     nearest = next(each for each in (path, *path.parents) if each.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"{nearest} is not a folder that can be written to. Choose another --out.")
-    return Folder(path)
+    return Folder(path, TASKS[config.task])

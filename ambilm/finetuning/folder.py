@@ -1,4 +1,4 @@
-"""The output folder, which is also the record from which a grid goes on. Nothing here imports torch."""
+"""The output folder, from which a stopped or a larger grid also resumes. Nothing here imports torch."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError
+from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.tasks import Prediction
 from ambilm.io.atomic import write_atomically
@@ -15,15 +16,16 @@ from ambilm.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from ambilm.settings import require_format
 
 FORMAT = 1
+MODEL = "model"
 _MANIFEST = "finetune.json"
 
 Outcomes = dict[Trial, dict[str, Any]]
-"""What each finished trial left: at least `metrics`, whose first entry is the headline."""
+"""Each finished trial's record: at least its `metrics`."""
 
 
-def best_trial(outcomes: Outcomes) -> Trial:
+def best_trial(outcomes: Outcomes, task: TaskSpec) -> Trial:
     """A tie is broken in a way that does not depend on which trial ran first."""
-    return min(outcomes, key=lambda trial: (-next(iter(outcomes[trial]["metrics"].values())), trial))
+    return min(outcomes, key=lambda trial: (task.sort_key(outcomes[trial]["metrics"][task.headline]), trial))
 
 
 def trial_of(values: Mapping[str, Any]) -> Trial:
@@ -33,14 +35,16 @@ def trial_of(values: Mapping[str, Any]) -> Trial:
 @dataclass(frozen=True)
 class Folder:
     path: Path
+    task: TaskSpec
+    """Its headline metric decides which trial is the best."""
 
     @property
     def model(self) -> Path:
-        return self.path / "model"
+        return self.path / MODEL
 
     @property
     def candidate(self) -> Path:
-        """The model of the trial that is being scored."""
+        """The checkpoint of the trial that is being scored. It becomes `model` if it is the best so far."""
         return self.path / ".candidate"
 
     def paused(self, trial: Trial) -> list[Path]:
@@ -86,7 +90,8 @@ class Folder:
             saved = trial_of(Checkpoint.open(self.model).record.finetuned or {})
         except DamagedCheckpoint:
             saved = None
-        return [] if saved == best_trial(outcomes) else [best_trial(outcomes)]
+        best = best_trial(outcomes, self.task)
+        return [] if saved == best else [best]
 
     def finish(
         self, trial: Trial, outcome: Mapping[str, Any], predictions: Mapping[str, Sequence[Prediction]]
@@ -97,14 +102,15 @@ class Folder:
             text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
             write_atomically(self.path / "trials" / f"{trial.name}.{split}.jsonl", text)
         _write(self.path / "trials" / f"{trial.name}.json", {**trial._asdict(), **outcome})
-        if best_trial(self.outcomes()) == trial:
+        if best_trial(self.outcomes(), self.task) == trial:
             shutil.rmtree(self.model, ignore_errors=True)
             self.candidate.rename(self.model)
         for path in (self.candidate, *self.paused(trial)):
             shutil.rmtree(path, ignore_errors=True)
 
     def conclude(self, result: Mapping[str, Any], splits: Sequence[str]) -> None:
-        best = best_trial(self.outcomes())
+        """Write the best trial's predictions for each dev split, and last of all result.json."""
+        best = best_trial(self.outcomes(), self.task)
         for split in splits:
             lines = (self.path / "trials" / f"{best.name}.{split}.jsonl").read_bytes()
             write_atomically(self.path / f"predictions{split.removeprefix('dev')}.jsonl", lines)

@@ -10,23 +10,23 @@ from typing import Any
 import torch
 
 from ambilm.distributed.world import World
-from ambilm.evaluation.results import Result, store
+from ambilm.evaluation.results import Result, Scores, make_result, store_result
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import Folder
-from ambilm.finetuning.predictor import Loaded
+from ambilm.finetuning.predictor import TrialModel
 from ambilm.finetuning.preflight import ResolvedFinetune, split_name
 from ambilm.finetuning.summary import summarise
 from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
 from ambilm.processes.allocator import tune_allocator
 from ambilm.runs.checkpoints import Checkpoint
-from ambilm.runs.folder import EVALUATION_FORMAT, Run
+from ambilm.runs.folder import Run
 from ambilm.training.setup import rank_setup
 
 
 def run_grid(resolved: ResolvedFinetune, folder: Folder, stop_requested: Callable[[], bool]) -> Result:
     config, trials = resolved.config, resolved.config.trials()
-    with rank_setup(Run(folder.path), config.parallel) as (world, heartbeat), _collecting_only_new_garbage():
+    with rank_setup(Run(folder.path), config.parallel) as (world, heartbeat), _gc_frozen():
         dtype, pretrained = world.dtype(config.precision), functools.cache(resolved.start.weights)
         world.on_rank0(lambda: folder.check(resolved.identity, trials))
         world.on_rank0(lambda: folder.begin(resolved.identity))
@@ -41,12 +41,13 @@ def run_grid(resolved: ResolvedFinetune, folder: Folder, stop_requested: Callabl
                         candidate = trainer.train(trial, folder, title, stop_requested, heartbeat)
                         outcome = _score(resolved, folder, trial, candidate, world, dtype, heartbeat)
                         if world.is_main:
-                            say(f"{title} {trial.name}: {_gist(outcome)}")
+                            say(f"{title} {trial.name}: {_outcome_line(outcome)}")
                 del trainer  # before the next one takes its memory
                 gc.collect()
 
         result = world.on_rank0(lambda: _conclude(resolved, folder))
-    store(result, resolved.start, world)
+    if world.is_main:
+        store_result(result, resolved.start)
     return result
 
 
@@ -59,7 +60,8 @@ def _score(
     dtype: torch.dtype,
     heartbeat: Callable[[], None],
 ) -> dict[str, Any]:
-    model, predictions = Loaded(resolved.task, candidate, world, dtype), {}
+    """Score a trial's saved checkpoint on every dev split, and record the outcome in the folder."""
+    model, predictions = TrialModel(resolved.task, candidate, world, dtype), {}
     metrics: dict[str, float] = {}
     for prefix, encoded in resolved.dev.items():
         predictions[split_name(prefix)], scores = model.evaluate(encoded, heartbeat)
@@ -75,22 +77,18 @@ def _score(
 
 
 def _conclude(resolved: ResolvedFinetune, folder: Folder) -> Result:
-    config, start = resolved.config, resolved.start
-    result = {
-        "format": EVALUATION_FORMAT,
-        "name": config.result_name(),
-        "evaluation": "finetune",
-        "model": start.name,
-        "step": start.checkpoint.step if start.checkpoint else None,
-        "kind": "finetuned",
+    config = resolved.config
+    metrics, ranking = summarise(folder.outcomes(), config.trials(), folder.task)
+    details = {
         "task": config.task,
-        **summarise(folder.outcomes(), config.trials()),
+        **ranking,
         "items": len(resolved.dev[""].items),
         "train_items": len(resolved.train.items),
         "truncated": {name: split.cuts for name, split in resolved.splits.items()},
         "out": str(folder.path),
-        "settings": config.settings(),
     }
+    scores = Scores(metrics, details, stderr_by=resolved.dev[""].stderr_by, kind="finetuned")
+    result = make_result(config.result_name(), "finetune", resolved.start, scores, settings=config.settings())
     folder.conclude(result, [*map(split_name, resolved.dev)])
     return result
 
@@ -104,17 +102,18 @@ def _introduction(resolved: ResolvedFinetune, finished: int) -> str:
     return f"{config.task}: {sizes} items{classes}. Trials: {len(config.trials())} ({axes}){done}."
 
 
-def _gist(outcome: dict[str, Any]) -> str:
+def _outcome_line(outcome: dict[str, Any]) -> str:
     name, value = next(iter(outcome["metrics"].items()))
-    gist = f"{name} {value:.4f}, training loss {outcome['losses'][-1]:.4f}"
+    line = f"{name} {value:.4f}, training loss {outcome['losses'][-1]:.4f}"
     if outcome["skipped"]:
-        gist += f"\nwarning: it skipped {outcome['skipped']:,} steps whose gradient was not finite."
-    return gist
+        line += f"\nwarning: it skipped {outcome['skipped']:,} steps whose gradient was not finite."
+    return line
 
 
 @contextlib.contextmanager
-def _collecting_only_new_garbage() -> Iterator[None]:
-    """DeepSpeed collects a dozen times as an engine starts, and would walk every module and item."""
+def _gc_frozen() -> Iterator[None]:
+    """Hide existing objects from the garbage collector, which DeepSpeed runs a dozen times as an engine
+    starts, and which would walk every module and item each time."""
     ours = not gc.get_freeze_count()
     gc.freeze()
     try:

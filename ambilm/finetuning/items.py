@@ -6,12 +6,11 @@ import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
 
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS, TaskSpec
 from ambilm.pipelines.readers import Record, read_records
-from ambilm.pipelines.readers.rows import no_field, not_text
+from ambilm.pipelines.readers.rows import no_field
 
 LETTERS = string.ascii_uppercase
 _NO_FIELD = "there is no field"
@@ -20,7 +19,10 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """One labelled or unlabelled input, in the same form for every kind of task."""
+
     place: str
+    """Its file and line, for messages."""
     texts: tuple[str, ...]
     """A text or a pair. For `choice` and `qa`, the passage and then the question."""
     answers: tuple[str, ...] = ()
@@ -42,13 +44,13 @@ class ItemReader:
     encoding: str | None = None
 
     def read(self, path: str, *, labelled: bool = True) -> list[Item]:
-        """Unless they must be `labelled`, the items may all lack their answers."""
-        entry = TASKS[self.task]
-        if entry.kind in ("choice", "qa"):
-            parse = _choices if entry.kind == "choice" else _questions
+        """With `labelled=False` the file may have no labels at all, though not just some."""
+        spec = TASKS[self.task]
+        if spec.kind in ("choice", "qa"):
+            parse = _choices if spec.kind == "choice" else _questions
             items = [item for record in read_records(path, encoding=self.encoding) for item in parse(record)]
         else:
-            items = list(self._table(path, entry, labelled))
+            items = list(self._table(path, spec, labelled))
         if not items:
             raise UserError(f"There are no items in {path}.")
         if labelled and (empty := next((item for item in items if not any(item.texts)), None)):
@@ -56,31 +58,29 @@ class ItemReader:
         bare = [item for item in items if not item.answers]
         if bare and (labelled or len(bare) < len(items)):
             raise UserError(f"{bare[0].place}: it has no label or answer. Give it one, or remove it.")
-        return _with_numbers(items) if entry.kind == "regression" and not bare else items
+        return _with_numbers(items) if spec.kind == "regression" and not bare else items
 
-    def _table(self, path: str, entry: TaskSpec, labelled: bool) -> Iterator[Item]:
-        names, records = self._open(path, entry)
-        candidates, label = (self.label_field,) if self.label_field else entry.label, None
+    def _table(self, path: str, spec: TaskSpec, labelled: bool) -> Iterator[Item]:
+        names, records = self._open(path, spec)
+        candidates, label = (self.label_field,) if self.label_field else spec.label, None
         for record in records:
             label = label or next((name for name in candidates if name in record), None)
             if label is None and labelled:
                 raise UserError(f"{record.place}: {no_field(candidates[0], record.fields)}.{self._advice}")
             value = record.get(label) if label else None
-            several = entry.kind == "seq2seq" and isinstance(value, list)
+            several = spec.kind == "seq2seq" and isinstance(value, list)
             if label is None or value is None:
-                answers: tuple[str, ...] = ()
+                answers = []
             else:
-                answers = _texts(record, label) if several else (record.text(label),)
-            answers = tuple(filter(None, map(str.strip, answers)))
-            yield Item(
-                record.place, tuple(record.text(name).strip() for name in names), answers, id=_id(record)
-            )
+                answers = record.texts(label) if several else [record.text(label)]
+            texts = tuple(record.text(name).strip() for name in names)
+            yield Item(record.place, texts, tuple(filter(None, map(str.strip, answers))), id=_id(record))
 
-    def _open(self, path: str, entry: TaskSpec) -> tuple[tuple[str, ...], Iterator[Record]]:
-        """The first names for the texts that the file has, and its rows."""
+    def _open(self, path: str, spec: TaskSpec) -> tuple[tuple[str, ...], Iterator[Record]]:
+        """The names of the text columns, found by trying each known set of them, and the file's rows."""
         ways: list[tuple[tuple[str, ...], tuple[str, ...] | None]]
-        ways = [(names, None) for names in ((self.text_fields,) if self.text_fields else entry.texts)]
-        ways += [(entry.texts[0], entry.columns)] if entry.columns else []
+        ways = [(names, None) for names in ((self.text_fields,) if self.text_fields else spec.texts)]
+        ways += [(spec.texts[0], spec.columns)] if spec.columns else []
         missing = None
         for names, columns in ways:
             records = read_records(path, fields=names, columns=columns, encoding=self.encoding)
@@ -102,7 +102,10 @@ class ItemReader:
 
 
 def _with_numbers(items: Sequence[Item]) -> list[Item]:
-    """Commas are decimal marks if a file has no points, and has a comma that cannot be marking thousands."""
+    """The items with each label checked to be a number, and spelled as Python does.
+
+    Commas are decimal marks if no label has a point, and some comma cannot be marking thousands.
+    """
     cells = [item.answers[0] for item in items]
     commas = not any("." in cell for cell in cells) and any(
         "," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells
@@ -125,8 +128,8 @@ def _choices(record: Record) -> Iterator[Item]:
     if "questions" not in record:
         yield _choice(record, record.place, _id(record))
         return
-    questions, options = _list(record, "questions"), _list(record, "options")
-    answers = _list(record, "answers") if "answers" in record else [None] * len(questions)
+    questions, options = record.entries("questions"), record.entries("options")
+    answers = record.entries("answers") if "answers" in record else [None] * len(questions)
     if not len(questions) == len(options) == len(answers):
         raise UserError(f"{record.place}: 'questions', 'options' and 'answers' must be equally long.")
     for number, values in enumerate(zip(questions, options, answers, strict=True), 1):
@@ -136,7 +139,7 @@ def _choices(record: Record) -> Iterator[Item]:
 
 
 def _choice(record: Record, place: str, name: str | None) -> Item:
-    options = tuple(map(str.strip, _texts(record, _first_of(record, "options", "choices"))))
+    options = tuple(map(str.strip, record.texts(_first_of(record, "options", "choices"))))
     if not 2 <= len(options) <= len(LETTERS):
         raise UserError(f"{place}: it has {len(options)} options. Give it from 2 to {len(LETTERS)}.")
     texts = tuple(
@@ -160,49 +163,32 @@ def _choice(record: Record, place: str, name: str | None) -> Item:
 def _questions(record: Record) -> Iterator[Item]:
     """SQuAD nests questions in paragraphs in articles. A flat row has one question."""
     if nested := next((key for key in ("data", "paragraphs") if key in record), None):
-        for inner in _objects(record, nested):
+        for inner in record.records(nested):
             yield from _questions(inner)
         return
     context = record.text("context")  # never stripped, since answers count its characters
-    for question in _objects(record, "qas") if "qas" in record else [record]:
+    for question in record.records("qas") if "qas" in record else [record]:
         name, text = _id(question), question.text("question").strip()
         item = Item(f"{record.place}, question {name or repr(text[:40])}", (context, text), id=name)
         if question.get("answers") is None:
             yield item
             continue
         if isinstance(question["answers"], dict):
-            answers = _texts(question, "answers.text")
-            starts = _list(question, "answers.answer_start") if "answers.answer_start" in question else []
+            answers = question.texts("answers.text")
+            starts = question.entries("answers.answer_start") if "answers.answer_start" in question else []
         else:
-            answers = tuple(answer.text("text") for answer in _objects(question, "answers"))
-            starts = [answer.get("answer_start") for answer in _objects(question, "answers")]
+            listed = question.records("answers")
+            answers = [answer.text("text") for answer in listed]
+            starts = [answer.get("answer_start") for answer in listed]
         start = starts[0] if starts and isinstance(starts[0], int) else None
-        yield replace(item, answers=answers or ("",), start=start)
+        yield replace(item, answers=tuple(answers) or ("",), start=start)
 
 
 def _first_of(record: Record, *keys: str) -> str:
+    """The first of `keys` that the row has. With none, the first, so that reading it names that one."""
     return next((key for key in keys if key in record), keys[0])
 
 
 def _id(record: Record) -> str | None:
     value = record.get(_first_of(record, "id", "idx", "index"))
     return None if value is None else str(value)
-
-
-def _list(record: Record, key: str) -> list[Any]:
-    if not isinstance(values := record[key], list):
-        raise UserError(f"{record.place}: '{key}' must be a JSON list.")
-    return values
-
-
-def _texts(record: Record, key: str) -> tuple[str, ...]:
-    values = [str(value) if isinstance(value, int | float) else value for value in _list(record, key)]
-    if problem := next(filter(None, map(not_text, values)), None):
-        raise UserError(f"{record.place}: an entry of '{key}' {problem}.")
-    return tuple(values)
-
-
-def _objects(record: Record, key: str) -> list[Record]:
-    if not all(isinstance(value, dict) for value in _list(record, key)):
-        raise UserError(f"{record.place}: each entry of '{key}' must be an object.")
-    return [replace(record, fields=value) for value in _list(record, key)]

@@ -1,19 +1,26 @@
-"""Scores of predictions against answers, each with its standard error over the items."""
+"""Scores of predictions against answers, each with its standard error over the items.
 
+scikit-learn and scipy take seconds to import, and `status` reads this module, so they are imported on use.
+"""
+
+import operator
 import re
 import unicodedata
+import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from ambilm.evaluation.squad import normalize_answer
+from ambilm.evaluation.benchmarks.squad import normalize_answer
+from ambilm.evaluation.results import Metric
 
 Answers = Sequence[Sequence[str]]
 """For each item, every answer that counts as right."""
-Metric = Callable[[Sequence[Any], Answers], tuple[float, float]]
 Array = NDArray[Any]
 
 _RESAMPLES = 500
@@ -21,79 +28,128 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Chinese characters, each of
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
-def score(metrics: Mapping[str, Metric], predictions: Sequence[Any], answers: Answers) -> dict[str, float]:
+@dataclass(frozen=True)
+class MeanMetric:
+    """The mean over items of `compare(prediction, answer)`, for the answer that suits the prediction best."""
+
+    compare: Callable[[str, str], float]
+    higher_is_better: bool
+
+    def __call__(
+        self, predictions: Sequence[Any], answers: Answers, groups: Sequence[int] | None = None
+    ) -> tuple[float, float]:
+        """The value, and its standard error over `groups` [items] if there are any, and else over items."""
+        pairs = zip(predictions, answers, strict=True)
+        values = [max(self.compare(given, each) for each in right) for given, right in pairs]
+        groups = groups or range(len(values))
+        totals, counts = np.bincount(groups, values), np.bincount(groups)
+        mean = Metric.mean(totals, counts, higher_is_better=self.higher_is_better)
+        return mean.value, mean.stderr or 0.0
+
+
+@dataclass(frozen=True)
+class BootstrapMetric:
+    """A statistic that is not a mean over items, so that its standard error comes from a bootstrap."""
+
+    statistic: Callable[[Array, Array], ArrayLike]
+    """From the predictions [items] and the answers [items] to its value on each of the `_samples`."""
+    higher_is_better: bool
+
+    def __call__(
+        self, predictions: Sequence[Any], answers: Answers, groups: None = None
+    ) -> tuple[float, float]:
+        values = np.asarray(self.statistic(np.array(predictions), np.array([right[0] for right in answers])))
+        return float(values[0]), float(values[1:].std(ddof=1))
+
+
+TaskMetric = MeanMetric | BootstrapMetric
+
+
+def score(
+    metrics: Mapping[str, TaskMetric], predictions: Sequence[Any], answers: Answers, groups: Any = None
+) -> dict[str, float]:
+    """Each metric and its `_stderr`. `groups` [items] numbers the sets of items that are not independent."""
     scores = {}
     for name, metric in metrics.items():
-        scores[name], scores[f"{name}_stderr"] = metric(predictions, answers)
+        scores[name], scores[f"{name}_stderr"] = metric(predictions, answers, groups)
     return scores
 
 
-def score_by_passage(
-    metrics: Mapping[str, Metric], predictions: Sequence[Any], answers: Answers, passages: Sequence[str]
-) -> dict[str, float]:
-    """For means over questions. Those of one passage are not independent, so the error is over passages."""
-    scores, ids = score(metrics, predictions, answers), dict[str, int]()
-    groups = [ids.setdefault(passage, len(ids)) for passage in passages]
-    for name, metric in metrics.items() if len(ids) > 1 else ():
-        values = [metric([given], [right])[0] for given, right in zip(predictions, answers, strict=True)]
-        excess = np.bincount(groups, np.subtract(values, scores[name]))
-        scores[f"{name}_stderr"] = float(np.sqrt(excess @ excess * len(ids) / (len(ids) - 1)) / len(values))
-    return scores
+def _samples(n: int) -> Iterator[Array]:
+    """Indices [n] of items: first all of them, and then the bootstrap's resamples, from a fixed seed."""
+    rng = np.random.default_rng(0)
+    yield np.arange(n)
+    yield from (rng.integers(n, size=n) for _ in range(_RESAMPLES))
 
 
-def _mean_of(compare: Callable[[str, str], float]) -> Metric:
-    """Each item scores against the answer that suits the prediction best."""
+def _confusion(given: Array, right: Array) -> tuple[Array, Array, Array, Array]:
+    """The confusion matrix of each sample, which scikit-learn reads far faster than the items themselves.
 
-    def metric(predictions: Sequence[str], answers: Answers) -> tuple[float, float]:
-        pairs = zip(predictions, answers, strict=True)
-        values = np.array([max(compare(given, each) for each in right) for given, right in pairs], float)
-        return float(values.mean()), float(values.std() / np.sqrt(max(len(values) - 1, 1)))
-
-    return metric
-
-
-def _resampled(statistic: Callable[[Array, Array], float], dtype: type) -> Metric:
-    """For a score that is no mean over items, the error comes from a bootstrap."""
-
-    def metric(predictions: Sequence[Any], answers: Answers) -> tuple[float, float]:
-        both: Array = np.array([predictions, [right[0] for right in answers]]).astype(dtype)
-        if dtype is str:
-            both = np.unique(both, return_inverse=True)[1].reshape(both.shape)
-        rng, n = np.random.default_rng(0), len(answers)
-        draws = [statistic(*both[:, rng.integers(n, size=n)]) for _ in range(_RESAMPLES)]
-        return float(statistic(*both)), float(np.std(draws, ddof=1))
-
-    return metric
+    Returns the names of the classes, each occupied cell's predicted and right class [cells], and the items in
+    each cell [samples, cells].
+    """
+    classes, ids = np.unique([given, right], return_inverse=True)
+    cells, cell_of_item = np.unique(ids[0] * len(classes) + ids[1], return_inverse=True)
+    counts = [np.bincount(cell_of_item[sample], minlength=len(cells)) for sample in _samples(len(given))]
+    return classes, cells // len(classes), cells % len(classes), np.array(counts)
 
 
-def _by_class(given: Array, right: Array) -> tuple[Array, Array, Array]:
-    """How often each class is predicted rightly, is predicted, and is the answer."""
-    classes = max(given.max(), right.max()) + 1
-    hits, said, true = (np.bincount(x, minlength=classes) for x in (given[given == right], given, right))
-    return hits.astype(float), said.astype(float), true.astype(float)
+def _matthews(given: Array, right: Array) -> Array:
+    """The value is scikit-learn's. 500 more calls would take seconds, so the resamples use its formula."""
+    from sklearn.metrics import matthews_corrcoef
+
+    n, (classes, given, right, counts) = len(given), _confusion(given, right)
+    said, true = (counts @ np.eye(len(classes))[each] for each in (given, right))  # [samples, classes]
+    covariance = n * (counts @ (given == right)) - (said * true).sum(1)
+    spread = np.sqrt((n * n - (said * said).sum(1)) * (n * n - (true * true).sum(1)))
+    with warnings.catch_warnings(action="ignore"):  # about a constant prediction, which scores 0
+        value = matthews_corrcoef(right, given, sample_weight=counts[0])
+        return np.append(value, np.nan_to_num(covariance / spread)[1:])
 
 
-def _matthews(given: Array, right: Array) -> float:
-    (hits, said, true), n = _by_class(given, right), len(given)
-    spread = np.sqrt((n * n - said @ said) * (n * n - true @ true))
-    return float((n * hits.sum() - said @ true) / spread) if spread else 0.0
+def _f1_by_class(given: Array, right: Array) -> tuple[Array, Array]:
+    """The classes, and their F1 [samples, classes]. It is NaN for a class that a sample lacks altogether."""
+    from sklearn.metrics import f1_score
+
+    classes, given, right, counts = _confusion(given, right)
+    # One call scores all the samples, if each has class ids of its own.
+    offsets = np.arange(len(counts))[:, None] * len(classes)
+    labels = [(offsets + each).ravel() for each in (right, given)]
+    scores = f1_score(*labels, sample_weight=counts.ravel(), average=None, zero_division=np.nan)
+    return classes, scores.reshape(len(counts), len(classes))
 
 
-def _macro_f1(given: Array, right: Array) -> float:
-    hits, said, true = _by_class(given, right)
-    seen = said + true > 0
-    return float(np.mean(2 * hits[seen] / (said + true)[seen]))
+def _binary_f1(given: Array, right: Array) -> Array:
+    """GLUE's: that of the class `1`."""
+    classes, scores = _f1_by_class(given, right)
+    return np.asarray(np.nansum(scores[:, classes == "1"], axis=1))
 
 
-def _pearson(given: Array, right: Array) -> float:
+def _correlations(correlate: Callable[[Array, Array], Any], given: Array, right: Array) -> list[float]:
     """A constant has no correlation, and scores 0."""
-    return float(np.corrcoef(given, right)[0, 1]) if np.ptp(given) and np.ptp(right) else 0.0
+    samples = ((given[sample], right[sample]) for sample in _samples(len(given)))
+    return [correlate(x, y).statistic if np.ptp(x) and np.ptp(y) else 0.0 for x, y in samples]
 
 
-def _ranks(values: Array) -> Array:
-    """Equal values share the mean of their ranks."""
-    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray(counts.cumsum() - (counts - 1) / 2).take(place)
+def _pearson(given: Array, right: Array) -> list[float]:
+    from scipy.stats import pearsonr
+
+    return _correlations(pearsonr, given.astype(float), right.astype(float))
+
+
+def _spearman(given: Array, right: Array) -> list[float]:
+    from scipy.stats import rankdata, spearmanr
+
+    # Only the order counts, and small integers sort several times faster than floats.
+    ranks = rankdata([given.astype(float), right.astype(float)], "dense", axis=1)
+    return _correlations(spearmanr, *ranks.astype(np.min_scalar_type(len(given))))
+
+
+def _rmse(given: Array, right: Array) -> list[float]:
+    from sklearn.metrics import root_mean_squared_error
+
+    given, right = given.astype(float), right.astype(float)
+    return [root_mean_squared_error(right[sample], given[sample]) for sample in _samples(len(given))]
 
 
 def _squad_words(text: str) -> list[str]:
@@ -107,6 +163,7 @@ def _rouge_words(text: str) -> list[str]:
 
 
 def _overlap(given: Sequence[object], right: Sequence[object]) -> float:
+    """The F1 of two bags of words or n-grams."""
     return 2 * (Counter(given) & Counter(right)).total() / max(len(given) + len(right), 1)
 
 
@@ -115,15 +172,16 @@ def _answer_f1(given: str, right: str) -> float:
     return 1.0 if ours == theirs else _overlap(ours, theirs)
 
 
-def _rouge_n(n: int) -> Metric:
+def _rouge_n(n: int, given: str, right: str) -> float:
     def grams(text: str) -> list[tuple[str, ...]]:
         words = _rouge_words(text)
         return [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
 
-    return _mean_of(lambda given, right: _overlap(grams(given), grams(right)))
+    return _overlap(grams(given), grams(right))
 
 
 def _rouge_l(given: str, right: str) -> float:
+    """The F1 of the longest common subsequence of words, by dynamic programming with one row kept."""
     ours, theirs = _rouge_words(given), np.array(_rouge_words(right), str)
     common = np.zeros(len(theirs) + 1, np.int64)  # the longest subsequence shared with each prefix of theirs
     for word in ours:
@@ -131,14 +189,16 @@ def _rouge_l(given: str, right: str) -> float:
     return 2 * int(common[-1]) / max(len(ours) + len(theirs), 1)
 
 
-accuracy = _mean_of(lambda given, right: given == right)
-matthews = _resampled(_matthews, str)
-macro_f1 = _resampled(_macro_f1, str)
-binary_f1 = _resampled(lambda given, right: 2 * (given @ right) / max(given.sum() + right.sum(), 1), int)
-pearson = _resampled(_pearson, float)
-spearman = _resampled(lambda given, right: _pearson(_ranks(given), _ranks(right)), float)
-rmse = _resampled(lambda given, right: np.sqrt(np.square(given - right).mean()), float)
-answer_match = _mean_of(lambda given, right: _squad_words(given) == _squad_words(right))
-answer_f1 = _mean_of(_answer_f1)
-text_match = _mean_of(lambda given, right: given.split() == right.split())
-rouge_1, rouge_2, rouge_l = _rouge_n(1), _rouge_n(2), _mean_of(_rouge_l)
+accuracy = MeanMetric(operator.eq, higher_is_better=True)
+matthews = BootstrapMetric(_matthews, higher_is_better=True)
+macro_f1 = BootstrapMetric(lambda *both: np.nanmean(_f1_by_class(*both)[1], axis=1), higher_is_better=True)
+binary_f1 = BootstrapMetric(_binary_f1, higher_is_better=True)
+pearson = BootstrapMetric(_pearson, higher_is_better=True)
+spearman = BootstrapMetric(_spearman, higher_is_better=True)
+rmse = BootstrapMetric(_rmse, higher_is_better=False)
+answer_match = MeanMetric(lambda a, b: _squad_words(a) == _squad_words(b), higher_is_better=True)
+answer_f1 = MeanMetric(_answer_f1, higher_is_better=True)
+text_match = MeanMetric(lambda a, b: a.split() == b.split(), higher_is_better=True)
+rouge_1 = MeanMetric(partial(_rouge_n, 1), higher_is_better=True)
+rouge_2 = MeanMetric(partial(_rouge_n, 2), higher_is_better=True)
+rouge_l = MeanMetric(_rouge_l, higher_is_better=True)

@@ -9,9 +9,9 @@ import torch
 from ambilm.distributed.world import World, join
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS
-from ambilm.finetuning.folder import FORMAT, Folder, trial_of
+from ambilm.finetuning.folder import FORMAT, MODEL, trial_of
 from ambilm.finetuning.items import LETTERS, Item, ItemReader
-from ambilm.finetuning.metrics import score, score_by_passage
+from ambilm.finetuning.metrics import score
 from ambilm.finetuning.tasks import Encoded, Prediction, Setup, Task, task_class
 from ambilm.inference.batching import batches, map_across_ranks
 from ambilm.inference.model import LanguageModel
@@ -23,7 +23,7 @@ from ambilm.runs.stored_model import open_model
 from ambilm.runs.tensor_store import read_tensors
 from ambilm.settings import require_format
 
-_SLOTS_PER_PASS = 4096
+_TOKENS_PER_PASS = 4096
 
 
 class Predictor:
@@ -31,7 +31,7 @@ class Predictor:
 
     def __init__(self, model: str | Path, precision: Precision = "fp32") -> None:
         path = Path(model).expanduser()
-        path = path if (path / RECORD).exists() else Folder(path).model
+        path = path if (path / RECORD).exists() else path / MODEL
         stored = open_model(path) if (path / RECORD).exists() else None
         if not (stored and stored.checkpoint and stored.finetuned):
             raise UserError(f"{model} holds no fine-tuned model. Give the --out folder of `ambilm finetune`.")
@@ -39,7 +39,7 @@ class Predictor:
         stored.checkpoint.verify(stored.checkpoint.record.files)
         setup, world = Setup.parse(stored.finetuned["setup"], str(path / RECORD)), join()
         self._task = task_class(setup.task)(setup, stored.tokenizer, stored.objective.abilities())
-        self._loaded = Loaded(self._task, stored.checkpoint, world, world.dtype(precision))
+        self._model = TrialModel(self._task, stored.checkpoint, world, world.dtype(precision))
 
     def predict(self, *texts: str, options: Sequence[str] = ()) -> Prediction:
         """For one text or a pair. For `qa` and `choice` these are the passage and then the question."""
@@ -49,33 +49,32 @@ class Predictor:
         elif not 2 <= len(options) <= len(LETTERS):
             raise UserError(f"This model chooses among options. Give it from 2 to {len(LETTERS)}.")
         item = Item("The input", tuple(texts), options=tuple(options))
-        return self._loaded.predict(self._encode([item]))[0]
+        return self._model.predict(self._encode([item]))[0]
 
     def predict_file(self, data: str | Path, encoding: str | None = None) -> dict[str, Any]:
         """For a file like the training data: `predictions`, what was `truncated`, and any `metrics`."""
         setup = self._task.setup
         source = ItemReader(setup.task, setup.text_fields, setup.label_field, encoding)
         encoded = self._encode(source.read(str(data), labelled=False))
-        predictions, metrics = self._loaded.evaluate(encoded)
-        return {"predictions": predictions, "metrics": metrics, "truncated": encoded.cuts}
+        predictions, metrics = self._model.evaluate(encoded)
+        unit = encoded.stderr_by
+        return {"predictions": predictions, "metrics": metrics, "stderr_by": unit, "truncated": encoded.cuts}
 
     def _encode(self, items: Sequence[Item]) -> Encoded[Any]:
         encoded = self._task.encode(items)
-        for warning in encoded.warnings("input", self._task.setup) if self._loaded.world.is_main else ():
+        for warning in encoded.warnings("input", self._task.setup) if self._model.world.is_main else ():
             say(warning)
         return encoded
 
 
-class Loaded:
-    """A trial's checkpoint, whole on every rank, whatever layout it was trained in."""
+class TrialModel:
+    """A trial's checkpoint, unsharded on every rank, whatever parallel layout it was trained in."""
 
     def __init__(self, task: Task[Any], checkpoint: Checkpoint, world: World, dtype: torch.dtype) -> None:
         self.task, self.world = task, world
-        self.entry, self.attention = (
-            TASKS[task.setup.task],
-            trial_of(checkpoint.record.finetuned or {}).attention,
-        )
-        if self.entry.kind == "regression":  # bf16 has under three digits
+        self.spec = TASKS[task.setup.task]
+        self.attention = trial_of(checkpoint.record.finetuned or {}).attention
+        if self.spec.kind == "regression":  # bf16 would round a prediction to under three digits
             dtype = torch.float32
         transformer = Transformer.whole(
             checkpoint.spec, read_tensors(checkpoint, "model."), world.device, dtype
@@ -88,7 +87,7 @@ class Loaded:
         def work(mine: Sequence[Sequence[Any]]) -> list[Prediction]:
             predictions = []
             with Progress("predicting", len(mine), quiet=not self.world.is_main or len(mine) < 2) as progress:
-                for batch in batches(mine, lambda rows: sum(map(self.task.slots, rows)), _SLOTS_PER_PASS):
+                for batch in batches(mine, lambda rows: sum(map(self.task.slots, rows)), _TOKENS_PER_PASS):
                     predictions += self.task.predict(self.model, self.attention, batch)
                     progress.advance(len(batch))
                     heartbeat()
@@ -99,17 +98,14 @@ class Loaded:
     def evaluate(
         self, encoded: Encoded[Any], heartbeat: Callable[[], None] = lambda: None
     ) -> tuple[list[Prediction], dict[str, float]]:
-        """A line for each item, and the metrics if the items have answers."""
+        """A prediction for each item, and the metrics if the items have answers."""
         items, lines = encoded.items, []
         for index, (item, prediction) in enumerate(zip(items, self.predict(encoded, heartbeat), strict=True)):
-            answers = [float(each) if self.entry.kind == "regression" else each for each in item.answers]
+            answers = [float(each) if self.spec.kind == "regression" else each for each in item.answers]
             lines.append(
                 {"id": item.id or str(index), **prediction} | ({"answers": answers} if answers else {})
             )
         if not items[0].answers:
             return lines, {}
         predicted, right = [line["prediction"] for line in lines], [item.answers for item in items]
-        if self.entry.kind in ("choice", "qa"):
-            passages = [item.texts[0] or item.place for item in items]
-            return lines, score_by_passage(self.entry.metrics, predicted, right, passages)
-        return lines, score(self.entry.metrics, predicted, right)
+        return lines, score(self.spec.metrics, predicted, right, encoded.passages)

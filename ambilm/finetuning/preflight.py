@@ -19,16 +19,20 @@ from ambilm.runs.stored_model import StoredModel
 
 @dataclass(frozen=True)
 class ResolvedFinetune:
+    """A config applied to a model and its data: what every trial of the grid starts from."""
+
     config: FinetuneConfig
     start: StoredModel
+    """The pre-trained model."""
     objective: Objective
     spec: ModelSpec
+    """That model with the task's heads and dropout."""
     task: Task[Any]
     train: Encoded[Any]
     dev: Mapping[str, Encoded[Any]]
-    """By the prefix of their metrics."""
+    """The dev splits, by the prefix of their metrics' names: "" for the main one."""
     identity: dict[str, Any]
-    """What all the trials in one folder must share."""
+    """The model, data and settings that all the trials in one folder must share."""
 
     @property
     def splits(self) -> dict[str, Encoded[Any]]:

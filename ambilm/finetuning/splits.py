@@ -20,7 +20,7 @@ _ONE_HELD_OUT_IN = 10
 class Splits:
     train: list[Item]
     dev: Mapping[str, list[Item]]
-    """By the prefix of their metrics. The first has none, and ranks the trials."""
+    """By the prefix of their metrics' names. The split whose prefix is "" ranks the trials."""
 
     def digest(self) -> str:
         """Equal for equal items, wherever and however they were saved."""
@@ -33,12 +33,13 @@ class Splits:
 
 
 def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits:
+    """Without a dev file, some training items are held out. Notes and warnings go to `tell`."""
     source = ItemReader(config.task, config.text_fields, config.label_field, config.encoding)
-    train_file, dev_files = _find(config)
+    train_file, dev_files = _find_files(config)
     train, dev = source.read(train_file), {prefix: source.read(file) for prefix, file in dev_files.items()}
     if not dev:
         # By the first text, so that neither a duplicate nor a passage's other questions land on both sides.
-        held = [_draw(item.texts[0] or item.texts[-1]) % _ONE_HELD_OUT_IN == 0 for item in train]
+        held = [_stable_hash(item.texts[0] or item.texts[-1]) % _ONE_HELD_OUT_IN == 0 for item in train]
         if TASKS[config.task].kind == "classification":  # a class must not go missing from training
             stays = {item.answers for item, out in zip(train, held, strict=True) if not out}
             held = [out and item.answers in stays for item, out in zip(train, held, strict=True)]
@@ -54,28 +55,30 @@ def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits
 
 
 def draw(items: Sequence[Item], limit: int | None) -> list[Item]:
-    """Not the first ones, since files are often sorted by label. A larger limit keeps a smaller one's."""
-    chosen = sorted(range(len(items)), key=lambda index: _draw(str(index)))[:limit]
+    """`limit` pseudo-random items, since files are often sorted by label. A larger limit only adds items."""
+    chosen = sorted(range(len(items)), key=lambda index: _stable_hash(str(index)))[:limit]
     return [items[index] for index in sorted(chosen)]
 
 
-def _find(config: FinetuneConfig) -> tuple[str, dict[str, str]]:
+def _find_files(config: FinetuneConfig) -> tuple[str, dict[str, str]]:
+    """The training file, and the dev files by prefix. A folder may hold the task's own, as GLUE's does."""
     folder, dev = Path(config.data).expanduser(), {"": config.dev} if config.dev else {}
     if not folder.is_dir():
         return config.data, dev
     within = (path for path in _entries(folder) if path.is_dir() and task_name(path.name) == config.task)
     folder = next(within, folder)
-    if (train := _named(folder, "train|training")) is None:
+    if (train := _file_named(folder, "train|training")) is None:
         raise UserError(
             f"{folder} has no file or folder whose name begins with 'train'. Give --data the training file."
         )
     if not dev:
-        found = {prefix: _named(folder, stems) for prefix, stems in TASKS[config.task].dev.items()}
+        found = {prefix: _file_named(folder, stems) for prefix, stems in TASKS[config.task].dev.items()}
         dev = {prefix: file for prefix, file in found.items() if file and found[""]}
     return train, dev
 
 
-def _named(folder: Path, stems: str) -> str | None:
+def _file_named(folder: Path, stems: str) -> str | None:
+    """The one entry whose name begins with a match of the regex `stems`, if there is one."""
     found = [path for path in _entries(folder) if re.match(rf"({stems})([-._ ]|$)", path.name, re.IGNORECASE)]
     exact = [path for path in found if re.fullmatch(stems, path.stem, re.IGNORECASE)]
     found = exact or found  # MRPC has dev_ids.tsv beside dev.tsv
@@ -94,5 +97,5 @@ def _entries(folder: Path) -> list[Path]:
         raise UserError(f"Cannot read {folder}: {error.strerror}.") from None
 
 
-def _draw(text: str) -> int:
+def _stable_hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

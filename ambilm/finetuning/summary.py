@@ -1,50 +1,58 @@
-"""From the trials of a grid to its best setting and the spread."""
+"""From the trials of a grid to its best setting and the spread over seeds."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from ambilm.evaluation.results import Metric, as_numbers
+from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import Outcomes, best_trial
 
 
-def summarise(outcomes: Outcomes, trials: Sequence[Trial]) -> dict[str, Any]:
-    """Settings are ranked by their mean over seeds, so that one lucky seed does not make the headline."""
-    by_setting: dict[Trial, list[Trial]] = {}
+def summarise(
+    outcomes: Outcomes, trials: Sequence[Trial], task: TaskSpec
+) -> tuple[dict[str, Metric], dict[str, Any]]:
+    """The result's metrics, and its `best` trial and `grid`.
+
+    Settings are ranked by their mean over seeds, so that one lucky seed does not make the headline.
+    """
+    seeds: dict[Trial, list[Trial]] = {}  # by setting, which is a trial with its seed left at 0
     for trial in trials:
-        by_setting.setdefault(trial._replace(seed=0), []).append(trial)
-    best = best_trial(outcomes)
-    headline = next(iter(outcomes[best]["metrics"]))
-    grid = [_setting(group, outcomes, headline) for group in by_setting.values()]
-    grid.sort(key=lambda row: (-row["metrics"][headline], row["batch"], row["attention"], row["lr"]))
+        seeds.setdefault(trial._replace(seed=0), []).append(trial)
+    means = {setting: _mean_over_seeds(group, outcomes, task) for setting, group in seeds.items()}
+    headline, best = task.headline, best_trial(outcomes, task)
+    ranking = sorted(means, key=lambda setting: (task.sort_key(means[setting][headline].value), setting))
 
-    metrics = dict(grid[0]["metrics"])
-    leaders = {row["attention"]: row["metrics"] for row in reversed(grid)}
-    for end in ("", "_stderr"):
-        metrics[f"{headline}_best{end}"] = outcomes[best]["metrics"][headline + end]
-    for attention in sorted(leaders) if len(leaders) > 1 else ():
-        metrics |= {
-            f"{attention}/{headline}{end}": leaders[attention][headline + end] for end in ("", "_stderr")
-        }
-    return {"metrics": metrics, "best": outcomes[best], "grid": grid}
+    metrics = means[ranking[0]] | {f"{headline}_best": _mean_over_seeds([best], outcomes, task)[headline]}
+    leaders = {setting.attention: means[setting][headline] for setting in reversed(ranking)}
+    if len(leaders) > 1:
+        metrics |= {f"{attention}/{headline}": leaders[attention] for attention in sorted(leaders)}
+    grid = []
+    for setting in ranking:
+        by_seed = {str(trial.seed): outcomes[trial]["metrics"][headline] for trial in seeds[setting]}
+        grid.append(
+            {
+                "attention": setting.attention,
+                "lr": setting.lr,
+                "batch": setting.batch,
+                "metrics": as_numbers(means[setting]),
+                "seeds": by_seed,
+                "deviation": statistics.stdev(by_seed.values()) if len(by_seed) > 1 else None,
+            }
+        )
+    return metrics, {"best": outcomes[best], "grid": grid}
 
 
-def _setting(trials: Sequence[Trial], outcomes: Outcomes, headline: str) -> dict[str, Any]:
-    """A standard error covers both the draw of dev items, which the seeds share, and the draw of seeds."""
-    scores = [outcomes[trial]["metrics"] for trial in trials]
-    metrics: dict[str, float] = {}
+def _mean_over_seeds(trials: Sequence[Trial], outcomes: Outcomes, task: TaskSpec) -> dict[str, Metric]:
+    """Each standard error covers the sample of dev items, which the seeds share, and the sample of seeds."""
+    scores, metrics = [outcomes[trial]["metrics"] for trial in trials], {}
     for name in (name for name in scores[0] if not name.endswith("_stderr")):
         values = [each[name] for each in scores]
         by_items = statistics.fmean(each[f"{name}_stderr"] ** 2 for each in scores)
         by_seeds = statistics.variance(values) / len(values) if len(values) > 1 else 0.0
-        metrics |= {name: statistics.fmean(values), f"{name}_stderr": math.sqrt(by_items + by_seeds)}
-    values = [each[headline] for each in scores]
-    return {
-        "attention": trials[0].attention,
-        "lr": trials[0].lr,
-        "batch": trials[0].batch,
-        "metrics": metrics,
-        "seeds": {str(trial.seed): value for trial, value in zip(trials, values, strict=True)},
-        "deviation": statistics.stdev(values) if len(values) > 1 else None,
-    }
+        declared = task.metrics[name.rpartition("/")[2]]  # without a second dev file's prefix
+        stderr = math.sqrt(by_items + by_seeds)
+        metrics[name] = Metric(statistics.fmean(values), stderr, higher_is_better=declared.higher_is_better)
+    return metrics

@@ -27,14 +27,14 @@ _ADAM_EPS = 1e-6  # RoBERTa's
 
 
 class Trainer:
-    """The trials of one batch size share an engine, since each new one costs time and process groups."""
+    """Trains the trials of one batch size on one engine, as a new one costs time and process groups."""
 
     def __init__(
         self, resolved: ResolvedFinetune, pretrained: Weights, batch: int, world: World, dtype: torch.dtype
     ) -> None:
         config = resolved.config
         self.resolved, self.world = resolved, world
-        # Only a head that predicts tokens carries over. An earlier task's would know other classes.
+        # Keep the body and the LM head. The head of an earlier fine-tuning would be for other classes.
         kept = (
             name for name in pretrained if name.startswith("heads.token.") or not name.startswith("heads.")
         )
@@ -82,6 +82,7 @@ class Trainer:
                 epoch, turn = divmod(done, self.per_epoch)
                 if order is None or turn == 0:
                     order = np.random.default_rng([trial.seed, epoch]).permutation(len(self.rows))
+                # This rank's share of the batch, which is short or empty at the end of an epoch.
                 mine = order[turn * trial.batch :][engine.lanes.start : engine.lanes.stop]
                 examples = [
                     task.example(
@@ -95,14 +96,15 @@ class Trainer:
                 else:
                     tally["skipped"] += 1
                 progress.advance()
-        self._undo_standard_units()
+        self._unstandardise_regression_head()
         return self._save(folder.candidate, trial, self.steps, tally, optimizer=False)
 
     def close(self) -> None:
         self.engine.close()
 
     def _restore(self, trial: Trial, folder: Folder) -> tuple[int, dict[str, Any]]:
-        """The steps that are done, and their mean loss by epoch and how many were skipped."""
+        """Load the trial's initial or paused state. Return its finished steps, and a tally of those: the mean
+        loss of each epoch, and how many steps were skipped."""
         self.engine.seed = trial.seed
         paused = self.world.on_rank0(lambda: _newest(folder.paused(trial)))
         if paused is None or paused.record.tally is None:
@@ -111,8 +113,8 @@ class Trainer:
         load_checkpoint(self.engine, paused, trial.seed)
         return paused.step, paused.record.tally
 
-    def _undo_standard_units(self) -> None:
-        """Make a regression head give numbers in the data's own units, wherever the model goes next."""
+    def _unstandardise_regression_head(self) -> None:
+        """Fold the labels' mean and deviation into the head, so that exports too predict in their units."""
         setup = self.resolved.task.setup
         for name, parameter in self.engine.model.named_parameters():
             if (

@@ -2,19 +2,22 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from ambilm.distributed.world import World
+from ambilm.errors import AmbilmError
 from ambilm.example import Ints
+
+if TYPE_CHECKING:
+    from ambilm.distributed.world import World
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 def batches(items: Iterable[T], size: Callable[[T], int], budget: int) -> Iterator[list[T]]:
-    """Runs of items whose sizes fit `budget`. One that exceeds it goes alone."""
+    """Consecutive items whose sizes add up to at most `budget`. A larger item gets a batch to itself."""
     batch: list[T] = []
     used = 0
     for item in items:
@@ -27,12 +30,26 @@ def batches(items: Iterable[T], size: Callable[[T], int], budget: int) -> Iterat
         yield batch
 
 
-def map_across_ranks(world: World, items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R]]) -> list[R]:
-    """One result for each item, in order, on every rank. No item is repeated to even out the shares."""
+def map_across_ranks(
+    world: "World", items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R]]
+) -> list[R]:
+    """Each rank does `work` on its share of `items`, and all get one result for each item, in order."""
     shares = world.on_each_rank(lambda: work(items[world.rank :: world.size]))
     return [shares[index % world.size][index // world.size] for index in range(len(items))]
 
 
-def generator_for(tokens: Ints, seed: int) -> np.random.Generator:
-    """Draws that depend on a text, and not on where or when it is run."""
+def require_same_prompts(world: "World", prompts: Iterable[object]) -> None:
+    """Ranks divide the prompts by index, so if their lists differed, scores would meet the wrong labels."""
+    checksum = 0
+    for prompt in prompts:
+        checksum = zlib.crc32(ascii(prompt).encode(), checksum)
+    if len(set(world.gather(checksum))) > 1:
+        raise AmbilmError(
+            "The ranks made different prompts, as after an unseeded shuffle or a loop over a set. Evaluate "
+            "on one process."
+        )
+
+
+def rng_for(tokens: Ints, seed: int) -> np.random.Generator:
+    """A generator seeded by the text, so that its draws depend on neither the rank nor the batch."""
     return np.random.default_rng([seed, zlib.crc32(tokens.astype("<i8").tobytes())])

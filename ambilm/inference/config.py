@@ -24,9 +24,9 @@ class GenerationConfig(Settings):
     beams: PositiveInt = 1
     """The width of a beam search."""
     steps: PositiveInt | None = None
-    """The passes over which masks are filled. Unset, one for each mask."""
+    """The forward passes over which masks are filled. Unset, one for each mask."""
     r_bidir: Share | None = None
-    """The share of the prompt that is read bidirectionally."""
+    """The share of the text that is read bidirectionally."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the samples, together with the prompt."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ambilm.document import Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import NEVER, QUERY, Example, Ints, Targets, pack
-from ambilm.inference.batching import generator_for
+from ambilm.inference.batching import rng_for
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM
 from ambilm.inference.methods import Stepping
@@ -25,17 +25,19 @@ class _Beam:
     """One unfinished continuation."""
 
     prompt: int
+    """The index of the prompt that it continues."""
     pending: Example
-    """Its slots that the cache does not hold yet."""
+    """Its tokens that the key-value cache does not hold yet: first the prompt, then the latest token."""
     parent: int = 0
-    """The document id under which the cache holds the others."""
+    """The index of the beam that it grew from, which is the document id of its tokens in the cache."""
     tokens: tuple[int, ...] = ()
     log_probability: float = 0.0
 
 
 @dataclass(frozen=True)
 class TextGenerator:
-    """Writes slots of type `segment`, and no special token but `stop`, which ends a text and is left out."""
+    """New tokens get the segment type `segment`. The only special token that can be chosen is `stop`,
+    which ends a text and is left out of it."""
 
     transformer: Transformer
     vocabulary: Vocabulary
@@ -44,40 +46,41 @@ class TextGenerator:
     stop: int | None = None
 
     def extend(self, prompts: Sequence[Example], method: Stepping) -> list[Ints]:
-        """Continue the prompts side by side. Greedy choice and sampling are a beam search of width one."""
+        """Continue the prompts as one batch. Greedy choice and sampling are a beam search of width one."""
         width = self.config.beams
         limits = [self._room(prompt, method == "next_token") for prompt in prompts]
-        rngs = [generator_for(prompt.tokens, self.config.seed) for prompt in prompts]
+        rngs = [rng_for(prompt.tokens, self.config.seed) for prompt in prompts]
         finished: list[list[tuple[float, tuple[int, ...]]]] = [[] for _ in prompts]
-        lanes, cache = [_Beam(index, prompt) for index, prompt in enumerate(prompts)], KVCache()
-        while lanes:
-            scores = self._predict(lanes, cache, method).double().cpu()
-            scores += torch.tensor([lane.log_probability for lane in lanes], dtype=torch.float64)[:, None]
+        beams, cache = [_Beam(index, prompt) for index, prompt in enumerate(prompts)], KVCache()
+        while beams:
+            scores = self._predict(beams, cache, method).double().cpu()
+            scores += torch.tensor([beam.log_probability for beam in beams], dtype=torch.float64)[:, None]
             survivors: list[_Beam] = []
-            for prompt in dict.fromkeys(lane.prompt for lane in lanes):
-                mine = [index for index, lane in enumerate(lanes) if lane.prompt == prompt]
+            for prompt in dict.fromkeys(beam.prompt for beam in beams):
+                mine = [index for index, beam in enumerate(beams) if beam.prompt == prompt]
                 going: list[_Beam] = []
                 for rank, (row, token) in enumerate(self._candidates(scores[mine], rngs[prompt])):
-                    lane, score = lanes[mine[row]], float(scores[mine[row], token])
-                    tokens = (*lane.tokens, token)
+                    beam, score = beams[mine[row]], float(scores[mine[row], token])
+                    tokens = (*beam.tokens, token)
                     if token == self.stop or len(tokens) == limits[prompt]:
                         if rank < width:  # Finished texts compete by their mean, or the shortest would win.
-                            written = lane.tokens if token == self.stop else tokens
+                            written = beam.tokens if token == self.stop else tokens
                             finished[prompt].append((score / len(tokens), written))
                     elif len(going) < width:
                         going.append(
-                            _Beam(prompt, self._after(lane.pending, token), mine[row], tokens, score)
+                            _Beam(prompt, self._after(beam.pending, token), mine[row], tokens, score)
                         )
                 if len(finished[prompt]) < width:
                     survivors += going
-            if survivors and [lane.parent for lane in survivors] != list(range(len(lanes))):
-                kept = [np.flatnonzero(cache.document == lane.parent) for lane in survivors]
+            # Reorder the cache, so that beam i is document i again.
+            if survivors and [beam.parent for beam in survivors] != list(range(len(beams))):
+                kept = [np.flatnonzero(cache.document == beam.parent) for beam in survivors]
                 cache = cache.select(np.concatenate(kept), np.repeat(range(len(kept)), [*map(len, kept)]))
-            lanes = survivors
+            beams = survivors
         return [np.array(max(texts)[1], np.int64) for texts in finished]
 
     def diffuse(self, prompt: Example) -> Ints:
-        """Append masks to a prompt, and fill them in with every slot seeing every other."""
+        """Append masks to a prompt, and fill them in under bidirectional attention."""
         n, added = len(prompt), np.arange(self._room(prompt, False))
         whole = Example.of(
             np.concatenate([prompt.tokens, np.full(len(added), self.vocabulary.mask)]),
@@ -95,13 +98,13 @@ class TextGenerator:
         return tokens[: np.append(tokens == self.stop, True).argmax()]
 
     def unmask(self, tokens: Ints, hidden: Ints, ask: Callable[[Ints, Ints], Example]) -> Ints:
-        """Fill the places `hidden`, an even share in each pass.
+        """Fill the indices `hidden` of `tokens`, an equal share in each forward pass.
 
-        Greedy choice takes the surest places first. Sampling takes them at random, which is the order that
-        diffusion's bound describes.
+        `ask(tokens, hidden)` makes the example for a pass. Greedy choice fills the most confident positions
+        first. Sampling fills them in random order, which is the process that the diffusion bound describes.
         """
-        rng, tokens = generator_for(tokens, self.config.seed), tokens.copy()
-        tokens[hidden] = 0  # a label that every model can predict; labels are not looked at
+        rng, tokens = rng_for(tokens, self.config.seed), tokens.copy()
+        tokens[hidden] = 0  # these become labels, which must be valid ids but are never read
         for left in range(min(self.config.steps or len(hidden), len(hidden)), 0, -1):
             scores = self._allowed(self.transformer.logits(ask(tokens, hidden))[TERM]).double().cpu()
             order = rng.random(len(hidden)) if self.config.temperature else -scores.amax(1).numpy()
@@ -110,24 +113,25 @@ class TextGenerator:
             hidden = np.delete(hidden, now)
         return tokens
 
-    def _predict(self, lanes: Sequence[_Beam], cache: KVCache, method: Stepping) -> Tensor:
-        """[lanes, vocabulary]: the log-probability of each lane's next token."""
-        asked = [lane.pending for lane in lanes]
+    def _predict(self, beams: Sequence[_Beam], cache: KVCache, method: Stepping) -> Tensor:
+        """[beams, vocabulary]: the log-probability of each beam's next token."""
+        asked = [beam.pending for beam in beams]
         if method != "next_token":
             asked = [self._with_probe(example, method) for example in asked]
         last = np.cumsum([*map(len, asked)]) - 1
         batch = replace(pack(asked), targets={TERM: Targets.of(last, np.zeros_like(last))})
         logits = self.transformer.logits(batch, cache)[TERM]
-        if method != "next_token":  # The chosen token takes the probe's place in the next pass.
+        if method != "next_token":  # drop the probe from the cache: the chosen token replaces it
             cache.document[len(cache) - len(batch) + last] = _DISCARDED
         return self._allowed(logits)
 
     def _after(self, example: Example, token: int) -> Example:
-        """The slot that follows an example."""
+        """An example of the one `token`, placed after `example` and attending to all of it."""
         position, reveal = example.positions.max() + 1, example.horizon.max() + 1
         return Example.of([token], reveal=reveal, positions=position, types=self.segment)
 
     def _with_probe(self, example: Example, method: Stepping) -> Example:
+        """Append the slot at which the next token is predicted: UniLM's mask, or XLNet's query."""
         probe = self._after(example, QUERY if method == "query" else self.vocabulary.mask)
         if method == "query":
             probe = replace(probe, reveal=np.array([NEVER]))
@@ -135,6 +139,7 @@ class TextGenerator:
         return replace(joined, document=np.zeros_like(joined.document))
 
     def _allowed(self, logits: Tensor) -> Tensor:
+        """[rows, vocabulary] log-probabilities, with -inf for special tokens and the vocabulary's padding."""
         scores = logits.log_softmax(1)
         banned = [
             token for token in self.vocabulary.special if token != self.stop and token < scores.shape[1]
@@ -143,17 +148,19 @@ class TextGenerator:
         return scores
 
     def _candidates(self, scores: Tensor, rng: np.random.Generator) -> list[tuple[int, int]]:
-        """The (row, token) pairs to go on with, best first. Two for each beam, since each may stop."""
+        """(beam, token) pairs from `scores` [beams, vocabulary], best first: one sample, or else two for
+        each beam, so that enough go on even if every beam's best token is `stop`."""
         config = self.config
         if not config.temperature:
             best = scores.flatten().topk(min(2 * config.beams, scores.numel()))
             return [divmod(place, scores.shape[1]) for place in best.indices[best.values > -np.inf].tolist()]
         ranked, tokens = scores[0].sort(descending=True, stable=True)
-        chances = ((ranked[: config.top_k] - ranked[0]) / config.temperature).softmax(0).numpy()
-        chances = chances[: chances.cumsum().searchsorted(config.top_p) + 1]
-        return [(0, int(tokens[rng.choice(len(chances), p=chances / chances.sum())]))]
+        probabilities = ((ranked[: config.top_k] - ranked[0]) / config.temperature).softmax(0).numpy()
+        probabilities = probabilities[: probabilities.cumsum().searchsorted(config.top_p) + 1]
+        return [(0, int(tokens[rng.choice(len(probabilities), p=probabilities / probabilities.sum())]))]
 
     def _room(self, prompt: Example, last_is_unread: bool) -> int:
+        """How many tokens can be added. In next-token prediction the last one takes no position."""
         most = self.transformer.spec.max_positions
         if (room := most - int(prompt.positions.max()) - 1 + last_is_unread) < 1:
             raise UserError(

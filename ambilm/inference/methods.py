@@ -1,20 +1,31 @@
 """From a model's abilities to the ways in which it can score and write text. Nothing here imports torch."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from ambilm.errors import UserError
 from ambilm.objectives.abilities import Abilities, Framing
+
+if TYPE_CHECKING:
+    from ambilm.runs.stored_model import StoredModel
 
 Kind = Literal["exact", "bound", "pseudo"]
 """A true likelihood, a lower bound on one, or each token's probability given all the others."""
 Stepping = Literal["next_token", "append_mask", "query"]
-"""Where the next token is predicted: at the last slot, or at a mask or a query that follows it."""
+"""Where the next token is predicted: at the last token, an appended mask (UniLM), or a query (XLNet)."""
 
 KINDS: dict[Kind, str] = {
     "exact": "an exact likelihood",
     "bound": "a bound on the likelihood",
     "pseudo": "a pseudo-likelihood",
 }
+
+
+def abilities_of(model: "StoredModel") -> Abilities:
+    """A checkpoint from the middle of a schedule has the abilities of its own phase."""
+    if "token" not in model.spec.heads:
+        raise UserError("This model has no head that predicts tokens. Use the one it was fine-tuned from.")
+    return model.last_objective.abilities()
 
 
 def stepping(abilities: Abilities) -> Stepping | None:
@@ -27,7 +38,7 @@ def stepping(abilities: Abilities) -> Stepping | None:
 
 
 def kinds(abilities: Abilities) -> list[Kind]:
-    """The scores that the model can give, best first."""
+    """The kinds of likelihood that the model can give, best first."""
     able = (stepping(abilities), abilities.diffusion, abilities.filling)
     return [kind for kind, ability in zip(KINDS, able, strict=True) if ability]
 
@@ -48,23 +59,24 @@ def refuse_kind(abilities: Abilities, kind: Kind | None) -> str | None:
 
 
 def refuse_prefix(abilities: Abilities, r_bidir: Sequence[float]) -> str | None:
-    """For scoring or writing left to right after a partly bidirectional prefix."""
+    """Why the model cannot go on left to right after a partly bidirectional prefix. None if it can."""
     if any(r_bidir) and not (abilities.prefix or _reads_a_source(abilities)):
         return "This model never read a bidirectional prefix before going on left to right. Use --r-bidir 0."
     return None
 
 
-def natural_prefix(abilities: Abilities) -> float:
-    """1 for the models that always read a prompt bidirectionally in training, otherwise 0."""
+def default_prefix(abilities: Abilities) -> float:
+    """The default `r_bidir` of a prompt: 1 if training always read prompts bidirectionally, otherwise 0."""
     return float(_reads_a_source(abilities) and not abilities.append_mask_causal)
 
 
 def cloze_framing(abilities: Abilities, r_bidir: float) -> Framing | None:
-    """UniLM's left-to-right task, unless there is a bidirectional prefix, which takes its seq2seq task."""
+    """UniLM's special tokens and segment types: of its left-to-right task at 0, else of its seq2seq task."""
     return abilities.append_mask if r_bidir else abilities.append_mask_causal or abilities.append_mask
 
 
 def _reads_a_source(abilities: Abilities) -> bool:
+    """Whether it learnt to write after a bidirectional text: as UniLM's seq2seq task does, or XLNet."""
     method, framing = stepping(abilities), abilities.append_mask
     seq2seq = method == "append_mask" and framing is not None and framing.types[0] != framing.types[1]
     return seq2seq or method == "query"
@@ -74,11 +86,12 @@ def refuse_filling(abilities: Abilities, r_bidir: Sequence[float]) -> str | None
     if abilities.filling is None:
         instead = " Use --scoring full --candidates MASKED_MODEL." if stepping(abilities) else ""
         return f"This model never learnt to fill a mask.{instead}"
-    attention, natural = abilities.filling.attention, natural_filling(abilities)
-    if attention != "prefix" and any(share != natural for share in r_bidir):
-        return f"This model learnt to fill masks under {attention} attention only. Use --r-bidir {natural:g}."
+    attention, default = abilities.filling.attention, default_filling(abilities)
+    if attention != "prefix" and any(share != default for share in r_bidir):
+        return f"This model learnt to fill masks under {attention} attention only. Use --r-bidir {default:g}."
     return None
 
 
-def natural_filling(abilities: Abilities) -> float:
+def default_filling(abilities: Abilities) -> float:
+    """The default `r_bidir` for filling masks: 0 if that was learnt under causal attention, otherwise 1."""
     return float(abilities.filling is not None and abilities.filling.attention != "causal")

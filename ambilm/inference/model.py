@@ -1,4 +1,4 @@
-"""A model in memory, with all that is needed to ask it something."""
+"""A loaded model with its tokenizer, and the public ways to generate text with it."""
 
 import re
 import tempfile
@@ -19,7 +19,7 @@ from ambilm.inference.batching import batches
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM, ExampleBuilder
 from ambilm.inference.generation import TextGenerator
-from ambilm.inference.methods import Stepping, refuse_filling, refuse_prefix, stepping
+from ambilm.inference.methods import Stepping, abilities_of, refuse_filling, refuse_prefix, stepping
 from ambilm.io.progress import say
 from ambilm.models.config import Precision
 from ambilm.models.transformer import Transformer
@@ -28,11 +28,12 @@ from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.processes.allocator import tune_allocator
 from ambilm.runs.stored_model import StoredModel, open_model
 
-_SLOTS_SIDE_BY_SIDE = 2048  # With a cache, each slot's mask spans all the prompts of its pass.
+# Prompts are packed into one sequence, so the attention mask grows with the square of a batch's tokens.
+_TOKENS_PER_BATCH = 2048
 
 
 class LanguageModel:
-    """A whole `transformer` in evaluation mode. The ranks of `world` each hold one, and divide the items."""
+    """An unsharded `transformer` in evaluation mode. Each rank of `world` holds a copy."""
 
     def __init__(
         self,
@@ -49,10 +50,10 @@ class LanguageModel:
         self.world = world or World(0, 1, transformer.device)
         self.seq_len = stored.seq_len if stored else self.spec.max_positions
         self.foreign = stored is not None and stored.foreign
-        """Whether it was trained elsewhere, and so is prompted as its own tokenizer would have it."""
+        """Whether it was trained outside ambilm, and so gets its own tokenizer's start tokens, not ours."""
         own_way = self.foreign and abilities.left_to_right
-        opening = _leading_tokens(tokenizer) if own_way else (tokenizer.vocabulary.end,)
-        self.builder = ExampleBuilder(abilities, tokenizer.vocabulary, opening)
+        start_tokens = _leading_tokens(tokenizer) if own_way else (tokenizer.vocabulary.end,)
+        self.builder = ExampleBuilder(abilities, tokenizer.vocabulary, start_tokens)
 
     def generate(self, text: str, **settings: Any) -> str:
         """`text` with its masks filled, or if it has none, continued. `settings` are `GenerationConfig`'s."""
@@ -85,14 +86,14 @@ class LanguageModel:
         ]
 
     def prompt(self, tokens: Ints, r_bidir: float | None = None) -> Example:
-        """A text, laid out as this model continues it."""
+        """`tokens` with the special tokens and the attention under which this model continues a text."""
         if self._writing_method() == "diffusion":
             if r_bidir not in (None, 1):
                 raise UserError("A diffusion model reads all of its prompt both ways. Leave out --r-bidir.")
             return Example.of(np.append(self.tokenizer.vocabulary.end, tokens), reveal=0)
         if refusal := refuse_prefix(self.abilities, [r_bidir or 0]):
             raise UserError(refusal)
-        tokens = self.builder.anchored(tokens)
+        tokens = self.builder.nonempty_context(tokens)
         return self.builder.read(tokens, len(tokens), r_bidir)
 
     def complete(
@@ -104,13 +105,16 @@ class LanguageModel:
         segment: int | None = None,
         stop: int | None = None,
     ) -> list[Ints]:
-        """The tokens that follow each prompt, up to `stop`, in slots of type `segment`. Unset, all three
-        keywords follow pre-training. A prompt is one document, and its targets are ignored."""
+        """The new tokens for each prompt, which is an example of one document whose targets are ignored.
+
+        They are written by `method`, get the segment type `segment`, and end before the token `stop`. Unset,
+        these three are as in pre-training.
+        """
         method, vocabulary = method or self._writing_method(), self.tokenizer.vocabulary
         if segment is None:
             segment = int(prompts[0].types[-1]) if method == "append_mask" and prompts else 0
             if (framing := self.abilities.append_mask) and segment == framing.types[0]:
-                segment = framing.types[1]  # A source is followed by its target.
+                segment = framing.types[1]  # in UniLM's seq2seq task, the target has a type of its own
         if stop is None:
             stop = vocabulary.sep if method == "append_mask" else vocabulary.end
         generator = TextGenerator(self.transformer, vocabulary, config, segment, stop)
@@ -121,12 +125,12 @@ class LanguageModel:
         if config.steps:
             raise UserError("--steps is for filling masks, and this model writes one token at a time.")
         groups = batches(
-            prompts, lambda each: (len(each) + config.max_tokens) * config.beams, _SLOTS_SIDE_BY_SIDE
+            prompts, lambda each: (len(each) + config.max_tokens) * config.beams, _TOKENS_PER_BATCH
         )
         return [written for group in groups for written in generator.extend(group, method)]
 
     def decode_after(self, context: Ints, tokens: Ints) -> str:
-        """Decoded by themselves, tokens can lose the space before them."""
+        """The text that `tokens` add to `context`. Decoded alone, they could lose their leading space."""
         return self.tokenizer.decode(np.append(context, tokens))[len(self.tokenizer.decode(context)) :]
 
     def _writing_method(self) -> Stepping | Literal["diffusion"]:
@@ -138,7 +142,7 @@ class LanguageModel:
         raise UserError(f"This model never learnt to continue a text.{instead}")
 
     def _encode_masks(self, text: str) -> tuple[Ints, Ints]:
-        """The tokens, with 0 for each mask, and the masks' places. A mask takes in the space before it."""
+        """The tokens, with 0 for each mask, and the masks' indices. A mask absorbs the space before it."""
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -158,33 +162,24 @@ class LanguageModel:
             raise UserError(f"The text has {len(tokens)} tokens, and the model reads {room}. Shorten it.")
 
 
-AnyModel = StoredModel | LanguageModel
-"""A model whose weights may not have been read yet."""
-
-
 def load(model: str | Path, precision: Precision = "fp32") -> LanguageModel:
     """A run's newest checkpoint, one checkpoint, or a Hugging Face name or folder."""
-    return loaded(open_model(model), precision)
+    return load_stored(open_model(model), precision)
 
 
-def loaded(source: AnyModel, precision: Precision) -> LanguageModel:
-    if isinstance(source, LanguageModel):
-        return source
-    abilities, world = abilities_of(source), current_world()
+def load_stored(stored: StoredModel, precision: Precision) -> LanguageModel:
+    """Read the weights of a model that is already open, onto this rank's device."""
+    abilities, world = abilities_of(stored), current_world()
     tune_allocator(frugal=False)
-    transformer = Transformer.whole(source.spec, source.weights(), world.device, world.dtype(precision))
-    return LanguageModel(transformer, source.tokenizer, abilities, world=world, stored=source)
-
-
-def abilities_of(source: AnyModel) -> Abilities:
-    """A checkpoint from the middle of a schedule can do what its own phase taught."""
-    if TERM not in source.spec.heads:
-        raise UserError("This model has no head that predicts tokens. Use the one it was fine-tuned from.")
-    return source.abilities if isinstance(source, LanguageModel) else source.last_objective.abilities()
+    transformer = Transformer.whole(stored.spec, stored.weights(), world.device, world.dtype(precision))
+    return LanguageModel(transformer, stored.tokenizer, abilities, world=world, stored=stored)
 
 
 def current_world() -> World:
-    """Joining sets RANK in the environment, which every job that a notebook then starts would inherit."""
+    """The launcher's ranks, or this process alone.
+
+    A lone process does not call `join`, which sets RANK for every job that a notebook later starts.
+    """
     if launched_ranks() > 1:
         return join()
     return World(0, 1, torch.device("cuda" if torch.cuda.is_available() else "cpu"))

@@ -1,31 +1,32 @@
-"""The one scorer: how likely some tokens are, by whichever method the model has."""
+"""How likely some tokens are: exactly, by a diffusion bound, or by pseudo-likelihood."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch.nn.functional import cross_entropy
 
 from ambilm.document import SPECIAL_SLOTS
 from ambilm.errors import AmbilmError, UserError
 from ambilm.example import Example, Ints, pack
-from ambilm.inference.batching import batches, generator_for, map_across_ranks
+from ambilm.inference.batching import batches, map_across_ranks, rng_for
 from ambilm.inference.examples import TERM, ExampleBuilder
 from ambilm.inference.methods import Kind
-from ambilm.inference.model import LanguageModel
 from ambilm.io.progress import Progress
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
 
 
 @dataclass(frozen=True)
 class Passage:
-    """Tokens that are read together. Those from `first` on are scored, and the others are given."""
+    """One input to the model. The tokens from index `first` on are scored, and the others are context."""
 
     tokens: Ints
     first: int
     ahead: int = 0
-    """For a pseudo-likelihood: so many at the end are given too."""
+    """For a pseudo-likelihood: how many tokens at the end are context too."""
 
     @property
     def scored(self) -> int:
@@ -35,15 +36,15 @@ class Passage:
 @dataclass(frozen=True)
 class Score:
     loss: float
-    """In nats, summed over the scored tokens."""
+    """The negative log-likelihood in nats, summed over the scored tokens."""
     greedy: bool | None
     """If asked for: whether every one of them was the model's first choice."""
 
 
 def windows(tokens: Ints, first: int, window: int, stride: int, ahead: int = 0) -> list[Passage]:
-    """Passages that score each token from `first` on once, amid as much context as a window holds.
+    """Sliding windows that score each token from index `first` on exactly once.
 
-    Up to `ahead` tokens of that come after them.
+    Each is filled up with context, of which at most `ahead` tokens lie to the right of the scored ones.
     """
     passages = []
     while first < len(tokens):
@@ -54,8 +55,8 @@ def windows(tokens: Ints, first: int, window: int, stride: int, ahead: int = 0) 
     return passages
 
 
-def choose_window(model: LanguageModel, wanted: int | None, overhead: int) -> int:
-    """Unless told otherwise, that of training, which is the same for every objective."""
+def choose_window(model: "LanguageModel", wanted: int | None, overhead: int) -> int:
+    """The tokens of text in one input: `wanted`, or as in training, which is alike for every objective."""
     longest = model.spec.max_positions - overhead
     if wanted and wanted > longest:
         raise UserError(f"--window is {wanted}, but this model reads at most {longest} tokens of text.")
@@ -64,7 +65,9 @@ def choose_window(model: LanguageModel, wanted: int | None, overhead: int) -> in
 
 @dataclass(frozen=True)
 class Scorer:
-    model: LanguageModel
+    """Scores passages by one `kind` of likelihood. `samples` and `seed` are for the diffusion bound."""
+
+    model: "LanguageModel"
     builder: ExampleBuilder
     kind: Kind
     batch_tokens: int
@@ -80,7 +83,7 @@ class Scorer:
         return scores
 
     def examples(self, passage: Passage) -> Iterator[Example]:
-        """The weighted sum of their losses is the passage's."""
+        """The examples whose weighted token losses add up to the passage's loss."""
         tokens, first, n = passage.tokens, passage.first, passage.scored
         if self.kind == "exact":
             yield from self.builder.left_to_right(tokens, first, self.r_bidir)
@@ -88,8 +91,8 @@ class Scorer:
             yield from (self.builder.hide(tokens, np.array([place])) for place in range(first, first + n))
         else:
             # The bound is n times a masked token's mean loss, where the count of masks is uniform on 1..n.
-            # Each draw takes its count from its own slice of that range, which is unbiased and less noisy.
-            rng = generator_for(tokens, self.seed)
+            # The counts are drawn by stratified sampling, which is unbiased and less noisy.
+            rng = rng_for(tokens, self.seed)
             for draw in range(self.samples):
                 count = (draw * n + int(rng.integers(n))) // self.samples + 1
                 example = self.builder.denoise(tokens, first + np.sort(rng.permutation(n)[:count]))
@@ -97,6 +100,8 @@ class Scorer:
                 yield replace(example, targets={TERM: replace(example.targets[TERM], weight=weight)})
 
     def _score(self, passages: Sequence[Passage], title: str, greedy: bool) -> list[Score]:
+        import torch
+
         transformer = self.model.transformer
         totals, misses, shown = np.zeros(len(passages)), np.zeros(len(passages)), 0.0
         work = ((owner, each) for owner, passage in enumerate(passages) for each in self.examples(passage))
@@ -105,11 +110,12 @@ class Scorer:
             for batch in batches(work, lambda item: len(item[1]), self.batch_tokens):
                 packed = pack([example for _, example in batch])
                 targets = packed.targets[TERM]
+                # [targets]: the passage that each belongs to
                 owners = np.concatenate([np.full(len(each.targets[TERM]), owner) for owner, each in batch])
                 if greedy:
                     logits = transformer.logits(packed)[TERM]
                     labels = torch.as_tensor(targets.label, device=logits.device)
-                    losses = cross_entropy(logits, labels, reduction="none")
+                    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
                     np.add.at(misses, owners, (logits.argmax(1) != labels).cpu().numpy())
                 else:
                     losses = transformer.losses(packed)[TERM]

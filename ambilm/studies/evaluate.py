@@ -1,33 +1,28 @@
-"""The program of a study's evaluation job: `python -m ambilm.studies.evaluate SETTINGS.yaml RUN [NPROC]`."""
+"""The program of a study's evaluation job: `python -m ambilm.studies.evaluate SETTINGS.yaml RUN [NPROC]`.
+
+Job scripts that are already stored call it by this name and with these arguments.
+"""
 
 import json
 import sys
 from pathlib import Path
 
-import ambilm
 from ambilm.distributed.launch import is_main_rank
-from ambilm.errors import AmbilmError, Interrupted, UserError
-from ambilm.io.progress import say
+from ambilm.errors import UserError, exit_on_error
 from ambilm.runs.folder import Run
-from ambilm.settings import read_yaml, require_format
-from ambilm.studies.evaluations import FORMAT, Evaluation
+from ambilm.settings import read_yaml
+from ambilm.studies.evaluations import stored_entry
 
 
 def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
-    values = read_yaml(file)
-    require_format(values.pop("format", None), FORMAT, file)
-    evaluation = Evaluation.parse(file.stem, values)
-    result = getattr(ambilm, evaluation.method)(run.path, evaluation.config, nproc=nproc)
+    entry = stored_entry(file, read_yaml(file))
+    result = entry.run(run.path, nproc)
     if is_main_rank():
         print(json.dumps(result))
-        if not any(each["name"] == evaluation.label for each in run.evaluations()):
+        if not any(each["name"] == entry.label for each in run.evaluations()):
             raise UserError(f"The result could not be stored in {run.path}.")
 
 
 if __name__ == "__main__":
-    try:
+    with exit_on_error():
         _evaluate(Path(sys.argv[1]), Run(Path(sys.argv[2])), *map(int, sys.argv[3:]))
-    except AmbilmError as error:
-        if not error.told:
-            say(str(error) if isinstance(error, Interrupted) else f"error: {error}")
-        sys.exit(error.exit_code)

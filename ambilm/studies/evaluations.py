@@ -1,59 +1,126 @@
-"""An entry of a study's `evaluations`: a method, and the settings that its command would take as flags."""
+"""An entry of a study's `evaluations`: a method, and the settings that its command would take as flags.
 
+The method is an evaluation or fine-tuning. The rest of `studies` asks an entry, and need not know which.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar
 
+from ambilm.distributed.layout import check_layout
 from ambilm.errors import UserError, suggest
-from ambilm.evaluation.config import EvaluationConfig, InfillConfig, PerplexityConfig, ZeroshotConfig
+from ambilm.evaluation.base import EVALUATIONS, Evaluation, ResultSettings
+from ambilm.evaluation.results import Result
+from ambilm.evaluation.run import evaluate
 from ambilm.finetuning.config import FinetuneConfig
+from ambilm.io.progress import say
 from ambilm.io.storage import is_url
-from ambilm.objectives import Objective
+from ambilm.models.config import ModelConfig
+from ambilm.settings import require_format
 
 FORMAT = 1
-_METHODS: dict[str, type[EvaluationConfig | FinetuneConfig]] = {
-    "perplexity": PerplexityConfig,
-    "infill": InfillConfig,
-    "zeroshot": ZeroshotConfig,
-    "finetune": FinetuneConfig,
-}
+_FINETUNE = "finetune"
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Entry(ABC):
     label: str
     method: str
     values: Mapping[str, Any]
-    config: EvaluationConfig | FinetuneConfig
+    """Its settings, as the study's file has them."""
+    config: ResultSettings
     shown: tuple[str, ...]
     """The metrics that the report draws. Empty means the headline."""
 
-    @classmethod
-    def parse(cls, label: str, entry: Mapping[str, Any]) -> Self:
-        values = dict(entry)
-        method, shown = str(values.pop("method", label)), values.pop("show", [])
-        if method not in _METHODS:
-            raise UserError(f"The evaluation '{label}' needs a `method`. {suggest(method, _METHODS)}")
-        if "name" in values:
-            raise UserError(f"The label '{label}' is that evaluation's name. Remove its `name`.")
-        config = _METHODS[method].parse({**values, "name": label}, f"the evaluation '{label}'")
-        metrics = shown if isinstance(shown, list) else [shown]
-        return cls(label, method, values, config, tuple(map(str, metrics)))
+    saves: ClassVar[bool] = False
+    """Whether its job saves when it is told to stop, and carries on when it is started again."""
 
-    def stored(self) -> dict[str, Any]:
-        return {"format": FORMAT, "method": self.method, **self.values}
+    @abstractmethod
+    def run(self, model: Path, nproc: int) -> Result: ...
 
-    def refusal(self, objective: Objective) -> str | None:
-        return self.config.refusal(objective.abilities())
+    @abstractmethod
+    def read_inputs(self, without_second_model: bool) -> None:
+        """Read its files as its job will, so that a bad one is refused before any training."""
+
+    def ranks(self, model: ModelConfig, node_ranks: int | None, nproc: int | None) -> int:
+        """How many processes its job gets. `node_ranks` is None without a cluster."""
+        return node_ranks or 1
+
+    def second_model(self) -> str | None:
+        """The other model that it uses, if any: a path, a Hugging Face name, or an objective of the study."""
+        return self.values.get(key) if (key := self.config.second_model_key) else None
+
+    def stored(self, second_model: Path | None = None) -> dict[str, Any]:
+        """What its job's settings file holds. `second_model` is the run that an objective's label meant."""
+        resolved = {str(self.config.second_model_key): str(second_model)} if second_model else {}
+        return {"format": FORMAT, "method": self.method, **self.values, **resolved}
 
     def paths(self) -> list[Path]:
         """The local files and folders that it reads. A pattern stands for the folder that it starts in."""
         found = []
-        for key in ("data", "dev", "shots_from"):
-            if (value := self.values.get(key)) and not is_url(value) and not value.startswith("hf:"):
-                path = Path(value).expanduser().absolute()
+        for location in self.config.input_locations().values():
+            if not is_url(location) and not location.startswith("hf:"):
+                path = Path(location).expanduser().absolute()
                 while set(str(path)) & set("*?[{") and not path.exists():
                     path = path.parent
                 found.append(path)
         return found
+
+
+class _EvaluationEntry(Entry):
+    config: Evaluation
+
+    def run(self, model: Path, nproc: int) -> Result:
+        return evaluate(model, self.config, nproc=nproc)
+
+    def read_inputs(self, without_second_model: bool) -> None:
+        unset = {str(self.config.second_model_key): None} if without_second_model else {}
+        self.config.model_copy(update=unset).read()
+
+
+class _FinetuneEntry(Entry):
+    config: FinetuneConfig
+    saves = True
+
+    def run(self, model: Path, nproc: int) -> Result:
+        from ambilm.finetuning.finetune import finetune
+
+        return finetune(model, self.config, nproc=nproc)
+
+    def read_inputs(self, without_second_model: bool) -> None:
+        from ambilm.finetuning.splits import read_splits
+
+        read_splits(self.config, say)
+
+    def ranks(self, model: ModelConfig, node_ranks: int | None, nproc: int | None) -> int:
+        ranks = node_ranks or nproc or self.config.parallel.model_ranks
+        check_layout(self.config.parallel, model, ranks)
+        return ranks
+
+
+def parse_entry(label: str, entry: Mapping[str, Any]) -> Entry:
+    values = dict(entry)
+    method, shown = str(values.pop("method", label)), values.pop("show", [])
+    if "name" in values:
+        raise UserError(f"The label '{label}' is that evaluation's name. Remove its `name`.")
+    settings, source = {**values, "name": label}, f"the evaluation '{label}'"
+    metrics = tuple(map(str, shown if isinstance(shown, list) else [shown]))
+    if method == _FINETUNE:
+        return _FinetuneEntry(label, method, values, FinetuneConfig.parse(settings, source), metrics)
+    try:
+        evaluation = EVALUATIONS.get(method)
+    except ValueError as error:
+        if ":" in method or method in (known := EVALUATIONS.names()):
+            raise UserError(f"In {source}: {error}") from None
+        advice = suggest(method, [*known, _FINETUNE])
+        raise UserError(f"The evaluation '{label}' needs a `method`. {advice}") from None
+    return _EvaluationEntry(label, method, values, evaluation.parse(settings, source), metrics)
+
+
+def stored_entry(file: Path, stored: Mapping[str, Any]) -> Entry:
+    """The inverse of `Entry.stored`, for the content of a job's settings file."""
+    values = dict(stored)
+    require_format(values.pop("format", None), FORMAT, file)
+    return parse_entry(file.stem, values)

@@ -13,7 +13,7 @@ from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config, undotted
 from ambilm.settings import flatten, read_yaml, require_format
 from ambilm.studies.config import FORMAT, Layer, StudyConfig
-from ambilm.studies.evaluations import Evaluation
+from ambilm.studies.evaluations import Entry, parse_entry
 from ambilm.studies.job import TRAIN, Job
 
 _DECIDED_BY_THE_STUDY = {"train.seed": "seeds", "fork_from": "endings"}
@@ -42,7 +42,7 @@ class Study:
     folder: Path
     cells: tuple[Cell, ...]
     """A trunk comes before its endings."""
-    evaluations: Mapping[str, Evaluation]
+    evaluations: Mapping[str, Entry]
 
     @property
     def name(self) -> str:
@@ -73,26 +73,24 @@ class Study:
 
     def prerequisites(self, cell: Cell, task: str) -> list[Job]:
         """The training that must finish before this job can start."""
-        cells = [cell.trunk] if task == TRAIN else [cell, self.proposer(cell, task)]
+        cells = [cell.trunk] if task == TRAIN else [cell, self.second_run(cell, task)]
         return list(dict.fromkeys(self.job(each) for each in cells if each))
 
-    def proposer(self, cell: Cell, task: str) -> Cell | None:
-        """The run of the same size and seed whose objective an infilling evaluation names as `candidates`."""
-        wanted = (cell.size, self.evaluations[task].values.get("candidates"), cell.seed)
+    def second_run(self, cell: Cell, task: str) -> Cell | None:
+        """The run of the same size and seed whose objective an evaluation names as its second model."""
+        wanted = (cell.size, self.evaluations[task].second_model(), cell.seed)
         return next((each for each in self.cells if (each.size, each.objective, each.seed) == wanted), None)
 
     def evaluation_settings(self, cell: Cell, task: str) -> dict[str, Any]:
         """What the job of one evaluation is given."""
-        proposer = self.proposer(cell, task)
-        return self.evaluations[task].stored() | ({"candidates": str(proposer.run.path)} if proposer else {})
-
-    def saves(self, task: str) -> bool:
-        """Whether this job saves when it is told to stop, and carries on when it is started again."""
-        return task == TRAIN or self.evaluations[task].method == "finetune"
+        second = self.second_run(cell, task)
+        return self.evaluations[task].stored(second.run.path if second else None)
 
     def refusal(self, cell: Cell, task: str) -> str | None:
         """Why this evaluation makes no sense for this run, if it does not."""
-        return None if task == TRAIN else self.evaluations[task].refusal(cell.config.objective)
+        if task == TRAIN:
+            return None
+        return self.evaluations[task].config.refusal(cell.config.objective.abilities())
 
 
 def load_study(path: str | Path) -> Study:
@@ -106,7 +104,7 @@ def load_study(path: str | Path) -> Study:
         name, count = Counter(map(str.lower, names)).most_common(1)[0]  # some filesystems ignore case
         if count > 1:
             raise UserError(f"Two things in {path} would be called '{name}'. Give one of them another label.")
-    evaluations = {label: Evaluation.parse(label, entry) for label, entry in config.evaluations.items()}
+    evaluations = {label: parse_entry(label, entry) for label, entry in config.evaluations.items()}
     return Study(config, folder, cells, evaluations)
 
 

@@ -10,8 +10,7 @@ import sys
 import pytest
 
 from ambilm.cli.main import main
-from ambilm.evaluation.config import PerplexityConfig
-from ambilm.evaluation.perplexity import perplexity
+from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
 from ambilm.inference.model import load
 from ambilm.runs import tracking
 from tests.corpora import WORDS, make_corpus
@@ -118,12 +117,17 @@ def test_a_run_keeps_its_results_in_json_and_in_mlflow(tmp_path):
 
 def test_the_table_names_the_kind_and_the_error(model_of, data):
     result = perplexity(model_of("mskbi"), PerplexityConfig(data=data))
-    title, line, *_ = ambilm("eval", "perplexity", model_of("mskbi").stored.name, "--data", data)[
+    title, line, *_, legend = ambilm("eval", "perplexity", model_of("mskbi").stored.name, "--data", data)[
         1
     ].splitlines()
     assert title.endswith(f"{result['tokens']} tokens, by a pseudo-likelihood")
     error = result["metrics"]["pseudo_perplexity_stderr"]
     assert line.split() == ["pseudo_perplexity", f"{result['perplexity']:.4f}", "±", f"{error:.4f}"]
+    assert legend == "± is the standard error over documents."
+    assert result["higher_is_better"] == dict.fromkeys(
+        ["pseudo_perplexity", "pseudo_bits_per_byte", "pseudo_loss"], False
+    )
+    assert result["log_scale"] == ["pseudo_perplexity"]
 
 
 def test_generate_prints_what_python_returns(model_of):

@@ -2,12 +2,11 @@
 
 import pytest
 
-from ambilm.evaluation.config import PerplexityConfig, ZeroshotConfig
-from ambilm.evaluation.perplexity import perplexity
-from ambilm.evaluation.zeroshot.benchmarks import read_questions
-from ambilm.evaluation.zeroshot.prompt_scorer import PromptScorer
-from ambilm.evaluation.zeroshot.zeroshot import zeroshot
+from ambilm.evaluation.benchmarks.layouts import read_questions
+from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
+from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
 from ambilm.inference.model import load
+from ambilm.inference.prompts import PromptScorer
 from tests.paths import PUBLIC_DATA
 
 pytestmark = pytest.mark.slow
@@ -42,7 +41,7 @@ def test_gpt2_scores_each_item_as_lm_evals_own_model_does(gpt2):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    from ambilm.evaluation.zeroshot.harness import Adapter
+    from ambilm.evaluation.benchmarks.harness import Adapter
 
     pairs = [
         (context, f" {continuation}")
@@ -53,7 +52,7 @@ def test_gpt2_scores_each_item_as_lm_evals_own_model_does(gpt2):
     pairs += [("", "Hello there"), ("The United States of ", "America"), ("one two " * 520, "one")]
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
     theirs = HFLM(GPT2, device="cpu", dtype="float32").loglikelihood(requests)
-    ours = Adapter(PromptScorer(gpt2, ZeroshotConfig())).loglikelihood(requests)
+    ours = Adapter(PromptScorer(ZeroshotConfig().scorer(gpt2))).loglikelihood(requests)
     assert [score for score, _ in ours] == pytest.approx([score for score, _ in theirs], abs=1e-3)
     assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs]
 

@@ -1,63 +1,97 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy import stats
-from sklearn import metrics as reference
 
+from ambilm.evaluation.results import as_numbers
 from ambilm.finetuning import metrics
+from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.summary import summarise
 
 
-def noisy_labels(classes, n=300):
+def noisy_labels(classes, n):
     rng = np.random.default_rng(classes)
     right = rng.integers(classes, size=n)
     given = np.where(rng.random(n) < 0.6, right, rng.integers(classes, size=n))
-    return [*map(str, given)], [*map(str, right)]
+    return given.astype(str), right.astype(str)
 
 
 def answers(values):
     return [(str(value),) for value in values]
 
 
-@pytest.mark.parametrize("classes", [2, 12])
-def test_label_metrics_equal_scikit_learns(classes):
-    given, right = noisy_labels(classes)
-    value, error = metrics.accuracy(given, answers(right))
-    assert value == pytest.approx(reference.accuracy_score(right, given))
-    assert error == pytest.approx(stats.sem(np.equal(given, right)))
-    assert metrics.matthews(given, answers(right))[0] == pytest.approx(
-        reference.matthews_corrcoef(right, given)
-    )
-    macro = reference.f1_score(right, given, average="macro")
-    assert metrics.macro_f1(given, answers(right))[0] == pytest.approx(macro)
+def sem(values):
+    return np.std(values, ddof=1) / len(values) ** 0.5
+
+
+def correlation(x, y):
+    """Of [items] or of [items, classes]. Matthews' is that of one-hot rows."""
+    x, y = x - x.mean(0), y - y.mean(0)
+    return (x * y).sum() / spread if (spread := np.sqrt((x * x).sum() * (y * y).sum())) else 0
+
+
+def matthews(given, right):
+    classes = np.union1d(given, right)
+    return correlation(*((each[:, None] == classes).astype(float) for each in (given, right)))
+
+
+def f1(given, right, label="1"):
+    return 2 * np.sum((given == label) & (right == label)) / max(np.sum([given == label, right == label]), 1)
+
+
+def macro_f1(given, right):
+    return np.mean([f1(given, right, label) for label in np.union1d(given, right)])
+
+
+def ranks(values):
+    return (values[:, None] > values).sum(1) + (values[:, None] == values).sum(1) / 2
+
+
+def bootstrapped(definition, given, right):
+    rng = np.random.default_rng(0)
+    samples = [rng.integers(len(given), size=len(given)) for _ in range(500)]
+    error = np.std([definition(given[each], right[each]) for each in samples], ddof=1)
+    return pytest.approx((definition(given, right), error))
+
+
+@pytest.mark.parametrize(("classes", "n"), [(2, 300), (12, 300), (12, 9), (2, 3)])
+def test_label_metrics_and_their_errors_follow_the_definitions(classes, n):
+    """With few items, many resamples lack a class."""
+    given, right = noisy_labels(classes, n)
+    both = given.tolist(), answers(right)
+    assert metrics.accuracy(*both) == pytest.approx((np.mean(given == right), sem(given == right)))
+    assert metrics.matthews(*both) == bootstrapped(matthews, given, right)
+    assert metrics.macro_f1(*both) == bootstrapped(macro_f1, given, right)
+    assert metrics.binary_f1(*both) == bootstrapped(f1, given, right)
+
+
+def test_label_metrics_on_a_confusion_matrix_worked_by_hand():
+    """3 true and 1 false positives, 4 true and 2 false negatives. GLUE's F1 is that of the class 1."""
+    both = [*"1111000000"], answers("1110000011")
+    assert metrics.binary_f1(*both)[0] == pytest.approx(6 / 9)
+    assert metrics.macro_f1(*both)[0] == pytest.approx((6 / 9 + 8 / 11) / 2)
+    assert metrics.matthews(*both)[0] == pytest.approx((3 * 4 - 1 * 2) / (4 * 5 * 5 * 6) ** 0.5)
 
 
 def test_questions_of_one_passage_count_as_one_draw():
-    given, passages = "AAAABBBBAB", "ppqqrrsstt"
-    found = metrics.score_by_passage({"accuracy": metrics.accuracy}, given, answers("A" * 10), passages)
-    assert found == pytest.approx({"accuracy": 0.5, "accuracy_stderr": stats.sem([1, 1, 0, 0, 0.5])})
+    given, passages = "AAAABBBBAB", [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+    found = metrics.score({"accuracy": metrics.accuracy}, given, answers("A" * 10), passages)
+    assert found == pytest.approx({"accuracy": 0.5, "accuracy_stderr": sem([1, 1, 0, 0, 0.5])})
 
 
-def test_glues_f1_is_that_of_the_class_1():
-    given, right = noisy_labels(2)
-    assert metrics.binary_f1(given, answers(right))[0] == pytest.approx(
-        reference.f1_score(right, given, pos_label="1")
-    )
-
-
-def test_number_metrics_equal_scipys_with_ties():
+@pytest.mark.parametrize("digits", [1, 9])
+def test_number_metrics_and_their_errors_follow_the_definitions_with_and_without_ties(digits):
     rng = np.random.default_rng(0)
-    right = rng.normal(size=400).round(1)
-    given = (right + rng.normal(size=400)).round(1).tolist()
-    value, error = metrics.pearson(given, answers(right))
-    assert value == pytest.approx(stats.pearsonr(given, right)[0])
+    right = rng.normal(size=400).round(digits)
+    given = (right + rng.normal(size=400)).round(digits)
+    both = given.tolist(), answers(right)
+    value, error = metrics.pearson(*both)
+    assert (value, error) == bootstrapped(correlation, given, right)
     assert error == pytest.approx((1 - value**2) / 400**0.5, rel=0.2)  # the normal theory's
-    assert metrics.spearman(given, answers(right))[0] == pytest.approx(stats.spearmanr(given, right)[0])
-    assert metrics.rmse(given, answers(right))[0] == pytest.approx(
-        reference.root_mean_squared_error(right, given)
-    )
+    assert metrics.spearman(*both) == bootstrapped(lambda x, y: correlation(ranks(x), ranks(y)), given, right)
+    assert metrics.rmse(*both) == bootstrapped(lambda x, y: np.mean((x - y) ** 2) ** 0.5, given, right)
 
 
 def test_a_constant_prediction_scores_zero_rather_than_nan():
@@ -104,10 +138,23 @@ def test_the_headline_is_the_best_mean_and_not_the_luckiest_seed():
         for attention, values in scores.items()
         for seed, value in enumerate(values)
     }
-    summary = summarise(outcomes, list(outcomes))
-    found = summary["metrics"]
+    found, summary = summarise(outcomes, list(outcomes), TASKS["sst2"])
+    assert all(metric.higher_is_better for metric in found.values())
+    found = as_numbers(found)
     assert next(iter(found)) == "accuracy"
     assert found["accuracy"] == found["bidirectional/accuracy"] == pytest.approx(0.8)
-    assert found["accuracy_stderr"] == pytest.approx(np.hypot(0.02, stats.sem(scores["bidirectional"])))
+    assert found["accuracy_stderr"] == pytest.approx(np.hypot(0.02, sem(scores["bidirectional"])))
     assert (found["accuracy_best"], found["causal/accuracy"]) == pytest.approx((0.95, 0.65))
     assert summary["grid"][0]["deviation"] == pytest.approx(0.1)
+
+
+def test_a_headline_for_which_lower_is_better_ranks_the_lowest_first():
+    task = replace(TASKS["regression"], metrics={"rmse": metrics.rmse})
+    outcomes = {
+        Trial(16, "causal", lr, 0): {"metrics": {"rmse": value, "rmse_stderr": 0.1}}
+        for lr, value in ((1e-5, 2.0), (2e-5, 1.0), (5e-5, 3.0))
+    }
+    found, summary = summarise(outcomes, list(outcomes), task)
+    assert [row["lr"] for row in summary["grid"]] == [2e-5, 1e-5, 5e-5]
+    assert (found["rmse"].value, found["rmse_best"].value) == (1, 1)
+    assert found["rmse"].higher_is_better is found["rmse_best"].higher_is_better is False

@@ -1,4 +1,4 @@
-"""What all tasks share: their stored setup, the frame around a text, and the counting of what is cut."""
+"""What all tasks share: their stored setup, the special tokens around a text, and counts of truncation."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -10,6 +10,7 @@ import numpy as np
 
 from ambilm.errors import UserError
 from ambilm.example import Example, Floats, Ints, pack
+from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import Item
 from ambilm.models.config import HeadConfig
@@ -30,7 +31,7 @@ class Setup(Settings):
 
     task: str
     texts: int
-    """How many an item has."""
+    """How many texts an item has: 1, or 2 for a pair."""
     max_length: int
     text_fields: tuple[str, ...] = ()
     label_field: str | None = None
@@ -38,7 +39,7 @@ class Setup(Settings):
     """The classes, in the order of the head's outputs."""
     mean: float = 0.0
     deviation: float = 1.0
-    """Numbers are learnt in standard units. The saved head gives them in their own."""
+    """Regression labels are standardised with these for training. The saved head undoes that."""
     max_answer: int | None = None
     stride: int | None = None
     abstains: bool = False
@@ -48,11 +49,20 @@ class Setup(Settings):
 
 @dataclass(frozen=True)
 class Encoded(Generic[Features]):
+    """A split, tokenized and truncated."""
+
     items: Sequence[Item]
     rows: Sequence[Sequence[Features]]
-    """Those of each item: one, or a long passage's windows."""
+    """Each item's inputs to the model: one, or one for each window of a long passage."""
     cuts: dict[str, int]
-    """How many items lost something, by what they lost."""
+    """How many items were truncated, by the keys of `_CUTS`."""
+    passages: Sequence[int] | None
+    """[items]: which passage each question is about, if there are several. Standard errors are over those,
+    since the questions of one passage are not independent."""
+
+    @property
+    def stderr_by(self) -> str:
+        return "passage" if self.passages else "item"
 
     def warnings(self, split: str, setup: Setup) -> Iterator[str]:
         for what, count in self.cuts.items():
@@ -70,7 +80,10 @@ _CUTS = {
 
 @dataclass(frozen=True)
 class Task(ABC, Generic[Features]):
-    """A `Features` holds tokens that are cut to length. They are laid out anew under each attention."""
+    """One kind of task: item -> `rows` -> `example` for training, or -> `predict`.
+
+    A row is a `Features`: truncated tokens and a label. Items are tokenized once, for all the trials.
+    """
 
     setup: Setup
     tokenizer: Tokenizer
@@ -80,24 +93,26 @@ class Task(ABC, Generic[Features]):
     def heads(self) -> dict[str, HeadConfig]: ...
 
     def fitted(self, train: Sequence[Item]) -> Self:
-        """With the part of the setup that comes from the training data, which is checked on the way."""
+        """This task with what it learns from the training data, such as the classes. That data is checked."""
         return self
 
     @abstractmethod
-    def rows(self, item: Item, cuts: Counter[str]) -> list[Features]: ...
+    def rows(self, item: Item, cuts: Counter[str]) -> list[Features]:
+        """Tokenize and truncate an item, and count in `cuts` what it lost."""
 
     @abstractmethod
     def example(self, row: Features, attention: Attention, rng: np.random.Generator) -> Example:
-        """What is trained on."""
+        """The row with its special tokens, attention and targets."""
 
     @abstractmethod
     def slots(self, row: Features) -> int:
-        """About how long its example is."""
+        """About how many tokens its example has, for sizing batches."""
 
     @abstractmethod
     def predict(
         self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[Features]]
-    ) -> list[Prediction]: ...
+    ) -> list[Prediction]:
+        """One prediction for each item, from all of its rows."""
 
     def encode(self, items: Sequence[Item]) -> Encoded[Features]:
         if odd := next((item for item in items if len(item.texts) != self.setup.texts), None):
@@ -106,23 +121,27 @@ class Task(ABC, Generic[Features]):
             )
         cuts = Counter[str]()
         rows = [self.rows(item, cuts) for item in items]
-        return Encoded(items, rows, dict(+cuts))
+        ids: dict[str, int] = {}
+        has_passages = TASKS[self.setup.task].kind in ("choice", "qa")
+        passages = [ids.setdefault(item.texts[0] or item.place, len(ids)) for item in items if has_passages]
+        return Encoded(items, rows, dict(+cuts), passages if len(ids) > 1 else None)
 
     def _with(self, **values: Any) -> Self:
         return type(self)(self.setup.model_copy(update=values), self.tokenizer, self.abilities)
 
     def _frame(self, attention: Attention, *texts: Ints) -> tuple[Example, int, Ints]:
-        """A text or a pair as in pre-training, the slot that sums it up, and the slots of the texts."""
+        """A text or a pair with pre-training's special tokens, the index that a classifier reads (as BERT's
+        reads `[CLS]`), and the indices of the texts' own tokens."""
         framing, vocabulary = self.abilities.framing, self.tokenizer.vocabulary
         tokens, types, slots = framing.lay_out(vocabulary, *texts)
         if framing.summary == "appended" or (framing.summary == "first" and not framing.close):
             tokens, types = np.append(tokens, vocabulary.end), np.append(types, types[-1])
-        both_ways = attention == "bidirectional"  # under causal attention, only the last slot sees it all
+        both_ways = attention == "bidirectional"  # under causal attention, only the last token sees all
         summary = 0 if framing.summary == "first" and both_ways else len(tokens) - 1
         return Example.of(tokens, reveal=0 if both_ways else None, types=types), summary, slots
 
     def _room(self, texts: int) -> int:
-        """The tokens that the frame leaves for so many texts."""
+        """How many tokens fit beside the special ones, for 1 text or for 2."""
         return self.setup.max_length - len(self._frame("causal", *[np.zeros(0, np.int64)] * texts)[0])
 
 
@@ -133,11 +152,12 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
 
 
 def logits_of(model: "LanguageModel", examples: Sequence[Example]) -> dict[str, Floats]:
-    """By head, a row for each example's one target. A pointer's rows are padded with -inf."""
+    """Each head's logits [examples, outputs]. A pointer head's rows are padded with -inf."""
     return {head: logits.cpu().numpy() for head, logits in model.transformer.logits(pack(examples)).items()}
 
 
 def chosen(logits: Floats, names: Sequence[str]) -> Prediction:
+    """The likeliest of `names`, with the softmax of `logits` [outputs] over them."""
     odds = np.exp(logits[: len(names)].astype(float) - logits.max())
-    chances = dict(zip(names, (odds / odds.sum()).tolist(), strict=True))
-    return {"prediction": names[int(odds.argmax())], "probabilities": chances}
+    probabilities = dict(zip(names, (odds / odds.sum()).tolist(), strict=True))
+    return {"prediction": names[int(odds.argmax())], "probabilities": probabilities}

@@ -1,4 +1,4 @@
-"""Multiple choice, as XLNet does RACE: each option is read with the passage by itself, and they compete."""
+"""Multiple choice, as XLNet does RACE: each option is read alone with the passage, then one softmax."""
 
 import re
 from collections import Counter
@@ -40,7 +40,7 @@ class Choice(Task[_Features]):
         statements = [self.tokenizer.encode(f"{lead}{option}{tail}".strip()) for option in item.options]
         longest = max(map(len, statements))
         cuts["text"] += len(passage) + longest > room
-        # Every option sees the same part of the passage. A statement loses its start, to keep its option.
+        # Every option sees the same part of the passage. A long statement loses its start, never its option.
         kept, most = share_room(len(passage), longest, room)
         label = LETTERS.index(item.answers[0]) if item.answers else 0
         return [_Features(passage[:kept], [each[-most:] for each in statements], label)]

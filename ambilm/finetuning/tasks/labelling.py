@@ -1,4 +1,4 @@
-"""A class or a number for a text or a pair, from a new head on the slot that sums it up."""
+"""A class or a number for a text or a pair, from a new head on `[CLS]` or on a final `</s>`."""
 
 import re
 from abc import abstractmethod

@@ -25,7 +25,7 @@ from ambilm.objectives.abilities import Framing
 if TYPE_CHECKING:
     from ambilm.inference.model import LanguageModel
 
-_MASK_RATE = 0.7
+_MASK_RATE = 0.7  # of the target's tokens, for a masked model
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +54,10 @@ class Seq2Seq(Task[_Features]):
     def rows(self, item: Item, cuts: Counter[str]) -> list[_Features]:
         """What is kept of the source never depends on the target, which is unknown when predicting."""
         source, target = (self.tokenizer.encode(text) for text in (item.texts[0], "".join(item.answers[:1])))
-        room = self.setup.max_length - self._overhead - self._most
+        room = self.setup.max_length - self._overhead - self._max_answer
         cuts["text"] += len(source) > room
-        cuts["answer"] += len(target) > self._most
-        kept = target[: self._most] if len(target) > self._most else np.append(target, self._stop)
+        cuts["answer"] += len(target) > self._max_answer
+        kept = target[: self._max_answer] if len(target) > self._max_answer else np.append(target, self._stop)
         return [_Features(source[:room], kept)]
 
     def example(self, row: _Features, attention: Attention, rng: np.random.Generator) -> Example:
@@ -68,31 +68,32 @@ class Seq2Seq(Task[_Features]):
         if self._method == "query":
             return with_queries(example, at, example.reveal[at] - 1)
         draws, tokens = rng.random(len(at)), example.tokens.copy()
-        hidden = at[draws <= max(_MASK_RATE, draws.min())]
+        hidden = at[draws <= max(_MASK_RATE, draws.min())]  # at least one
         tokens[hidden] = self.tokenizer.vocabulary.mask
         return replace(example, tokens=tokens, targets={TERM: Targets.of(hidden, example.tokens[hidden])})
 
     def slots(self, row: _Features) -> int:
-        return len(row.source) + self._most + 3
+        return len(row.source) + self._max_answer + 3
 
     def predict(
         self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Features]]
     ) -> list[Prediction]:
         prompts = [self._lay_out(row.source, row.target[:0], attention) for (row,) in items]
-        config = GenerationConfig(max_tokens=self._most, beams=self.setup.beams)
+        config = GenerationConfig(max_tokens=self._max_answer, beams=self.setup.beams)
         segment = self._framing.types[1]
         written = model.complete(prompts, config, method=self._method, segment=segment, stop=self._stop)
         return [{"prediction": self.tokenizer.decode(tokens).strip()} for tokens in written]
 
     def _lay_out(self, source: Ints, target: Ints, attention: Attention) -> Example:
         tokens, types, _ = self._framing.lay_out(self.tokenizer.vocabulary, source, target)
-        # As in pre-training, a slot that predicts the next token is never one of the bidirectional ones.
+        # As in pre-training, a position that predicts the next token is never in the bidirectional prefix.
         prefix = len(tokens) - len(target) - (self._method == "next_token")
         reveal = prefix_reveal(len(tokens), prefix if attention == "bidirectional" else 0)
         return Example.of(tokens, reveal=reveal, types=types)
 
     @property
     def _method(self) -> Stepping:
+        """As in pre-training. A model that never wrote text learns the way that is nearest to its own."""
         filling = self.abilities.filling
         fills_at_mask = filling is not None and filling.method != "previous"
         return stepping(self.abilities) or ("append_mask" if fills_at_mask else "next_token")
@@ -109,9 +110,10 @@ class Seq2Seq(Task[_Features]):
 
     @property
     def _overhead(self) -> int:
+        """The special tokens around the source, and the one that ends the target."""
         return len(self._framing.start) + len(self._framing.between) + 1
 
     @property
-    def _most(self) -> int:
+    def _max_answer(self) -> int:
         assert self.setup.max_answer is not None
         return self.setup.max_answer

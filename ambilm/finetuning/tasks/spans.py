@@ -1,6 +1,6 @@
-"""Extractive question answering: two pointers into each window of a passage.
+"""Extractive question answering: a start and an end pointer into each window of a passage.
 
-A pointer chooses among the window's tokens and the slot that sums the window up, which means "not here".
+Each is a softmax over the window's tokens and its `[CLS]` (or final `</s>`), which means "no answer here".
 """
 
 import itertools
@@ -101,7 +101,10 @@ class Spans(Task[_Window]):
         return predictions
 
     def _best_span(self, window: _Window, first: Floats, last: Floats) -> tuple[float, int, int]:
-        """Its log-odds against "not here", which unlike logits compare across windows, and its characters."""
+        """The best span's log-odds against "no answer here", and its range of characters in the passage.
+
+        `first` and `last` [1 + tokens] are the pointers' logits. Unlike them, odds compare across windows.
+        """
         n = len(window.tokens)
         reach = min(self.setup.max_answer or n, n)
         ends = sliding_window_view(np.append(last[1 : n + 1], np.full(reach - 1, -np.inf)), reach)
@@ -124,6 +127,7 @@ def _locate(item: Item, offsets: Ints) -> tuple[int, int] | None:
 
 
 def _misplaced(item: Item) -> str:
+    """Why `_locate` failed, for the user."""
     text, found = item.answers[0], item.texts[0].find(item.answers[0])
     if found < 0 or (item.start is not None and item.texts[0].startswith(text, max(item.start, 0))):
         return f"the answer {text[:40]!r} is not among the words of its passage. Correct it or remove it."

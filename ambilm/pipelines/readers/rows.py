@@ -124,6 +124,29 @@ class Record:
             raise UserError(f"{self.place}: '{name}' {problem}.")
         return str(value)
 
+    def entries(self, name: str, *, nonempty: bool = False) -> list[Any]:
+        """A field that must be a list."""
+        if not isinstance(values := self[name], list):
+            raise UserError(f"{self.place}: '{name}' must be a list, as JSON and Parquet can hold.")
+        if nonempty and not values:
+            raise UserError(f"{self.place}: '{name}' must be a list with something in it.")
+        return values
+
+    def texts(self, name: str, *, nonempty: bool = False) -> list[str]:
+        """A list of strings. As in `text`, a number is spelled out."""
+        entries = self.entries(name, nonempty=nonempty)
+        values = [str(value) if isinstance(value, int | float) else value for value in entries]
+        if problem := next(filter(None, map(not_text, values)), None):
+            raise UserError(f"{self.place}: an entry of '{name}' {problem}.")
+        return values
+
+    def records(self, name: str, *, nonempty: bool = False) -> list["Record"]:
+        """A list of nested objects, each of which reports its mistakes at this row's place."""
+        values = self.entries(name, nonempty=nonempty)
+        if not all(isinstance(value, dict) for value in values):
+            raise UserError(f"{self.place}: each entry of '{name}' must be an object.")
+        return [Record(value, self.file, self.line, self.unit) for value in values]
+
 
 RecordOrSkip = Record | Skipped
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from ambilm.errors import UserError, suggest
-from ambilm.evaluation.config import EvaluationConfig
 from ambilm.models.parameters import count_parameters
 from ambilm.runs.checkpoints import complete_checkpoints
 from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
@@ -18,7 +17,8 @@ from ambilm.studies.study import Cell, Study
 
 Axis = Literal["parameters", "tokens", "flops"]
 AXES: tuple[Axis, ...] = get_args(Axis)
-# Neither compares with a likelihood. Diffusion's bound is for a text whose length is given.
+# These kinds get columns of their own, since neither compares with an exact likelihood. Diffusion's bound
+# is for a text whose length is given.
 _INEXACT = {"bound": "a bound", "pseudo": "pseudo-likelihood"}
 
 
@@ -38,6 +38,9 @@ class Score:
     metric: str
     value: float
     stderr: float | None
+    higher_is_better: bool | None
+    """None if the result does not say."""
+    log_scale: bool
 
 
 @dataclass(frozen=True)
@@ -55,22 +58,24 @@ class Column:
         metric = self.metric.replace("_", " ")
         if self.inexact not in self.metric:
             metric += f", by {_INEXACT[self.inexact]}"
-        parts = (self.evaluation * (self.evaluation != _plain(self.metric)), metric)
-        return ": ".join(filter(None, parts))
+        if self.evaluation == _plain(self.metric):  # `perplexity: perplexity` would say it twice
+            return metric
+        return f"{self.evaluation}: {metric}" if metric else self.evaluation
 
     @property
     def slug(self) -> str:
         """A name for its files and its MLflow metrics."""
-        parts = (self.evaluation, self.inexact * (self.inexact not in self.metric), self.metric)
+        parts = (self.evaluation, "" if self.inexact in self.metric else self.inexact, self.metric)
         return re.sub(r"[^\w.-]", "_", "-".join(dict.fromkeys(filter(None, parts))))
 
     @property
     def is_perplexity(self) -> bool:
-        return "perplexity" in self.metric
+        """Whether the metric is the exponential of a loss, so that its logarithm is fitted and drawn."""
+        return any(score.log_scale for score in self.scores)
 
     @property
     def lower_is_better(self) -> bool:
-        return any(word in self.metric for word in ("perplexity", "bits_per", "loss", "rmse"))
+        return any(not score.higher_is_better for score in self.scores)
 
     @property
     def fitted(self) -> str:
@@ -116,19 +121,30 @@ def read_scores(study: Study, states: Sequence[JobStatus]) -> list[Score]:
             if (cell.name, record["name"]) in done and record["step"] == checkpoint.step:
                 refuse_changes(study, cell, record["name"])
                 _refuse_foreign(study, cell, record)
-                metrics = record["metrics"]
-                for metric in (name for name in metrics if not name.endswith("_stderr")):
-                    value = math.nan if metrics[metric] is None else metrics[metric]
-                    stderr = metrics.get(f"{metric}_stderr")
-                    scores.append(Score(*run, *scale, record["name"], record["kind"], metric, value, stderr))
+                numbers, evaluation = record["metrics"], (record["name"], record["kind"])
+                names = [name for name in numbers if not name.endswith("_stderr")]
+                declared = record if "higher_is_better" in record else _directions_of_old_result(names)
+                for name in names:
+                    value = math.nan if numbers[name] is None else numbers[name]
+                    measured = (name, value, numbers.get(f"{name}_stderr"))
+                    direction = (declared["higher_is_better"].get(name), name in declared["log_scale"])
+                    scores.append(Score(*run, *scale, *evaluation, *measured, *direction))
     return scores
+
+
+def _directions_of_old_result(names: Sequence[str]) -> dict[str, Any]:
+    """The first release stored no directions, and its report went by these words. Its results still do."""
+    lower = re.compile("perplexity|bits_per|loss|rmse")
+    return {
+        "higher_is_better": {name: not lower.search(name) for name in names},
+        "log_scale": [name for name in names if "perplexity" in name],
+    }
 
 
 def _refuse_foreign(study: Study, cell: Cell, record: Mapping[str, Any]) -> None:
     """`ambilm eval infill RUN` stores its result as `infill`, which may be a label of the study too."""
-    config = study.evaluations[record["name"]].config
-    wanted = config.settings() if isinstance(config, EvaluationConfig) else None
-    if wanted is not None and record.get("settings", wanted).keys() != wanted.keys():
+    wanted = study.evaluations[record["name"]].config.settings()
+    if record.get("settings", wanted).keys() != wanted.keys():
         raise UserError(
             f"The result '{record['name']}' of {cell.name} was made outside the study, with other settings. "
             f"Remove it from {cell.run.path / 'evaluations'}, and submit again."
@@ -136,20 +152,40 @@ def _refuse_foreign(study: Study, cell: Cell, record: Mapping[str, Any]) -> None
 
 
 def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:
-    """An evaluation without any result still gets a column, in which its failures show."""
+    """A column for each shown metric and kind. An evaluation with no result gets one for its failures."""
     columns = []
     for label, evaluation in study.evaluations.items():
         own = [score for score in scores if score.evaluation == label]
         groups: dict[tuple[str, str], list[Score]] = {}
         for score in _shown(own, evaluation.shown, label):
-            groups.setdefault((score.kind * (score.kind in _INEXACT), score.metric), []).append(score)
+            inexact = score.kind if score.kind in _INEXACT else ""
+            groups.setdefault((inexact, score.metric), []).append(score)
+        for group in groups.values():
+            _require_direction(group)
         ordered = sorted(groups.items(), key=lambda group: group[0][0])
         found = [Column(label, metric, inexact, tuple(group)) for (inexact, metric), group in ordered]
         columns += found or [Column(label, "", "", ())]
     return columns
 
 
+def _require_direction(scores: Sequence[Score]) -> None:
+    """A column is ranked, so its scores must agree on which way is better."""
+    directions = {score.higher_is_better for score in scores}
+    subject = f"'{scores[0].metric}' in the evaluation '{scores[0].evaluation}'"
+    if None in directions:
+        raise UserError(
+            f"Nothing says whether a higher {subject} is better. `show` another metric, or give the task a "
+            "`higher_is_better` and the evaluation a new label."
+        )
+    if len(directions) > 1:
+        raise UserError(
+            f"The stored results disagree on whether a higher {subject} is better. Give the evaluation a new "
+            "label, and submit again."
+        )
+
+
 def fit_columns(columns: Sequence[Column]) -> list[Fit]:
+    """A power law for each column, objective and axis, or the reason why there is none."""
     fits = []
     for column in columns:
         for objective, scores in group_by(column.scores, "objective").items():
@@ -173,6 +209,7 @@ def group_by(
 
 
 def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterator[Score]:
+    """The scores of the `wanted` metrics, or if there are none each run's headline."""
     known = {score.metric for score in scores}
     for metric in wanted if scores else ():
         if not any(_plain(name) == _plain(metric) for name in known):
@@ -185,5 +222,5 @@ def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterat
 
 
 def _plain(metric: str) -> str:
-    """A metric's name without what its kind adds."""
+    """`perplexity` for `pseudo_perplexity` and `perplexity_bound`, so that `show` finds all three."""
     return metric.replace("pseudo_", "").removesuffix("_bound")

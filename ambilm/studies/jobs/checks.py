@@ -7,16 +7,11 @@ from typing import Any
 
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.errors import UserError
-from ambilm.evaluation.config import InfillConfig, TextConfig, ZeroshotConfig
-from ambilm.evaluation.zeroshot.benchmarks import read_questions
-from ambilm.finetuning.config import FinetuneConfig
-from ambilm.finetuning.splits import read_splits
 from ambilm.io.progress import say
 from ambilm.runs.checkpoints import checkpoint_path, checkpoint_paths
-from ambilm.runs.stored_model import open_model
 from ambilm.settings import read_yaml
 from ambilm.studies.cluster import Cluster
-from ambilm.studies.evaluations import Evaluation
+from ambilm.studies.evaluations import stored_entry
 from ambilm.studies.job import TRAIN, Job
 from ambilm.studies.jobs import slurm
 from ambilm.studies.planning.resolve import Resolved
@@ -56,11 +51,11 @@ def _evaluation_changes(study: Study, cell: Cell, label: str, stored: dict[str, 
     now = study.evaluations[label]
     if stored["method"] != now.method:
         return [Change("method", stored["method"], now.method)]
-    if (proposer := study.proposer(cell, label)) and Path(stored.get("candidates", "")).name == proposer.name:
-        stored["candidates"] = now.values["candidates"]  # the job was given that run's folder
-    del stored["format"]
-    before = Evaluation.parse(label, stored).config.model_dump(mode="json")
-    return forbidden_changes(before, now.config, MayChange.ALWAYS)
+    before = stored_entry(study.job(cell, label).settings_file, stored)
+    values = before.config.model_dump(mode="json")
+    if (second := study.second_run(cell, label)) and Path(before.second_model() or "").name == second.name:
+        values[str(now.config.second_model_key)] = now.second_model()  # the job was given that run's folder
+    return forbidden_changes(values, now.config, MayChange.ALWAYS)
 
 
 def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
@@ -118,36 +113,29 @@ def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) 
 
 
 def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
-    """What an evaluation takes from the study itself: held-out text, a length, and candidates."""
+    """What an evaluation takes from the study itself: held-out text, a length, and a second model."""
     config, data = study.evaluations[label].config, run.workload.data
-    own_text = isinstance(config, TextConfig) and not config.data
-    if own_text and data and (len(data.corpora) > 1 or not data.corpora[0].tokens("holdout")):
+    if config.reads_holdout() and data and (len(data.corpora) > 1 or not data.corpora[0].tokens("holdout")):
         raise UserError(f"The evaluation '{label}' needs `data`, or else a single corpus with held-out text.")
-    longest = config.max_length if isinstance(config, FinetuneConfig) else getattr(config, "window", None)
+    longest = config.longest_input()
     if longest and data and longest > (most := run.workload.spec.max_positions):
         raise UserError(
             f"The evaluation '{label}' reads {longest} tokens, and {run.cell.name} at most {most}."
         )
-    if (proposer := study.proposer(run.cell, label)) and not proposer.config.objective.abilities().filling:
-        raise UserError(
-            f"The evaluation '{label}' takes its candidates from {proposer.objective}, which never learnt "
-            "to fill a mask. Name a masked objective."
-        )
+    if (second := study.second_run(run.cell, label)) and (
+        refusal := config.second_model_refusal(second.objective, second.config.objective.abilities())
+    ):
+        raise UserError(f"In the evaluation '{label}': {refusal}")
 
 
 def _open_inputs(study: Study, label: str) -> None:
     """Read what an evaluation takes from outside the study, as its job will after the training."""
-    config = study.evaluations[label].config
+    entry = study.evaluations[label]
     try:
-        if isinstance(config, FinetuneConfig):
-            read_splits(config, say)
-        elif isinstance(config, ZeroshotConfig):
-            for location in filter(None, (config.data, config.shots_from)):
-                read_questions(location)
-        elif isinstance(config, InfillConfig) and config.candidates not in (None, *study.objectives):
-            open_model(str(config.candidates))
+        entry.read_inputs(without_second_model=entry.second_model() in study.objectives)
     except UserError as error:
-        hint = " `candidates` can also be an objective of the study." * isinstance(config, InfillConfig)
+        key = entry.config.second_model_key
+        hint = f" `{key}` can also be an objective of the study." if key else ""
         raise UserError(f"In the evaluation '{label}': {error}{hint}") from None
 
 

@@ -9,9 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from ambilm.distributed.layout import check_layout
 from ambilm.errors import UserError
-from ambilm.finetuning.config import FinetuneConfig
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
 from ambilm.io.storage import is_url
@@ -102,32 +100,24 @@ def _due(study: Study, states: Mapping[tuple[str, str], JobStatus], queued: bool
 def _ranks(study: Study, run: Resolved, task: str, cluster: Cluster | None, nproc: int | None) -> int:
     if task == TRAIN:
         return run.ranks
-    config, ranks = study.evaluations[task].config, cluster.node_ranks if cluster else 1
-    if isinstance(config, FinetuneConfig):
-        ranks = ranks if cluster else nproc or config.parallel.model_ranks
-        try:
-            check_layout(config.parallel, run.config.model, ranks)
-        except UserError as error:
-            raise UserError(f"In the evaluation '{task}' of {run.cell.name}: {error}") from None
-    return ranks
+    try:
+        return study.evaluations[task].ranks(run.config.model, cluster.node_ranks if cluster else None, nproc)
+    except UserError as error:
+        raise UserError(f"In the evaluation '{task}' of {run.cell.name}: {error}") from None
 
 
 def _script(study: Study, run: Resolved, job: Job, cluster: Cluster | None, ranks: int) -> str:
     if not cluster:
         return shlex.join([sys.executable, "-m", *job.command(ranks)]) + "\n"
     named = [source.path for source in run.config.data.sources if not is_url(source.path)]
-    models = (
-        [run.config.init_from]
-        if job.task == TRAIN
-        else [study.evaluations[job.task].values.get("candidates")]
-    )
-    named += [name for name in models if name and Path(name).exists()]
+    model = run.config.init_from if job.task == TRAIN else study.evaluations[job.task].second_model()
+    if model and Path(model).exists():
+        named.append(model)
     mounts = [study.folder, *(Path(path).expanduser().absolute() for path in named)]
     if job.task == TRAIN:
         return render_script(job, cluster, run.nodes, mounts, saves=True)
-    return render_script(
-        job, cluster, 1, mounts + study.evaluations[job.task].paths(), saves=study.saves(job.task)
-    )
+    entry = study.evaluations[job.task]
+    return render_script(job, cluster, 1, mounts + entry.paths(), saves=entry.saves)
 
 
 def _prepare(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], cluster: Cluster | None) -> None:

@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 
 from ambilm.studies.analysis.fits import mean_interval
 from ambilm.studies.analysis.results import Column, Fit, Score
@@ -112,9 +112,9 @@ def table_csv(table: Table) -> str:
 
 def scores_csv(study: Study, scores: Sequence[Score], states: Sequence[JobStatus]) -> str:
     """A line for each metric, and one for each evaluation that has no result."""
-    names = [field.name for field in fields(Score)]
+    names = [field.name for field in fields(Score) if field.name not in ("higher_is_better", "log_scale")]
     cells = {cell.name: cell for cell in study.cells}
-    rows = [[*astuple(score), "done"] for score in scores]
+    rows = [[*(getattr(score, name) for name in names), "done"] for score in scores]
     for each in states:
         if each.state != "done":
             cell = cells[each.run]

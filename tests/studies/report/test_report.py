@@ -40,9 +40,10 @@ def perplexity(cell):
     return math.exp(12 * parameters(cell) ** EXPONENTS[cell.objective] * (1.001 if cell.seed else 1 / 1.001))
 
 
-def evaluated(study, cell, label, kind, metrics):
+def evaluated(study, cell, label, kind, metrics, **declared):
+    """Without anything `declared`, the result is as the first release stored it."""
     study.job(cell, label).reset(dump_yaml(study.evaluation_settings(cell, label)))
-    cell.run.record_evaluation(label, 10, {"kind": kind, "metrics": metrics})
+    cell.run.record_evaluation(label, 10, {"kind": kind, "metrics": metrics, **declared})
 
 
 def arranged(study):
@@ -144,6 +145,44 @@ def test_show_picks_metrics_and_higher_accuracy_is_best(tmp_path):
     assert [row[2] for row in table.texts()[1:]] == ["n/a", "0.200", "0.300"]
     assert r"\textbf{0.300}" in table_latex(table)
     assert [[each.best for each in entries] for *_, entries in table.rows] == [[0, 0], [0, 0], [1, 0]]
+
+
+def column_of(folder, metric, *declarations):
+    study = make_study(folder, objectives=["nxtuni", "nxtpre"], evaluations=["zeroshot"])
+    for cell, value, declared in zip(study.cells, (0.2, 0.3), declarations, strict=True):
+        pretend_trained(study, cell)
+        evaluated(study, cell, "zeroshot", "exact", {metric: value}, **declared)
+    [column] = arranged(study)
+    return column, [entry.best for *_, (entry,) in make_table(study, [column], status(study)).rows]
+
+
+def declaring(metric, higher, log_scale=False):
+    return {"higher_is_better": {metric: higher}, "log_scale": [metric] if log_scale else []}
+
+
+@pytest.mark.parametrize(
+    ("metric", "declared", "fitted", "lowest_is_best"),
+    [
+        ("brier_score", declaring("brier_score", False), "brier_score", True),
+        ("glossary/acc", declaring("glossary/acc", True), "1 − glossary/acc", False),
+        ("perplexity_acc", declaring("perplexity_acc", True), "1 − perplexity_acc", False),
+        ("ppl", declaring("ppl", False, log_scale=True), "ln ppl", True),
+        ("word_perplexity", {}, "ln word_perplexity", True),
+        *((name, {}, name, True) for name in ("bits_per_byte", "loss", "rmse")),
+        ("acc", {}, "1 − acc", False),
+    ],
+)
+def test_the_direction_is_the_declared_one_and_only_an_old_result_goes_by_its_name(
+    tmp_path, metric, declared, fitted, lowest_is_best
+):
+    column, best = column_of(tmp_path, metric, declared, declared)
+    assert (column.fitted, best) == (fitted, [lowest_is_best, not lowest_is_best])
+
+
+@pytest.mark.parametrize(("higher", "message"), [(None, "Nothing says whether"), (True, "disagree")])
+def test_a_column_without_one_direction_is_refused(tmp_path, higher, message):
+    with pytest.raises(UserError, match=message):
+        column_of(tmp_path, "odd", declaring("odd", False), declaring("odd", higher))
 
 
 def test_there_is_no_report_before_anything_is_submitted(tmp_path):

@@ -1,14 +1,18 @@
 """The adapter and the local layouts, against lm-eval's own tasks and its own Hugging Face model."""
 
+import importlib.util
 import json
 import math
 import random
+import re
+import sys
 from pathlib import Path
 
 import pytest
 
 pytest.importorskip("lm_eval", reason="needs the zeroshot extra")
 
+import lm_eval
 from lm_eval.api.instance import Instance
 from lm_eval.evaluator import evaluate
 from lm_eval.models.huggingface import HFLM
@@ -16,16 +20,15 @@ from lm_eval.tasks import TaskManager
 
 from ambilm.distributed.world import World
 from ambilm.errors import AmbilmError, UserError
-from ambilm.evaluation import squad
-from ambilm.evaluation.config import DEFAULT_TASKS, ZeroshotConfig
-from ambilm.evaluation.zeroshot.benchmarks import read_questions
-from ambilm.evaluation.zeroshot.harness import Adapter, load_tasks
-from ambilm.evaluation.zeroshot.prompt_scorer import PromptScorer
-from ambilm.evaluation.zeroshot.zeroshot import zeroshot
+from ambilm.evaluation.benchmarks import squad, squad_shim
+from ambilm.evaluation.benchmarks.harness import DEFAULT_TASKS, Adapter, load_tasks
+from ambilm.evaluation.benchmarks.layouts import read_questions
+from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
 from ambilm.inference.model import load
+from ambilm.inference.prompts import PromptScorer
 from tests.corpora import WORDS, make_texts
+from tests.evaluation.benchmarks.questions import BENCHMARKS, COUNT, write_benchmark
 from tests.evaluation.references import END, save_gpt2
-from tests.evaluation.zeroshot.questions import BENCHMARKS, COUNT, write_benchmark
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,7 +62,7 @@ def test_each_item_has_the_log_likelihood_that_lm_evals_own_model_gives(models):
     pairs = [("The old", " dog sees"), ("", "A cat"), ("The old ", "dog"), ("a cat " * 70, "sees the river")]
     asked = requests("loglikelihood", *pairs, *greedy)
     found, expected = (
-        Adapter(PromptScorer(ours, ZeroshotConfig())).loglikelihood(asked),
+        Adapter(PromptScorer(ZeroshotConfig().scorer(ours))).loglikelihood(asked),
         theirs.loglikelihood(asked),
     )
     assert [score for score, _ in found] == pytest.approx([score for score, _ in expected], abs=1e-4)
@@ -70,13 +73,13 @@ def test_each_item_has_the_log_likelihood_that_lm_evals_own_model_gives(models):
 def test_a_long_text_rolls_through_lm_evals_windows(models):
     ours, theirs = models
     asked = requests("loglikelihood_rolling", ("A cat.",), (" ".join(make_texts(9)),))
-    found = Adapter(PromptScorer(ours, ZeroshotConfig())).loglikelihood_rolling(asked)
+    found = Adapter(PromptScorer(ZeroshotConfig().scorer(ours))).loglikelihood_rolling(asked)
     assert found == pytest.approx(theirs.loglikelihood_rolling(asked), abs=1e-3)
 
 
 def test_generation_stops_where_lm_evals_does(models):
     ours, theirs = models
-    adapter = Adapter(PromptScorer(ours, ZeroshotConfig()))
+    adapter = Adapter(PromptScorer(ZeroshotConfig().scorer(ours)))
     (whole,) = adapter.generate_until(requests("generate_until", ("The old dog", {"max_gen_toks": 8})))
     stop = next(letter for letter in reversed(whole) if letter.isalpha() and letter != whole[0])
     asked = requests("generate_until", ("The old dog", {"max_gen_toks": 8, "until": [stop]}))
@@ -86,7 +89,7 @@ def test_generation_stops_where_lm_evals_does(models):
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_publishers_file_gives_lm_evals_prompts_and_accuracy(models, benchmarks, name):
     (ours, theirs), (file, task) = models, benchmarks[name]
-    expected = evaluate(lm=theirs, task_dict=load_tasks(ZeroshotConfig(tasks=task)), bootstrap_iters=10)
+    expected = evaluate(lm=theirs, task_dict=load_tasks([task]), bootstrap_iters=10)
     layout, questions = read_questions(file)
     prompts = [[(context, f" {rest}") for context, rest in question.options] for question in questions]
     assert (layout, prompts) == (name, [[*map(tuple, s["arguments"])] for s in expected["samples"][name]])
@@ -106,7 +109,7 @@ def test_tasks_through_the_adapter_score_as_through_lm_evals_own_model(models, b
     assert capsys.readouterr().out == ""
     assert (json.loads(json.dumps(result, allow_nan=False))["tasks"], result["items"]) == (names, 20)
 
-    tasks = load_tasks(config)
+    tasks = load_tasks(config.tasks, shots)
     for task in tasks["tasks"].values():
         assert task.config.num_fewshot == shots
         task.set_fewshot_seed(0)
@@ -148,7 +151,7 @@ def test_a_group_counts_once_in_the_mean(models, benchmarks, tmp_path, monkeypat
         json.dumps({"group": "both", "task": members, "aggregate_metric_list": means})
     )
     manager = TaskManager(include_path=str(tmp_path), include_defaults=False)  # Groups load only by name.
-    monkeypatch.setattr("ambilm.evaluation.zeroshot.harness.TaskManager", lambda **_: manager)
+    monkeypatch.setattr("ambilm.evaluation.benchmarks.harness.TaskManager", lambda **_: manager)
     config = ZeroshotConfig(tasks=["both", benchmarks["openbookqa"][1]])
     metrics = zeroshot(models[0], config)["metrics"]
     assert metrics["both/acc"] != metrics["openbookqa/acc"]
@@ -172,7 +175,7 @@ def test_a_task_that_shuffles_its_options_is_repeatable(models, benchmarks, tmp_
 def test_ranks_that_disagree_on_the_prompts_give_no_score(models, monkeypatch):
     monkeypatch.setattr(World, "gather", lambda _, checksum: [checksum, checksum + 1])
     with pytest.raises(AmbilmError, match="different prompts"):
-        Adapter(PromptScorer(models[0], ZeroshotConfig())).loglikelihood(
+        Adapter(PromptScorer(ZeroshotConfig().scorer(models[0]))).loglikelihood(
             requests("loglikelihood", ("A", " cat"))
         )
 
@@ -183,15 +186,48 @@ def test_answers_are_compared_as_in_squad():
     assert (squad.compute_f1("the", ""), squad.compute_f1("dog", "")) == (1, 0)
 
 
+def test_the_stand_in_for_squad_metrics_is_still_needed_and_enough(benchmarks):
+    """If either of the first two assertions fails, squad_shim.py can go."""
+    assert importlib.util.find_spec(squad_shim.PACKAGE) is None
+    sources = [file.read_text("utf-8") for file in Path(lm_eval.__file__).parent.glob("tasks/**/*.py")]
+    assert any(squad_shim.PACKAGE in source for source in sources)
+    called = {name for source in sources for name in re.findall(r"squad_metrics\.(\w+)\(", source)}
+    assert called and called <= vars(squad).keys()
+    load_tasks([benchmarks["record"][1]])
+    assert not [name for name in sys.modules if name.startswith(squad_shim.PACKAGE)]
+
+
+def test_each_metric_has_the_direction_that_its_task_gives(models, benchmarks, tmp_path, capsys):
+    (tmp_path / "own.py").write_text("def results(doc, scores):\n    return {'odd': scores[0][0]}\n")
+    tasks = {
+        "choice": "metric_list: [{metric: brier_score}, {metric: acc}]",
+        "rolling": "output_type: loglikelihood_rolling\ndoc_to_choice: null\ndoc_to_target: goal\n"
+        "metric_list: [{metric: word_perplexity}, {metric: bits_per_byte}]",
+        "own": "process_results: !function own.results\nmetric_list: [{metric: acc}]",
+    }
+    for name, keys in tasks.items():
+        (tmp_path / f"{name}.yaml").write_text(f"include: {benchmarks['piqa'][1]}\ntask: {name}\n{keys}\n")
+    result = zeroshot(models[0], ZeroshotConfig(tasks=[f"{tmp_path}/{name}.yaml" for name in tasks], limit=4))
+    assert result["higher_is_better"] == {
+        "choice/brier_score": False,
+        "choice/acc": True,
+        "rolling/word_perplexity": False,
+        "rolling/bits_per_byte": False,
+        "own/odd": None,
+    }
+    assert result["log_scale"] == ["rolling/word_perplexity"]
+    assert "'own' does not say whether a higher odd is better" in capsys.readouterr().err
+
+
 def test_a_task_that_cannot_be_loaded_is_refused(tmp_path):
     (tmp_path / "broken.yaml").write_text("task: [")
     for name, message in (("absent.yaml", "no task file"), ("broken.yaml", "could not load")):
         with pytest.raises(UserError, match=message):
-            load_tasks(ZeroshotConfig(tasks=str(tmp_path / name)))
+            load_tasks([str(tmp_path / name)])
 
 
 @pytest.mark.slow
 def test_the_papers_six_are_among_lm_evals_tasks():
     assert set(DEFAULT_TASKS) <= set(TaskManager().all_tasks)
     with pytest.raises(UserError, match="Did you mean 'piqa'"):
-        load_tasks(ZeroshotConfig(tasks="piqaa"))
+        load_tasks(["piqaa"])

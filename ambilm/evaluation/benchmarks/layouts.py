@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from ambilm.errors import UserError
-from ambilm.evaluation.squad import normalize_answer
+from ambilm.evaluation.benchmarks.squad import normalize_answer
 from ambilm.io.text import read_text
 from ambilm.pipelines.readers import Record, read_records
-from ambilm.pipelines.readers.rows import not_text
 
 _TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
@@ -21,12 +21,23 @@ class Question:
     options: Sequence[tuple[str, str]]
     """Each option's context and continuation, which a space joins."""
     right: Sequence[int]
+    """The indices of the options that count as right."""
 
-    def solved(self) -> str:
-        return " ".join(self.options[self.right[0]])
+    def after_examples(
+        self, solved: Sequence["Question"], shots: int, rng: np.random.Generator
+    ) -> "Question":
+        """This question after `shots` random ones of `solved`, each followed by its right answer."""
+        shuffled = (solved[index] for index in rng.permutation(len(solved)))
+        examples = list(itertools.islice((each for each in shuffled if not each._gives_away(self)), shots))
+        if len(examples) < shots:
+            raise UserError(
+                f"--shots is {shots}, but there are only {len(examples)} other questions to show."
+            )
+        preamble = "".join(" ".join(each.options[each.right[0]]) + "\n\n" for each in examples)
+        return Question([(preamble + context, rest) for context, rest in self.options], self.right)
 
-    def gives_away(self, other: "Question") -> bool:
-        """Whether the two share a context, or for want of one their options."""
+    def _gives_away(self, other: "Question") -> bool:
+        """Whether the two share a context, or an option if they have no context."""
         mine, theirs = (
             [context or continuation for context, continuation in q.options] for q in (self, other)
         )
@@ -35,7 +46,7 @@ class Question:
 
 def read_questions(location: str) -> tuple[str, list[Question]]:
     """The name of the layout, which is recognised from the first row's fields, and the questions."""
-    location = _the_file(location)
+    location = _only_file(location)
     if not (records := list(read_records(location))):
         raise UserError(f"{location} holds no questions.")
     name, parse = _recognise(records[0])
@@ -45,7 +56,7 @@ def read_questions(location: str) -> tuple[str, list[Question]]:
 
 
 def _recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Question]]]:
-    for name, fields, parse in _FORMATS:
+    for name, fields, parse in _LAYOUTS:
         if all(field in record for field in fields):
             return name, parse
     raise UserError(
@@ -55,9 +66,9 @@ def _recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Questio
 
 
 def _simple(record: Record) -> Iterator[Question]:
-    """One space joins a context and a choice, so any that were typed there are dropped."""
+    """ambilm's own layout and llm-foundry's. A space is put before each choice, so typed ones are dropped."""
     context = record.text("context" if "context" in record else "query").strip(" ")
-    choices = [choice.strip(" ") for choice in _texts(record, "choices")]
+    choices = [choice.strip(" ") for choice in record.texts("choices")]
     yield _question(record, context, choices, "answer" if "answer" in record else "gold")
 
 
@@ -75,21 +86,22 @@ def _winogrande(record: Record) -> Iterator[Question]:
 
 
 def _schema(record: Record) -> Iterator[Question]:
+    """llm-foundry's WinoGrande: the options are contexts, and share one continuation."""
     continuation = record.text("continuation").strip(" ")
-    options = [(context.strip(" "), continuation) for context in _texts(record, "context_options")]
+    options = [
+        (context.strip(" "), continuation) for context in record.texts("context_options", nonempty=True)
+    ]
     yield Question(options, [_answer(record, "gold", range(len(options)))])
 
 
 def _openbookqa(record: Record) -> Iterator[Question]:
     """As the publisher's JSONL, the publisher's TSV, or the hub's table."""
     if "question.stem" in record:
-        stem, choices = record.text("question.stem"), _rows(record, "question.choices")
+        stem, choices = record.text("question.stem"), record.records("question.choices")
         labels, texts = ([choice.text(key) for choice in choices] for key in ("label", "text"))
     elif "choices.text" in record:
-        stem, labels, texts = (
-            record.text("question_stem"),
-            *(_texts(record, f"choices.{k}") for k in ("label", "text")),
-        )
+        stem = record.text("question_stem")
+        labels, texts = record.texts("choices.label"), record.texts("choices.text")
     else:
         stem, listed = record.text("Question Stem").strip(), record.text("Choices").strip()
         parts = re.split(r"(?:^| )\(([A-E])\) ", listed)
@@ -104,7 +116,7 @@ def _hellaswag(record: Record) -> Iterator[Question]:
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
     context = f"{record.text('activity_label')}: {record.text('ctx_a')} {record.text('ctx_b').capitalize()}"
-    yield _question(record, plain(context), [*map(plain, _texts(record, "endings"))], "label")
+    yield _question(record, plain(context), [*map(plain, record.texts("endings"))], "label")
 
 
 def _storycloze(record: Record) -> Iterator[Question]:
@@ -113,16 +125,17 @@ def _storycloze(record: Record) -> Iterator[Question]:
     yield _question(record, story, endings, "AnswerRightEnding", ["1", "2"])
 
 
-def _record(record: Record) -> Iterator[Question]:
+def _super_glue_record(record: Record) -> Iterator[Question]:
+    """ReCoRD: each query's options are its sentence with each of the passage's entities in the blank."""
     passage = record.text("passage.text")
     story, *highlights = passage.strip().split("\n@highlight\n")
     context = f"{story}\n\n" + "".join(f"  - {highlight}.\n" for highlight in highlights)
-    spans = [(span["start"], span["end"]) for span in _rows(record, "passage.entities")]
+    spans = [(span["start"], span["end"]) for span in record.records("passage.entities")]
     if not all(isinstance(edge, int) for edge in itertools.chain(*spans)):
         raise UserError(f"{record.place}: each entity needs whole numbers as 'start' and 'end'.")
     entities = sorted({passage[start : end + 1] for start, end in spans})
-    for query in _rows(record, "qas"):
-        answers = {normalize_answer(answer.text("text")) for answer in _rows(query, "answers")}
+    for query in record.records("qas", nonempty=True):
+        answers = {normalize_answer(answer.text("text")) for answer in query.records("answers")}
         right = [index for index, entity in enumerate(entities) if normalize_answer(entity) in answers]
         if not right:
             raise UserError(f"{record.place}: no answer of a query is among the passage's entities.")
@@ -130,7 +143,8 @@ def _record(record: Record) -> Iterator[Question]:
         yield Question([(context, f"  - {sentence}") for sentence in filled], right)
 
 
-_FORMATS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]]]] = [
+# Each layout's name, the fields by which it is recognised, and its parser. The first match is used.
+_LAYOUTS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]]]] = [
     ("piqa", ("goal", "sol1", "sol2"), _piqa),
     ("winogrande", ("sentence", "option1", "option2"), _winogrande),
     ("winogrande", ("context_options", "continuation"), _schema),
@@ -138,7 +152,7 @@ _FORMATS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]
     ("openbookqa", ("question_stem", "choices"), _openbookqa),
     ("hellaswag", ("ctx_a", "endings"), _hellaswag),
     ("storycloze", ("InputSentence1",), _storycloze),
-    ("record", ("passage.text", "qas"), _record),
+    ("record", ("passage.text", "qas"), _super_glue_record),
     ("multiple_choice", ("context", "choices"), _simple),
     ("multiple_choice", ("query", "choices"), _simple),
 ]
@@ -149,7 +163,7 @@ def _question(
 ) -> Question:
     if len(choices) < 2 or len(labels or choices) != len(choices):
         raise UserError(f"{record.place}: a question needs two or more choices, and no label without one.")
-    if not all(choice.strip() for choice in choices):  # With no token to pay for, it would always win.
+    if not all(choice.strip() for choice in choices):  # with no tokens its loss is 0, so it would always win
         raise UserError(f"{record.place}: one of the choices is blank. Fill it in, or remove it.")
     return Question(
         [(context, choice) for choice in choices], [_answer(record, key, labels or range(len(choices)))]
@@ -167,25 +181,8 @@ def _answer(record: Record, key: str, labels: Sequence[object]) -> int:
     return names.index(label)
 
 
-def _list(record: Record, key: str) -> list[Any]:
-    if not (isinstance(values := record[key], list) and values):
-        raise UserError(f"{record.place}: '{key}' must be a list with something in it.")
-    return values
-
-
-def _texts(record: Record, key: str) -> list[str]:
-    if problem := next(filter(None, map(not_text, _list(record, key))), None):
-        raise UserError(f"{record.place}: an entry of '{key}' {problem}.")
-    return _list(record, key)
-
-
-def _rows(record: Record, key: str) -> list[Record]:
-    if not all(isinstance(value, dict) for value in _list(record, key)):
-        raise UserError(f"{record.place}: each entry of '{key}' must be an object.")
-    return [Record(value, record.file, record.line, record.unit) for value in _list(record, key)]
-
-
 def _with_labels(records: Sequence[Record], path: Path) -> list[Record]:
+    """PIQA's rows with a `label`, from the file of answers beside them."""
     file = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
     if not file.is_file():
         raise UserError(f"PIQA keeps its answers in {file.name}. Put that file beside {path}.")
@@ -197,8 +194,8 @@ def _with_labels(records: Sequence[Record], path: Path) -> list[Record]:
     ]
 
 
-def _the_file(location: str) -> str:
-    """A benchmark's folder holds several splits, which must not be scored as one."""
+def _only_file(location: str) -> str:
+    """The one table in a folder. Several would be a benchmark's splits, which must not be scored as one."""
     if not (folder := Path(location).expanduser()).is_dir():
         return location
     files = sorted(path for path in folder.iterdir() if set(path.suffixes) & set(_TABLES))

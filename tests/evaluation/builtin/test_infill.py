@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.evaluation.config import InfillConfig
-from ambilm.evaluation.infill import draw_gaps, infill
+from ambilm.evaluation.builtin.infill import InfillConfig, draw_gaps, infill
 from ambilm.evaluation.texts import Text
 from ambilm.pipelines.tokenizer import Tokenizer
 from tests.corpora import make_texts
@@ -32,7 +31,7 @@ def plant(monkeypatch):
         for at, tokens in enumerate(texts):
             tokens[at] = guess(tokens, at)
         documents = [Text(np.array(tokens), 1) for tokens in texts]
-        monkeypatch.setattr("ambilm.evaluation.infill.read_documents", lambda *_: documents)
+        monkeypatch.setattr("ambilm.evaluation.builtin.infill.read_documents", lambda *_: documents)
         accuracy = np.mean([guess(tokens, at) == tokens[at] for tokens in texts for at in range(4)])
         assert 0.25 <= accuracy < 1
         return texts, accuracy

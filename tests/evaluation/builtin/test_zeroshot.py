@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.evaluation.config import ZeroshotConfig
-from ambilm.evaluation.zeroshot.benchmarks import read_questions
-from ambilm.evaluation.zeroshot.prompt_scorer import PromptScorer, encode_pair
-from ambilm.evaluation.zeroshot.zeroshot import zeroshot
+from ambilm.evaluation.benchmarks.layouts import read_questions
+from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
 from ambilm.inference.model import load
+from ambilm.inference.prompts import PromptScorer, encode_pair
 from tests.corpora import WORDS
 from tests.evaluation.references import GAPS, encode, next_token_loss
 from tests.paths import PUBLIC_DATA
@@ -52,7 +51,7 @@ def test_the_likeliest_option_is_chosen(model_of, tmp_path, preset, r_bidir, kin
     model, pairs = model_of(preset), [(row["context"], f" {c}") for row in ROWS for c in row["choices"]]
     config = ZeroshotConfig(data=write(tmp_path / "q.jsonl", *ROWS), r_bidir=r_bidir or ())
     losses = [loss(model, encode(context + rest), len(encode(context))) for context, rest in pairs]
-    assert [s.loss for s in PromptScorer(model, config, r_bidir).score(pairs)] == pytest.approx(
+    assert [s.loss for s in PromptScorer(config.scorer(model)).score(pairs)] == pytest.approx(
         losses, abs=1e-4
     )
 
@@ -73,14 +72,14 @@ def test_a_token_that_spans_the_answers_edge_is_scored():
 def test_every_edge_scores_at_least_one_token(model_of, gpt2, preset):
     model = load(gpt2[0]) if preset == "elsewhere" else model_of(preset)
     pairs = [(" gar", "den"), ("", " dog"), (" cat" * 200, " dog"), ("A", " dog" * 60)]
-    losses = [score.loss for score in PromptScorer(model, ZeroshotConfig()).score(pairs)]
+    losses = [score.loss for score in PromptScorer(ZeroshotConfig().scorer(model)).score(pairs)]
     assert min(losses) > 0.5 and losses[-1] > 30
 
 
 def test_an_overlong_context_loses_its_start(model_of):
     model, context = model_of("nxtuni"), " ".join(WORDS * 5)
     expected = next_token_loss(model, encode(f"{context} a dog")[-45:], 43)
-    assert PromptScorer(model, ZeroshotConfig()).score([(context, " a dog")])[0].loss == pytest.approx(
+    assert PromptScorer(ZeroshotConfig().scorer(model)).score([(context, " a dog")])[0].loss == pytest.approx(
         expected, 1e-5
     )
 
@@ -156,6 +155,8 @@ def test_typed_spaces_and_whole_floats_change_nothing(tmp_path):
         (ROWS[0] | {"choices": ["a", " "]}, "is blank"),
         (ROWS[0] | {"choices": ["a", None]}, "an entry of 'choices' is null"),
         (ROWS[0] | {"choices": "a, b"}, "must be a list"),
+        (ROWS[0] | {"choices": []}, "two or more choices"),
+        ({"context_options": [], "continuation": "a", "gold": 0}, "a list with something in it"),
         ({"goal": "A", "sol1": "b", "sol2": "c"}, "q-labels.lst"),
         ({"goal": "A", "sol1": "b", "sol2": "c", "label": -1}, "without answers cannot be scored"),
         ({"sentence": "A b.", "option1": "c", "option2": "d", "answer": "1"}, "has no _"),

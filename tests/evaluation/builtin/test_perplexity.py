@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from ambilm.errors import AmbilmError, UserError
-from ambilm.evaluation.config import PerplexityConfig
-from ambilm.evaluation.perplexity import perplexity
+from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
 from ambilm.exporting.export import export
 from ambilm.inference.model import load
 from ambilm.inference.scoring import Passage, Scorer, windows

@@ -1,0 +1,149 @@
+"""What every evaluation is: settings, a way to read its inputs, and a way to score a model on them."""
+
+import hashlib
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_origin
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from ambilm.changes import MayChange, free_keys
+from ambilm.evaluation.results import Scores
+from ambilm.io.storage import is_url, without_secrets
+from ambilm.models.config import Precision
+from ambilm.objectives import Abilities
+from ambilm.registry import Registry
+from ambilm.settings import Settings
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
+    from ambilm.runs.stored_model import StoredModel
+
+# The command line and a study's entry put these beside an evaluation's own settings.
+_RESERVED_KEYS = {"model", "nproc", "json", "as_json", "help", "method", "show", "format"}
+
+
+def without_repeats(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+class ResultSettings(Settings):
+    """Settings that lead to a result which is stored in a run: an evaluation's, or fine-tuning's."""
+
+    input_files: ClassVar[tuple[str, ...]] = ()
+    """The fields that each hold one path or URL to read. A study checks that it exists, and mounts it."""
+    second_model_key: ClassVar[str | None] = None
+    """The field that names a second model, if any. In a study it may name one of the study's objectives."""
+
+    name: Annotated[str | None, MayChange.ALWAYS] = Field(
+        None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$"
+    )
+    """What the result is stored under in the model's run. Unset, a name made from the settings."""
+
+    def refusal(self, abilities: Abilities) -> str | None:
+        """Why this makes no sense for a model with these abilities, and what does. None if it is fine."""
+        return None
+
+    # The rest is not public. It is what a study asks before it queues a job, and how results are named.
+
+    def longest_input(self) -> int | None:
+        """The tokens that the model must be able to read at once, if a setting fixes that."""
+        return None
+
+    def reads_holdout(self) -> bool:
+        """Whether it reads the held-out split of the corpus that the model was trained on."""
+        return False
+
+    def second_model_refusal(self, name: str, abilities: Abilities) -> str | None:
+        """As `refusal`, for the model that `second_model_key` names."""
+        return None
+
+    def input_locations(self) -> dict[str, str]:
+        """The `input_files` that are set, by field."""
+        return {key: str(value) for key in self.input_files if (value := getattr(self, key))}
+
+    def settings(self) -> dict[str, Any]:
+        """The values that differ from their defaults and can move the result."""
+        values = self.model_dump(
+            mode="json", exclude_defaults=True, exclude=free_keys(type(self), MayChange.ALWAYS)
+        )
+        for key, path in self.input_locations().items():
+            if key in values:  # one file must give one result name, from whichever folder it is named
+                values[key] = (
+                    without_secrets(path) if is_url(path) else str(Path(path).expanduser().resolve())
+                )
+        return values
+
+    def settings_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()[:8]
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _accept_shorthands(cls, value: Any, info: ValidationInfo) -> Any:
+        """Take a `Path` for text, and one number or text with commas for a list."""
+        value = str(value) if isinstance(value, Path) else value
+        if get_origin(cls.model_fields[str(info.field_name)].annotation) not in (tuple, list):
+            return value
+        if isinstance(value, str):
+            return [part.strip() for part in value.split(",")]
+        return [value] if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+class Evaluation(ResultSettings):
+    """Subclasses add their settings as fields, and implement `score` and usually `read`.
+
+    Each field becomes a flag of `ambilm eval NAME` and a key of a study's entry, with its docstring as help.
+    """
+
+    precision: Precision = "fp32"
+    """The precision in which the model is loaded. bf16 is faster and less repeatable."""
+
+    def read(self) -> Any:
+        """Read and check the inputs for `score`, raising `UserError` for a bad one.
+
+        This runs before the weights are loaded, and also in `submit` before a study is queued.
+        """
+        return None
+
+    @abstractmethod
+    def score(self, model: "LanguageModel", inputs: Any) -> Scores:
+        """Measure `model` on what `read` returned. Every rank calls this, and all must ask the same of it."""
+
+    # The rest is not public. The built-in evaluations override it, and `evaluate` calls it.
+
+    def read_for(self, model: "StoredModel") -> Any:
+        """What the job itself reads: `read`, and anything that needs the model's tokenizer or a download."""
+        return self.read()
+
+    def score_sweep(self, model: "LanguageModel", inputs: Any) -> Scores:
+        """`score`, once for each value of a setting that can be swept."""
+        return Scores.require(self.score(model, inputs))
+
+    @classmethod
+    def registered_name(cls) -> str:
+        """A built-in's name. For a user's class `module:Class`, so that it is the same however it is run."""
+        names = (name for name, each in EVALUATIONS.built_in.items() if each is cls)
+        return next(names, f"{cls.__module__}:{cls.__name__}")
+
+    def result_name(self) -> str:
+        """Equal only for equal settings, so that a result is replaced only by a repeat."""
+        stem = self.registered_name().replace(":", ".")
+        if self.name or not (settings := self.settings()):
+            return self.name or stem
+        data = re.sub(r"[^A-Za-z0-9_.]+", "_", Path(str(settings.get("data", ""))).stem)[:40]
+        return "-".join(filter(None, (stem, data, self.settings_digest())))
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if taken := _RESERVED_KEYS & cls.model_fields.keys():
+            raise TypeError(
+                f"ambilm itself uses the name '{min(taken)}'. Rename that field of {cls.__name__}"
+            )
+
+
+EVALUATIONS = Registry[Evaluation](
+    "evaluation", Evaluation, "ambilm.evaluation.builtin", plugin_group="ambilm.evaluations"
+)

@@ -1,0 +1,1 @@
+"""Multiple-choice benchmarks, from local files or through lm-eval."""

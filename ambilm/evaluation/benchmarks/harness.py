@@ -1,0 +1,189 @@
+"""lm-eval's tasks, answered by an ambilm model. Only this module needs the `zeroshot` extra."""
+
+import contextlib
+import math
+import random
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lm_eval.api.metrics import perplexity, weighted_perplexity
+from lm_eval.api.model import LM
+from lm_eval.evaluator import evaluate
+from lm_eval.tasks import TaskManager
+
+from ambilm.errors import UserError, suggest
+from ambilm.evaluation.benchmarks.squad_shim import squad_metrics_importable
+from ambilm.evaluation.results import Metric, Scores
+from ambilm.inference.batching import map_across_ranks, require_same_prompts
+from ambilm.inference.config import GenerationConfig
+from ambilm.inference.prompts import PromptScorer
+from ambilm.io.progress import Progress, say
+
+Tasks = dict[str, dict[str, Any]]
+"""lm-eval's `tasks`, `groups` and `group_map` (each group's members), each by name."""
+
+DEFAULT_TASKS = ("record", "hellaswag", "piqa", "winogrande", "storycloze_2016", "openbookqa")
+_BY_REQUEST_ONLY = "storycloze_2016"  # its publishers ask for a form, so the hub may refuse it
+_BOOTSTRAP_DRAWS = 1000
+_TOKENS_TO_WRITE = 256  # lm-eval's own default
+
+
+class Adapter(LM):  # type: ignore[misc]
+    """An ambilm model behind lm-eval's interface.
+
+    Every rank runs all of lm-eval as if it were alone, and the ranks divide each list of requests here.
+    """
+
+    def __init__(self, scorer: PromptScorer) -> None:
+        super().__init__()
+        self._scorer = scorer
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        scores = self._scorer.score([request.args for request in requests], greedy=True)
+        return [(-score.loss, bool(score.greedy)) for score in scores]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        return [-each.loss for each in self._scorer.score([("", request.args[0]) for request in requests])]
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        world, prompts = self._scorer.model.world, [request.args for request in requests]
+        require_same_prompts(world, prompts)
+
+        def work(mine: Sequence[Any]) -> list[str]:
+            texts = []
+            with Progress("generate", len(mine), quiet=not world.is_main) as progress:
+                for context, options in mine:
+                    texts.append(self._write(context, options))
+                    progress.advance()
+            return texts
+
+        return map_across_ranks(world, prompts, work)
+
+    def _write(self, context: str, options: Mapping[str, Any]) -> str:
+        model, window = self._scorer.model, self._scorer.window
+        count = min(options.get("max_gen_toks", options.get("max_new_tokens", _TOKENS_TO_WRITE)), window // 2)
+        settings = {"max_tokens": count, "beams": options.get("num_beams", 1)}
+        if options.get("do_sample"):
+            settings |= {"temperature": 1.0} | {
+                k: options[k] for k in ("temperature", "top_k", "top_p") if k in options
+            }
+        tokens = model.tokenizer.encode(context)[count - window :]
+        config = GenerationConfig.parse(settings, "the task's generation_kwargs")
+        text = model.decode_after(
+            tokens, model.complete([model.prompt(tokens, self._scorer.r_bidir)], config)[0]
+        )
+        until = options.get("until") or []
+        for stop in filter(None, [until] if isinstance(until, str) else until):
+            text = text.partition(stop)[0]
+        return text
+
+
+@squad_metrics_importable()
+def load_tasks(chosen: Sequence[str], shots: int = 0, seed: int = 0) -> Tasks:
+    """Fetch the data of the `chosen` tasks, or else of the default ones."""
+    names = chosen or DEFAULT_TASKS
+    named = [name for name in names if not name.endswith((".yaml", ".yml"))]
+    manager = TaskManager(include_defaults=bool(named))  # indexing lm-eval's own tasks takes seconds
+    for name in names:
+        if name in named and name not in manager.all_tasks:
+            near = suggest(name, manager.all_tasks)
+            raise UserError(
+                f"lm-eval has no task '{name}'. {near if len(near) < 200 else 'See `lm-eval ls tasks`.'}"
+            )
+        if name not in named and not Path(name).is_file():
+            raise UserError(f"There is no task file {name}.")
+    loaded: Tasks = {"tasks": {}, "groups": {}, "group_map": {}}
+    for name in names:
+        try:
+            with _inside_lm_eval(seed):
+                found = manager.load([name])
+        except Exception as error:  # whatever the hub's client, `datasets` or the task's own code raises
+            problem = f"lm-eval could not load the task '{name}' ({type(error).__name__}: {error})"
+            if chosen or name != _BY_REQUEST_ONLY:
+                raise UserError(f"{problem}. Without a network, give --data the benchmark's file.") from None
+            say(f"warning: {problem}, so it is left out. Score its CSV file with --data.")
+            continue
+        loaded = {part: held | found[part] for part, held in loaded.items()}
+    for name, task in loaded["tasks"].items():
+        if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
+            raise UserError(f"The task '{name}' runs generated code or reads more than text. Leave it out.")
+        task.set_config(key="num_fewshot", value=shots)
+    return loaded
+
+
+@contextlib.contextmanager
+def _inside_lm_eval(seed: int) -> Iterator[None]:
+    """Send what tasks print to standard error, and seed the global generators that some shuffle with."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def score_tasks(tasks: Tasks, scorer: PromptScorer, limit: int | None, seed: int) -> Scores:
+    """A lone task's metrics keep their names. With several, each is `TASK/METRIC`, after their mean `acc`."""
+    for task in tasks["tasks"].values():
+        task.set_fewshot_seed(seed=seed)
+    with _inside_lm_eval(seed):
+        outcome = evaluate(
+            lm=Adapter(scorer),
+            task_dict=tasks,
+            limit=limit,
+            bootstrap_iters=_BOOTSTRAP_DRAWS,
+            log_samples=False,
+        )
+    perplexities = {
+        metric
+        for task in tasks["tasks"].values()
+        for metric, aggregate in task.aggregation().items()
+        if aggregate in (perplexity, weighted_perplexity)
+    }
+    names = (*tasks["tasks"], *tasks["groups"])
+    by_task = {name: found for name in names if (found := _metrics_of(name, outcome, perplexities))}
+    if len(by_task) == 1:
+        [metrics] = by_task.values()
+    else:
+        in_a_group = {member for group in tasks["group_map"].values() for member in group}
+        metrics = _mean_accuracy([by_task.get(name, {}) for name in names if name not in in_a_group])
+        metrics |= {f"{task}/{name}": each for task, found in by_task.items() for name, each in found.items()}
+    items = sum(count["effective"] for count in outcome["n-samples"].values())
+    return Scores(metrics, {"tasks": list(tasks["tasks"]), "items": items}, stderr_by="question")
+
+
+def _metrics_of(task: str, outcome: Mapping[str, Any], perplexities: set[str]) -> dict[str, Metric]:
+    """A task's or group's finite metrics. lm-eval's keys are `METRIC,FILTER` and `METRIC_stderr,FILTER`."""
+    numbers = {
+        key: float(value)
+        for key, value in outcome["results"].get(task, {}).items()
+        if "," in key and not isinstance(value, str | None) and math.isfinite(value)
+    }
+    metrics = {}
+    for key, value in numbers.items():
+        name, _, filter_name = key.partition(",")
+        if name.endswith("_stderr"):
+            continue
+        if (direction := outcome["higher_is_better"].get(task, {}).get(name)) is None:
+            say(f"warning: the task '{task}' does not say whether a higher {name} is better.")
+        label = re.sub(r"[^\w./-]", "_", name if filter_name == "none" else f"{filter_name}/{name}")
+        stderr = numbers.get(f"{name}_stderr,{filter_name}")
+        metrics[label] = Metric(value, stderr, higher_is_better=direction, log_scale=name in perplexities)
+    return metrics
+
+
+def _mean_accuracy(tasks: Sequence[Mapping[str, Metric]]) -> dict[str, Metric]:
+    """The unweighted mean as `acc`, if every task has an accuracy. ReCoRD calls its own `em`."""
+    found = [accuracy for metrics in tasks if (accuracy := metrics.get("acc", metrics.get("em")))]
+    if len(found) < len(tasks):
+        return {}
+    errors = [each.stderr for each in found if each.stderr is not None]
+    stderr = math.hypot(*errors) / len(found) if len(errors) == len(found) else None
+    return {"acc": Metric(sum(each.value for each in found) / len(found), stderr, higher_is_better=True)}

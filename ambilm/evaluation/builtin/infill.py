@@ -1,0 +1,184 @@
+"""Infilling: hide one token of a document, and see whether the model restores it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+import numpy as np
+from pydantic import PositiveInt, model_validator
+
+from ambilm.changes import non_default
+from ambilm.errors import AmbilmError, UserError
+from ambilm.evaluation.base import EVALUATIONS
+from ambilm.evaluation.likelihood import BatchedEvaluation
+from ambilm.evaluation.results import Metric, Result, Scores, merge_sweep
+from ambilm.evaluation.run import evaluate
+from ambilm.evaluation.texts import Text, TextEvaluation, read_documents
+from ambilm.example import Ints, pack
+from ambilm.inference.batching import batches, map_across_ranks, rng_for
+from ambilm.inference.examples import TERM
+from ambilm.inference.methods import abilities_of, refuse_filling, refuse_prefix, stepping
+from ambilm.inference.scoring import Passage, Scorer, choose_window
+from ambilm.io.progress import Progress, say
+from ambilm.objectives import Abilities
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
+    from ambilm.runs.stored_model import StoredModel
+
+_FEW_GAPS = 100
+
+_Inputs = tuple[list[Text], "StoredModel | None"]
+"""The documents, and the model that proposes candidates if that is a second one."""
+
+
+@EVALUATIONS.register("infill")
+class InfillConfig(BatchedEvaluation, TextEvaluation):
+    """How often a hidden token is restored."""
+
+    second_model_key = "candidates"
+
+    scoring: Literal["direct", "full"] = "direct"
+    """`direct` asks the model for the token. `full` scores the whole text with each candidate in the gap."""
+    candidates: str | None = None
+    """For `full`: the masked model that proposes candidates. Unset, the model itself."""
+    top_k: PositiveInt = 32
+    """For `full`: how many candidates are scored."""
+    gaps: PositiveInt = 1
+    """How many tokens of each document are hidden, one at a time."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.scoring == "direct" and non_default(self, "candidates", "top_k"):
+            raise ValueError("--candidates and --top-k are for full-sequence scoring. Add --scoring full.")
+        return self
+
+    def refusal(self, abilities: Abilities) -> str | None:
+        if self.scoring == "direct":
+            return refuse_filling(abilities, self.r_bidir)
+        if stepping(abilities) is None:
+            return "Full-sequence scoring reads left to right, and this model cannot. Use --scoring direct."
+        if self.candidates is None and abilities.filling is None:
+            return "This model cannot propose candidates. Name a masked model with --candidates MODEL."
+        return refuse_prefix(abilities, self.r_bidir)
+
+    def second_model_refusal(self, name: str, abilities: Abilities) -> str | None:
+        if abilities.filling is None:
+            return f"{name} never learnt to fill a mask, so it cannot propose. Name a masked model."
+        return None
+
+    def read(self) -> "StoredModel | None":
+        from ambilm.runs.stored_model import open_model
+
+        return open_model(self.candidates) if self.candidates else None
+
+    def read_for(self, model: "StoredModel") -> _Inputs:
+        if second := self.read():
+            if refusal := self.second_model_refusal(second.name, abilities_of(second)):
+                raise UserError(refusal)
+            if second.tokenizer.fingerprint != model.tokenizer.fingerprint:
+                raise UserError(
+                    f"{second.name} has another tokenizer than the model, so its candidates cannot be scored."
+                )
+        return read_documents(model, self), second
+
+    def score(self, model: "LanguageModel", inputs: _Inputs) -> Scores:
+        """This sweeps `r_bidir` itself, so that candidates are proposed only once."""
+        from ambilm.inference.model import load_stored
+
+        texts, second = inputs
+        proposer = load_stored(second, self.precision) if second else model
+        builder, full = model.builder.with_start_token(), self.scoring == "full"
+        window = choose_window(proposer, self.window, proposer.builder.overhead("pseudo"))
+        if full:
+            window = min(window, choose_window(model, self.window, builder.overhead("exact")))
+        gaps = draw_gaps(texts, window, self.gaps, self.seed)
+        if len(gaps) < _FEW_GAPS and model.world.is_main:
+            say(
+                f"warning: the accuracy rests on few gaps ({len(gaps)}). Raise --gaps, or divide plain text "
+                "into documents with --split."
+            )
+        # The gaps of one document are not independent, so the standard error is over documents, if it can be.
+        unit = "document" if len(texts) > 1 else "gap"
+        groups = [gap.document if unit == "document" else index for index, gap in enumerate(gaps)]
+
+        def hit_rate(guesses: Sequence[Sequence[int]]) -> Metric:
+            hits = [gap.answer in tokens for gap, tokens in zip(gaps, guesses, strict=True)]
+            return Metric.mean(np.bincount(groups, hits), np.bincount(groups), higher_is_better=True)
+
+        candidates = _propose(proposer, gaps, self.top_k, None, self.batch_tokens) if full else []
+        sweep = []
+        for r_bidir in self.r_bidir or [None]:
+            if full:
+                best = _rescore(Scorer(model, builder, "exact", self.batch_tokens, r_bidir), gaps, candidates)
+            else:
+                best = _propose(model, gaps, 1, r_bidir, self.batch_tokens)
+            sweep.append({"accuracy": hit_rate(best)})
+        metrics = merge_sweep(self.r_bidir, sweep)
+        if full:
+            metrics["candidate_recall"] = hit_rate(candidates)
+        details = {"items": len(gaps), "documents": len(texts), "window": window}
+        return Scores(metrics, details, stderr_by=unit, kind="exact" if full else "none")
+
+
+def infill(model: "str | Path | LanguageModel", config: InfillConfig, *, nproc: int = 1) -> Result:
+    """Single-token accuracy. Models that share a tokenizer and a length are asked about the same gaps."""
+    return evaluate(model, config, nproc=nproc)
+
+
+@dataclass(frozen=True)
+class Gap:
+    document: int
+    tokens: Ints
+    """A window of the document, with the answer still in its place."""
+    at: int
+    """The index in `tokens` of the one to hide."""
+
+    @property
+    def answer(self) -> int:
+        return int(self.tokens[self.at])
+
+    def filled(self, token: int) -> Passage:
+        """The tokens before the gap are equally likely whatever fills it, so they are given, not scored."""
+        return Passage(np.concatenate([self.tokens[: self.at], [token], self.tokens[self.at + 1 :]]), self.at)
+
+
+def draw_gaps(texts: Sequence[Text], window: int, count: int, seed: int) -> list[Gap]:
+    """Up to `count` gaps in each text. One that is too long is cut to a window centred on each gap."""
+    gaps = []
+    for index, text in enumerate(texts):
+        n = len(text.tokens)
+        for at in rng_for(text.tokens, seed).choice(n, min(count, n), replace=False).tolist():
+            start = max(min(at - window // 2, n - window), 0)
+            gaps.append(Gap(index, text.tokens[start : start + window], at - start))
+    return gaps
+
+
+def _propose(
+    model: "LanguageModel", gaps: Sequence[Gap], count: int, r_bidir: float | None, batch_tokens: int
+) -> list[list[int]]:
+    """[gaps, count]: the likeliest tokens for each gap, leaving out the special ones."""
+    vocabulary = model.tokenizer.vocabulary
+    allowed = np.setdiff1d(np.arange(min(vocabulary.size, model.spec.output_size)), vocabulary.special)
+
+    def work(mine: Sequence[Gap]) -> list[list[int]]:
+        examples = (model.builder.hide(gap.tokens, np.array([gap.at]), r_bidir) for gap in mine)
+        found: list[list[int]] = []
+        with Progress("infill", len(mine), quiet=not model.world.is_main) as progress:
+            for batch in batches(examples, len, batch_tokens):
+                logits = model.transformer.logits(pack(batch))[TERM].cpu()  # [gaps in the batch, vocabulary]
+                if not logits.isfinite().all():
+                    raise AmbilmError("The model's scores are not finite. Its weights may have diverged.")
+                found += allowed[logits[:, allowed].topk(min(count, len(allowed))).indices.numpy()].tolist()
+                progress.advance(len(batch))
+        return found
+
+    return map_across_ranks(model.world, gaps, work)
+
+
+def _rescore(scorer: Scorer, gaps: Sequence[Gap], candidates: Sequence[Sequence[int]]) -> list[list[int]]:
+    """[gaps, 1]: the candidate that makes each whole text likeliest."""
+    passages = [gap.filled(token) for gap, tokens in zip(gaps, candidates, strict=True) for token in tokens]
+    losses = np.reshape([score.loss for score in scorer.score(passages, "candidates")], (len(gaps), -1))
+    return [[tokens[best]] for tokens, best in zip(candidates, losses.argmin(1), strict=True)]

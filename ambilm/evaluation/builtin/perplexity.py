@@ -1,0 +1,159 @@
+"""Perplexity and bits per byte: of documents, of their suffixes, or of one stream."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
+
+from ambilm.errors import UserError
+from ambilm.evaluation.base import EVALUATIONS
+from ambilm.evaluation.likelihood import LikelihoodEvaluation
+from ambilm.evaluation.results import Metric, Result, Scores
+from ambilm.evaluation.run import evaluate
+from ambilm.evaluation.texts import Text, TextEvaluation, read_documents, read_stream
+from ambilm.example import Ints
+from ambilm.inference.methods import Kind
+from ambilm.inference.scoring import Passage, Scorer, choose_window, windows
+from ambilm.io.progress import say
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
+    from ambilm.pipelines.tokenizer import Tokenizer
+    from ambilm.runs.stored_model import StoredModel
+
+_NAMES: dict[Kind, str] = {"exact": "{}", "bound": "{}_bound", "pseudo": "pseudo_{}"}
+_MANY_PASSES = 100_000
+
+
+@EVALUATIONS.register("perplexity")
+class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
+    """Perplexity and bits per byte, of whole documents or of their suffixes."""
+
+    suffix: float | None = Field(None, gt=0, lt=1)
+    """Score only this last share of each document, given the rest, as in 0.2."""
+    stride: PositiveInt | None = None
+    """How far a window moves on. Unset, half a window, and in a stream a whole one."""
+    stream: bool = False
+    """WikiText's protocol: one text, cut into windows with no start token. `limit` then counts windows."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.r_bidir and self.suffix is None:
+            raise ValueError("--r-bidir needs a prefix that is not scored. Add --suffix 0.2.")
+        if self.stream and (self.suffix or self.split):
+            raise ValueError("a stream has no documents, so it goes with neither --suffix nor --split.")
+        return self
+
+    def read_for(self, model: "StoredModel") -> list[Text] | Ints:
+        return read_stream(model, self) if self.stream else read_documents(model, self)
+
+    def score(self, model: "LanguageModel", data: list[Text] | Ints) -> Scores:
+        scorer, tokenizer = self.scorer(model), model.tokenizer
+        kind = scorer.kind
+        if isinstance(data, list):
+            builder = model.builder.with_start_token()
+            window = choose_window(model, self.window, builder.overhead(kind))
+            stride = self._stride(window, default=max(window // 2, 1))
+            ahead = (window - stride) // 2 if kind == "pseudo" else 0  # it reads both sides of a token
+            units = [_cut_document(text, tokenizer, window, stride, ahead, self.suffix) for text in data]
+            unit, read = "document", sum(len(text.tokens) for text in data)
+            if len(units) == 1:  # one document gives no standard error, but its windows do
+                whole, unit = units[0], "window"
+                units = [_Unit([each], whole.size * each.scored / whole.scored) for each in whole.passages]
+        else:
+            builder = replace(model.builder, start_tokens=())
+            overhead = max(builder.overhead(kind), 0)
+            published = model.spec.max_positions - overhead if model.foreign else None
+            window = choose_window(model, self.window or published, overhead)
+            stride = self._stride(window, default=window)
+            units, unit = _cut_stream(data, tokenizer, window, stride, self.limit), "window"
+            read = min(len(data), window + (len(units) - 1) * stride)
+        tokens = sum(each.scored for each in units)
+        one_pass_each = kind == "pseudo" or (kind == "exact" and builder.appends_masks)
+        if one_pass_each and tokens > _MANY_PASSES and model.world.is_main:
+            say(f"This model needs one pass for each of {tokens:,} tokens. --limit takes fewer documents.")
+
+        metrics = _measure(replace(scorer, builder=builder), units)
+        details = {
+            "perplexity": metrics[_NAMES[kind].format("perplexity")].value,
+            "tokens": tokens,
+            "tokens_read": read,
+            "bytes": round(sum(each.size for each in units)),
+            "documents": len(data) if isinstance(data, list) else 1,
+            "window": window,
+            "stride": stride,
+        }
+        return Scores(metrics, details, stderr_by=unit)
+
+    def _stride(self, window: int, default: int) -> int:
+        if (stride := self.stride or default) > window:
+            raise UserError(
+                f"--stride is {stride}, which would skip text. It can be at most the window, {window}."
+            )
+        return stride
+
+
+def perplexity(model: "str | Path | LanguageModel", config: PerplexityConfig, *, nproc: int = 1) -> Result:
+    """Score each token once. The result's `kind` says whether that is a likelihood, a bound or neither."""
+    return evaluate(model, config, nproc=nproc)
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """A document or a window: one independent sample for the standard error."""
+
+    passages: Sequence[Passage]
+    size: float
+    """The bytes of text that its scored tokens stand for."""
+
+    @property
+    def scored(self) -> int:
+        return sum(passage.scored for passage in self.passages)
+
+
+def _cut_document(
+    text: Text, tokenizer: "Tokenizer", window: int, stride: int, ahead: int, suffix: float | None
+) -> _Unit:
+    n = len(text.tokens)
+    first = n - max(round(suffix * n), 1) if suffix else 0
+    size = _scored_bytes(Passage(text.tokens, first), tokenizer) if first else text.size
+    return _Unit(windows(text.tokens, first, window, stride, ahead), size)
+
+
+def _cut_stream(
+    tokens: Ints, tokenizer: "Tokenizer", window: int, stride: int, limit: int | None
+) -> list[_Unit]:
+    """With no start token, a window's first token has no context. It is scored only if windows overlap."""
+    starts = range(0, max(len(tokens) - window + stride, 1), stride)[:limit]
+    passages = [
+        Passage(tokens[start : start + window], max(window - stride, 1) if start else 1) for start in starts
+    ]
+    if not (units := [_Unit([each], _scored_bytes(each, tokenizer)) for each in passages if each.scored > 0]):
+        raise UserError("The stream has fewer than two tokens, so there is nothing to score.")
+    return units
+
+
+def _scored_bytes(passage: Passage, tokenizer: "Tokenizer") -> int:
+    """A character whose bytes are split between the given and the scored tokens counts as scored."""
+    given = tokenizer.decode(passage.tokens[: passage.first]).rstrip("\ufffd")
+    return max(len(tokenizer.decode(passage.tokens).encode()) - len(given.encode()), 1)
+
+
+def _measure(scorer: Scorer, units: Sequence[_Unit]) -> dict[str, Metric]:
+    title = "perplexity" if scorer.r_bidir is None else f"perplexity at r_bidir {scorer.r_bidir:g}"
+    scores = iter(scorer.score([passage for unit in units for passage in unit.passages], title))
+    nats = np.array([sum(next(scores).loss for _ in unit.passages) for unit in units])
+    loss = Metric.mean(nats, [unit.scored for unit in units], higher_is_better=False)
+    bits = Metric.mean(nats / math.log(2), [unit.size for unit in units], higher_is_better=False)
+    value = math.exp(loss.value)
+    stderr = None if loss.stderr is None else value * loss.stderr  # the delta method
+    metrics = {
+        "perplexity": Metric(value, stderr, higher_is_better=False, log_scale=True),
+        "bits_per_byte": bits,
+        "loss": loss,
+    }
+    return {_NAMES[scorer.kind].format(name): metric for name, metric in metrics.items()}

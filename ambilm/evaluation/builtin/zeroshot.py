@@ -1,0 +1,104 @@
+"""Zero-shot and few-shot benchmarks, from local files or through lm-eval."""
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
+
+import numpy as np
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from ambilm.errors import UserError
+from ambilm.evaluation.base import EVALUATIONS, without_repeats
+from ambilm.evaluation.likelihood import LikelihoodEvaluation
+from ambilm.evaluation.results import Metric, Result, Scores
+from ambilm.evaluation.run import evaluate
+from ambilm.inference.prompts import PromptScorer
+
+if TYPE_CHECKING:
+    from ambilm.evaluation.benchmarks.harness import Tasks
+    from ambilm.evaluation.benchmarks.layouts import Question
+    from ambilm.inference.model import LanguageModel
+    from ambilm.runs.stored_model import StoredModel
+
+_LocalFile = tuple[str, list["Question"]]
+"""The name of its layout, and its questions with any solved examples already in their contexts."""
+
+
+@EVALUATIONS.register("zeroshot")
+class ZeroshotConfig(LikelihoodEvaluation):
+    """Zero-shot and few-shot accuracy."""
+
+    input_files = ("data", "shots_from")
+
+    data: str | None = None
+    """A local multiple-choice file, or its folder, instead of lm-eval's tasks."""
+    tasks: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], AfterValidator(without_repeats)] = ()
+    """lm-eval's tasks, by name or as YAML files. Unset, ReCoRD, HellaSwag, PIQA, WinoGrande, StoryCloze and
+    OpenBookQA."""
+    shots: NonNegativeInt = 0
+    """Solved examples before each question."""
+    shots_from: str | None = None
+    """For `data`: the file that the solved examples come from. Unset, the other rows of `data`."""
+    limit: PositiveInt | None = None
+    """Use only the first so many questions."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.data and self.tasks:
+            raise ValueError("give either --data or --tasks. The layout of a local file is recognised.")
+        if self.shots_from and not (self.data and self.shots):
+            raise ValueError("--shots-from needs --data and --shots.")
+        return self
+
+    def read(self) -> _LocalFile | None:
+        """lm-eval imports torch and downloads its tasks, so those are left to `read_for`."""
+        from ambilm.evaluation.benchmarks.layouts import read_questions
+
+        if not self.data:
+            return None
+        layout, questions = read_questions(self.data)
+        solved = read_questions(self.shots_from)[1] if self.shots_from else questions
+        questions = questions[: self.limit]
+        if self.shots:
+            questions = [
+                question.after_examples(solved, self.shots, np.random.default_rng([self.seed, index]))
+                for index, question in enumerate(questions)
+            ]
+        return layout, questions
+
+    def read_for(self, model: "StoredModel") -> "_LocalFile | Tasks":
+        if local := self.read():
+            return local
+        if importlib.util.find_spec("lm_eval") is None:
+            raise UserError(
+                "These tasks need lm-eval: pip install 'ambilm[zeroshot]'. Or give --data a local file."
+            )
+        from ambilm.evaluation.benchmarks.harness import load_tasks
+        from ambilm.inference.model import current_world
+
+        tasks: Tasks = {}
+        # If the download fails on one rank alone, all of them must stop.
+        current_world().on_each_rank(lambda: tasks.update(load_tasks(self.tasks, self.shots, self.seed)))
+        return tasks
+
+    def score(self, model: "LanguageModel", inputs: "_LocalFile | Tasks") -> Scores:
+        if isinstance(inputs, dict):
+            from ambilm.evaluation.benchmarks.harness import score_tasks
+
+            return score_tasks(inputs, PromptScorer(self.scorer(model)), self.limit, self.seed)
+        layout, questions = inputs
+        pairs = [(context, f" {rest}") for question in questions for context, rest in question.options]
+        found = iter(self.log_likelihoods(model, pairs))
+        hits: dict[str, list[bool]] = {"acc": [], "acc_norm": []}
+        for question in questions:
+            likelihoods = np.array([next(found) for _ in question.options])
+            characters = [max(len(continuation), 1) for _, continuation in question.options]
+            hits["acc"].append(likelihoods.argmax() in question.right)
+            hits["acc_norm"].append((likelihoods / characters).argmax() in question.right)
+        metrics = {name: Metric.mean(values, higher_is_better=True) for name, values in hits.items()}
+        return Scores(metrics, {"tasks": [layout], "items": len(questions)}, stderr_by="question")
+
+
+def zeroshot(model: "str | Path | LanguageModel", config: ZeroshotConfig, *, nproc: int = 1) -> Result:
+    """Choose the likeliest option. The result's `kind` says what "likely" means for this model."""
+    return evaluate(model, config, nproc=nproc)

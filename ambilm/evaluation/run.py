@@ -1,0 +1,56 @@
+"""Running an evaluation. The command line, Python and a study's jobs all come through here."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ambilm.errors import AmbilmError, UserError
+from ambilm.evaluation.base import Evaluation
+from ambilm.evaluation.results import Result, make_result, store_result
+from ambilm.inference.methods import abilities_of
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
+
+
+def evaluate(model: "str | Path | LanguageModel", config: Evaluation, *, nproc: int = 1) -> Result:
+    """Score a model, store the result in its run and in MLflow, and return it.
+
+    `model` is a run, a checkpoint, a Hugging Face name or folder, or what `load` returned. With `nproc`,
+    start that many ranks on this machine. Under torchrun or srun, call it on every rank.
+    """
+    from ambilm.distributed.launch import is_main_rank, launch
+
+    if nproc > 1 and not isinstance(model, str | Path):
+        raise UserError(
+            "A loaded model lives in this process alone, so it cannot go with nproc. Give its path instead."
+        )
+    try:
+        return launch(partial(_evaluate_on_rank, model, config), nproc)
+    except AmbilmError as error:
+        error.told |= not is_main_rank()  # every rank comes to the same refusal, and rank 0 prints it
+        raise
+
+
+def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -> Result:
+    """An unsuitable model and bad inputs are refused before torch is imported and the weights are read."""
+    from ambilm.runs.stored_model import open_model
+
+    stored = open_model(model) if isinstance(model, str | Path) else model.stored
+    assert stored, "only a Predictor's model has none, and that is private"
+    if refusal := config.refusal(abilities_of(stored)):
+        raise UserError(refusal)
+    inputs = config.read_for(stored)
+
+    from ambilm.inference.model import load_stored
+
+    if isinstance(model, str | Path):
+        model = load_stored(stored, config.precision)
+    elif "precision" in config.model_fields_set and model.dtype != model.world.dtype(config.precision):
+        raise UserError("This model is already loaded in another precision. Give `precision` to `load`.")
+    scores, dtype = config.score_sweep(model, inputs), str(model.dtype).removeprefix("torch.")
+    name, settings = config.result_name(), config.settings()
+    result = make_result(name, config.registered_name(), stored, scores, dtype=dtype, settings=settings)
+    if model.world.is_main:
+        store_result(result, stored)
+    return result
