@@ -44,6 +44,9 @@ def finetune(
     ] = None,
     nproc: Nproc = 1,
     as_json: Json = False,
+    quiet: Annotated[
+        bool, Option("--quiet", help="Do not print the result.", rich_help_panel=RUNNING)
+    ] = False,
 ) -> None:
     """Fine-tune over a grid of settings and seeds, and keep the best model."""
     from ambilm.distributed.launch import is_main_rank
@@ -59,7 +62,7 @@ def finetune(
         before = values.get(section)
         values[section] = {**(before if isinstance(before, dict) else {}), inner: value} if inner else value
     result = finetune(model, FinetuneConfig.parse(values, "these options"), out, nproc=nproc)
-    if is_main_rank():
+    if is_main_rank() and not quiet:
         print(json.dumps(result) if as_json else "\n".join(_report(result)))
 
 
