@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from ambilm.objectives import Objective
 from ambilm.objectives.registry import OBJECTIVES
+from ambilm.optimizers.config import OPTIMIZERS, OptimizerConfig
 from ambilm.runs.config import RunConfig
 from ambilm.settings import Settings
 from ambilm.studies.cluster import Cluster
@@ -26,6 +27,7 @@ INTRODUCTION = """\
 Files are YAML 1.2: `1e-4` is a number, and `12:00:00` and `no` are text. An unknown or repeated key is
 refused, and so is a key that would have no effect. A run's presets and files merge key by key from left to
 right, and `--set KEY=VALUE` comes last. Naming another objective drops the parameters of the one before.
+Naming another optimizer drops the keys of the one before, but keeps those that all optimizers share.
 
 The settings of [evaluations](evaluation.md) and [fine-tuning](finetuning.md) are their commands' flags.
 """
@@ -70,6 +72,8 @@ def rows(section: type[Settings], prefix: str = "") -> Iterator[str]:
         key, inner = prefix + (field.alias or name), list(sections_in(field.annotation))
         if name == "name" and issubclass(section, Objective):
             continue
+        if section in OPTIMIZERS.built_in.values() and name in OptimizerConfig.model_fields:
+            continue  # the run's table has the shared keys
         description = describe(section, name)
         if description or not inner:
             assert description, f"{section.__name__}.{name} needs a docstring"
@@ -98,6 +102,8 @@ def page() -> str:
     parts = [
         INTRODUCTION,
         table("## A run", RunConfig),
+        "## An optimizer\n",
+        *(table(f"### `{name}`", each, "optimizer.") for name, each in OPTIMIZERS.built_in.items()),
         "## An objective\n",
         *(
             table(f"### {', '.join(each)}", objective, "objective.", shared if len(each) > 1 else "")

@@ -17,7 +17,7 @@ from ambilm.finetuning.preflight import ResolvedFinetune
 from ambilm.finetuning.tasks.labelling import HEAD
 from ambilm.io.progress import Progress
 from ambilm.models.weights import LazyWeights, Weights, initial_weights
-from ambilm.optimizers.config import OptimizerConfig
+from ambilm.optimizers.adamw import AdamW
 from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord
 from ambilm.training.engine import zero
 from ambilm.training.engine.engine import Engine
@@ -42,9 +42,7 @@ class Trainer:
         self.rows = [row for rows in resolved.train.rows for row in rows]
         self.per_epoch = math.ceil(len(self.rows) / batch)
         self.steps = config.epochs * self.per_epoch
-        self.optimizer = OptimizerConfig(
-            warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS
-        )
+        self.optimizer = AdamW(warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS)
         longest, on_gpu = max(map(resolved.task.slots, self.rows)), world.device.type == "cuda"
         guess = guess_micro_batch(resolved.spec.config, config.parallel, world.size, batch, longest, on_gpu)
         self.engine = Engine(

@@ -1,19 +1,29 @@
-"""AdamW's settings, and the learning rate as a pure function of the step."""
+"""What all optimizers share: their common keys, the learning-rate schedule, and what each must declare."""
 
 import math
-from typing import Annotated, Literal, Self
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PlainSerializer, PlainValidator, PositiveFloat, model_validator
 
+from ambilm.changes import MayChange
+from ambilm.registry import Registry
 from ambilm.settings import Settings
 
-_Beta = Annotated[float, Field(ge=0, lt=1)]
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+_DEFAULT = "adamw"
 _WSD_DECAY = 0.2
 
 
 class OptimizerConfig(Settings):
-    """AdamW and its learning rate."""
+    """An optimizer's settings. Each subclass is a file of this package: see docs/extending/optimizer.md."""
 
+    # Subclasses must keep this default: it is also the optimizer of a stored run that names none.
+    name: Annotated[str, MayChange.WITH_INIT_FROM] = _DEFAULT
+    """Which optimizer. Each adds [keys of its own](#an-optimizer). A resume or a fork must keep it."""
     lr: PositiveFloat = 6e-4
     """The peak learning rate."""
     schedule: Literal["linear", "cosine", "wsd", "constant"] = "linear"
@@ -24,14 +34,27 @@ class OptimizerConfig(Settings):
     """For `wsd`, the share of the steps that decay. Unset, 0.2."""
     final_lr: float = Field(0.0, ge=0, le=1)
     """Where the decay ends, as a share of the peak."""
-    betas: tuple[_Beta, _Beta] = (0.9, 0.98)
-    """The decay rates of Adam's two moments."""
-    eps: PositiveFloat = 1e-8
-    """Added to the root of Adam's second moment."""
     weight_decay: NonNegativeFloat = 0.01
     """Decoupled decay of matrices and embeddings. Biases and norms have none."""
     clip: NonNegativeFloat = 1.0
     """The largest global gradient norm. 0 turns clipping off."""
+
+    counts_steps: ClassVar[bool] = False
+    """Whether it counts its updates in `state["step"]`, a scalar tensor, as torch's own optimizers do."""
+
+    @abstractmethod
+    def initial_state(self) -> dict[str, float]:
+        """The fp32 tensors that it keeps for a weight, in the weight's shape: each one's key and first value.
+
+        Checkpoints hold exactly these, and the planner counts four bytes a parameter for each.
+        """
+
+    @abstractmethod
+    def build(self, groups: list[dict[str, Any]]) -> "Optimizer":
+        """The torch optimizer. Each group has `params` and `weight_decay`, and gets its `lr` at every step.
+
+        ZeRO replaces the `params` by flat fp32 partitions, so the update must treat each element by itself.
+        """
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -54,9 +77,36 @@ class OptimizerConfig(Settings):
         warmup, start = self._warmup_steps(steps), self.decay_start(steps)
         if done < warmup:
             return self.lr * (done + 1) / warmup
-        fallen = max(done - start, 0) / max(steps - start, 1)
-        left = (1 + math.cos(math.pi * fallen)) / 2 if self.schedule == "cosine" else 1 - fallen
+        progress = max(done - start, 0) / max(steps - start, 1)
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
         return self.lr * (self.final_lr + (1 - self.final_lr) * left)
 
     def _warmup_steps(self, steps: int) -> int:
-        return math.ceil(round(self.warmup * steps, 6))
+        return math.ceil(round(self.warmup * steps, 6))  # a product that should be whole can be a hair above
+
+
+OPTIMIZERS = Registry[OptimizerConfig]("optimizer", OptimizerConfig, "ambilm.optimizers")
+
+
+def inherited_keys(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a `later` config layer keeps of an `earlier` one. Naming another optimizer drops the own keys."""
+    name = earlier.get("name", _DEFAULT)
+    if later.get("name", name) == name:
+        return earlier
+    fields = OPTIMIZERS.built_in.get(str(name), OptimizerConfig).model_fields
+    return {k: v for k, v in earlier.items() if k in OptimizerConfig.model_fields or k not in fields}
+
+
+def optimizer_from(values: object) -> OptimizerConfig:
+    """The optimizer that a config section names, with its settings."""
+    if not isinstance(values, Mapping | OptimizerConfig):
+        raise ValueError(f"give a section, as in `{{name: {_DEFAULT}, lr: 3e-4}}`, not {values!r}.")
+    return OPTIMIZERS.get(str(dict(values).get("name", _DEFAULT))).model_validate(values)
+
+
+AnyOptimizer = Annotated[
+    OptimizerConfig,
+    PlainValidator(optimizer_from),
+    PlainSerializer(lambda optimizer, info: optimizer.model_dump(mode=info.mode)),
+]
+"""The type of a config field that holds any optimizer, and is saved with that optimizer's own keys."""

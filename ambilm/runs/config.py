@@ -12,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.example import head_of
 from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec, Precision
 from ambilm.objectives import AnyObjective, objective_from
-from ambilm.optimizers.config import OptimizerConfig
+from ambilm.optimizers.config import AnyOptimizer, optimizer_from
 from ambilm.settings import Settings
 
 FORMAT = 1
@@ -121,7 +121,9 @@ class RunConfig(Settings):
     model: ModelConfig
     data: Annotated[DataConfig, MayChange.WITH_INIT_FROM] = Field(default_factory=DataConfig)
     train: Annotated[TrainConfig, MayChange.WITH_INIT_FROM]
-    optimizer: Annotated[OptimizerConfig, MayChange.IN_A_FORK] = Field(default_factory=OptimizerConfig)
+    optimizer: Annotated[AnyOptimizer, MayChange.IN_A_FORK] = Field(
+        default_factory=lambda: optimizer_from({})
+    )
     parallel: Annotated[ParallelConfig, MayChange.ALWAYS] = Field(default_factory=ParallelConfig)
     checkpoint: Annotated[CheckpointConfig, MayChange.ALWAYS] = Field(default_factory=CheckpointConfig)
     tracking: Annotated[TrackingConfig, MayChange.ALWAYS] = Field(default_factory=TrackingConfig)

@@ -9,6 +9,7 @@ from typing import Any
 from ambilm.errors import UserError, suggest
 from ambilm.models.config import ModelConfig
 from ambilm.objectives import OBJECTIVES, Objective, objective_from
+from ambilm.optimizers.config import inherited_keys
 from ambilm.runs.config import FORMAT, RunConfig
 from ambilm.settings import parse_yaml, read_yaml, require_format
 
@@ -54,8 +55,10 @@ def load_objective(given: str | Objective, overrides: Mapping[str, Any]) -> Obje
 
 def undotted(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """A layer for each key: `{"train.steps": 5}` gives `{"train": {"steps": 5}}`."""
-    # An objective's name goes first, since it discards the parameters of the objective before it.
-    for key in sorted(values, key=lambda key: not key.endswith(("objective", "objective.name"))):
+    # An objective's or optimizer's name goes first, since it discards the own keys of the one before it.
+    for key in sorted(
+        values, key=lambda key: not key.endswith(("objective", "objective.name", "optimizer.name"))
+    ):
         layer = values[key]
         for part in reversed(key.split(".")):
             layer = {part: layer}
@@ -122,6 +125,8 @@ def _overlay(base: Mapping[str, Any], layer: Mapping[str, Any], path: str = "") 
         if is_objective:
             before, value = ({"name": each} if isinstance(each, str) else each for each in (before, value))
         if isinstance(before, Mapping) and isinstance(value, Mapping):
+            if here == "optimizer.":
+                before = inherited_keys(before, value)
             renamed = is_objective and value.get("name", before.get("name")) != before.get("name")
             value = value if renamed else _overlay(before, value, here)
         merged[key] = value

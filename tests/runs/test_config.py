@@ -4,7 +4,7 @@ import pytest
 
 from ambilm.distributed.launch import first_host, launcher_variables
 from ambilm.errors import UserError
-from ambilm.optimizers.config import OptimizerConfig
+from ambilm.optimizers.adamw import AdamW
 from ambilm.runs.presets import load_config, parse_overrides, preset_names
 from ambilm.settings import dump_yaml, parse_yaml
 from ambilm.training.pretrain import train
@@ -116,7 +116,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     ],
 )
 def test_learning_rates(settings, expected):
-    optimizer = OptimizerConfig(lr=1, warmup=1 / 3, **settings)
+    optimizer = AdamW(lr=1, warmup=1 / 3, **settings)
     assert list(map(optimizer.learning_rate, range(6), itertools.repeat(6))) == pytest.approx(
         expected, abs=1e-6
     )

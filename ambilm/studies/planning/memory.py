@@ -92,21 +92,22 @@ def memory_per_rank(
             activations *= _HEAP_HOLES
         logits = min(rows * row * spec.vocab_size / parallel.tensor, _LOGITS_AT_ONCE[hardware.gpu])
         head = logits * (4 + 2 * (width == 2)) if stage == parallel.pipeline - 1 else 0
-        return _state(spec, parallel, stage, replicas, width, hardware.gpu) + activations + head
+        states = len(config.optimizer.initial_state())
+        return _state(spec, parallel, stage, replicas, width, hardware.gpu, states) + activations + head
 
     return _RUNTIME[hardware.gpu] + round(max(map(peak, {0, parallel.pipeline - 1})))
 
 
 def _state(
-    spec: ModelSpec, parallel: ParallelConfig, stage: int, replicas: int, width: int, gpu: bool
+    spec: ModelSpec, parallel: ParallelConfig, stage: int, replicas: int, width: int, gpu: bool, states: int
 ) -> float:
-    """Weights and gradients of `width` bytes, fp32 gradient sums, and fp32 master weights and moments."""
+    """Weights and gradients of `width` bytes, and in fp32 gradient sums, masters and optimizer `states`."""
     entries = parameter_specs(spec, stage, parallel.pipeline).values()
     sizes = [math.prod(entry.local_shape(parallel.tensor)) for entry in entries]
     weights = width / (replicas if parallel.zero == 3 else 1)
     gradients = width + 4 * (width == 2) if parallel.zero == 1 else 4 / replicas
     own_masters = width == 4 and parallel.zero < 3 and not parallel.offload
-    optimizer = 0 if parallel.offload and gpu else (8 if own_masters else 12) / replicas
+    optimizer = 0 if parallel.offload and gpu else 4 * (states if own_masters else states + 1) / replicas
     layer = sum(
         math.prod(entry.local_shape(parallel.tensor)) for entry in layer_parameter_specs(spec.config).values()
     )

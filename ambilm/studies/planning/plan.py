@@ -17,8 +17,6 @@ from ambilm.studies.planning.resolve import Resolved, resolve
 from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.study import Study
 
-_CHECKPOINT_BYTES = 12  # per parameter: fp32 weights and Adam's two moments
-
 
 @dataclass(frozen=True)
 class PlannedRun:
@@ -92,7 +90,7 @@ def _planned(study: Study, run: Resolved, workloads: Workloads, speed: float | N
         tokens=own_steps * config.train.global_batch * run.workload.seq_len,
         flops=flops,
         gpu_hours=flops / speed / 3600 if speed else None,
-        disk=checkpoints * parameters * _CHECKPOINT_BYTES,
+        disk=checkpoints * parameters * 4 * (1 + len(config.optimizer.initial_state())),  # all fp32
         memory=run.layout.memory,
         nodes=run.nodes,
         ranks=run.ranks,

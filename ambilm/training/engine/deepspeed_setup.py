@@ -14,6 +14,7 @@ from ambilm.distributed.layout import ParallelConfig
 from ambilm.distributed.mesh import DeviceMesh
 from ambilm.models.transformer import Transformer
 from ambilm.optimizers.config import OptimizerConfig
+from ambilm.training.engine.optimizer import build_optimizer
 from ambilm.training.engine.zero import deepspeed, patch_zero_memory
 
 # Elements per collective. DeepSpeed's default would hold gigabytes for the smallest model.
@@ -21,7 +22,10 @@ _BUCKET = {"cpu": 2**22, "cuda": 2**25}
 
 
 class Stage(nn.Module):
-    """What DeepSpeed calls once per micro-batch. Every stage loads the rows, so only states travel."""
+    """The module that DeepSpeed calls once per micro-batch: one pipeline stage, or the whole model.
+
+    Every stage loads the data for itself, so only hidden states, [slots, 1, width], pass through DeepSpeed.
+    """
 
     def __init__(self, model: Transformer, run: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -40,7 +44,7 @@ def init_deepspeed(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Any:
-    """Allocate the model, zeroed, and return its engine."""
+    """Allocate the model's weights, as zeros, and return the DeepSpeed engine that trains it."""
     settings = _settings(parallel, optimizer, micro_batches, device, dtype)
     with contextlib.redirect_stdout(io.StringIO()):  # DeepSpeed prints its decisions
         deepspeed.init_distributed(dist_init_required=False)
@@ -61,7 +65,9 @@ def init_deepspeed(
         engine, *_ = deepspeed.initialize(
             model=_pipeline(stage, mesh) if pipelined else stage,
             mpu=None if pipelined else mesh,
-            optimizer=_adamw(stage.model, optimizer, _BUCKET[device.type] if small_groups else math.inf),
+            optimizer=build_optimizer(
+                stage.model, optimizer, _BUCKET[device.type] if small_groups else math.inf
+            ),
             config=settings,
             dist_init_required=False,
         )
@@ -76,6 +82,7 @@ def _settings(
     device: torch.device,
     dtype: torch.dtype,
 ) -> dict[str, Any]:
+    """DeepSpeed's JSON config."""
     zero: dict[str, Any] = {
         "stage": parallel.zero,
         # Stage 1 reduces once a step, and in a pipeline not before the tied gradients are summed.
@@ -95,44 +102,31 @@ def _settings(
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero,
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host with no compiler
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own host optimizers need a compiler
+        "zero_allow_untested_optimizer": True,  # its list is short, and `build_optimizer` has tested ours
         # Partitioning what travels between stages is wrong once sequence parallelism has divided it.
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
         "timers": {"throughput": {"enabled": False}},  # it would wait for the device at every micro-batch
     }
 
 
-def _adamw(model: Transformer, config: OptimizerConfig, largest: float) -> torch.optim.AdamW:
-    """A group holds one tensor, or at most `largest` elements."""
-    groups: dict[float, list[list[nn.Parameter]]] = {}
-    for name, parameter in model.named_parameters():
-        decays = len(model.parameter_specs[name].shape) > 1 and not name.endswith("bias")
-        alike = groups.setdefault(config.weight_decay if decays else 0.0, [])
-        if not alike or sum(map(Tensor.numel, alike[-1])) + parameter.numel() > largest:
-            alike.append([])
-        alike[-1].append(parameter)
-    return torch.optim.AdamW(
-        [{"params": group, "weight_decay": decay} for decay in sorted(groups) for group in groups[decay]],
-        config.lr,
-        config.betas,
-        config.eps,
-        fused=True,
-    )
-
-
 def _pipeline(stage: Stage, mesh: DeviceMesh) -> nn.Module:
-    """Two entries per stage: the stage, and before it a marker that tells DeepSpeed of the tied embedding."""
+    """A `PipelineModule` of two layers per stage: an identity, and then the stage itself.
+
+    On the first and the last stage, the identity is a `TiedLayerSpec` that holds the token embedding. That
+    makes DeepSpeed sum the gradients of the two copies, which keeps them equal.
+    """
     model, stages = stage.model, mesh.placement.stages
-    markers: list[Any] = [lambda hidden: hidden] * stages
+    identities: list[Any] = [lambda hidden: hidden] * stages
     if model.spec.predicts_tokens and model.spec.config.tied_output:
-        tied = deepspeed.pipe.TiedLayerSpec("words", _Tied, model.words, forward_fn=lambda _, hidden: hidden)
-        markers[0] = markers[-1] = tied
+        tied = deepspeed.pipe.TiedLayerSpec("embedding", _TiedWeight, model.words, forward_fn=lambda _, x: x)
+        identities[0] = identities[-1] = tied
     topology = deepspeed.runtime.pipe.topology.PipeModelDataParallelTopology(
         num_pp=stages, num_mp=mesh.placement.tensor_size, num_dp=mesh.replicas.size()
     )
     with torch.no_grad():  # or its broadcast of the tied weight enters the graph, and every backward warns
         pipeline: nn.Module = deepspeed.PipelineModule(
-            [entry for marker in markers for entry in (marker, stage)],
+            [entry for identity in identities for entry in (identity, stage)],
             topology=topology,
             partition_method="uniform",
             dynamic_shape=True,
@@ -140,7 +134,7 @@ def _pipeline(stage: Stage, mesh: DeviceMesh) -> nn.Module:
     return pipeline
 
 
-class _Tied(nn.Module):
-    def __init__(self, words: nn.Module) -> None:
+class _TiedWeight(nn.Module):
+    def __init__(self, embedding: nn.Module) -> None:
         super().__init__()
-        self.weight = words.weight
+        self.weight = embedding.weight

@@ -23,7 +23,7 @@ from ambilm.training.engine.deepspeed_setup import Stage, init_deepspeed
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank."""
+    """The loss and the work of one global batch. Every rank gets the same values."""
 
     loss: float
     terms: dict[str, float]
@@ -54,64 +54,67 @@ class Engine:
         self.world, self.mesh = world, make_mesh(parallel)
         self.model = Transformer(spec, self.mesh.placement, parallel.recompute)
         self.lanes = self.mesh.lanes(global_batch)
-        """The rows of each step that this rank must be given."""
+        """The indices, within the global batch, of the rows that this rank must be given."""
         self.memory: dict[int, dict[int, Tensor]] = {}
-        """XLNet's, by lane and layer."""
+        """XLNet's cached hidden states: batch index -> layer -> [length, width]."""
         self._terms, self._micro_batch, self.seed = dict(terms), micro_batch, seed
-        self._micro_batches = self._count_micro_batches(global_batch)
+        self._micro_batches = math.ceil(math.ceil(global_batch / self.mesh.replicas.size()) / micro_batch)
         self._pipelined = parallel.pipeline > 1
-        self._queue: Iterator[tuple[Batch, Sequence[tuple[int, Example]]]] = iter(())
-        self._sums = torch.zeros(len(terms), dtype=torch.float64, device=world.device)
+        self._batch_queue: Iterator[tuple[Batch, Sequence[tuple[int, Example]]]] = iter(())
+        self._loss_sums = torch.zeros(len(terms), dtype=torch.float64, device=world.device)
         stage = Stage(self.model, self._forward)
         self._engine = init_deepspeed(
             stage, self.mesh, parallel, optimizer, self._micro_batches, world.device, dtype
         )
-        self.optimizer = self._engine.optimizer
+        self.optimizer_config, self.optimizer = optimizer, self._engine.optimizer
 
     def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[StepResult, float]:
-        """Take the step that follows `done` others. A gradient that is not finite updates nothing."""
+        """Train on this rank's `rows`, after `done` earlier steps. Returns the result and the gradient norm.
+
+        The norm is that before clipping. If it is not finite, nothing was updated.
+        """
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         normalisers, tokens, flops = self._count(rows)
-        # Each term is one mean over the global batch. DeepSpeed will average over replicas and micro-batches.
-        undo = self.mesh.replicas.size() * self._micro_batches
-        scales = {term: undo * weight / (normalisers[term] or 1) for term, weight in self._terms.items()}
-        self._queue = self._batches(rows, self._micro_batches, scales, done)
+        # Each term is one mean over the global batch, so cancel DeepSpeed's mean over its parts.
+        parts = self.mesh.replicas.size() * self._micro_batches
+        scales = {term: parts * weight / (normalisers[term] or 1) for term, weight in self._terms.items()}
+        self._batch_queue = self._batches(rows, self._micro_batches, scales, done)
         self._engine.train()
         with buffers_on_any_device():
             if self._pipelined:
-                self._engine.train_batch(_NOTHING)
+                self._engine.train_batch(_DUMMY_DATA)
             else:
                 for _ in range(self._micro_batches):
                     self._engine.backward(self._engine(None))
                     self._engine.step()
-        return self._outcome(normalisers, tokens, flops), float(self._engine.get_global_grad_norm())
+        return self._result(normalisers, tokens, flops), float(self._engine.get_global_grad_norm())
 
     def evaluate(self, rows: Sequence[Example]) -> StepResult:
         """The loss over the rows of all replicas, which may each have any number."""
         counts = self._count(rows)
         micro_batches = max(*self.world.gather(math.ceil(len(rows) / self._micro_batch)), 1)
-        self._queue = self._batches(rows, micro_batches, {}, 0)
+        self._batch_queue = self._batches(rows, micro_batches, {}, 0)
         self._engine.eval()
         with buffers_on_any_device(), torch.no_grad():
             if self._pipelined:
-                self._engine.eval_batch(_NOTHING, bcast_loss=False, num_micro_batches=micro_batches)
+                self._engine.eval_batch(_DUMMY_DATA, bcast_loss=False, num_micro_batches=micro_batches)
             else:
                 for _ in range(micro_batches):
                     self._engine(None)
-        return self._outcome(*counts)
+        return self._result(*counts)
 
     def close(self) -> None:
         """Free the memory, which DeepSpeed's hooks would otherwise keep."""
         self._engine.destroy()
 
-    def _count_micro_batches(self, global_batch: int) -> int:
-        return math.ceil(math.ceil(global_batch / self.mesh.replicas.size()) / self._micro_batch)
-
     def _batches(
         self, rows: Sequence[Example], count: int, scales: Mapping[str, float], done: int
     ) -> Iterator[tuple[Batch, Sequence[tuple[int, Example]]]]:
-        """Exactly `count`, since every replica must join every collective. The last may be empty."""
+        """Micro-batches, each with its rows and their indices in the global batch.
+
+        There are exactly `count`, the last ones maybe empty, since every replica must join every collective.
+        """
         numbered = list(enumerate(rows, self.lanes.start))
         for index in range(count):
             part = numbered[index * self._micro_batch :][: self._micro_batch]
@@ -130,7 +133,8 @@ class Engine:
             yield batch, part
 
     def _forward(self, hidden: Tensor) -> Tensor:
-        batch, rows = next(self._queue)
+        """Run the next micro-batch. Returns [slots, 1, width] for the next stage; on the last, the loss."""
+        batch, rows = next(self._batch_queue)
         output = self.model(batch, hidden)
         if self.model.training and batch.kept:
             kept = {
@@ -143,7 +147,7 @@ class Engine:
             return output
         total: Tensor = output[0]
         for term, losses in batch.by_term(output[1]).items():
-            self._sums[list(self._terms).index(term)] += losses.double() @ batch.weights[term].double()
+            self._loss_sums[list(self._terms).index(term)] += losses.double() @ batch.weights[term].double()
         return total
 
     def _count(self, rows: Sequence[Example]) -> tuple[dict[str, float], int, int]:
@@ -163,15 +167,16 @@ class Engine:
         )
         return dict(zip(self._terms, normalisers, strict=True)), int(tokens), int(flops)
 
-    def _outcome(self, normalisers: Mapping[str, float], tokens: int, flops: int) -> StepResult:
-        mine = self._sums if self.mesh.placement.tensor_rank == 0 else torch.zeros_like(self._sums)
+    def _result(self, normalisers: Mapping[str, float], tokens: int, flops: int) -> StepResult:
+        """Sum over all ranks the losses that `_forward` has added up, and zero them for the next call."""
+        mine = self._loss_sums if self.mesh.placement.tensor_rank == 0 else torch.zeros_like(self._loss_sums)
         sums = dict(zip(self._terms, self.world.sum(mine.tolist()), strict=True))
-        self._sums.zero_()
+        self._loss_sums.zero_()
         means = {term: sums[term] / count for term, count in normalisers.items() if count}
         return StepResult(
             math.fsum(self._terms[term] * mean for term, mean in means.items()), means, tokens, flops
         )
 
 
-_NOTHING = itertools.repeat((torch.zeros(1), torch.zeros(1)))
-"""DeepSpeed's pipeline insists on loading inputs and labels."""
+_DUMMY_DATA = itertools.repeat((torch.zeros(1), torch.zeros(1)))
+"""DeepSpeed's pipeline insists on loading inputs and labels. `Engine._forward` fetches the real ones."""

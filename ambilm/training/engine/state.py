@@ -1,12 +1,13 @@
-"""Moving weights, Adam's moments and XLNet's memory between an engine and layout-free tensors.
+"""Saving and loading an engine's weights, optimizer state and XLNet memory, as tensors free of any layout.
 
-The ranks of a stage take turns: each reads or writes one piece at the same time as the others, and holds no
-more than that piece beyond its own state.
+The ranks of a pipeline stage share the work in rounds. In a round each reads or writes one piece, so none
+holds more than that piece beyond its own state.
 """
 
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ambilm.errors import AmbilmError
+from ambilm.errors import AmbilmError, UserError
 from ambilm.io.atomic import sync, write_atomically
 from ambilm.models.weights import Weights, fitted_weights, initial_weights
 from ambilm.pipelines.tokenizer import Tokenizer
@@ -23,24 +24,33 @@ from ambilm.runs.checkpoints import RECORD, Checkpoint, CheckpointRecord, descri
 from ambilm.runs.tensor_store import join_parts, read_tensors, write_part
 from ambilm.training.engine import zero
 from ambilm.training.engine.engine import Engine
+from ambilm.training.engine.optimizer import new_state
 
 T = TypeVar("T")
 
 
-def load_weights(engine: Engine, weights: Weights) -> None:
-    """Start from these weights with a fresh optimizer."""
-    zero.create_adam_state(engine.optimizer, steps=0)
-    _distribute(engine, weights, None)
+def load_weights(engine: Engine, weights: Weights, steps: int = 0) -> None:
+    """Start from these weights, with the optimizer's initial state and its count of updates at `steps`."""
+    zero.reset_state(engine.optimizer, lambda flat: new_state(engine.optimizer_config, flat, steps))
+    _scatter(engine, weights, None)
 
 
 def load_checkpoint(engine: Engine, checkpoint: Checkpoint, seed: int) -> None:
     """Carry on from a checkpoint of any layout. In a fork, a head that it lacks starts afresh from `seed`."""
-    spec = engine.model.spec
-    zero.create_adam_state(engine.optimizer, checkpoint.record.adam_steps)
-    _distribute(engine, initial_weights(spec, seed, read_tensors(checkpoint, "model.")), None)
-    for moment in zero.MOMENTS:
-        stored = read_tensors(checkpoint, f"optimizer.{moment}.")
-        _distribute(engine, fitted_weights(spec, stored, lambda _, shape: torch.zeros(shape)), moment)
+    spec, initial = engine.model.spec, engine.optimizer_config.initial_state()
+    saved = {name.partition(".")[0] for name in read_tensors(checkpoint, "optimizer.")}
+    if saved != initial.keys():
+        engine.world.fail(
+            UserError(
+                f"{checkpoint.path} holds the optimizer state {sorted(saved)}, but these settings need "
+                f"{sorted(initial)}. Keep its optimizer's settings, or take its weights alone with init_from."
+            )
+        )
+    weights = initial_weights(spec, seed, read_tensors(checkpoint, "model."))
+    load_weights(engine, weights, checkpoint.record.adam_steps)
+    for key, value in initial.items():
+        stored = read_tensors(checkpoint, f"optimizer.{key}.")
+        _scatter(engine, fitted_weights(spec, stored, partial(_filled, value)), key)
     memory = read_tensors(checkpoint, "memory.")
     for name in memory:
         lane, layer = name.split(".")
@@ -51,21 +61,24 @@ def load_checkpoint(engine: Engine, checkpoint: Checkpoint, seed: int) -> None:
 def save_checkpoint(
     engine: Engine, path: Path, tokenizer: Tokenizer, record: CheckpointRecord, *, optimizer: bool = True
 ) -> Checkpoint:
-    """Write a checkpoint that appears whole or not at all."""
+    """Write a checkpoint that appears whole or not at all. Every rank must call this."""
     world, draft = engine.world, draft_path(path)
+    config, state = engine.optimizer_config, zero.partition_state(engine.optimizer)
+    if undeclared := state.keys() - new_state(config, torch.empty(0), 0).keys():
+        raise UserError(f"The optimizer {config.name} keeps {sorted(undeclared)}, which it does not declare.")
     parts: list[Metadata] = []
     files: dict[str, tuple[int, int]] = {}
     failures: list[OSError] = []
 
     def attempt(work: Callable[..., object], *arguments: Any) -> None:
-        """A rank whose disk is full must still join the collectives that are left."""
+        """Note a failure to write, and go on: this rank must still join the collectives that are left."""
         try:
             if not failures:
                 work(*arguments)
         except OSError as error:
             failures.append(error)
 
-    def agree() -> None:
+    def fail_if_any_rank_did() -> None:
         if errors := [str(error) for each in world.gather(failures) for error in each]:
             world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
             world.fail(AmbilmError(f"Cannot write {path}: {errors[0]}. Earlier checkpoints are untouched."))
@@ -86,7 +99,7 @@ def save_checkpoint(
             described[str(file.relative_to(draft))] = describe_file(file)
         complete = {
             "model": engine.model.spec.model_dump(),
-            "adam_steps": zero.adam_steps(engine.optimizer),
+            "adam_steps": int(state.get("step", 0)),  # the stored name, whichever the optimizer
             "files": dict(sorted(described.items())),
         }
         values = record.model_copy(update=complete).model_dump(exclude_none=True)
@@ -96,33 +109,33 @@ def save_checkpoint(
         sync(path.parent)
 
     world.on_rank0(lambda: attempt(begin))
-    agree()
-    for name, tensors in _gather(engine, zero.MOMENTS if optimizer else ()):
+    fail_if_any_rank_did()
+    for name, tensors in _gather(engine, list(config.initial_state()) if optimizer else ()):
         attempt(write, name, tensors)
         tensors.clear()
-    agree()
+    fail_if_any_rank_did()
     written = world.gather((parts, files))
     world.on_rank0(lambda: attempt(finish, written))
-    agree()
+    fail_if_any_rank_did()
     return world.on_rank0(lambda: Checkpoint.open(path))
 
 
-def _gather(engine: Engine, moments: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """The files that fall to this rank: whole tensors, a layer or a table at a time."""
+def _gather(engine: Engine, state_keys: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """The files that this rank writes, as a name and whole tensors. Each holds one layer or table."""
     model, stage = engine.model, engine.mesh.stage
     units: dict[str, dict[str, torch.nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if name != "words.weight" or model.placement.first:  # the last stage has a tied copy
             unit = "-".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
             units.setdefault(unit, {})[name] = parameter
-    for turn in _turns(list(units), stage.size()):
+    for this_round in _rounds(list(units), stage.size()):
         files: dict[str, dict[str, Tensor]] = {}
-        for writer, unit in enumerate(turn):
-            for moment in (None, *moments):
-                file, prefix = ("model", "model") if moment is None else ("optimizer", f"optimizer.{moment}")
+        for writer, unit in enumerate(this_round):
+            for key in (None, *state_keys):
+                file, prefix = ("model", "model") if key is None else ("optimizer", f"optimizer.{key}")
                 for name, parameter in units[unit].items():
                     whole = model.placement.unshard(
-                        zero.read_state(parameter, moment), model.parameter_specs[name]
+                        zero.read_state(parameter, key), model.parameter_specs[name]
                     )
                     if writer == stage.rank():
                         files.setdefault(f"{file}-{unit}", {})[f"{prefix}.{name}"] = whole.to(
@@ -138,29 +151,36 @@ def _gather(engine: Engine, moments: Sequence[str]) -> Iterator[tuple[str, dict[
             yield f"memory-{engine.lanes.start}-{layer}", kept
 
 
-def _distribute(engine: Engine, tensors: Weights, moment: str | None) -> None:
-    """Each tensor is read or drawn by one rank of the stage, which sends it to the others."""
+def _scatter(engine: Engine, tensors: Weights, key: str | None) -> None:
+    """Set the weights, or their optimizer state `key`, from whole tensors.
+
+    Each is read or drawn by one rank of the stage, which broadcasts it. Every rank keeps its own shard.
+    """
     model, stage, device = engine.model, engine.mesh.stage, engine.world.device
     failures: list[AmbilmError] = []
-    for turn in _turns(list(model.named_parameters()), stage.size()):
+    for this_round in _rounds(list(model.named_parameters()), stage.size()):
         mine = None
-        if stage.rank() < len(turn) and not failures:
+        if stage.rank() < len(this_round) and not failures:
             try:
-                mine = tensors[turn[stage.rank()][0]]
+                mine = tensors[this_round[stage.rank()][0]]
             except AmbilmError as error:
                 failures.append(error)
-        for reader, (name, parameter) in enumerate(turn):
-            entry = model.parameter_specs[name]
+        for reader, (name, parameter) in enumerate(this_round):
+            parameter_spec = model.parameter_specs[name]
             if reader == stage.rank() and mine is not None:
                 whole = mine.to(device, torch.float32).contiguous()
             else:
-                whole = torch.empty(entry.shape, device=device)
+                whole = torch.empty(parameter_spec.shape, device=device)
             dist.broadcast(whole, group=stage, group_src=reader)
-            zero.write_state(parameter, model.placement.shard(whole, entry), moment)
+            zero.write_state(parameter, model.placement.shard(whole, parameter_spec), key)
     zero.drop_gathered(engine.optimizer)
     if errors := [error for each in engine.world.gather(failures) for error in each]:
         engine.world.fail(errors[0])
 
 
-def _turns(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+def _filled(value: float, _name: str, shape: tuple[int, ...]) -> Tensor:
+    return torch.full(shape, value, dtype=torch.float32)
+
+
+def _rounds(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))

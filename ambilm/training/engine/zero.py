@@ -6,7 +6,7 @@ This is the one module that uses DeepSpeed's private names. The layout and resum
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 
-import deepspeed
+import deepspeed as deepspeed  # the others import it from here, so that these settings come first
 from deepspeed import utils
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
@@ -24,23 +24,15 @@ utils.logger.setLevel(logging.ERROR)
 # DeepSpeed calls these collectives by their old names, at every step.
 warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor)", FutureWarning)
 
-__all__ = [
-    "MOMENTS",
-    "adam_steps",
-    "create_adam_state",
-    "deepspeed",
-    "drop_gathered",
-    "patch_zero_memory",
-    "read_state",
-    "write_state",
-]
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
-_NORM_PIECE = {"cpu": 2**20, "cuda": 2**25}
+_NORM_PIECE = {"cpu": 2**20, "cuda": 2**25}  # elements of a gradient that are cast to fp64 at once
 
 
 def patch_zero_memory(optimizer: Any) -> None:
-    """Under stages 1 and 2, do without a second copy of fp32 weights, and without whole gradients in fp64."""
+    """Remove two needless copies that ZeRO 1 and 2 make.
+
+    One is the fp32 master copy of weights that are fp32 already. The other is the fp64 copy of a whole
+    gradient that is made to take its norm.
+    """
     if not isinstance(optimizer, DeepSpeedZeroOptimizer) or optimizer.cpu_offload:
         return
     if optimizer.dtype == torch.float32:  # the weights can be their own masters
@@ -62,46 +54,51 @@ def patch_zero_memory(optimizer: Any) -> None:
     optimizer.get_grad_norm_direct = norm_by_pieces
 
 
-def create_adam_state(optimizer: Any, steps: int) -> None:
-    """Give every partition zeroed moments and a step count, which Adam would only make at its first step."""
+def reset_state(optimizer: Any, make_state: Callable[[Tensor], dict[str, Tensor]]) -> None:
+    """Give every partition its optimizer state now, so that a checkpoint can be loaded into it.
+
+    A torch optimizer would make it only at its first step.
+    """
     for flat in _partitions(optimizer):
-        state = {moment: torch.zeros_like(flat, requires_grad=False) for moment in MOMENTS}
-        optimizer.optimizer.state[flat] = state | {"step": torch.tensor(float(steps), device=flat.device)}
+        optimizer.optimizer.state[flat] = make_state(flat)
     if hasattr(optimizer, "_hp_optimizer_states_linked"):
         # Left to itself, DeepSpeed links parameters to their state when only the first group has any.
         optimizer._hp_optimizer_states_linked = False
         optimizer._lazy_init_hp_params_optimizer_state()
 
 
-def adam_steps(optimizer: Any) -> int:
-    """Fewer than the run's steps, if some were skipped."""
-    return int(optimizer.optimizer.state[next(_partitions(optimizer))]["step"])
+def partition_state(optimizer: Any) -> dict[str, Tensor]:
+    """The optimizer state of this rank's first partition. All have the same keys and step count."""
+    return dict(optimizer.optimizer.state[next(_partitions(optimizer))])
 
 
-def read_state(parameter: nn.Parameter, moment: str | None = None) -> Tensor:
-    """The master weight or a moment, joined from its partitions. All data-parallel ranks must call this."""
-    if moment is None:
+def read_state(parameter: nn.Parameter, key: str | None = None) -> Tensor:
+    """The fp32 master weight, or its optimizer state `key`, gathered from ZeRO's partitions.
+
+    It has the shape of this tensor-parallel rank's shard. All data-parallel ranks must call this.
+    """
+    if key is None:
         value: Tensor = utils.safe_get_full_fp32_param(parameter)
     else:
-        value = utils.safe_get_full_optimizer_state(parameter, moment)
+        value = utils.safe_get_full_optimizer_state(parameter, key)
     return value.detach()
 
 
-def write_state(parameter: Any, value: Tensor, moment: str | None = None) -> None:
-    """Keep this rank's partition of a weight, in both precisions, or of a moment."""
-    set_weight, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+def write_state(parameter: Any, value: Tensor, key: str | None = None) -> None:
+    """The inverse of `read_state`. A weight is set in both copies: the master and the one that computes."""
+    set_weight, set_state = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
     working = parameter
     if hasattr(parameter, "ds_tensor"):
         # Under ZeRO 3 the `full` setters fail on a size that the number of ranks does not divide.
-        set_weight, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        set_weight, set_state = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
         working, size = parameter.ds_tensor, parameter.ds_tensor.numel()
         value = value.flatten()[parameter.ds_process_group.rank() * size :][:size]
         value = nn.functional.pad(value, (0, size - len(value)))
-    if moment is None:
+    if key is None:
         set_weight(parameter, value)
         working.data.copy_(value)
     else:
-        set_moment(parameter, value, moment)
+        set_state(parameter, value, key)
 
 
 def drop_gathered(optimizer: Any) -> None:
@@ -111,7 +108,8 @@ def drop_gathered(optimizer: Any) -> None:
 
 
 def _partitions(optimizer: Any) -> Iterator[Tensor]:
-    if hasattr(optimizer, "fp32_partitioned_groups_flat"):
+    """The flat fp32 tensors that the torch optimizer updates on this rank."""
+    if hasattr(optimizer, "fp32_partitioned_groups_flat"):  # ZeRO 3
         yield from optimizer.fp32_partitioned_groups_flat
     else:
         yield from (flat for group in optimizer.optimizer.param_groups for flat in group["params"])

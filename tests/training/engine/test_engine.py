@@ -9,7 +9,7 @@ from ambilm.distributed.world import join
 from ambilm.example import Example, Targets
 from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec
 from ambilm.models.weights import initial_weights
-from ambilm.optimizers.config import OptimizerConfig
+from ambilm.optimizers.adamw import AdamW
 from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.state import load_weights
 from ambilm.training.engine.zero import read_state
@@ -18,7 +18,7 @@ from tests.reference import reference_training
 
 CONFIG = ModelConfig(layers=2, width=32, heads=4, max_positions=64)
 SPEC = ModelSpec(config=CONFIG, vocab_size=101, output_size=101, heads={"token": PRETRAINING_HEADS["token"]})
-OPTIMIZER = OptimizerConfig(eps=1e-6, clip=100.0)
+OPTIMIZER = AdamW(eps=1e-6, clip=100.0)
 
 
 def rows_with(*counts):
