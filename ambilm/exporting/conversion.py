@@ -1,4 +1,4 @@
-"""Weights for a stock architecture that make it compute what a slightly different one does."""
+"""Weight conversion: making a transformers architecture compute what a slightly different one does."""
 
 import math
 
@@ -23,6 +23,8 @@ def convert_weights(target: ExportTarget, weights: Weights) -> Weights:
 
 
 class _Conversion:
+    """`ours` is the config of the trained model, and `theirs` that of the exported one."""
+
     def __init__(self, target: ExportTarget, weights: Weights) -> None:
         self.target, self.weights, self.spec = target, weights, target.spec
         self.ours, self.theirs = target.source.config, target.spec.config
@@ -31,32 +33,33 @@ class _Conversion:
     def fetch(self, name: str) -> Tensor:
         tensor = self._parameter(name)
         last_norm = f"{_TRANSFORM}.norm." if self.theirs.head_transform else "final_norm."
-        if name.startswith(last_norm) and self.theirs.tied_output and self.spec.predicts_tokens:
-            return tensor / embedding_scale(self.ours)  # the output shares the scaled word embeddings
+        if name.startswith(last_norm) and self.theirs.tied_output and self.target.predicts_tokens:
+            return tensor / embedding_scale(self.ours)  # the output shares the scaled token embedding
         return tensor
 
     def _parameter(self, name: str) -> Tensor:
         ours, theirs = self.ours, self.theirs
         if name == "words.weight":
-            words = self.weights[name] * embedding_scale(ours)
+            table = self.weights[name] * embedding_scale(ours)
             if theirs.positions == "rotary":
-                words += self._built_in_type()
-            return self._without_added_words(words) if theirs.tied_output else words
+                table += self._folded_segment_type()
+            return self._hide_added_tokens(table) if theirs.tied_output else table
         if name == "output.weight":
-            return self._without_added_words(self.weights["words.weight" if ours.tied_output else name])
+            return self._hide_added_tokens(self.weights["words.weight" if ours.tied_output else name])
         if name == "embedding.positions.weight":
             learned = ours.positions == "learned"
             table = (
                 self.weights[name] if learned else sinusoid(torch.arange(self.spec.max_positions), ours.width)
             )
-            return table + self._built_in_type()
-        if name.startswith(_TRANSFORM) and self.target.idle_transform:
-            return self._idle_transform()[name.removeprefix(_TRANSFORM)]
+            return table + self._folded_segment_type()
+        if name.startswith(_TRANSFORM) and self.target.identity_transform:
+            return self._identity_transform()[name.removeprefix(_TRANSFORM)]
 
         tensor = self.weights[name] if name in self.weights else torch.zeros(self.parameter_specs[name].shape)
         if name == "heads.token.decoder.bias":
             return tensor.index_fill(0, torch.arange(self.spec.output_size, len(tensor)), _NEVER_PREDICTED)
         if ".linear_qkv." in name and name in self.weights and ours.kv_groups != theirs.kv_groups:
+            # The class has no grouped-query attention, so each query head gets a copy of its key and value.
             query, *shared = split_qkv(tensor, ours)
             groups = (each.unflatten(0, (ours.kv_groups, -1)) for each in shared)
             copies = [
@@ -65,19 +68,23 @@ class _Conversion:
             return join_qkv([query, *copies], theirs)
         return tensor
 
-    def _built_in_type(self) -> Tensor | float:
+    def _folded_segment_type(self) -> Tensor | float:
+        """For a class without segment types: a single text's type embedding, [width], to add to a table."""
         if self.ours.segment_types and not self.theirs.segment_types:
             return self.weights["embedding.types.weight"][self.target.usage.segment]
         return 0.0
 
-    def _without_added_words(self, output: Tensor) -> Tensor:
-        """The mean of the other rows has the mean logit, so at most an even share of probability."""
+    def _hide_added_tokens(self, output: Tensor) -> Tensor:
+        """Replace the output rows of tokens that are never predicted, where no bias can rule them out.
+
+        They get the mean of the other rows. That has the mean logit, so at most an even share of probability.
+        """
         size = self.spec.output_size
-        if size == len(output) or self.theirs.output_bias or not self.spec.predicts_tokens:
+        if size == len(output) or self.theirs.output_bias or not self.target.predicts_tokens:
             return output
         return torch.cat([output[:size], output[:size].mean(0).expand(len(output) - size, -1)])
 
-    def _idle_transform(self) -> dict[str, Tensor]:
+    def _identity_transform(self) -> dict[str, Tensor]:
         """BERT's dense layer, activation and norm, set to pass on their input.
 
         That input has just been normalised. The dense layer takes off the gain and the bias, which leaves no

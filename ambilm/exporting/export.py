@@ -1,4 +1,4 @@
-"""A model as a folder that stock transformers loads."""
+"""A model as a folder that transformers loads."""
 
 import json
 import re
@@ -21,6 +21,7 @@ from ambilm.exporting.target import ExportTarget, Usage, export_target
 from ambilm.huggingface.files import CONFIG
 from ambilm.huggingface.pretrained import FORMAT
 from ambilm.io.atomic import sync
+from ambilm.models.heads.base import predicts_tokens
 from ambilm.objectives import Objective
 from ambilm.objectives.abilities import Abilities, Framing
 from ambilm.runs.stored_model import StoredModel, open_model
@@ -34,9 +35,11 @@ _CHECKED_TOKENS = 64
 
 @dataclass(frozen=True)
 class Export:
+    """What `export` wrote."""
+
     path: Path
     architecture: str
-    """The stock class."""
+    """The transformers class."""
     attention: str
     left_out: tuple[str, ...]
     logit_difference: float
@@ -80,11 +83,11 @@ def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
     if not (tuned := stored.finetuned):
         return abilities
     attention, framing = tuned["attention"], abilities.framing
-    if stored.spec.predicts_tokens:
+    if predicts_tokens(stored.spec):
         if attention != "causal" or not abilities.left_to_right:
             raise UserError(
-                "It writes after a bidirectional source or by filling masks, which no stock class's "
-                "`generate` does. Use `ambilm predict`, or fine-tune a causal model with causal attention."
+                "It writes after a bidirectional source or by filling masks, which transformers' `generate` "
+                "cannot do. Use `ambilm predict`, or fine-tune a causal model with causal attention."
             )
         return Abilities(framing=replace(framing, close=framing.between), left_to_right=True)
     if framing.summary == "appended" or (framing.summary == "first" and not framing.close):
@@ -102,6 +105,7 @@ def _usage(abilities: Abilities) -> Usage:
 
 
 def _config(stored: StoredModel, target: ExportTarget, objective: Objective) -> dict[str, Any]:
+    """config.json. Its `ambilm` section lets ambilm read the export back with its objective."""
     vocabulary, spec = stored.tokenizer.vocabulary, target.spec
     ours: dict[str, Any] = {
         "format": FORMAT,
@@ -112,10 +116,10 @@ def _config(stored: StoredModel, target: ExportTarget, objective: Objective) -> 
     }
     if tuned := stored.finetuned:
         ours["finetuned"] = dict(tuned)
-    # A padding id would stop the gradient of that word's embedding, and here it may be the end token's.
+    # A padding id would stop the gradient of that token's embedding, and here it may be the end token's.
     tokens = {"bos_token_id": vocabulary.end, "eos_token_id": vocabulary.end, "pad_token_id": None}
     values = {**target.config(), **tokens, "dtype": "float32", "ambilm": ours}
-    if target.family.model_type == "eurobert":
+    if target.family.needs_mask_token_id:
         values["mask_token_id"] = vocabulary.mask
     if target.task == "class":
         ours["classifier"], head = next(iter(spec.heads.items()))
@@ -126,13 +130,13 @@ def _config(stored: StoredModel, target: ExportTarget, objective: Objective) -> 
 
 
 def _sample(stored: StoredModel, framing: Framing, target: ExportTarget) -> Example:
-    """Random words and a mask, as a pair if the stock model tells segments apart."""
+    """The input of the check: random tokens and a mask, as a pair if the export has segment types."""
     spec, vocabulary, usage = target.spec, stored.tokenizer.vocabulary, target.usage
     count = max(min(spec.max_positions - 8, _CHECKED_TOKENS), 2)
-    words = np.random.default_rng(0).integers(spec.output_size, size=count)
+    ids = np.random.default_rng(0).integers(spec.output_size, size=count)
     if usage.masks:
-        words[count // 2] = vocabulary.mask
-    tokens, types, _ = framing.lay_out(vocabulary, *np.array_split(words, 2 if target.keeps_types else 1))
+        ids[count // 2] = vocabulary.mask
+    tokens, types, _ = framing.lay_out(vocabulary, *np.array_split(ids, 2 if target.keeps_types else 1))
     return Example.of(tokens, reveal=None if usage.causal else 0, types=types)
 
 
@@ -159,7 +163,7 @@ def _is_export(folder: Path) -> bool:
 
 @contextmanager
 def _draft(folder: Path) -> Iterator[Path]:
-    """A place for files that replace an earlier export's only if all goes well. Other files stay."""
+    """A temporary folder, whose files replace an earlier export's if no error is raised. Others stay."""
     made, draft = not folder.exists(), None
     try:
         folder.mkdir(parents=True, exist_ok=True)

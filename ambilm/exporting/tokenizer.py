@@ -35,7 +35,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing, target
     )
     backend_file.write_text(backend.to_str(), encoding="utf-8")
 
-    # GPT-2 would take segment types for word ids, and XLNet classifies from the last slot, padding or not.
+    # GPT-2 would take segment types for token ids, and XLNet classifies from the last slot, padding or not.
     types = ["token_type_ids"] if target.keeps_types else []
     config = json.loads(config_file.read_bytes()) | {
         "model_input_names": ["input_ids", *types, "attention_mask"],
@@ -46,6 +46,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing, target
 
 
 def check_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing, target: ExportTarget) -> None:
+    """Raise `Mismatch` unless transformers encodes a text and a pair as training did."""
     with quietly():
         hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         for texts in (_TEXTS[:1], _TEXTS):

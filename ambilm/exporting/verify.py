@@ -1,4 +1,4 @@
-"""Comparing an exported folder, as stock transformers loads it, with the model that it came from."""
+"""Comparing an exported folder, as transformers loads it, with the model that it came from."""
 
 from collections import ChainMap
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from ambilm.example import NEVER, QUERY, Example, Targets
 from ambilm.exporting.target import ExportTarget
 from ambilm.huggingface.family import AUTO_CLASSES
 from ambilm.models.config import HeadConfig
+from ambilm.models.heads.base import predicts_tokens
 from ambilm.models.transformer import Transformer
 from ambilm.models.weights import Weights
 
@@ -35,7 +36,7 @@ class Mismatch(AmbilmError):
 
 
 def check_logits(folder: Path, target: ExportTarget, weights: Weights, text: Example) -> float:
-    """The largest difference on `text`, alone and padded, over all heads. It holds one model at a time."""
+    """The largest difference on `text`, alone and padded, over all heads. One model is loaded at a time."""
     example = _with_targets(text, target)
     worst = 0.0
     for head, expected in _our_logits(target, weights, example).items():
@@ -66,11 +67,15 @@ def quietly() -> Iterator[None]:
 
 
 def _with_targets(text: Example, target: ExportTarget) -> Example:
-    """A word head reads every slot, or a query for each of the first two. A bare backbone is probed."""
+    """`text` with a target wherever logits are compared.
+
+    The token head reads every slot; in XLNet, a query slot for each of the first two tokens. A backbone with
+    no head gets a pointer head, whose logits are a fixed random projection of each hidden state.
+    """
     slots, spec = np.arange(len(text)), target.source
     if not spec.heads:
         return replace(text, targets={_PROBE: Targets.of(slots[None], [0])})
-    if spec.query_stream and spec.predicts_tokens:
+    if spec.query_stream and predicts_tokens(spec):
         order = np.maximum(2 - slots, 0)
         return Example.of(
             np.append(text.tokens, [QUERY, QUERY]),
@@ -112,6 +117,7 @@ def _load(folder: Path, task: str) -> Any:
 
 @torch.no_grad()
 def _their_logits(model: Any, target: ExportTarget, example: Example, head: str, padding: int) -> Tensor:
+    """transformers' logits, [targets, choices], for the example with `padding` masked-out slots added."""
     length, queries = example.inputs, example.tokens == QUERY
     before = padding if target.family.pools == "last" else 0
     sides = (before, padding - before)

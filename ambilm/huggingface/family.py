@@ -1,4 +1,7 @@
-"""A family of stock models, described once for both directions: its config keys and its tensors' names."""
+"""A family of Hugging Face models, described once for import and export: config keys and tensor names.
+
+The families are the files of `families/`: see docs/extending/model-family.md.
+"""
 
 import json
 from abc import ABC, abstractmethod
@@ -7,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.heads.base import predicts_tokens
 from ambilm.models.parameters import parameter_specs
+from ambilm.registry import Registry
 
 Json = Mapping[str, Any]
 
@@ -19,7 +24,7 @@ AUTO_CLASSES = {
     "backbone": "AutoModel",
 }
 
-# The first name of each is the one that is written.
+# transformers' name -> ambilm's. Export writes the first of transformers' names.
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -30,6 +35,7 @@ _ACTIVATIONS = {
     "silu": "swiglu",
     "swish": "swiglu",
 }
+_BIASES = ("none", "mlp", "all")
 
 
 class Unsupported(ValueError):
@@ -41,17 +47,19 @@ class Unsupported(ValueError):
 
 @dataclass(frozen=True)
 class Link:
-    """One of ambilm's parameters, as a stock checkpoint holds it."""
+    """One of ambilm's parameters, as a Hugging Face checkpoint holds it."""
 
     ours: str
     theirs: tuple[str, ...]
     """Two are an MLP's gate and up, and three are query, key and value."""
     transposed: bool = False
+    """Theirs is [inputs, outputs], as in GPT-2's `Conv1D`."""
     fused: bool = False
     """Query, key and value lie end to end in one tensor."""
     shape: tuple[int, ...] | None = None
     """Their shape, where it has more dimensions than ours."""
     first_row: int = 0
+    """Import drops their rows before this one."""
     twin: str | None = None
     """Another name that transformers has for the same tensor."""
 
@@ -63,7 +71,8 @@ def affine(ours: str, *theirs: str, transposed: bool = False, fused: bool = Fals
 
 
 class Family(ABC):
-    model_type: ClassVar[str]
+    """Each subclass is registered under the `model_type` of its config.json."""
+
     prefix: ClassVar[str]
     """What the backbone's names start with, unless it was saved without a head."""
     keys: ClassVar[Mapping[str, tuple[str, Any]]]
@@ -73,11 +82,36 @@ class Family(ABC):
     only: ClassVar[Json] = {}
     """Keys of a config.json, each with the one value that ambilm computes."""
     vocab_size: ClassVar[int]
+    """transformers' default."""
     output: ClassVar[str] = "lm_head.weight"
+    """The name of the projection onto the vocabulary."""
     pools: ClassVar[str | None] = None
-    """The slot that its classifier reads, if that is built like ambilm's."""
+    """The slot that its classifier reads, `first` or `last`, if that classifier is built like ambilm's."""
     classes: ClassVar[Mapping[str, str]]
-    """The stock class for each key of `AUTO_CLASSES` that a model can be exported as."""
+    """The transformers class for each key of `AUTO_CLASSES` that a model can be exported as."""
+    needs_mask_token_id: ClassVar[bool] = False
+    """Whether its config.json has that key."""
+
+    @property
+    def model_type(self) -> str:
+        return next(name for name, family in FAMILIES.built_in.items() if family is type(self))
+
+    def exports(self, spec: ModelSpec, causal: bool) -> bool:
+        """Whether export should try this family for the model. Not inherited: without it, it only imports."""
+        return False
+
+    def unsupported(self, spec: ModelSpec, causal: bool) -> list[str]:
+        """The fields of the model's config that the family cannot compute, even with converted weights."""
+        config = spec.config
+        has = {key: self.traits.get(key, field.default) for key, field in ModelConfig.model_fields.items()}
+        norms = ("norm", "norm_placement", "embedding_norm")
+        differs = {key: getattr(config, key) != has[key] for key in norms}
+        differs["activation"] = (config.activation == "swiglu") != (has["activation"] == "swiglu")
+        # A bias or a dense layer that the model lacks is no obstacle: it is set to do nothing.
+        differs["bias"] = _BIASES.index(config.bias) > _BIASES.index(has["bias"])
+        for key in ("head_transform", "output_bias"):
+            differs[key] = predicts_tokens(spec) and getattr(config, key) and not has[key]
+        return [key for key in differs if differs[key]]
 
     def read_config(self, values: Json) -> dict[str, Any]:
         """The fields of the `ModelConfig` that a config.json describes."""
@@ -100,7 +134,7 @@ class Family(ABC):
         return {"model_type": self.model_type, **values, "initializer_range": config.init_std}
 
     def links(self, spec: ModelSpec) -> dict[str, Link]:
-        """A link for each of the model's parameters."""
+        """A link for each of the model's parameters. Links to parameters that it lacks are dropped."""
         links = [*self.backbone(spec.config), Link("output.weight", (self.output,))]
         for index in range(spec.config.layers):
             links += self.layer(spec.config, f"layers.{index}", index)
@@ -110,16 +144,20 @@ class Family(ABC):
         return {name: found[name] for name in parameter_specs(spec)}
 
     def head(self, name: str, config: ModelConfig) -> Iterator[Link]:
-        """The links of `token`, of `sentence`, or under any other name of a classifier."""
+        """The links of the head `name`: `token`, `sentence`, or anything else for a fine-tuned classifier."""
         return iter(())
 
     @abstractmethod
     def objective(self, config: ModelConfig) -> Json:
-        """How the family is pre-trained."""
+        """The config section of the objective that the family is pre-trained with."""
 
     @abstractmethod
     def backbone(self, config: ModelConfig) -> Iterator[Link]:
         """The links outside the layers and the heads."""
 
     @abstractmethod
-    def layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]: ...
+    def layer(self, config: ModelConfig, ours: str, index: int) -> Iterator[Link]:
+        """The links of layer `index`, whose names in ambilm start with `ours`."""
+
+
+FAMILIES = Registry[Family]("model family", Family, "ambilm.huggingface.families")

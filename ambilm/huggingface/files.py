@@ -1,4 +1,4 @@
-"""The files of a stock checkpoint, in a folder or on the hub. Only reading a tensor imports torch."""
+"""The files of a Hugging Face checkpoint, in a folder or on the hub. Only reading a tensor imports torch."""
 
 import pickle
 import pickletools
@@ -24,6 +24,8 @@ _PICKLED = "pytorch_model.bin"
 
 
 class Files:
+    """`name` is a folder, or else a model on the hub."""
+
     def __init__(self, name: str) -> None:
         self.name, path = name, Path(name).expanduser()
         self._folder = path if path.is_dir() else None
@@ -87,6 +89,7 @@ class Files:
             yield path
 
     def _find(self, file: str) -> Path | None:
+        """The local path of one of the model's files, downloaded if need be. None if it has no such file."""
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None
 
@@ -118,7 +121,7 @@ def _names(path: Path) -> list[str]:
 
 
 def _pickled_names(path: Path) -> list[str]:
-    """The keys of a state dict, picked from the pickle's opcodes, none of which is carried out."""
+    """The keys of a state dict, picked from the pickle's opcodes. That runs no code and needs no torch."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))

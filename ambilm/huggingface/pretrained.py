@@ -1,4 +1,4 @@
-"""A stock checkpoint as one of ambilm's models."""
+"""A Hugging Face checkpoint as one of ambilm's models."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ambilm.errors import UserError
-from ambilm.huggingface.families.bert import BERT, MegatronBERT, RoBERTa
-from ambilm.huggingface.families.gpt2 import GPT2
-from ambilm.huggingface.families.llama import EuroBERT, Llama
-from ambilm.huggingface.families.xlnet import XLNet
-from ambilm.huggingface.family import Family, Json, Link, Unsupported
+from ambilm.huggingface.family import FAMILIES, Family, Json, Link, Unsupported
 from ambilm.huggingface.files import CONFIG, Files
 from ambilm.io.progress import say
-from ambilm.models.config import PRETRAINING_HEADS, HeadConfig, ModelConfig, ModelSpec
+from ambilm.models.config import HeadConfig, ModelConfig, ModelSpec
+from ambilm.models.heads.base import pretraining_heads
 from ambilm.models.parameters import parameter_specs
 from ambilm.settings import require_format
 
@@ -27,48 +24,49 @@ if TYPE_CHECKING:
 FORMAT = 1
 """The version of the `ambilm` section that an exported config.json has."""
 
-_FAMILIES = {each.model_type: each() for each in (GPT2, BERT, RoBERTa, MegatronBERT, XLNet, Llama, EuroBERT)}
 _CLASSIFIER = "classifier"
 _BUFFERS = re.compile(r"(\.attn\.(masked_)?bias|position_ids|token_type_ids|inv_freq)$")
 
 
 class _StoredTensors:
-    """A checkpoint's tensors under their usual names, even if it has a prefix or TensorFlow's names."""
+    """A checkpoint's tensors, found with or without the family's prefix, or by TensorFlow's old names."""
 
     def __init__(self, files: Files, family: Family) -> None:
         self.files, self.family = files, family
-        self._stored = {self._plain(name): name for name in files.tensors}
+        self._stored = {self._normalised(name): name for name in files.tensors}
 
     def __contains__(self, name: str | None) -> bool:
-        return name is not None and self._plain(name) in self._stored
+        return name is not None and self._normalised(name) in self._stored
 
     def missing(self, link: Link) -> list[str]:
         return [name for name in link.theirs if name not in self and link.twin not in self]
 
     def read(self, name: str, twin: str | None = None) -> "Tensor":
-        return self.files.read(self._stored[self._plain(name if name in self else twin or name)])
+        return self.files.read(self._stored[self._normalised(name if name in self else twin or name)])
 
     def has_head(self, name: str, config: ModelConfig) -> bool:
-        """Whether any of it is there. A pooler does not count, since bare backbones have one too."""
+        """Whether the checkpoint has any tensor of this head. Bare backbones have a pooler, so not that."""
         links = list(self.family.head(name, config))
         if name == "token" and not config.tied_output:
             links.append(Link("output.weight", (self.family.output,)))
         if name == "token" and not links:
-            return True
+            return True  # a tied output with no bias has no tensor of its own
         return any(not self.missing(link) for link in links if ".pooler." not in link.ours)
 
     def unused_modules(self, links: Iterable[Link]) -> list[str]:
         names = [self.family.output, *(name for link in links for name in (*link.theirs, link.twin) if name)]
-        unused = self._stored.keys() - set(map(self._plain, names))
+        unused = self._stored.keys() - set(map(self._normalised, names))
         return sorted({name.rpartition(".")[0] for name in unused if not _BUFFERS.search(name)})
 
-    def _plain(self, name: str) -> str:
+    def _normalised(self, name: str) -> str:
         name = name.removeprefix(self.family.prefix)
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A Hugging Face model whose config has been read and checked. Its weights are read on demand."""
+
     spec: ModelSpec
     objective: Mapping[str, Any]
     """How it was pre-trained, as `objective_from` takes it."""
@@ -82,31 +80,28 @@ class Pretrained:
         from ambilm.models.weights import LazyWeights
 
         source, config, model = self._source, self.spec.config, self._source.files.name
-        links, entries, output = (
-            source.family.links(self.spec),
-            parameter_specs(self.spec),
-            source.family.output,
-        )
+        links, specs = source.family.links(self.spec), parameter_specs(self.spec)
+        output = source.family.output
 
         def fetch(name: str) -> "Tensor":
             link = links[name]
             parts = [source.read(theirs, link.twin) for theirs in link.theirs]
             with suppress(RuntimeError, IndexError):  # torch's complaints about shapes
-                if (tensor := join(link, parts, config)).shape == entries[name].shape:
+                if (tensor := join(link, parts, config)).shape == specs[name].shape:
                     return tensor
             shapes = ", ".join(str(tuple(part.shape)) for part in parts)
             raise UserError(f"{link.theirs[0]} of {model} does not fit its {CONFIG}: found {shapes}.")
 
         if config.tied_output and output in source and not source.read(output).equal(fetch("words.weight")):
             raise UserError(
-                f"The {CONFIG} of {model} ties {output} to the word embeddings, but the two differ. "
+                f"The {CONFIG} of {model} ties {output} to the token embedding, but the two differ. "
                 "Set tie_word_embeddings to false in it."
             )
         for head in ("token", "sentence") if self.objective.get("sentence_task") else ("token",):
             if head not in self.spec.heads:
                 say(f"warning: {model} has no {head} head. Training that needs one starts it afresh.")
         if unused := source.unused_modules(links.values()):
-            say(f"warning: {model} has weights that ambilm does not use: {_some(unused)}.")
+            say(f"warning: {model} has weights that ambilm does not use: {_first_few(unused)}.")
         return LazyWeights(links, fetch)
 
 
@@ -114,12 +109,12 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
     """Read a model's config and the names of its tensors. No code of the model's own is ever run."""
     files = Files(str(name_or_folder))
     values = files.config()
-    family = _FAMILIES.get(str(values.get("model_type")))
-    if family is None:
+    model_type = str(values.get("model_type"))
+    if model_type not in FAMILIES.built_in:
         raise UserError(
-            f"{files.name} has the model_type '{values.get('model_type')}'. "
-            f"ambilm imports {', '.join(_FAMILIES)}."
+            f"{files.name} has the model_type '{model_type}'. ambilm imports {', '.join(FAMILIES.names())}."
         )
+    family = FAMILIES.get(model_type)()
     try:
         spec, objective = _read_config(family, values, files.name)
         classifier = _classifier(values) if family.pools else {}
@@ -129,11 +124,11 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
         raise UserError(f"The {CONFIG} of {files.name} is malformed: {error!r}.") from None
 
     source = _StoredTensors(files, family)
-    candidates = {name: PRETRAINING_HEADS[name] for name in ("token", "sentence")} | classifier
+    candidates = {name: pretraining_heads()[name] for name in ("token", "sentence")} | classifier
     heads = {name: head for name, head in candidates.items() if source.has_head(name, spec.config)}
     spec = spec.model_copy(update={"heads": heads})
     if missing := [name for link in family.links(spec).values() for name in source.missing(link)]:
-        raise UserError(f"{files.name} lacks weights that its {CONFIG} calls for: {_some(missing)}.")
+        raise UserError(f"{files.name} lacks weights that its {CONFIG} calls for: {_first_few(missing)}.")
     if not all(source.missing(link) for link in family.layer(spec.config, "next", spec.config.layers)):
         raise UserError(f"{files.name} has more layers than the {spec.config.layers} in its {CONFIG}.")
     return Pretrained(spec, objective, values.get("ambilm") or {}, source)
@@ -163,7 +158,7 @@ def _read_config(family: Family, values: Json, name: str) -> tuple[ModelSpec, Js
 
 
 def _classifier(values: Json) -> dict[str, HeadConfig]:
-    """Token classifiers and others use the same tensor names, so the architecture has to vouch for it."""
+    """The sequence classifier, if `architectures` names one. Other heads use the same tensor names."""
     if not any(name.endswith("ForSequenceClassification") for name in values.get("architectures") or ()):
         return {}
     classes = len(values.get("id2label") or ()) or values.get("num_labels", 2)
@@ -171,5 +166,5 @@ def _classifier(values: Json) -> dict[str, HeadConfig]:
     return {name: HeadConfig.parse({"kind": "regression" if classes == 1 else "class", "classes": classes})}
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,4 +1,4 @@
-"""Rearranging one parameter between a stock checkpoint's layout and ambilm's."""
+"""Rearranging one parameter between a Hugging Face checkpoint's layout and ambilm's."""
 
 from collections.abc import Sequence
 
@@ -43,5 +43,6 @@ def join_qkv(parts: Sequence[Tensor], config: ModelConfig) -> Tensor:
 
 
 def split_qkv(tensor: Tensor, config: ModelConfig) -> Sequence[Tensor]:
+    """The inverse of `join_qkv`: query [width, ...], and key and value [kv heads × head width, ...]."""
     sizes = [config.width // config.kv_groups, config.head_width, config.head_width]
     return [part.flatten(0, 1) for part in tensor.unflatten(0, (config.kv_groups, -1)).split(sizes, 1)]

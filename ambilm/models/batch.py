@@ -1,7 +1,6 @@
 """An `Example` made ready for one forward pass: tensors on the device, and a plan for attention."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,25 +16,20 @@ from ambilm.models.attention.relative import Tiling
 from ambilm.models.attention.sdpa import Pattern, Segment, split_segments
 from ambilm.models.config import ModelSpec
 from ambilm.models.flops import slots_read
+from ambilm.models.heads.base import HeadTargets, make_head
 from ambilm.models.placement import Placement
 from ambilm.models.upload import upload
 
-_NARROW_BELOW = 0.9  # above this share of slots, picking them out costs more than it saves
-
-
-@dataclass(frozen=True)
-class HeadTargets:
-    """The targets of all of one head's terms, end to end."""
-
-    at: Tensor
-    label: Tensor
-    offset: Tensor
-    scale: Tensor
-    """What each target's loss is multiplied by in the total that is differentiated."""
+# The last layer skips the slots that no head reads, unless they read more than this share. Then picking
+# the slots out would cost more than it saves.
+_NARROW_BELOW = 0.9
 
 
 class Batch:
-    """`scales` multiplies each term's weighted losses, and `seed` decides every dropout mask."""
+    """A micro-batch as one flat sequence of slots. `tokens`, `positions` and `types` are [slots].
+
+    `scales` multiplies each term's weighted losses, and `seed` decides every dropout mask.
+    """
 
     def __init__(
         self,
@@ -56,6 +50,7 @@ class Batch:
         padded = cache is None and flex.suits(spec.config, device)
         blocks = padded and flex.works(spec.config.head_width, device)
         multiple = (flex.BLOCK if padded else 1) * (placement.tensor_size if placement.sequence else 1)
+        # The padding is a document of its own, which nothing sees. An empty batch gets some too.
         if padding := -len(example) % multiple if len(example) else multiple:
             example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=0)])
 
@@ -79,11 +74,11 @@ class Batch:
         self.memory_slots = self._put(np.flatnonzero(example.tokens == MEMORY))
         self.keep = self._put(example.keep)
         self.recalled = recalled or {}
-        """By layer: the states of the `MEMORY` slots."""
+        """XLNet's memory coming in: layer -> [`MEMORY` slots, width]."""
         self.kept: dict[int, Tensor] = {}
-        """By layer: the states of the `keep` slots, once the forward pass has run."""
+        """XLNet's memory going out, which the forward pass fills in: layer -> [`keep` slots, width]."""
 
-        read = np.union1d(slots_read(example), [0])  # never none, since Megatron cannot reshape those
+        read = np.union1d(slots_read(example), [0])  # at least one: Megatron cannot reshape no slots
         narrow = len(read) < _NARROW_BELOW * len(example) and not placement.sequence
         self.read = self._put(read) if narrow else None
         """The only slots that the last layer has to finish, or None for all."""
@@ -116,6 +111,7 @@ class Batch:
         return {term: targets for term, targets in self._targets.items() if head_of(term) == head}
 
     def _head_targets(self, head: str, scales: Mapping[str, float], read: Ints | None) -> HeadTargets:
+        """If the last layer returns only the slots in `read`, `at` is renumbered to index those."""
         terms = self._terms(head)
         joined = join_targets([(each, 0) for each in terms.values() or [Targets.of([], [])]])
         scale = np.repeat([scales.get(term, 1.0) for term in terms], [len(each) for each in terms.values()])
@@ -143,5 +139,5 @@ def _check_ranges(example: Example, spec: ModelSpec) -> None:
         head = spec.heads.get(head_of(term))
         if head is None:
             raise UserError(f"The model has no '{head_of(term)}' head.")
-        if head.kind in ("token", "boundary") and targets.label.max(initial=0) >= spec.output_size:
+        if make_head(head).predicts_tokens and targets.label.max(initial=0) >= spec.output_size:
             raise UserError(f"The model does not predict token {targets.label.max()}.")

@@ -9,6 +9,15 @@ from ambilm.settings import Settings
 
 Precision = Literal["auto", "fp32", "bf16"]
 
+# The model and the memory planner both read these two.
+LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
+"""By device type: about how many logits the LM head holds at once."""
+RECOMPUTED_ACTIVATIONS = {"cpu": {"gelu", "gelu_tanh"}}
+"""By device type: activations whose output is computed again in the backward pass, instead of being kept.
+
+Autograd keeps their input anyway, so this halves the MLP's memory. On a CPU the extra pass is nearly free.
+"""
+
 
 class ModelConfig(Settings):
     """The architecture. The defaults are the shared backbone on which objectives are compared."""
@@ -32,7 +41,7 @@ class ModelConfig(Settings):
     norm_eps: PositiveFloat = 1e-5
     """Added to the variance in every norm."""
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
-    """`sinusoidal` scales word embeddings by √width. `relative` is XLNet's attention, segments included."""
+    """`sinusoidal` scales token embeddings by √width. `relative` is XLNet's attention, segments included."""
     max_positions: Annotated[PositiveInt | None, MayChange.WITH_INIT_FROM] = None
     """The longest text that the model reads. Unset, the corpus's sequence length."""
     rotary_base: PositiveFloat = 10_000.0
@@ -48,7 +57,7 @@ class ModelConfig(Settings):
     output_bias: bool = False
     """Give the output projection a bias."""
     tied_output: bool = True
-    """Use the word embedding as the output projection."""
+    """Use the token embedding as the output projection."""
     dropout: Annotated[float, MayChange.WITH_INIT_FROM] = Field(0.0, ge=0, lt=1)
     """All dropout: embeddings, attention, residual branches and fine-tuning heads."""
     init_std: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 0.02
@@ -64,6 +73,7 @@ class ModelConfig(Settings):
 
     @property
     def inner_width(self) -> int:
+        """The MLP's inner size, with the default filled in."""
         if self.mlp_width:
             return self.mlp_width
         return -(-8 * self.width // (3 * 64)) * 64 if self.activation == "swiglu" else 4 * self.width
@@ -86,24 +96,10 @@ class ModelConfig(Settings):
 
 
 class HeadConfig(Settings):
-    """One way of turning the states that a target reads into a loss.
+    """One of a model's heads, as it is stored. `heads.base.make_head` turns it into a `Head`."""
 
-    `token` predicts a word from one slot, and `boundary` from a span's two neighbours and an offset.
-    `class` and `regression` pool one slot. `pointer` chooses among the slots that a target reads, and its
-    label is an index into them.
-    """
-
-    kind: Literal["token", "boundary", "class", "regression", "pointer"]
+    kind: str
     classes: PositiveInt = 1
-
-
-PRETRAINING_HEADS = {
-    "token": HeadConfig(kind="token"),
-    "sentence": HeadConfig(kind="class", classes=2),
-    "boundary": HeadConfig(kind="boundary"),
-}
-BOUNDARY_OFFSETS = 15
-BOUNDARY_OFFSET_WIDTH = 200
 
 
 class ModelSpec(Settings):
@@ -115,15 +111,12 @@ class ModelSpec(Settings):
     """Only ids below this are predicted, so a token added to an imported model leaves its scores alone."""
     heads: dict[str, HeadConfig]
     query_stream: bool = False
+    """Whether it has XLNet's second stream, whose `QUERY` slots start from a learned vector."""
 
     @property
     def max_positions(self) -> int:
         assert self.config.max_positions is not None
         return self.config.max_positions
-
-    @property
-    def predicts_tokens(self) -> bool:
-        return any(head.kind in ("token", "boundary") for head in self.heads.values())
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,4 +1,4 @@
-"""From a slot's word vector to its first hidden state."""
+"""From token embeddings to the first hidden states: positions, segment types, norm and dropout."""
 
 import math
 
@@ -13,7 +13,7 @@ from ambilm.models.layer import make_norm
 
 
 def embedding_scale(config: ModelConfig) -> float:
-    """Sinusoids have amplitude 1, and would drown out word vectors that were not scaled up."""
+    """Sinusoids have amplitude 1, and would drown out token embeddings that were not scaled up."""
     return math.sqrt(config.width) if config.positions == "sinusoidal" else 1.0
 
 
@@ -30,6 +30,7 @@ class Embedding(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Token embeddings, [slots, width] -> the first layer's input, [slots, 1, width]."""
         if self.query is not None:
             hidden = torch.where(batch.tokens[:, None] == QUERY, self.query, hidden)
         if self.config.positions == "sinusoidal":

@@ -13,12 +13,13 @@ from ambilm.models.config import ModelConfig
 from ambilm.models.placement import Placement
 from ambilm.models.recomputation import recomputable, selective_recomputation
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": recomputable(functional.gelu),
-    "gelu_tanh": recomputable(functools.partial(functional.gelu, approximate="tanh")),
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
-    "swiglu": functional.silu,
+    "swiglu": functional.silu,  # Megatron's MLP does the gating
 }
+ACTIVATIONS = {name: recomputable(name, function) for name, function in _FUNCTIONS.items()}
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
@@ -46,7 +47,7 @@ def megatron_config(config: ModelConfig, placement: Placement) -> megatron.Trans
 
 
 class Layer(megatron.TransformerLayer):  # type: ignore[misc]
-    """Maps [slots, 1, width] to the same; the last layer returns only the slots that the heads read."""
+    """Megatron builds the tensor-parallel projections. `forward` is replaced, to allow post-norm."""
 
     def __init__(self, config: ModelConfig, placement: Placement, index: int) -> None:
         column, row = (
@@ -69,7 +70,7 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
             ),
             mlp=megatron.ModuleSpec(megatron.MLP, {"ffn_hidden_size": config.inner_width}, mlp),
         )
-        alone = Placement.whole().tensor_group
+        alone = Placement.whole().tensor_group  # a group of one: DeepSpeed runs the pipeline, not Megatron
         groups = megatron.ProcessGroupCollection(tp=placement.tensor_group, cp=alone, pp=alone)
         super().__init__(megatron_config(config, placement), submodules, index + 1, pg_collection=groups)
         self.input_layernorm, self.pre_mlp_layernorm = make_norm(config), make_norm(config)
@@ -79,6 +80,7 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         self.post_norm = config.norm_placement == "post"
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """[slots, 1, width] -> the same. The last layer returns only the slots that the heads read."""
         dropout = self.hidden_dropout if self.training else 0.0
         add = megatron.get_bias_dropout_add(self.training, fused=False)
         if dropout:

@@ -8,16 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ambilm.models.parameters import ParameterSpec
+from ambilm.models.shapes import ParameterSpec
 
 
 @dataclass(frozen=True)
 class Placement:
+    """This process's tensor-parallel group and pipeline stage."""
+
     tensor_group: dist.ProcessGroup
     stage: int = 0
     stages: int = 1
     sequence: bool = False
-    """Whether hidden states are divided by slot among the tensor ranks."""
+    """Sequence parallelism: whether hidden states are divided by slot among the tensor ranks."""
 
     @classmethod
     def whole(cls) -> Self:
@@ -40,25 +42,25 @@ class Placement:
     def last(self) -> bool:
         return self.stage == self.stages - 1
 
-    def shard(self, whole: Tensor, entry: ParameterSpec) -> Tensor:
+    def shard(self, whole: Tensor, spec: ParameterSpec) -> Tensor:
         """This rank's part of a parameter. Padding rows are zero."""
-        if entry.split is None:
+        if spec.split is None:
             return whole
-        shape = entry.local_shape(self.tensor_size)
-        if entry.vocabulary:
+        shape = spec.local_shape(self.tensor_size)
+        if spec.vocabulary:
             rows = whole[self.tensor_rank * shape[0] :][: shape[0]]
             return torch.cat([rows, rows.new_zeros(shape[0] - len(rows), *shape[1:])])
-        blocks: Tensor = whole.unflatten(entry.split, (entry.parts, self.tensor_size, -1))
-        return blocks.select(entry.split + 1, self.tensor_rank).reshape(shape)
+        blocks: Tensor = whole.unflatten(spec.split, (spec.parts, self.tensor_size, -1))
+        return blocks.select(spec.split + 1, self.tensor_rank).reshape(shape)
 
-    def unshard(self, part: Tensor, entry: ParameterSpec) -> Tensor:
+    def unshard(self, part: Tensor, spec: ParameterSpec) -> Tensor:
         """The whole parameter, on every tensor rank. All of them must call this."""
-        if entry.split is not None and self.tensor_size > 1:
+        if spec.split is not None and self.tensor_size > 1:
             parts = [torch.empty_like(part) for _ in range(self.tensor_size)]
             dist.all_gather(parts, part.contiguous(), group=self.tensor_group)
-            blocks = [each.unflatten(entry.split, (entry.parts, -1)) for each in parts]
-            part = torch.stack(blocks, entry.split + 1).flatten(entry.split, entry.split + 2)
-        return part[: entry.shape[0]]
+            blocks = [each.unflatten(spec.split, (spec.parts, -1)) for each in parts]
+            part = torch.stack(blocks, spec.split + 1).flatten(spec.split, spec.split + 2)
+        return part[: spec.shape[0]]
 
 
 def backend() -> str:

@@ -1,4 +1,4 @@
-"""Results that are made again in the backward pass, since they cost little time and much memory."""
+"""Selective activation recomputation: keep an activation's input for the backward pass, not its output."""
 
 import functools
 from collections.abc import Callable
@@ -6,26 +6,29 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from ambilm.models.config import RECOMPUTED_ACTIVATIONS
 
-def recomputable(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """For a function that keeps its own input anyway. Only on a CPU, where one more pass is nearly free."""
+
+def recomputable(name: str, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The activation `function`. Where it is to be recomputed, its output carries a call that does so."""
 
     def apply(x: Tensor) -> Tensor:
         result = function(x)
-        if x.is_cpu and x.requires_grad:
-            vars(result)["repeat_call"] = functools.partial(function, x.detach())
+        if x.requires_grad and name in RECOMPUTED_ACTIVATIONS.get(x.device.type, ()):
+            vars(result)["recompute"] = functools.partial(function, x.detach())
         return result
 
     return apply
 
 
 def selective_recomputation() -> saved_tensors_hooks:
-    """In this context, autograd keeps the call of a `recomputable` function in place of its result."""
+    """In this context, autograd saves that call in place of the output."""
     return saved_tensors_hooks(_pack, lambda make: make())
 
 
 def _pack(x: Tensor) -> Callable[[], Tensor]:
-    # A result would hold on to its own graph. A weight must stay itself, since ZeRO 3 swaps its data.
+    # Without `detach`, a saved output and its graph would keep each other alive. A weight is saved as it
+    # is, since ZeRO 3 swaps its data between the two passes.
     kept = x if x.is_leaf else x.detach()
-    make: Callable[[], Tensor] = vars(x).get("repeat_call", lambda: kept)
+    make: Callable[[], Tensor] = vars(x).get("recompute", lambda: kept)
     return make

@@ -13,11 +13,12 @@ from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelSpec
 from ambilm.models.embedding import Embedding
-from ambilm.models.heads.heads import Head, make_head
+from ambilm.models.heads.module import HeadModule
 from ambilm.models.layer import Layer, make_norm, megatron_config
 from ambilm.models.megatron import tensor_parallel
-from ambilm.models.parameters import padded_vocabulary, parameter_specs, stage_layers
+from ambilm.models.parameters import parameter_specs, stage_layers
 from ambilm.models.placement import Placement
+from ambilm.models.shapes import padded_vocabulary
 from ambilm.models.weights import Weights
 
 
@@ -31,18 +32,18 @@ class Transformer(nn.Module):
         self.device = torch.device("meta")
         config = spec.config
         with self.device:
-            self.words = self._word_table() if "words.weight" in self.parameter_specs else None
+            self.words = self._vocabulary_table() if "words.weight" in self.parameter_specs else None
             self.embedding = Embedding(spec) if placement.first else None
             indices = stage_layers(config.layers, placement.stage, placement.stages)
             self.layers = nn.ModuleDict({str(index): Layer(config, placement, index) for index in indices})
             self.final_norm = (
                 make_norm(config) if "final_norm.weight" in self.parameter_specs else nn.Identity()
             )
-            self.output = self._word_table() if "output.weight" in self.parameter_specs else None
-            words = getattr(self.output or self.words, "weight", None)
+            self.output = self._vocabulary_table() if "output.weight" in self.parameter_specs else None
+            output_weight = getattr(self.output or self.words, "weight", None)
             heads = spec.heads if placement.last else {}
             self.heads = nn.ModuleDict(
-                {name: make_head(h, spec, words, placement) for name, h in heads.items()}
+                {name: HeadModule(head, spec, output_weight, placement) for name, head in heads.items()}
             )
 
     @classmethod
@@ -66,7 +67,7 @@ class Transformer(nn.Module):
         dtype: torch.dtype,
         partition: Callable[[nn.Module], object] = lambda _: None,
     ) -> None:
-        """Give the parameters zeroed memory. `partition` may take most of it back, a layer at a time."""
+        """Give the parameters zeroed memory. ZeRO 3's `partition` shards each layer as it comes."""
         self.device = torch.empty(0, device=device).device
         for module in (*self.layers.values(), self):
             for parameter in module.parameters():
@@ -76,14 +77,18 @@ class Transformer(nn.Module):
             partition(module)
         for name, parameter in self.named_parameters():
             divided = self.parameter_specs[name].split is not None
-            vars(parameter)["tensor_model_parallel"] = divided  # the gradient norm counts the others once
+            vars(parameter)["tensor_model_parallel"] = divided  # DeepSpeed's norm counts the others once
             if self.placement.sequence and name.startswith("layers.") and not divided:
                 parameter.register_hook(self._sum_over_slots)
 
     def forward(
         self, batch: Batch, hidden: Tensor | None = None
     ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
-        """The states for the next stage; on the last, the total loss and each head's loss per target."""
+        """Run this pipeline stage. `hidden` is the previous stage's output, and the first stage ignores it.
+
+        Returns [slots, 1, width] for the next stage. The last stage returns the total loss, a scalar, and
+        for each head the loss of each target, [targets].
+        """
         hidden = self._encode(batch, hidden)
         if not self.placement.last:
             return hidden
@@ -104,9 +109,12 @@ class Transformer(nn.Module):
         """For a whole model: each term's [targets, choices] in fp32. The labels are not looked at."""
         batch = Batch(example, self.spec, self.placement, self.device, cache=cache)
         states, heads = self._encode(batch, None), {head_of(term) for term in example.targets}
-        return batch.by_term({h: cast(Head, self.heads[h]).logits(states, batch.heads[h]) for h in heads})
+        return batch.by_term(
+            {h: cast(HeadModule, self.heads[h]).logits(states, batch.heads[h]) for h in heads}
+        )
 
     def _encode(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        """The embedding and the layers. On the last stage, the result is normalised: [slots read, width]."""
         if self.embedding is not None and self.words is not None:
             hidden = self._scatter(self.embedding(self.words(batch.tokens.clamp(min=0)), batch))
         assert hidden is not None
@@ -119,7 +127,7 @@ class Transformer(nn.Module):
                 hidden = layer(hidden, batch)
         return self.final_norm(self._gather(hidden).squeeze(1)) if self.placement.last else hidden
 
-    def _word_table(self) -> nn.Module:
+    def _vocabulary_table(self) -> nn.Module:
         table: nn.Module = tensor_parallel.VocabParallelEmbedding(
             padded_vocabulary(self.spec.vocab_size, self.placement.tensor_size),
             self.spec.config.width,
@@ -145,13 +153,14 @@ class Transformer(nn.Module):
         return hidden
 
     def _sum_over_slots(self, gradient: Tensor) -> Tensor:
+        """For a weight that every tensor rank holds whole, but applies only to its own share of the slots."""
         gradient = gradient.clone()
         dist.all_reduce(gradient, group=self.placement.tensor_group)
         return gradient
 
 
 def _exchange_memory(hidden: Tensor, batch: Batch, layer: int) -> Tensor:
-    """XLNet's memory: put the last row's inputs to this layer in their slots, and keep the next row's."""
+    """XLNet's memory: fill the `MEMORY` slots from the previous row, and save states for the next row."""
     if len(batch.memory_slots):
         hidden = hidden.index_copy(0, batch.memory_slots, batch.recalled[layer][:, None].to(hidden))
     batch.kept[layer] = hidden.detach()[batch.keep, 0]

@@ -20,6 +20,8 @@ _GROWING_TABLES = ("words.weight", "output.weight", "positions.weight", "types.w
 
 
 class LazyWeights(Mapping[str, Tensor]):
+    """Calls `fetch(name)` at every lookup, and keeps nothing."""
+
     def __init__(self, names: Iterable[str], fetch: Callable[[str], Tensor]) -> None:
         self._names, self._fetch = dict.fromkeys(names), fetch
 
@@ -39,7 +41,7 @@ class LazyWeights(Mapping[str, Tensor]):
 
 
 def initial_weights(spec: ModelSpec, seed: int, start: Weights | None = None) -> Weights:
-    """What `start` has, and the rest drawn from `seed`.
+    """The tensors of the starting model `start`, if any, and the rest drawn from `seed`.
 
     Each tensor has a generator of its own, so it depends on neither the layout nor the other tensors.
     """
@@ -66,10 +68,10 @@ def fitted_weights(
 
     `fill` gives those that it lacks, and the rows that a table has gained for a mask token or segment types.
     """
-    entries = parameter_specs(spec)
+    specs = parameter_specs(spec)
 
     def fetch(name: str) -> Tensor:
-        shape = entries[name].shape
+        shape = specs[name].shape
         if name not in start:
             return fill(name, shape)
         given = start[name].float()
@@ -79,4 +81,4 @@ def fitted_weights(
             raise UserError(f"{name} is {tuple(given.shape)} in the starting model, but {shape} in this one.")
         return torch.cat([given[: shape[0]], fill(name, shape)[len(given) :]])
 
-    return LazyWeights(entries, fetch)
+    return LazyWeights(specs, fetch)

@@ -1,4 +1,4 @@
-"""Holding a user's objective to the rules that the model takes on trust."""
+"""Checking the examples of custom objectives, since the model would compute a wrong loss from a bad one."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,9 @@ import numpy as np
 from ambilm.document import SPECIAL_SLOTS, Document, Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import QUERY, Example, Targets, head_of
+from ambilm.models.heads.base import BOUNDARY_OFFSETS, Head, make_head, pretraining_heads
 from ambilm.objectives.base import Context, Objective
 
-BOUNDARY_OFFSETS = 15
-"""How many tokens of a span the boundary head predicts."""
-_SLOTS_READ = {"token": 1, "sentence": 1, "boundary": 2}
 _PER_SLOT = ("tokens", "positions", "types", "document", "reveal", "horizon")
 
 
@@ -29,20 +27,22 @@ def built_in(objective: Objective) -> bool:
 
 
 def check_terms(objective: Objective) -> None:
-    terms = objective.terms()
+    """Refuse loss terms that name no head, or that have no positive weight."""
+    terms, heads = objective.terms(), pretraining_heads()
     if not terms:
         raise UserError(f"The objective {objective.name} has no loss term. Return one from terms().")
     for term, weight in terms.items():
-        if head_of(term) not in _SLOTS_READ:
+        if head_of(term) not in heads:
             raise UserError(
                 f"The objective {objective.name} has a term '{term}', which names no head. "
-                f"A term is one of {', '.join(_SLOTS_READ)}, or ends in a slash and one of them."
+                f"A term is one of {', '.join(heads)}, or ends in a slash and one of them."
             )
         if not 0 < weight < math.inf:
             raise UserError(f"The objective {objective.name} must weight '{term}' above 0, not {weight}.")
 
 
 def check_example(objective: Objective, example: object, document: Document, vocabulary: Vocabulary) -> None:
+    """Raise `UserError` for the first rule that the example breaks."""
     fault = next(_faults(objective, example, len(document) + SPECIAL_SLOTS, vocabulary), None)
     if fault:
         raise UserError(
@@ -51,7 +51,7 @@ def check_example(objective: Objective, example: object, document: Document, voc
 
 
 def _faults(objective: Objective, example: object, room: int, vocabulary: Vocabulary) -> Iterator[str]:
-    """Each rule may assume that those before it hold."""
+    """What is wrong, if anything. Only the first fault is read, so each rule may assume those before it."""
     if not isinstance(example, Example):
         yield f"example() must return an Example, not {type(example).__name__}"
         return
@@ -79,22 +79,26 @@ def _faults(objective: Objective, example: object, room: int, vocabulary: Vocabu
     for term, targets in example.targets.items():
         if term not in objective.terms():
             yield f"it has targets for '{term}', which terms() does not list"
-        for fault in _target_faults(head_of(term), targets, len(example), vocabulary):
+        head = make_head(pretraining_heads()[head_of(term)])
+        for fault in _target_faults(head, targets, len(example), vocabulary):
             yield f"the targets of '{term}' {fault}"
 
 
-def _target_faults(head: str, targets: object, slots: int, vocabulary: Vocabulary) -> Iterator[str]:
+def _target_faults(head: Head, targets: object, slots: int, vocabulary: Vocabulary) -> Iterator[str]:
     if not isinstance(targets, Targets):
         yield "must be made with Targets.of()"
         return
-    count, classes = len(targets), 2 if head == "sentence" else vocabulary.size
-    if targets.at.ndim != 2 or (count and targets.at.shape != (count, _SLOTS_READ[head])):
-        yield f"must each read {_SLOTS_READ[head]} slot(s)"
+    count = len(targets)
+    if targets.at.ndim != 2 or (count and targets.at.shape != (count, head.slots or targets.at.shape[1])):
+        yield f"must each read {head.slots or 'a list of'} slot(s)"
     if not targets.offset.shape == targets.weight.shape == targets.label.shape == (len(targets.at),):
         yield "must each have one label, offset and weight"
     if not _within(targets.at, 0, slots):
         yield f"must read slots from 0 to {slots - 1}"
-    if not _within(targets.label, 0, classes):
+    classes = head.label_range(vocabulary.size, targets.at.shape[1])
+    if classes is None and not np.isfinite(targets.label).all():
+        yield "must have finite labels"
+    if classes is not None and not _within(targets.label, 0, classes):
         yield f"must have integer labels from 0 to {classes - 1}"
     if not _within(targets.offset, 0, BOUNDARY_OFFSETS):
         yield f"must have offsets from 0 to {BOUNDARY_OFFSETS - 1}"

@@ -10,7 +10,8 @@ from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.distributed.layout import ParallelConfig, check_layout
 from ambilm.errors import UserError
 from ambilm.example import head_of
-from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec, Precision
+from ambilm.models.config import ModelConfig, ModelSpec, Precision
+from ambilm.models.heads.base import pretraining_heads
 from ambilm.objectives import AnyObjective, objective_from
 from ambilm.optimizers.config import AnyOptimizer, optimizer_from
 from ambilm.settings import Settings
@@ -135,7 +136,7 @@ class RunConfig(Settings):
             raise ValueError("init_from and fork_from both name a starting point; keep one")
         if needs.memory and self.model.positions != "relative":
             raise ValueError("memory needs model.positions=relative, as in the xlnet-base preset")
-        if unknown := {head_of(term) for term in self.objective.terms()} - PRETRAINING_HEADS.keys():
+        if unknown := {head_of(term) for term in self.objective.terms()} - pretraining_heads().keys():
             raise ValueError(f"the objective needs a head '{min(unknown)}', and there is none of that name")
         check_layout(self.parallel, self.model)
         return self
@@ -167,6 +168,6 @@ class RunConfig(Settings):
             config=model.model_copy(update=fitted),
             vocab_size=vocab_size,
             output_size=output_size or vocab_size,
-            heads={name: head for name, head in PRETRAINING_HEADS.items() if name in heads},
+            heads={name: head for name, head in pretraining_heads().items() if name in heads},
             query_stream=needs.query_stream,
         )

@@ -1,4 +1,4 @@
-"""Exports, loaded by stock transformers, against the model that they came from."""
+"""Exports, loaded by transformers, against the model that they came from."""
 
 import json
 import re
@@ -45,7 +45,7 @@ def our_logits(model, *texts, head="token", at=slice(None)):
     return Transformer.whole(stored.spec, stored.weights()).logits(example)[head]
 
 
-def stock(folder, auto=None, **options):
+def load_hf(folder, auto=None, **options):
     name = auto or json.loads((folder / "config.json").read_text())["architectures"][0]
     model = getattr(transformers, name).from_pretrained(folder, **options).requires_grad_(False)
     return model, transformers.AutoTokenizer.from_pretrained(folder)
@@ -105,11 +105,11 @@ def test_round_trip(tmp_path, architecture, layers, lacks):
 
     expected = our_logits(source, TEXTS[0])
     for attention in (None, "eager"):  # the default is sdpa, in a class that has it
-        model, stock_tokenizer = stock(out, attn_implementation=attention)
-        alone = stock_tokenizer(TEXTS[0], return_tensors="pt")
+        model, hf_tokenizer = load_hf(out, attn_implementation=attention)
+        alone = hf_tokenizer(TEXTS[0], return_tensors="pt")
         del alone["attention_mask"]
         assert_close(model(**alone).logits[0], expected)
-        padded = stock_tokenizer(list(TEXTS), return_tensors="pt", padding=True)
+        padded = hf_tokenizer(list(TEXTS), return_tensors="pt", padding=True)
         assert not padded["attention_mask"][0].all()
         assert_close(model(**padded).logits[0, padded["attention_mask"][0].bool()], expected)
     assert run_card(out)["model"].config.architectures == [architecture]
@@ -147,18 +147,18 @@ def test_the_card_fills_a_mask_as_training_did(tmp_path, preset):
 def test_an_encoder_has_its_sentence_head_and_fills_masks_in_the_pipeline(tmp_path):
     source, out = checkpoint(tmp_path / "source", "bert"), tmp_path / "out"
     export(source, out)
-    model, stock_tokenizer = stock(out, "AutoModelForNextSentencePrediction")
+    model, hf_tokenizer = load_hf(out, "AutoModelForNextSentencePrediction")
     expected = our_logits(source, *TEXTS, head="sentence", at=slice(1))
-    assert_close(model(**stock_tokenizer(*TEXTS, return_tensors="pt")).logits, expected)
+    assert_close(model(**hf_tokenizer(*TEXTS, return_tensors="pt")).logits, expected)
     best = transformers.pipeline("fill-mask", str(out), device="cpu")("The old <mask> sees a bird.")[0]
     assert best["token"] == run_card(out)["logits"].argmax()
 
 
-def test_generation_with_the_stock_cache_follows_the_model(tmp_path):
+def test_generation_with_transformers_cache_follows_the_model(tmp_path):
     source, out = checkpoint(tmp_path / "source", "nxtuni"), tmp_path / "out"
     export(source, out)
-    model, stock_tokenizer = stock(out, "AutoModelForCausalLM")
-    prompt = stock_tokenizer(TEXTS[0], return_tensors="pt")
+    model, hf_tokenizer = load_hf(out, "AutoModelForCausalLM")
+    prompt = hf_tokenizer(TEXTS[0], return_tensors="pt")
     tokens = model.generate(**prompt, max_new_tokens=5)[0].numpy()
     stored, slots = open_model(source), np.arange(prompt["input_ids"].shape[1] - 1, len(tokens) - 1)
     example = Example.of(tokens, {"token": Targets.of(slots, tokens[slots + 1])})
@@ -172,8 +172,8 @@ def test_generation_with_the_stock_cache_follows_the_model(tmp_path):
 def test_an_added_token_takes_no_probability(tmp_path, layers, tied):
     source, out = checkpoint(tmp_path / "source", *layers, output_size=300), tmp_path / "out"
     export(source, out)
-    model, stock_tokenizer = stock(out)
-    logits = model(**stock_tokenizer(TEXTS[0], return_tensors="pt")).logits[0]
+    model, hf_tokenizer = load_hf(out)
+    logits = model(**hf_tokenizer(TEXTS[0], return_tensors="pt")).logits[0]
     assert_close(logits[:, :300], our_logits(source, TEXTS[0]))
     assert logits.softmax(1)[:, 300].max() < 1 / 301
     assert model.config.tie_word_embeddings == tied
@@ -205,8 +205,8 @@ def test_a_fine_tuned_classifier_keeps_its_head_and_labels(tmp_path, preset, tas
     assert export(source, tmp_path / "out").left_out == ()
     export(tmp_path / "out", tmp_path / "again")
     for out in (tmp_path / "out", tmp_path / "again"):
-        model, stock_tokenizer = stock(out, "AutoModelForSequenceClassification")
-        pairs = stock_tokenizer([*TEXTS], [TEXTS[1], TEXTS[1]], return_tensors="pt", padding=True)
+        model, hf_tokenizer = load_hf(out, "AutoModelForSequenceClassification")
+        pairs = hf_tokenizer([*TEXTS], [TEXTS[1], TEXTS[1]], return_tensors="pt", padding=True)
         assert_close(model(**pairs).logits[:1], expected)
         assert task == "regression" or model.config.id2label == dict(enumerate(LABELS))
 
@@ -226,8 +226,8 @@ def test_any_other_classifier_keeps_its_backbone_and_its_attention(tmp_path, pre
     result = export(source, tmp_path / "out")
     assert (result.architecture, result.attention) == (architecture, attention)
     assert result.left_out == ("The classifier head.",)
-    model, stock_tokenizer = stock(tmp_path / "out", "AutoModel")
-    last = model(**stock_tokenizer(*TEXTS, return_tensors="pt")).last_hidden_state[:, -1]
+    model, hf_tokenizer = load_hf(tmp_path / "out", "AutoModel")
+    last = model(**hf_tokenizer(*TEXTS, return_tensors="pt")).last_hidden_state[:, -1]
     head = {name.removeprefix("heads.classifier."): w for name, w in open_model(source).weights().items()}
     pooled = (last @ head["pooler.weight"].T + head["pooler.bias"]).tanh()
     assert_close(pooled @ head["output.weight"].T + head["output.bias"], expected)
@@ -236,8 +236,8 @@ def test_any_other_classifier_keeps_its_backbone_and_its_attention(tmp_path, pre
 def test_a_seq2seq_model_exports_only_if_it_is_a_plain_decoder(tmp_path):
     source, expected = fine_tuned(tmp_path / "source", "hybpre", "seq2seq", "causal", TEXTS[:1])
     export(source, tmp_path / "out")
-    model, stock_tokenizer = stock(tmp_path / "out", "AutoModelForCausalLM")
-    assert_close(model(**stock_tokenizer(TEXTS[0], return_tensors="pt")).logits[:, -1], expected)
+    model, hf_tokenizer = load_hf(tmp_path / "out", "AutoModelForCausalLM")
+    assert_close(model(**hf_tokenizer(TEXTS[0], return_tensors="pt")).logits[:, -1], expected)
     for preset, attention in (("hybpre", "bidirectional"), ("unilm", "causal")):
         source, _ = fine_tuned(tmp_path / preset, preset, "seq2seq", attention, TEXTS[:1])
         with pytest.raises(UserError, match="ambilm predict"):
@@ -265,7 +265,7 @@ def test_a_schedule_exports_as_its_last_step_was_trained(tmp_path, step, attenti
         (["modern", {"model": {"output_bias": True}}], "model.output_bias=true"),
     ],
 )
-def test_what_no_stock_class_computes_is_refused(tmp_path, layers, reason):
+def test_what_no_transformers_class_computes_is_refused(tmp_path, layers, reason):
     with pytest.raises(UserError, match=reason):
         export(checkpoint(tmp_path / "source", *layers), tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -5,7 +5,8 @@ import torch
 
 from ambilm.document import Document, Vocabulary
 from ambilm.example import Example, Targets
-from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec
+from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.heads.base import pretraining_heads
 from ambilm.models.parameters import parameter_specs
 from ambilm.models.transformer import Transformer
 
@@ -36,7 +37,7 @@ def small_spec(architecture="shared", **changes):
     settings = {"layers": 3, "width": 32, "heads": 4, "max_positions": 64, **ARCHITECTURES[architecture]}
     config = ModelConfig(**settings | changes)
     return ModelSpec(
-        config=config, vocab_size=101, output_size=101, heads=PRETRAINING_HEADS, query_stream=True
+        config=config, vocab_size=101, output_size=101, heads=pretraining_heads(), query_stream=True
     )
 
 

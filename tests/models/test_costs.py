@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ambilm.example import Targets, pack, prefix_reveal
 from ambilm.models.attention import relative
 from ambilm.models.batch import Batch
-from ambilm.models.heads import lm_head
+from ambilm.models.config import LOGITS_PER_CHUNK
 from ambilm.models.transformer import Transformer
 from tests.models.small import ARCHITECTURES, random_weights, small_spec, text
 
@@ -77,7 +77,7 @@ def test_a_pass_that_is_dropped_leaves_nothing_behind(activation):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_pass_never_waits_for_a_value(architecture, monkeypatch):
     """Meta tensors have no values, so any call that would make the host wait for a GPU raises."""
-    for sizes in (lm_head._LOGITS_PER_CHUNK, relative._SCORES_PER_TILE):
+    for sizes in (LOGITS_PER_CHUNK, relative._SCORES_PER_TILE):
         monkeypatch.setitem(sizes, "meta", 2**17)
     model, example = model_and_rows(architecture)
     few = {"token": Targets.of([3, 300], [5, 6]), "boundary": Targets.of([[1, 4]], [7])}

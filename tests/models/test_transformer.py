@@ -11,9 +11,8 @@ from ambilm.example import UNUSED, Example, Targets, pack, prefix_reveal
 from ambilm.models.attention import relative
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.batch import Batch
-from ambilm.models.config import HeadConfig
+from ambilm.models.config import LOGITS_PER_CHUNK, HeadConfig
 from ambilm.models.flops import training_flops
-from ambilm.models.heads import lm_head
 from ambilm.models.megatron import TransformerLayer
 from ambilm.models.parameters import count_parameters, parameter_specs
 from ambilm.models.transformer import Transformer
@@ -29,7 +28,7 @@ def total_loss(model, example):
 
 
 @every_architecture
-def test_the_inventory_lists_what_the_megatron_layers_hold(architecture):
+def test_the_parameter_specs_list_what_the_megatron_layers_hold(architecture):
     model = small_model(architecture)
     assert all(isinstance(layer, TransformerLayer) for layer in model.layers.values())
     found = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
@@ -67,7 +66,7 @@ def test_the_cache_gives_the_logits_of_one_pass(architecture):
 
 @pytest.mark.parametrize("head", ["token", "boundary"])
 def test_the_fused_loss_equals_cross_entropy_in_value_and_gradient(head, monkeypatch):
-    monkeypatch.setitem(lm_head._LOGITS_PER_CHUNK, "cpu", 128 * 8)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 128 * 8)
     model, rng = small_model("bert"), np.random.default_rng(0)
     at = rng.integers(20, size=(11, 1 if head == "token" else 2))
     targets = Targets.of(at, rng.integers(101, size=11), offset=np.arange(11), weight=rng.random(11))

@@ -19,7 +19,8 @@ from ambilm.finetuning.tasks.base import Prediction, Task
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM, with_queries
 from ambilm.inference.methods import Stepping, stepping
-from ambilm.models.config import PRETRAINING_HEADS, HeadConfig
+from ambilm.models.config import HeadConfig
+from ambilm.models.heads.base import pretraining_heads
 from ambilm.objectives.abilities import Framing
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class _Features:
 
 class Seq2Seq(Task[_Features]):
     def heads(self) -> dict[str, HeadConfig]:
-        return {TERM: PRETRAINING_HEADS[TERM]}
+        return {TERM: pretraining_heads()[TERM]}
 
     def fitted(self, train: Sequence[Item]) -> Self:
         room = self.setup.max_length - self._overhead

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from ambilm.huggingface.family import Family, Json, Link, affine
-from ambilm.models.config import ModelConfig
+from ambilm.huggingface.families.gpt2 import GPT2
+from ambilm.huggingface.family import FAMILIES, Family, Json, Link, affine
+from ambilm.models.config import ModelConfig, ModelSpec
 
 
+@FAMILIES.register("bert")
 class BERT(Family):
-    model_type = "bert"
     prefix = "bert."
     keys: ClassVar = {
         "layers": ("num_hidden_layers", 12),
@@ -41,6 +42,9 @@ class BERT(Family):
         "backbone": "BertModel",
     }
     _norms: ClassVar[tuple[str, str]] = ("attention.output.LayerNorm", "output.LayerNorm")
+
+    def exports(self, spec: ModelSpec, causal: bool) -> bool:
+        return spec.config.positions in ("learned", "sinusoidal") and spec.config.norm_placement == "post"
 
     def write_config(self, config: ModelConfig, causal: bool) -> dict[str, Any]:
         return super().write_config(config, causal) | {
@@ -81,8 +85,8 @@ class BERT(Family):
         yield from affine(f"{ours}.pre_mlp_layernorm", f"{theirs}.{self._norms[1]}")
 
 
+@FAMILIES.register("megatron-bert")
 class MegatronBERT(BERT):
-    model_type = "megatron-bert"
     keys: ClassVar = {
         **BERT.keys,
         "layers": ("num_hidden_layers", 24),
@@ -100,11 +104,15 @@ class MegatronBERT(BERT):
     }
     _norms = ("attention.ln", "ln")
 
+    def exports(self, spec: ModelSpec, causal: bool) -> bool:
+        absolute = spec.config.positions in ("learned", "sinusoidal")
+        return absolute and spec.config.norm_placement == "pre" and not GPT2().exports(spec, causal)
 
+
+@FAMILIES.register("roberta")
 class RoBERTa(BERT):
-    """Read only. Without its two unused position rows it is a BERT, and it is exported as one."""
+    """Import only. Without its two unused position rows it is a BERT, and it is exported as one."""
 
-    model_type = "roberta"
     prefix = "roberta."
     # Its head has GELU whatever the config says, and it counts positions from the one after the padding id.
     only: ClassVar = {**BERT.only, "hidden_act": "gelu", "pad_token_id": 1}
@@ -134,7 +142,7 @@ class RoBERTa(BERT):
 
 
 def _output_bias(head: str, config: ModelConfig) -> Link:
-    """transformers adds the decoder's, and makes the two one tensor only when the embeddings are tied."""
+    """transformers stores this bias twice and uses the decoder's. Only tied embeddings make the two one."""
     shared, used = f"{head}.bias", f"{head}.decoder.bias"
     name, twin = (shared, used) if config.tied_output else (used, shared)
     return Link("heads.token.decoder.bias", (name,), twin=twin)

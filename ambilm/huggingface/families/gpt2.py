@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ambilm.huggingface.family import Family, Json, Link, affine
-from ambilm.models.config import ModelConfig
+from ambilm.huggingface.family import FAMILIES, Family, Json, Link, affine
+from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.heads.base import predicts_tokens
 
 
+@FAMILIES.register("gpt2")
 class GPT2(Family):
-    model_type = "gpt2"
     prefix = "transformer."
     keys: ClassVar = {
         "layers": ("n_layer", 12),
@@ -29,6 +30,15 @@ class GPT2(Family):
     }
     vocab_size = 50257
     classes: ClassVar = {"causal": "GPT2LMHeadModel", "backbone": "GPT2Model"}
+
+    def exports(self, spec: ModelSpec, causal: bool) -> bool:
+        config, has_lm_head = spec.config, predicts_tokens(spec)
+        if config.positions not in ("learned", "sinusoidal") or config.norm_placement == "post":
+            return False
+        if has_lm_head and (config.head_transform or config.output_bias):
+            return False
+        # A GPT-2 that went on to train bidirectionally stays one, with `is_causal` off.
+        return causal or (has_lm_head and config.positions == "learned" and not config.segment_types)
 
     def write_config(self, config: ModelConfig, causal: bool) -> dict[str, Any]:
         values = super().write_config(config, causal)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ambilm.huggingface.family import Family, Json, Link, Unsupported, affine
-from ambilm.models.config import ModelConfig
+from ambilm.huggingface.family import FAMILIES, Family, Json, Link, Unsupported, affine
+from ambilm.models.config import ModelConfig, ModelSpec
 
 
+@FAMILIES.register("llama")
 class Llama(Family):
-    model_type = "llama"
     prefix = "model."
     keys: ClassVar = {
         "layers": ("num_hidden_layers", 32),
@@ -26,6 +26,9 @@ class Llama(Family):
     only: ClassVar = {"partial_rotary_factor": 1.0}
     vocab_size = 32000
     classes: ClassVar = {"causal": "LlamaForCausalLM", "backbone": "LlamaModel"}
+
+    def exports(self, spec: ModelSpec, causal: bool) -> bool:
+        return spec.config.positions == "rotary" and causal
 
     def read_config(self, values: Json) -> dict[str, Any]:
         fields = super().read_config(values)
@@ -68,8 +71,8 @@ class Llama(Family):
         yield from affine(f"{ours}.mlp.linear_fc2", f"{theirs}.mlp.down_proj")
 
 
+@FAMILIES.register("eurobert")
 class EuroBERT(Llama):
-    model_type = "eurobert"
     keys: ClassVar = {
         **Llama.keys,
         "layers": ("num_hidden_layers", 12),
@@ -81,6 +84,14 @@ class EuroBERT(Llama):
     }
     vocab_size = 128256
     classes: ClassVar = {"masked": "EuroBertForMaskedLM", "backbone": "EuroBertModel"}
+    needs_mask_token_id = True
+
+    def exports(self, spec: ModelSpec, causal: bool) -> bool:
+        return spec.config.positions == "rotary" and not causal
+
+    def unsupported(self, spec: ModelSpec, causal: bool) -> list[str]:
+        """It can have an output bias, which `mlp_bias` switches on."""
+        return [key for key in super().unsupported(spec, causal) if key != "output_bias"]
 
     def read_config(self, values: Json) -> dict[str, Any]:
         return super().read_config(values) | {"output_bias": bool(values.get("mlp_bias"))}

@@ -1,14 +1,15 @@
-"""XLNet."""
+"""XLNet, whose attention weights are stored per head: [width, heads, head width]."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from ambilm.huggingface.family import Family, Json, Link, Unsupported, affine
-from ambilm.models.config import ModelConfig
+from ambilm.errors import UserError
+from ambilm.huggingface.family import FAMILIES, Family, Json, Link, Unsupported, affine
+from ambilm.models.config import ModelConfig, ModelSpec
 
 
+@FAMILIES.register("xlnet")
 class XLNet(Family):
-    model_type = "xlnet"
     prefix = "transformer."
     keys: ClassVar = {
         "layers": ("n_layer", 24),
@@ -36,6 +37,17 @@ class XLNet(Family):
         "class": "XLNetForSequenceClassification",
         "backbone": "XLNetModel",
     }
+
+    def exports(self, spec: ModelSpec, causal: bool) -> bool:
+        return spec.config.positions == "relative"
+
+    def unsupported(self, spec: ModelSpec, causal: bool) -> list[str]:
+        if causal:
+            raise UserError(
+                "The model reads left to right with XLNet's attention, but transformers' XLNet generates "
+                "only through a second stream, which this model never trained."
+            )
+        return super().unsupported(spec, causal)
 
     def read_config(self, values: Json) -> dict[str, Any]:
         if (values.get("clamp_len") or 0) > 0:

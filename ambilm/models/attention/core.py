@@ -1,4 +1,4 @@
-"""What stands between a Megatron layer's query-key-value projection and its output projection."""
+"""Megatron's `core_attention`: all between a layer's query-key-value projection and its output one."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ class Attention(nn.Module):
         self.config, self.index = config, index
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, **_: Any) -> Tensor:
+        """Three of [slots, 1, heads, head width] -> [slots, 1, heads × head width], for this rank's heads."""
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [slots, heads, head width]
         if self.config.positions == "rotary":
             query, key = rotate((query, key), batch.positions, self.config.rotary_base)
@@ -33,6 +34,7 @@ class Attention(nn.Module):
         return attended.flatten(1)[:, None]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
+        """All three inputs and the result are [slots, heads, head width]."""
         if batch.blocks is not None:
             return attend_by_block(query, key, value, batch.blocks)
         return attend_by_segment(query, key, value, batch.segments, dropout)
@@ -56,6 +58,6 @@ class RelativeAttention(Attention):
         distances = linear(waves.to(query.dtype), self.position_weight * scale).unflatten(1, query.shape[1:])
         # Softmax ignores what is added to a whole row, so only the difference between the two matters.
         same, other = (self.segment_weight * scale).unbind(1)
-        if_apart = ((query + self.segment_bias) * (other - same)).sum(2, keepdim=True)
-        queries = query + self.content_bias, query + self.position_bias, if_apart
+        segment_score = ((query + self.segment_bias) * (other - same)).sum(2, keepdim=True)
+        queries = query + self.content_bias, query + self.position_bias, segment_score
         return attend_by_tile(queries, key, value, distances, batch.tiling, dropout)

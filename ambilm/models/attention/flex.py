@@ -20,7 +20,10 @@ BLOCK = 128
 
 
 def block_mask(example: Example, device: torch.device) -> BlockMask:
-    """Classify pairs of blocks by their extremes, on the host. The length is a multiple of `BLOCK`."""
+    """Sort the pairs of blocks into hidden, partly visible and fully visible. The length divides by `BLOCK`.
+
+    That takes only each block's least and greatest rank, on the host, and never the [slots, slots] mask.
+    """
     document = np.cumsum(np.diff(example.document, prepend=example.document[0]) != 0)
     # Ordered by (document, rank), a key is visible when it is no later than the query and in its document.
     blocks = document.reshape(-1, BLOCK)
@@ -33,6 +36,7 @@ def block_mask(example: Example, device: torch.device) -> BlockMask:
         return upload(values.astype(np.int32), device)
 
     def listed(chosen: Bools) -> tuple[Tensor, Tensor]:
+        """As `BlockMask` wants it: for each query block, the number of key blocks, and their indices."""
         return on_device(chosen.sum(1))[None, None], on_device(np.argsort(~chosen, 1, "stable"))[None, None]
 
     owner, reveal, horizon = on_device(document), on_device(example.reveal), on_device(example.horizon)
@@ -53,7 +57,7 @@ def attend_by_block(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) 
 
 
 def suits(config: ModelConfig, device: torch.device) -> bool:
-    """FlexAttention has no CPU backward, no dropout, no tiny heads and no term like XLNet's."""
+    """Whether to try FlexAttention, which has no CPU backward, dropout, tiny heads or XLNet's terms."""
     plain = not config.dropout and config.head_width >= 16 and config.positions != "relative"
     return device.type == "cuda" and plain and os.environ.get("AMBILM_FLEX_ATTENTION") != "0"
 

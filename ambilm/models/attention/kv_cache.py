@@ -31,7 +31,7 @@ class KVCache:
         return len(self.document)
 
     def admit(self, example: Example) -> Bools:
-        """Note the example's slots, and return which of all the slots each of them sees."""
+        """Append the example's slots, and return their attention mask: [new slots, all slots]."""
         self.document = np.concatenate([self.document, example.document])
         self.reveal = np.concatenate([self.reveal, example.reveal])
         self.positions = np.concatenate([self.positions, example.positions])
@@ -40,6 +40,7 @@ class KVCache:
         return together & (self.reveal <= example.horizon[:, None])
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Append a layer's keys and values, [new slots, heads, head width], and return all that it has."""
         if layer in self.layers:
             key, value = torch.cat([self.layers[layer][0], key]), torch.cat([self.layers[layer][1], value])
         self.layers[layer] = key, value

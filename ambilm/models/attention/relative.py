@@ -1,4 +1,7 @@
-"""XLNet's relative attention, which has no fused kernel: a few queries at a time, and no score kept."""
+"""XLNet's relative attention, which has no fused kernel: a tile of queries at a time.
+
+No scores are kept: the backward pass computes each tile's again.
+"""
 
 from dataclasses import dataclass
 
@@ -26,20 +29,23 @@ class Tile:
     distance: Tensor
     """An index into the window."""
     apart: Tensor
-    """Whether the two slots are of different types."""
+    """Whether the two slots have different segment types."""
     visible: Tensor
 
 
 class Tiling:
-    """What every layer shares. With a cache, the one segment is asked about all the slots so far."""
+    """A batch's tiles, which every layer shares.
+
+    `key_slots` are the same as `query_slots`, except with a KV cache, which holds all the slots so far.
+    """
 
     def __init__(
-        self, segments: list[Segment], asking: Example, answering: Example | KVCache, heads: int
+        self, segments: list[Segment], query_slots: Example, key_slots: Example | KVCache, heads: int
     ) -> None:
-        self.reach = int(np.ptp(answering.positions))
+        self.reach = int(np.ptp(key_slots.positions))
         """The table of distances runs from `-reach` to `reach`."""
         self.key_counts = [segment.length for segment in segments]
-        self.key_counts[0] += len(answering) - len(asking)
+        self.key_counts[0] += len(key_slots) - len(query_slots)
         self.documents: list[list[Tile]] = []
         start = 0
         for segment in segments:
@@ -49,17 +55,17 @@ class Tiling:
             tiles = []
             for visible in segment.mask.tensor_split(-(-segment.length // rows)):
                 queries = slice(start, start := start + len(visible))
-                tiles.append(self._tile(asking, queries, answering, keys, visible))
+                tiles.append(self._tile(query_slots, queries, key_slots, keys, visible))
             self.documents.append(tiles)
 
     def _tile(
-        self, asking: Example, queries: slice, answering: Example | KVCache, keys: slice, visible: Tensor
+        self, query_slots: Example, queries: slice, key_slots: Example | KVCache, keys: slice, visible: Tensor
     ) -> Tile:
-        at, key_at = asking.positions[queries], answering.positions[keys]
+        at, key_at = query_slots.positions[queries], key_slots.positions[keys]
         least, most = int(at.min() - key_at.max()), int(at.max() - key_at.min())
         i, j, types, key_types = (
             upload(values, visible.device)
-            for values in (at - least, key_at, asking.types[queries], answering.types[keys])
+            for values in (at - least, key_at, query_slots.types[queries], key_slots.types[keys])
         )
         window = slice(self.reach + least, self.reach + most + 1)
         return Tile(window, i[:, None] - j, types[:, None] != key_types, visible)
@@ -75,35 +81,37 @@ def attend_by_tile(
 ) -> Tensor:
     """All tensors are [slots or distances, heads, width].
 
-    The three queries meet the keys, meet the `distances`, and (of width 1) score a key of another type.
+    `queries` has one entry per term of the score: the query that multiplies the keys, the query that
+    multiplies the embeddings of the `distances`, and (of width 1) the score for a key of another segment.
     """
     sizes = [len(tile.visible) for tiles in tiling.documents for tile in tiles]
-    asking = zip(*(x.transpose(0, 1).split(sizes, 1) for x in queries), strict=True)
-    answering = (x.transpose(0, 1).split(tiling.key_counts, 1) for x in (key, value))
+    query_tiles = zip(*(x.transpose(0, 1).split(sizes, 1) for x in queries), strict=True)
+    by_document = (x.transpose(0, 1).split(tiling.key_counts, 1) for x in (key, value))
     results = []
-    for tiles, *pair in zip(tiling.documents, *answering, strict=True):
+    for tiles, *pair in zip(tiling.documents, *by_document, strict=True):
         k, v = (x[:, : tiles[0].visible.shape[1]] for x in pair)
         for tile in tiles:
-            inputs = (*next(asking), k, v, distances[tile.window], tile, dropout)
+            inputs = (*next(query_tiles), k, v, distances[tile.window], tile, dropout)
             results.append(checkpoint(_attend, *inputs, use_reentrant=False, preserve_rng_state=dropout > 0))
     return torch.cat(results)
 
 
 def _attend(
-    by_content: Tensor,
-    by_distance: Tensor,
-    if_apart: Tensor,
+    content_query: Tensor,
+    position_query: Tensor,
+    segment_score: Tensor,
     key: Tensor,
     value: Tensor,
     distances: Tensor,
     tile: Tile,
     dropout: float,
 ) -> Tensor:
-    bias = (by_distance @ distances.permute(1, 2, 0)).gather(2, tile.distance.expand(len(key), -1, -1))
-    bias.addcmul_(if_apart, tile.apart.to(bias.dtype))
+    """One tile. Inputs are [heads, queries or keys, width], but `distances` is [window, heads, width]."""
+    bias = (position_query @ distances.permute(1, 2, 0)).gather(2, tile.distance.expand(len(key), -1, -1))
+    bias.addcmul_(segment_score, tile.apart.to(bias.dtype))
     bias += bias.new_zeros(()).where(tile.visible, -torch.inf)  # unlike a fill, a sum is free going backward
     if bias.device.type in _FUSES_A_BIAS:
-        q, k, v = by_content[None], key[None], value[None]
+        q, k, v = content_query[None], key[None], value[None]
         return functional.scaled_dot_product_attention(q, k, v, bias[None], dropout)[0].transpose(0, 1)
-    weights = bias.baddbmm_(by_content, key.mT, alpha=key.shape[2] ** -0.5).softmax(2)
+    weights = bias.baddbmm_(content_query, key.mT, alpha=key.shape[2] ** -0.5).softmax(2)
     return (functional.dropout(weights, dropout) @ value).transpose(0, 1)

@@ -14,9 +14,11 @@ from ambilm.models.upload import upload
 
 
 class Pattern(Enum):
-    FULL = auto()
+    """A document's attention mask. Only `DENSE` needs it as a tensor, which rules out the fastest kernels."""
+
+    FULL = auto()  # bidirectional
     PREFIX = auto()  # causal, after a prefix that sees itself; a prefix of one is plainly causal
-    REVERSED = auto()
+    REVERSED = auto()  # causal from right to left
     DENSE = auto()
 
 
@@ -33,6 +35,7 @@ class Segment:
 
 
 def split_segments(example: Example, device: torch.device, dense: bool = False) -> list[Segment]:
+    """One segment per attention call. `dense` gives every document an explicit mask."""
     edges = [0, *(np.flatnonzero(np.diff(example.document)) + 1).tolist(), len(example)]
     if len(np.unique(example.document[edges[:-1]])) < len(edges) - 1:
         raise ValueError("the slots of a document must be adjacent")
@@ -49,6 +52,7 @@ def split_segments(example: Example, device: torch.device, dense: bool = False) 
 
 
 def _recognise(reveal: Ints, horizon: Ints) -> Segment | None:
+    """The segment of one document, if its pattern needs no mask tensor."""
     length, steps = len(reveal), np.diff(reveal)
     if reveal.max() <= horizon.min():
         return Segment(Pattern.FULL, length)

@@ -8,48 +8,55 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ambilm.models.batch import HeadTargets
+from ambilm.models.config import LOGITS_PER_CHUNK
+from ambilm.models.heads.base import HeadTargets
 from ambilm.models.placement import Placement
-
-_LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 
 
 class LMHead(nn.Module):
-    """Shares `weight`, this rank's rows of the padded vocabulary. Only the first `size` words compete."""
+    """`weight`, [rows, width], is this rank's shard of the padded vocabulary, and is shared with its owner.
+
+    Only ids below `size` are in the softmax. The rest are padding, or tokens added to an imported model.
+    """
 
     def __init__(self, weight: nn.Parameter, size: int, bias: bool, placement: Placement) -> None:
         super().__init__()
         self.weight = weight
         self.bias = nn.Parameter(torch.empty(len(weight))) if bias else None
         self.placement = placement
-        self.first_word = placement.tensor_rank * len(weight)
-        self.words = min(max(size - self.first_word, 0), len(weight))
+        self.first_id = placement.tensor_rank * len(weight)
+        self.valid_rows = min(max(size - self.first_id, 0), len(weight))
 
     def forward(self, states: Tensor, targets: HeadTargets) -> tuple[Tensor, Tensor]:
-        """The scaled total, to differentiate, and each target's own loss."""
+        """[targets, width] -> the scaled total loss, to differentiate, and each target's own, [targets]."""
         result: tuple[Tensor, Tensor] = _CrossEntropy.apply(  # type: ignore[no-untyped-call]
             states, self.weight, self.bias, targets, self, torch.is_grad_enabled()
         )
         return result
 
     def logits(self, states: Tensor) -> Tensor:
+        """[targets, width] -> [targets, size] in fp32."""
         assert self.placement.tensor_size == 1, "only a whole model gives logits"
-        return linear(states, self.weight, self.bias)[:, : self.words].float()
+        return linear(states, self.weight, self.bias)[:, : self.valid_rows].float()
 
-    def combine(self, values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    def all_reduce(self, values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """In place, over the tensor-parallel ranks."""
         if self.placement.tensor_size > 1 and values.numel():
             dist.all_reduce(values, op, self.placement.tensor_group)
         return values
 
 
-def _chunk_size(targets: int, words: int, device: torch.device) -> int:
-    """Equal chunks, since even a small one costs three passes over the weight. GPUs like multiples of 8."""
-    chunks = max(math.ceil(targets * words / _LOGITS_PER_CHUNK[device.type]), 1)
+def _chunk_size(targets: int, rows: int, device: torch.device) -> int:
+    """Targets per chunk, a multiple of 8 for GPUs. Equal, since even a small one reads the weight thrice."""
+    chunks = max(math.ceil(targets * rows / LOGITS_PER_CHUNK[device.type]), 1)
     return 8 * max(math.ceil(targets / chunks / 8), 1)
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so that they are neither kept nor made twice."""
+    """Computes the gradients in `forward`, a chunk of targets at a time, while that chunk's logits exist.
+
+    So the logits, [targets, vocabulary], are neither kept nor computed twice. `backward` only scales.
+    """
 
     @staticmethod
     def forward(
@@ -62,8 +69,8 @@ class _CrossEntropy(torch.autograd.Function):
         differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
         rows, size = len(weight), _chunk_size(len(states), len(weight), states.device)
-        local = targets.label - lm_head.first_word
-        mine, local = (local >= 0) & (local < rows), local.clamp(0, rows - 1)[:, None]
+        local = targets.label - lm_head.first_id
+        in_shard, local = (local >= 0) & (local < rows), local.clamp(0, rows - 1)[:, None]
         losses = states.new_empty(len(states), dtype=torch.float32)
         buffer = states.new_empty(min(size, len(states)), rows)
         if differentiate:
@@ -75,15 +82,15 @@ class _CrossEntropy(torch.autograd.Function):
             logits = torch.mm(states[chunk], weight.T, out=buffer[: len(states[chunk])]).float()
             if bias is not None:
                 logits += bias
-            logits[:, lm_head.words :] = -torch.inf
-            logits -= lm_head.combine(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
-            chosen = torch.where(mine[chunk], logits.gather(1, local[chunk])[:, 0], 0.0)
-            total, chosen = lm_head.combine(torch.stack([logits.exp_().sum(1), chosen]))
-            losses[chunk] = total.log() - chosen
+            logits[:, lm_head.valid_rows :] = -torch.inf
+            logits -= lm_head.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+            label_logit = torch.where(in_shard[chunk], logits.gather(1, local[chunk])[:, 0], 0.0)
+            total, label_logit = lm_head.all_reduce(torch.stack([logits.exp_().sum(1), label_logit]))
+            losses[chunk] = total.log() - label_logit
             if differentiate:  # scale × (softmax - one-hot)
                 scale = targets.scale[chunk]
                 logits *= (scale / total)[:, None]
-                logits.scatter_add_(1, local[chunk], (-scale * mine[chunk])[:, None])
+                logits.scatter_add_(1, local[chunk], (-scale * in_shard[chunk])[:, None])
                 if bias_grad is not None:
                     bias_grad += logits.sum(0)
                 logits = logits.to(states.dtype)
@@ -91,7 +98,7 @@ class _CrossEntropy(torch.autograd.Function):
                 weight_grad.addmm_(logits.T, states[chunk], beta=1 if start else 0)
 
         if differentiate:
-            ctx.grads = lm_head.combine(states_grad), weight_grad, bias_grad
+            ctx.grads = lm_head.all_reduce(states_grad), weight_grad, bias_grad
         ctx.mark_non_differentiable(losses)
         return losses @ targets.scale, losses
 

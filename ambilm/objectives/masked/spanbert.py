@@ -11,12 +11,12 @@ from pydantic import Field, model_validator
 
 from ambilm.document import Document, Vocabulary
 from ambilm.example import Example, Floats, Ints, Targets
+from ambilm.models.heads.base import BOUNDARY_OFFSETS
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.objectives.base import Context
 from ambilm.objectives.masked.bert import encoder_abilities
 from ambilm.objectives.masking import Cloze, choose_tokens, cover, edges_of, ranges, weighted_picks
 from ambilm.objectives.registry import OBJECTIVES
-from ambilm.objectives.validation import BOUNDARY_OFFSETS
 
 
 @OBJECTIVES.register("spanbert")

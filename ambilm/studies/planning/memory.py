@@ -7,7 +7,7 @@ from itertools import product
 
 from ambilm.distributed.layout import ParallelConfig, check_layout, guess_micro_batch, layouts
 from ambilm.errors import UserError
-from ambilm.models.config import ModelSpec
+from ambilm.models.config import LOGITS_PER_CHUNK, RECOMPUTED_ACTIVATIONS, ModelSpec
 from ambilm.models.parameters import layer_parameter_specs, parameter_specs, stage_layers
 from ambilm.runs.config import RunConfig
 from ambilm.studies.planning.workload import Workload
@@ -16,7 +16,6 @@ GIB = 2**30
 _USABLE = 0.9  # the rest is for the allocator's fragments
 _RUNTIME = {True: 2 * GIB, False: GIB // 2}  # CUDA and NCCL, or Python and its libraries
 _HEAP_HOLES = 1.25  # among a CPU's activations, unless recomputation has freed memory handed back
-_LOGITS_AT_ONCE = {True: 2**28, False: 2**25}
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,8 @@ def memory_per_rank(
     # What the backward pass keeps, in numbers per slot of one layer.
     whole = 4 * model.width / (parallel.tensor if parallel.sequence else 1)  # around the two norms
     split = 2 * model.width + 2 * model.kv_groups * model.head_width
-    remade = model.activation.startswith("gelu") and not hardware.gpu
+    device = "cuda" if hardware.gpu else "cpu"
+    remade = model.activation in RECOMPUTED_ACTIVATIONS.get(device, ())
     split += model.inner_width * (4 if model.activation == "swiglu" else 1 if remade else 2)
     if model.dropout:
         whole += 2 * model.width * (1 / width if hardware.gpu else 1)
@@ -90,7 +90,7 @@ def memory_per_rank(
         activations = rows * row * width * (kept + layer * (2 if parallel.recompute else 1))
         if not hardware.gpu and not parallel.recompute:
             activations *= _HEAP_HOLES
-        logits = min(rows * row * spec.vocab_size / parallel.tensor, _LOGITS_AT_ONCE[hardware.gpu])
+        logits = min(rows * row * spec.vocab_size / parallel.tensor, LOGITS_PER_CHUNK[device])
         head = logits * (4 + 2 * (width == 2)) if stage == parallel.pipeline - 1 else 0
         states = len(config.optimizer.initial_state())
         return _state(spec, parallel, stage, replicas, width, hardware.gpu, states) + activations + head

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.distributed.mesh import DeviceMesh
+from ambilm.models.heads.base import predicts_tokens
 from ambilm.models.transformer import Transformer
 from ambilm.optimizers.config import OptimizerConfig
 from ambilm.training.engine.optimizer import build_optimizer
@@ -118,7 +119,7 @@ def _pipeline(stage: Stage, mesh: DeviceMesh) -> nn.Module:
     """
     model, stages = stage.model, mesh.placement.stages
     identities: list[Any] = [lambda hidden: hidden] * stages
-    if model.spec.predicts_tokens and model.spec.config.tied_output:
+    if predicts_tokens(model.spec) and model.spec.config.tied_output:
         tied = deepspeed.pipe.TiedLayerSpec("embedding", _TiedWeight, model.words, forward_fn=lambda _, x: x)
         identities[0] = identities[-1] = tied
     topology = deepspeed.runtime.pipe.topology.PipeModelDataParallelTopology(

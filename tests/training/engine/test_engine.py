@@ -7,7 +7,8 @@ import torch
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.distributed.world import join
 from ambilm.example import Example, Targets
-from ambilm.models.config import PRETRAINING_HEADS, ModelConfig, ModelSpec
+from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.heads.base import pretraining_heads
 from ambilm.models.weights import initial_weights
 from ambilm.optimizers.adamw import AdamW
 from ambilm.training.engine.engine import Engine
@@ -17,7 +18,9 @@ from tests.distributed.ranks import run_ranks
 from tests.reference import reference_training
 
 CONFIG = ModelConfig(layers=2, width=32, heads=4, max_positions=64)
-SPEC = ModelSpec(config=CONFIG, vocab_size=101, output_size=101, heads={"token": PRETRAINING_HEADS["token"]})
+SPEC = ModelSpec(
+    config=CONFIG, vocab_size=101, output_size=101, heads={"token": pretraining_heads()["token"]}
+)
 OPTIMIZER = AdamW(eps=1e-6, clip=100.0)
 
 
