@@ -27,7 +27,7 @@ from .objectives import Filling as Filling
 from .objectives import Framing as Framing
 from .objectives import Needs as Needs
 from .objectives import Objective as Objective
-from .pipelines.corpus.corpus import inspect as inspect
+from .pipelines.corpus.summary import inspect as inspect
 from .pipelines.prepare.preparation import prepare as prepare
 from .preview.show import show as show
 from .runs.config import RunConfig as RunConfig

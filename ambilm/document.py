@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ambilm.example import Bools, Ints
 
 SPECIAL_SLOTS = 3
-"""The room that packing leaves beside each document: `[CLS] A [SEP] B [SEP]` needs the most."""
+"""Slots that packing reserves beside each document for special tokens, as in `[CLS] A [SEP] B [SEP]`."""
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,12 @@ class Document:
     id: int
     """Shared by the pieces of one source document."""
     tokens: Ints
+    """[length] ids."""
     word_start: Bools
+    """[length]: whether each token is the first of a word. `sentence_start` is alike."""
     sentence_start: Bools
     ends: bool = True
-    """Whether the source document ends here, so that the end token is a fair target."""
+    """Whether the source document ends here. If not, the end token would be a wrong label after it."""
 
     def __len__(self) -> int:
         return len(self.tokens)

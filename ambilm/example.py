@@ -3,7 +3,10 @@
 An objective turns a document into an `Example`. A row is examples packed end to end, and a micro-batch is
 rows packed end to end, so all three are this one type. The model knows heads, never objectives.
 
-Slot i sees slot j exactly when `document[i] == document[j]` and `reveal[j] <= horizon[i]`.
+A slot is one place in the sequence that the model reads: usually a token, or else a mask, query or memory.
+Slot i attends to slot j exactly when `document[i] == document[j]` and `reveal[j] <= horizon[i]`. Think of
+`reveal` as the time at which a slot becomes visible, and of `horizon` as the latest time that a slot may see.
+Both are 0, 1, 2... under causal attention, and all 0 under bidirectional attention.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,11 +24,12 @@ Bools = NDArray[np.bool_]
 QUERY = -1
 """In `tokens`: a slot of XLNet's query stream, which starts from a learned vector."""
 MEMORY = -2
-"""In `tokens`: a slot whose states are those that the lane's previous row asked to `keep`."""
+"""In `tokens`: a slot of XLNet's memory. Its hidden states are those that the row at the same place in the
+previous batch (the same lane) asked to `keep`."""
 NEVER = 2**30
 """In `reveal`: a slot that nothing sees."""
 UNUSED = -1
-"""In `Targets.at`: fills the row of a target that reads fewer slots than its neighbours."""
+"""In `Targets.at`: padding, for a target that reads fewer slots than the others."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,9 @@ class Targets:
     """What one head must predict. Labels arrive aligned: the model never shifts."""
 
     at: Ints
-    """[targets, k]: the slots that each target reads."""
+    """[targets, k]: the slots whose hidden states the head reads for each target."""
     label: Ints | Floats
+    """[targets], as are `offset` and `weight`."""
     offset: Ints
     """Each target's place in its span, for the boundary head."""
     weight: Floats
@@ -72,7 +77,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class Example:
-    """Six integers per slot, and the targets of each loss term.
+    """Six arrays of shape [slots], and the targets of each loss term.
 
     A term is a head's name (`token`), behind the names of any mixture parts it came from (`seq2seq/token`).
     The slots of one document are adjacent.
@@ -81,7 +86,9 @@ class Example:
     tokens: Ints
     positions: Ints
     types: Ints
+    """Segment ids, as BERT's token types."""
     document: Ints
+    """Which of the packed documents a slot belongs to, counting from 0."""
     reveal: Ints
     horizon: Ints
     targets: Mapping[str, Targets]
@@ -121,7 +128,7 @@ class Example:
         return int(np.count_nonzero(self.tokens >= 0))
 
     def visible(self) -> Bools:
-        """The dense rule: entry [i, j] says whether slot i sees slot j."""
+        """The attention mask, [slots, slots]: entry [i, j] says whether slot i sees slot j."""
         together: Bools = self.document[:, None] == self.document[None, :]
         return together & (self.reveal[None, :] <= self.horizon[:, None])
 
@@ -135,16 +142,17 @@ def _per_slot(value: ArrayLike | None, slots: int) -> Ints:
 
 
 def head_of(term: str) -> str:
+    """`token` for the loss term `seq2seq/token`."""
     return term.rpartition("/")[2]
 
 
 def prefix_reveal(length: int, n_bidir: int) -> Ints:
-    """The first `n_bidir` slots see one another, and the rest read left to right."""
+    """`reveal` for a prefix LM: the first `n_bidir` slots see one another, and the rest are causal."""
     return np.maximum(np.arange(length) - max(n_bidir - 1, 0), 0)
 
 
 def pack(examples: Sequence[Example]) -> Example:
-    """Lay examples end to end, each blind to the others. Every term keeps its targets in order."""
+    """Concatenate examples, with no attention between them. Every term keeps its targets in order."""
     examples = examples or [Example.of([])]
     lengths = [len(example.tokens) for example in examples]
     starts = [0, *accumulate(lengths[:-1])]
@@ -173,7 +181,7 @@ def pack(examples: Sequence[Example]) -> Example:
 
 
 def join_targets(parts: Sequence[tuple[Targets, int]]) -> Targets:
-    """One list of targets from several, each of which counts slots from the origin that comes with it."""
+    """Concatenate targets. Each comes with its example's first slot, which is added to its `at`."""
     filled, origins = zip(*[part for part in parts if len(part[0].label)] or parts[:1], strict=True)
     width = max(part.at.shape[1] for part in filled)
     at = np.concatenate([part.at if part.at.shape[1] == width else _widen(part.at, width) for part in filled])

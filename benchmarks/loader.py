@@ -10,8 +10,8 @@ of its slots that hold a token, so padding earns nothing.
 
 import argparse
 import gc
+import io
 import json
-import os
 import shutil
 import statistics
 import tempfile
@@ -26,15 +26,16 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+import webdataset
 
 from ambilm.io.storage import checksum
 from ambilm.objectives import objective_from
-from ambilm.pipelines.corpus.block import ENTRY, PIECE, dump_array, dump_block
+from ambilm.pipelines.corpus.block import ENTRY, PIECE, dump_array, encode_block
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.manifest import MANIFEST, Shard, index_name, shard_name
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
-from ambilm.pipelines.loader.workers import write_reply
+from ambilm.pipelines.loader.torch_loader import _pickled
 from ambilm.pipelines.prepare.preparation import prepare
 from ambilm.pipelines.readers import Unit
 from ambilm.pipelines.tokenizer import Tokenizer
@@ -60,10 +61,9 @@ def loader_batches(corpus: Corpus, objective: str, rows: int) -> Batches:
         total_steps=10**9,
         lanes=range(rows),
     )
-    with Path(os.devnull).open("wb") as pipe:
-        for batch in loader.steps():
-            write_reply(batch, pipe)
-            yield sum(row.inputs for row in batch) / (rows * SEQ_LEN)
+    for batch in loader.steps():
+        _pickled(batch)
+        yield sum(row.inputs for row in batch) / (rows * SEQ_LEN)
 
 
 def collator_batches(collator: Callable[[list[Any]], object], batches: list[list[Any]]) -> Batches:
@@ -166,7 +166,10 @@ def pretend_100b_tokens(corpus: Corpus, folder: Path) -> None:
         np.concatenate([getattr(d, name) for d in documents])
         for name in ("tokens", "word_start", "sentence_start")
     )
-    block = dump_block("block", pieces, tokens.astype("<u2" if tokens.max() < 1 << 16 else "<u4"), *starts)
+    sample = encode_block(pieces, tokens.astype("<u2" if tokens.max() < 1 << 16 else "<u4"), *starts)
+    with webdataset.TarWriter(tar := io.BytesIO(), encoder=False) as writer:
+        writer.write({"__key__": "block", **sample})
+    block = tar.getvalue()
     index = dump_array(np.array([(0, len(block), checksum(block))] * 1500, ENTRY))
     shutil.copytree(corpus.location, folder)
     for name, content in ((shard_name, block), (index_name, index)):

@@ -12,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.io.progress import say
 
 if TYPE_CHECKING:
-    from ambilm.pipelines.corpus.corpus import Summary
+    from ambilm.pipelines.corpus.summary import Summary
 
 commands = typer.Typer()
 
@@ -97,9 +97,9 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Describe a prepared corpus."""
-    from ambilm.pipelines.corpus import corpus
+    from ambilm.pipelines.corpus.summary import inspect as summarise
 
-    summary = corpus.inspect(data)
+    summary = summarise(data)
     print(json.dumps(asdict(summary)) if as_json else _describe(summary))
 
 

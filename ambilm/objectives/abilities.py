@@ -36,7 +36,7 @@ class Framing:
     def lay_out(
         self, vocabulary: Vocabulary, first: ArrayLike, second: ArrayLike | None = None
     ) -> tuple[Ints, Ints, Ints]:
-        """The tokens and types of a framed text or pair, and the slots that hold the text itself."""
+        """Add the special tokens. Returns tokens [slots], types [slots] and the slots of the text itself."""
         start, between, close = _special_ids(self, vocabulary)
         a = np.asarray(first, np.int64)
         middle = [] if second is None else [between, np.asarray(second, np.int64)]
@@ -100,15 +100,15 @@ class Abilities:
     and what is generated is the second, left to right. If they are equal, all is one text, left to right.
     Generating `sep` means stop."""
     append_mask_causal: Framing | None = None
-    """The one with equal types, in a mixture that may teach both. `combine` sets it."""
+    """For a mixture that teaches both forms of `append_mask`: the left-to-right one. `combine` sets it."""
     diffusion: bool = False
     """Its loss bounds the likelihood: masks in place at any rate in `</s> text`, all bidirectional."""
 
 
 def combine(parts: Sequence[Abilities]) -> Abilities:
-    """What a mixture of `parts` teaches: all that any does, in the manner of the first that does.
+    """A mixture has every ability that one of its `parts` has, and uses it as the first such part does.
 
-    Where a later part does the same and can also read a bidirectional prefix, its manner is taken.
+    If a later part fills masks in the same way and can also read a bidirectional prefix, its `Filling` wins.
     """
     fillings = [part.filling for part in parts if part.filling]
     wider = [replace(each, attention="prefix") for each in fillings[:1]]

@@ -9,7 +9,8 @@ import numpy as np
 from pydantic import model_validator
 
 from ambilm.changes import non_default
-from ambilm.document import Document, Vocabulary
+from ambilm.document import Document, Row, Vocabulary
+from ambilm.errors import UserError
 from ambilm.example import Example, Floats
 from ambilm.objectives.abilities import Abilities
 from ambilm.settings import Settings
@@ -33,11 +34,13 @@ class Needs:
     """What an objective asks of the model and of the corpus."""
 
     segment_types: int = 1
+    """How many segment ids `Example.types` uses."""
     query_stream: bool = False
+    """Whether examples hold `QUERY` slots, as for XLNet's two-stream attention."""
     memory: int = 0
     """The most `MEMORY` slots in a row. Any at all need the stream packing."""
     isolation: bool = True
-    """Whether the documents of a row must be blind to one another."""
+    """Whether the documents of a row must not attend to one another."""
 
 
 class Objective(Settings):
@@ -55,6 +58,7 @@ class Objective(Settings):
         return {"token": 1.0}
 
     def needs(self) -> Needs:
+        """What the model and the corpus must provide for `example`."""
         return Needs()
 
     def abilities(self) -> Abilities:
@@ -69,6 +73,33 @@ class Objective(Settings):
         """The plain objectives in force at this point of the run. Held-out rows are scored under each."""
         return [ActiveObjective("", self, progress)]
 
+    # The loader's hooks, for built-in objectives. A leading underscore cannot clash with a user's field.
+
+    def _row_example(self, row: Row, context: Context, rng: np.random.Generator) -> Example | None:
+        """`pack` of each document's example, if there is a faster way to it than one document at a time."""
+        return None
+
+    def _check_memory(self, seq_len: int) -> None:
+        """If `needs()` asks for memory: refuse unless `_window` can make rows of this length."""
+        raise UserError(f"The objective {self.name} asks for memory, which only xlnet can have.")
+
+    def _window(
+        self,
+        stream: Document,
+        index: int,
+        steps_in_block: int,
+        seq_len: int,
+        context: Context,
+        rng: np.random.Generator,
+        may_reverse: bool,
+    ) -> Example:
+        """With memory, in place of `example`: the row for window `index` of `stream`, a whole block's text.
+
+        The lane has just read the `steps_in_block` windows before it. `may_reverse` is true for half of the
+        lanes, and does not change within a block.
+        """
+        raise NotImplementedError
+
     @model_validator(mode="before")
     @classmethod
     def _name_after_the_class(cls, values: Any) -> Any:
@@ -77,7 +108,7 @@ class Objective(Settings):
         return values
 
     def _refuse_idle(self, *keys: str, because: str) -> None:
-        """Refuse parameters that were changed in vain. Defaults pass, since a saved config lists them all."""
+        """Refuse parameters that are set but have no effect. Defaults pass, as saved configs list them."""
         for key in non_default(self, *keys):
             raise ValueError(f"{key} has no effect {because}. Remove it.")
 
@@ -90,4 +121,4 @@ class ActiveObjective:
     """What its terms are prefixed with, such as `seq2seq/`."""
     objective: Objective
     progress: float
-    """Measured within its phase."""
+    """From 0 to 1 within its phase of a schedule, or within the run."""

@@ -25,13 +25,14 @@ class Masked(Objective):
     """If set, the rate moves linearly from `mask_rate` to this over the run, or over its phase."""
 
     def rate(self, context: Context) -> float:
+        """The mask rate at this point of the run."""
         if self.final_mask_rate is None:
             return self.mask_rate
         return self.mask_rate + (self.final_mask_rate - self.mask_rate) * context.progress
 
 
 class Cloze(Masked):
-    """A masked objective whose targets stay in place, and do not all show the mask."""
+    """Masks in place as BERT does: a target shows the mask token, a random token or itself."""
 
     random_rate: float = Field(0.1, ge=0, le=1)
     """The share of targets that show a random token instead of the mask."""
@@ -47,13 +48,16 @@ class Cloze(Masked):
     def corrupt(
         self, tokens: Ints, at: Ints, context: Context, rng: np.random.Generator, groups: Ints | None = None
     ) -> Ints:
-        """A copy of `tokens` with the slots `at` disguised. Targets of one group share their fate."""
-        fate = rng.random(len(at))
+        """A copy of `tokens` in which each slot of `at` is masked, replaced at random or kept.
+
+        `groups` [targets] numbers each target's span, if all of a span must be treated alike.
+        """
+        roll = rng.random(len(at))
         if groups is not None:
-            fate = fate[groups]
+            roll = roll[groups]
         shown = tokens.copy()
-        shown[at[fate >= self.random_rate + self.keep_rate]] = context.vocabulary.mask
-        swapped = at[fate < self.random_rate]
+        shown[at[roll >= self.random_rate + self.keep_rate]] = context.vocabulary.mask
+        swapped = at[roll < self.random_rate]
         if len(swapped):
             shown[swapped] = self.random_tokens(len(swapped), context, rng)
         return shown
@@ -65,7 +69,7 @@ class Cloze(Masked):
 def uniform_tokens(count: int, vocabulary: Vocabulary, rng: np.random.Generator) -> Ints:
     """Ids drawn evenly from those that are not special."""
     ordinary = _ordinary_ids(vocabulary)
-    return ordinary[picks(len(ordinary), count, rng)]
+    return ordinary[random_indices(len(ordinary), count, rng)]
 
 
 @cache
@@ -73,21 +77,23 @@ def _ordinary_ids(vocabulary: Vocabulary) -> Ints:
     return np.delete(np.arange(vocabulary.size), vocabulary.special)
 
 
-def pick(choices: int, rng: np.random.Generator) -> int:
+def random_index(choices: int, rng: np.random.Generator) -> int:
+    """Uniform on `range(choices)`, faster than `rng.integers`."""
     return int(rng.random() * choices)
 
 
-def picks(choices: int | Ints, count: int, rng: np.random.Generator) -> Ints:
+def random_indices(choices: int | Ints, count: int, rng: np.random.Generator) -> Ints:
+    """`count` uniform draws with replacement. `choices` may be [count], a bound for each."""
     return (rng.random(count) * choices).astype(np.int64)
 
 
-def weighted_picks(cumulative: NDArray[np.float64], count: int, rng: np.random.Generator) -> Ints:
-    """Indices drawn by odds, which are given as their running sum."""
+def weighted_indices(cumulative: NDArray[np.float64], count: int, rng: np.random.Generator) -> Ints:
+    """`count` indices drawn with replacement. `cumulative` is the running sum of their weights."""
     chosen: Ints = cumulative[:-1].searchsorted(rng.random(count) * cumulative[-1], side="right")
     return chosen
 
 
-def budget(rate: float, length: int) -> int:
+def mask_count(rate: float, length: int) -> int:
     return max(1, round(rate * length))
 
 
@@ -98,8 +104,11 @@ def choose_tokens(length: int, count: int, rng: np.random.Generator) -> Ints:
     return chosen
 
 
-def edges_of(starts: Bools) -> Ints:
-    """Where words or sentences start, and then the length. A piece cut inside one starts with its rest."""
+def boundaries(starts: Bools) -> Ints:
+    """[units + 1]: the index at which each word or sentence starts, and then the length.
+
+    Index 0 always counts as a start, also in a piece that was cut in the middle of one.
+    """
     edges = np.empty(len(starts) + 1, bool)
     edges[:-1] = starts
     edges[0] = edges[-1] = True
@@ -112,23 +121,23 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return shifts + np.arange(len(shifts))
 
 
-def cover(sizes: Ints, count: int, odds: tuple[float, ...], rng: np.random.Generator) -> Ints:
+def choose_spans(sizes: Ints, count: int, odds: tuple[float, ...], rng: np.random.Generator) -> Ints:
     """Draw spans of units (tokens or words, of `sizes` tokens each) until `count` tokens are covered.
 
-    `odds[k]` are those of a span of k + 1 units. Returns the covered units in order. The last span stops at
-    the unit that reaches the count.
+    `odds[k]` is the relative probability of a span of k + 1 units. Spans may overlap. Returns the indices of
+    the covered units, ascending. The last span stops at the unit that reaches the count.
     """
     cumulative, mean = _running_sum_and_mean(odds)
     drawn = covered = np.zeros(0, np.int64)
     first_drawn = np.empty(len(sizes), np.int64)
     while len(drawn) < len(sizes) and not (len(drawn) and covered[-1] >= count):
         batch = 4 + int(1.3 * count / mean) + len(drawn)  # nearly always enough, despite overlaps
-        units = ranges(picks(len(sizes), batch, rng), 1 + weighted_picks(cumulative, batch, rng))
+        units = ranges(random_indices(len(sizes), batch, rng), 1 + weighted_indices(cumulative, batch, rng))
         units = np.concatenate([drawn, units[units < len(sizes)]])
-        turns = np.arange(len(units))
+        draw_order = np.arange(len(units))
         first_drawn[units] = len(units)
-        np.minimum.at(first_drawn, units, turns)
-        drawn = units[first_drawn[units] == turns]
+        np.minimum.at(first_drawn, units, draw_order)
+        drawn = units[first_drawn[units] == draw_order]  # each unit once, in the order of its first draw
         covered = sizes[drawn].cumsum()
     drawn = drawn[: covered.searchsorted(count) + 1]
     drawn.sort()

@@ -1,89 +1,94 @@
-"""The layout that the six variants and GPT-2 share: masks move to the end, and keep their positions."""
+"""The layout that the six variants and GPT-2 share: masks move to the end, and keep their positions.
+
+With `b` masked, the document `a b c` becomes:
+
+    tokens      </s>  a  c     <mask>
+    positions   0     1  3     2
+    labels      a     b  </s>  b        a token predicts the next one of the text, and a mask the one it hides
+"""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ambilm.document import Document, Row, Vocabulary
-from ambilm.example import Example, Ints, Targets, prefix_reveal
+from ambilm.example import Example, Ints, Targets
 from ambilm.objectives.base import Context, Needs, Objective
 
 NO_MASKS: Ints = np.zeros(0, np.int64)
+_NO_LABEL = -1
 
 
 class Choice(NamedTuple):
     """All that is random about one document's example."""
 
     masked: Ints
-    """Slots of `</s> document`, in order. Slot 1 is the first token."""
+    """Positions in `</s> document`, ascending. Position 1 is the first token."""
     n_bidir: int
+    """How many slots at the start see one another. The rest are causal."""
     n_predict: int
+    """How many slots at the end carry loss."""
 
 
 class Rearranged(Objective):
+    """An objective with this layout. A subclass only draws each document's `Choice`."""
+
     @abstractmethod
     def choose(self, n: int, context: Context, rng: np.random.Generator) -> Choice:
-        """For a document that takes `n` slots."""
+        """For a document that takes `n` slots, its opening `</s>` included."""
 
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
-        return rearrange(document, context.vocabulary, *self.choose(len(document) + 1, context, rng))
+        return self._row_example([document], context, rng)
 
-    def packed(self, row: Row, context: Context, rng: np.random.Generator) -> Example:
-        """`pack` of each document's example, at a fraction of the cost when the documents are short."""
+    def _row_example(self, row: Row, context: Context, rng: np.random.Generator) -> Example:
         choices = [self.choose(len(document.tokens) + 1, context, rng) for document in row]
-        return _rearrange_row(row, context.vocabulary, choices)
+        return rearrange(row, context.vocabulary, choices)
 
     def needs(self) -> Needs:
         return Needs(isolation=False)
 
 
-def rearrange(
-    document: Document, vocabulary: Vocabulary, masked: Ints, n_bidir: int, n_predict: int
-) -> Example:
-    """The example for `</s> document`."""
-    n, n_mask = len(document) + 1, len(masked)
-    text = np.concatenate([[vocabulary.end], document.tokens, [vocabulary.end]])
-    shown = np.ones(n, bool)
-    shown[masked] = False
-    positions = np.concatenate([shown.nonzero()[0], masked])
-    tokens = text[positions]
-    tokens[n - n_mask :] = vocabulary.mask
+def rearrange(row: Row, vocabulary: Vocabulary, choices: Sequence[Choice]) -> Example:
+    """The packed examples of `</s> document`, for each document of `row`.
 
-    at = np.arange(n - n_predict, n)
-    answers = positions[at] + (at < n - n_mask)  # A token predicts the next one, and a mask its own.
-    if not document.ends:
-        at, answers = at[answers < n], answers[answers < n]
-    targets = {"token": Targets.of(at, text[answers])}
-    return Example.of(tokens, targets, reveal=prefix_reveal(n, n_bidir), positions=positions)
-
-
-def _rearrange_row(row: Row, vocabulary: Vocabulary, choices: list[Choice]) -> Example:
-    """`rearrange` for all documents at once. In `text`, the `</s>` that ends one also opens the next."""
-    end = np.array([vocabulary.end])
-    pieces, hidden, sizes, facts, total = [end], [], [], [], 0
-    for index, (each, (masked, n_bidir, n_predict)) in enumerate(zip(row, choices, strict=True)):
-        pieces += each.tokens, end
+    The loop only collects slices and each field is joined once, so a row of many short documents costs little
+    more than one long document.
+    """
+    end, sizes = np.array([vocabulary.end]), [len(document.tokens) + 1 for document in row]
+    total = sum(sizes)
+    slots, zeros, unmasked = np.arange(total), np.zeros(total, np.int64), np.ones(total, bool)
+    ramp = np.concatenate([zeros, slots])  # every `prefix_reveal` is a slice of this
+    orders: list[Ints] = []  # for each document, the positions of its unmasked tokens and then of its masks
+    pieces, reveals, predicting, starts, cut_off, start = [end], [], [], [], [], 0
+    for document, n, (masked, n_bidir, n_predict) in zip(row, sizes, choices, strict=True):
+        stop, first = start + n, total - max(n_bidir - 1, 0)
+        pieces += document.tokens, end  # the `</s>` that ends one document also opens the next
         if len(masked):
-            hidden.append(total + masked)
-        sizes.append(n := len(each.tokens) + 1)
-        unfair = -1 if each.ends else total + n
-        facts.append((index, total, total + max(n_bidir - 1, 0), total + n - n_predict, unfair))
-        total += n
-    text, slots = np.concatenate(pieces), np.arange(total)
-    document, start, last_bidir, first_target, unfair_answer = np.array(facts).T.repeat(sizes, 1)
+            shown = unmasked[start:stop]
+            shown[masked] = False
+            orders += shown.nonzero()[0], masked
+        else:
+            orders.append(slots[:n])
+        reveals.append(ramp[first : first + n])
+        predicting.append(slots[stop - n_predict : stop])
+        starts.append(start)
+        if not document.ends:
+            cut_off.append(stop - 1)
+        start = stop
+    text, positions, reveal, at = map(np.concatenate, (pieces, orders, reveals, predicting))
 
-    source, answers, tokens = slots, slots + 1, text[:-1]
-    if hidden:
-        rank = 2 * document
-        rank[np.concatenate(hidden)] += 1
-        source = rank.argsort(kind="stable")
-        shown = rank[source] == 2 * document
-        answers, tokens = source + shown, np.where(shown, text[source], vocabulary.mask)
-
-    at = ((slots >= first_target) & (answers != unfair_answer)).nonzero()[0]
-    reveal = np.maximum(slots - last_bidir, 0)
-    targets = {"token": Targets.of(at, text[answers[at]])}
-    return Example(
-        tokens, source - start, np.zeros(total, np.int64), document, reveal, reveal.copy(), targets
-    )
+    tokens, labels = text[:-1], text[1:].copy()  # [total], still in the order of the text
+    for last in cut_off:  # The document goes on in another piece, so `</s>` would be a wrong label.
+        labels[last] = _NO_LABEL
+    documents = slots[: len(row)].repeat(sizes)
+    if len(orders) > len(row):  # Some are masked.
+        masks = (~unmasked).nonzero()[0]
+        labels[masks], tokens[masks] = tokens[masks], vocabulary.mask
+        moved_from = positions + np.array(starts)[documents]
+        tokens, labels = tokens[moved_from], labels[moved_from]
+    if cut_off:
+        at = at[labels[at] != _NO_LABEL]
+    targets = {"token": Targets.of(at, labels[at])}
+    return Example(tokens, positions, zeros, documents, reveal, reveal.copy(), targets)

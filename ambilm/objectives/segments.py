@@ -6,12 +6,14 @@ import numpy as np
 
 from ambilm.document import Document
 from ambilm.example import Bools
-from ambilm.objectives.masking import edges_of, pick
+from ambilm.objectives.masking import boundaries, random_index
 
-_QUICK_TRIES = 8
+_TRIES = 8
+"""Random draws of another document, before a search settles for less."""
 
 
 def excerpt(document: Document, start: int, stop: int) -> Document:
+    """The tokens from `start` up to `stop`, as a document."""
     return Document(
         document.id,
         document.tokens[start:stop],
@@ -31,53 +33,59 @@ def backwards(document: Document) -> Document:
     return Document(document.id, document.tokens[::-1], *flags, ends=False)
 
 
-def split(document: Document, rng: np.random.Generator) -> tuple[Document, Document]:
+def split_in_two(document: Document, rng: np.random.Generator) -> tuple[Document, Document]:
     """Cut between two sentences, or else two words, or else two tokens. A lone token has no second part."""
     cuts = document.sentence_start[1:].nonzero()[0]
     if not len(cuts):
         cuts = document.word_start[1:].nonzero()[0]
-    cut = 1 + (int(cuts[pick(len(cuts), rng)]) if len(cuts) else pick(len(document) - 1, rng))
+    cut = 1 + (int(cuts[random_index(len(cuts), rng)]) if len(cuts) else random_index(len(document) - 1, rng))
     return excerpt(document, 0, cut), excerpt(document, cut, len(document))
 
 
-def stranger(document: Document, others: Sequence[Document], rng: np.random.Generator) -> Document | None:
+def other_document(
+    document: Document, others: Sequence[Document], rng: np.random.Generator
+) -> Document | None:
     """One of `others` that comes from another source document, if there is any."""
-    for _ in range(_QUICK_TRIES if others else 0):
-        if (other := others[pick(len(others), rng)]).id != document.id:
+    for _ in range(_TRIES if others else 0):
+        if (other := others[random_index(len(others), rng)]).id != document.id:
             return other
     rest = [other for other in others if other.id != document.id]
-    return rest[pick(len(rest), rng)] if rest else None
+    return rest[random_index(len(rest), rng)] if rest else None
 
 
-def passage(document: Document, room: int, rng: np.random.Generator) -> Document:
+def sentences_to_fill(document: Document, room: int, rng: np.random.Generator) -> Document:
     """The run of whole sentences that comes nearest to filling `room` tokens, or else a part of one.
 
-    A passage that stopped in mid-sentence, or early, would tell the sentence head that it is the random one.
+    A random segment that stopped in mid-sentence, or early, would give its label away to the sentence head.
     """
-    edges = edges_of(document.sentence_start)
+    edges = boundaries(document.sentence_start)
     starts = edges[:-1]
     lengths = edges[edges.searchsorted(starts + room, side="right") - 1] - starts
     longest = int(lengths.max())
     best = starts[lengths == longest]
-    start = int(best[pick(len(best), rng)])
+    start = int(best[random_index(len(best), rng)])
     return excerpt(document, start, start + (longest or room))
 
 
-def look_alike(document: Document, rest: Document, rng: np.random.Generator) -> Document | None:
-    """A stretch from inside one sentence that is as long as `rest`, up to a word, and ends as it does."""
+def similar_span(document: Document, rest: Document, rng: np.random.Generator) -> Document | None:
+    """A negative for `rest`, the second half of a sentence that was cut in two: a span of `document`.
+
+    It lies inside one sentence and is about as long as `rest`. So that its form does not give it away, it
+    preferably ends in the same token, and at word boundaries. None if no sentence is long enough.
+    """
     n = len(rest)
-    begun = document.sentence_start.cumsum()
-    starts = 1 + (begun[:-n] == begun[n:]).nonzero()[0]
+    sentence_of = document.sentence_start.cumsum()
+    starts = 1 + (sentence_of[:-n] == sentence_of[n:]).nonzero()[0]
     if not len(starts):
         return None
     word_edge = np.concatenate([document.word_start, [True]])
-    likeness = (
+    score = (
         4 * (document.tokens[starts + n - 1] == rest.tokens[-1])
         + 2 * word_edge[starts + n]
         + word_edge[starts]
     )
-    best = starts[likeness == likeness.max()]
-    start = int(best[pick(len(best), rng)])
+    best = starts[score == score.max()]
+    start = int(best[random_index(len(best), rng)])
     return excerpt(document, start + int(word_edge[start : start + n].argmax()), start + n)
 
 
@@ -86,35 +94,35 @@ def sentence_pair(
 ) -> tuple[list[Document], int | None]:
     """The segments for next-sentence prediction, together no longer than `document`, and their label.
 
-    Label 1 means that the second is random. There is no label where there was no choice: for a lone token,
-    and in a block that holds no other document, or nothing like the rest of a lone sentence.
+    Label 1 means that the second is from another document. The label is None where no such segment could
+    have been drawn: for a single token, in a block with no other document, or if `similar_span` finds none.
     """
     if rng.random() < short_rate:
-        ends = edges_of(document.sentence_start)
+        ends = boundaries(document.sentence_start)
         at_least = rng.integers(min(2, len(document)), len(document) + 1)
         document = excerpt(document, 0, int(ends[ends.searchsorted(at_least)]))
     if len(document) == 1:
         return [document], None
-    first, second = split(document, rng)
-    other = stranger(document, others, rng)
+    first, second = split_in_two(document, rng)
+    other = other_document(document, others, rng)
     if other is None:
         return [first, second], None
     if not second.sentence_start[0]:
-        # BERT gives a lone sentence a random B, but a row has no room for more. So it is cut, and must then
-        # get either label, or the cut alone would tell.
-        for _ in range(_QUICK_TRIES):
-            if foreign := look_alike(other, second, rng):
-                return ([first, second], 0) if rng.random() < 0.5 else ([first, foreign], 1)
-            other = stranger(document, others, rng) or other
+        # BERT appends a random B to a document of one sentence, but a packed row has no room for more tokens.
+        # So the sentence is cut in two, and must get either label, or the cut alone would tell the label.
+        for _ in range(_TRIES):
+            if negative := similar_span(other, second, rng):
+                return ([first, second], 0) if rng.random() < 0.5 else ([first, negative], 1)
+            other = other_document(document, others, rng) or other
         return [first, second], None
     if rng.random() < 0.5:
         return [first, second], 0
-    for _ in range(_QUICK_TRIES):  # Look for a document with a sentence that is short enough.
-        edges = edges_of(other.sentence_start)
+    for _ in range(_TRIES):  # Look for a document with a sentence that is short enough.
+        edges = boundaries(other.sentence_start)
         if (edges[1:] - edges[:-1]).min() <= len(second):
             break
-        other = stranger(document, others, rng) or other
-    return [first, passage(other, len(second), rng)], 1
+        other = other_document(document, others, rng) or other
+    return [first, sentences_to_fill(other, len(second), rng)], 1
 
 
 def word_starts(segments: Sequence[Document]) -> Bools:

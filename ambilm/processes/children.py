@@ -13,7 +13,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import SpawnContext, SpawnProcess
@@ -27,6 +28,10 @@ T = TypeVar("T")
 
 _SECONDS_TO_END = 5.0  # after one child fails, how long the others get to end by themselves
 _PR_SET_PDEATHSIG = 1
+NOT_IMPORTABLE = (
+    "Other processes cannot import your class ({}). Define it at the top level of a module other than the "
+    "script that you run."
+)
 
 
 def usable_cores() -> int:
@@ -50,20 +55,17 @@ class FreshProcess(SpawnProcess):
     """
 
     def start(self) -> None:
-        script, unblocked = sys.modules["__main__"], signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        script, parent = sys.modules["__main__"], multiprocessing.current_process()
+        is_daemon = parent.daemon
         try:
-            resource_tracker.ensure_running()  # its first call unblocks two of the three
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             sys.modules["__main__"] = ModuleType("__main__")
-            super().start()
+            parent.daemon = False  # as in a user's `Pool`. Its ban on children is for those that outlive it.
+            with _stop_signals_blocked():
+                super().start()
         except (pickle.PicklingError, AttributeError) as error:
-            raise UserError(
-                f"Other processes cannot import your class ({error}). Define it at the top level of a "
-                "module other than the script that you run."
-            ) from None
+            raise UserError(NOT_IMPORTABLE.format(error)) from None
         finally:
-            sys.modules["__main__"] = script
-            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+            sys.modules["__main__"], parent.daemon = script, is_daemon
 
     def run(self) -> None:
         follow_parent()
@@ -78,6 +80,35 @@ class FreshContext(SpawnContext):
 
     Process = FreshProcess
 
+    def __init__(self) -> None:
+        with _stop_signals_blocked():
+            pass  # the library's first queue would start the resource tracker with SIGUSR1 unblocked
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Children inherit the mask. So does multiprocessing's resource tracker, which SIGUSR1 would kill."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        resource_tracker.ensure_running()  # its first call unblocks two of the three
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    """Set variables for the children that start within. numpy and torch read theirs as they are imported."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
 
 def call_in_children(calls: Mapping[str, Callable[[], T]], threads: int | None = None) -> dict[str, T]:
     """Run each call in a fresh process of the given name, passing stop signals on, and return the results.
@@ -86,17 +117,15 @@ def call_in_children(calls: Mapping[str, Callable[[], T]], threads: int | None =
     OMP_NUM_THREADS, unless the user has set that.
     """
     children: dict[Connection[Any, Any], FreshProcess] = {}
-    limits_threads = threads is not None and "OMP_NUM_THREADS" not in os.environ
+    limit = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))} if threads else {}
 
     def forward(number: int) -> None:
         for child in children.values():
             if child.pid and child.is_alive():
                 os.kill(child.pid, number)
 
-    with on_stop_signals(forward):
+    with on_stop_signals(forward), environment(**limit):
         try:
-            if limits_threads:  # numpy and torch read it as they are imported
-                os.environ["OMP_NUM_THREADS"] = str(threads)
             for name, call in calls.items():
                 ours, theirs = multiprocessing.Pipe(duplex=False)
                 with theirs:
@@ -104,8 +133,6 @@ def call_in_children(calls: Mapping[str, Callable[[], T]], threads: int | None =
                 children[ours] = child
             return _results(children)
         finally:
-            if limits_threads:
-                del os.environ["OMP_NUM_THREADS"]
             for child in children.values():
                 child.kill()
                 child.join()

@@ -17,12 +17,16 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _work: Callable[[Any], Any]
+"""In a worker: the function to apply, inherited once instead of pickled with each task."""
 
 
 def map_in_order(
     work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
 ) -> Generator[Result, None, None]:
-    """Workers are forked, so they share `work` without copying it, and scripts need no `__main__` guard."""
+    """`map(work, tasks)` on up to `workers` processes. `Executor.map` would read all of `tasks` at once.
+
+    Workers are forked, so they share `work` without copying it, and scripts need no `__main__` guard.
+    """
     tasks = iter(tasks)
     first = list(islice(tasks, workers))
     if len(first) < 2:

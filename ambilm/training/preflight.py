@@ -12,7 +12,7 @@ from ambilm.io.storage import without_secrets
 from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
-from ambilm.pipelines.loader.loader import check_compatible
+from ambilm.pipelines.loader.masker import check_compatible
 from ambilm.runs.checkpoints import Checkpoint, complete_checkpoints
 from ambilm.runs.config import DataSource, RunConfig
 from ambilm.runs.folder import Run

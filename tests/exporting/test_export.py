@@ -22,7 +22,7 @@ from ambilm.finetuning.items import Item
 from ambilm.finetuning.tasks import Setup, task_class
 from ambilm.huggingface.families import bert
 from ambilm.models.transformer import Transformer
-from ambilm.objectives.rearrangement import rearrange
+from ambilm.objectives.rearrangement import Choice, rearrange
 from ambilm.runs.checkpoints import RECORD
 from ambilm.runs.presets import load_config
 from ambilm.runs.stored_model import open_model
@@ -129,7 +129,9 @@ def test_the_card_fills_a_mask_as_training_did(tmp_path, preset):
     at, n = text[len(tokenizer().encode("The old"))], len(tokens)
     assert tokenizer().token(tokens[at]) == " dog"
     if preset in ("hybpre", "mskbi"):
-        example = rearrange(document, vocabulary, np.array([at]), n if preset == "mskbi" else 0, n_predict=1)
+        example = rearrange(
+            [document], vocabulary, [Choice(np.array([at]), n if preset == "mskbi" else 0, 1)]
+        )
     elif preset == "xlnet-base":
         order = np.isin(np.arange(n), [at, n - 2, n - 1]).astype(int)
         targets = {"token": Targets.of([n], [0])}

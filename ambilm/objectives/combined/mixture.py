@@ -21,7 +21,7 @@ from ambilm.settings import Settings
 
 
 class Blend(Objective):
-    """Gives each document to one part. A part's share is its chance, and also its weight in the loss."""
+    """Masks each document with one of several objectives, drawn by its share, which also weights its loss."""
 
     @abstractmethod
     def weighted(self) -> list[tuple[str, Objective, float]]:
@@ -44,7 +44,7 @@ class Blend(Objective):
         return joint_needs(objective for _, objective, _ in self.weighted())
 
     def abilities(self) -> Abilities:
-        # The heaviest part sets the manner. In a tie the encoder does, whose attention export must keep.
+        # The heaviest part decides attention and framing. A tie goes to the encoder, so export keeps it one.
         parts = [(share, objective.abilities()) for _, objective, share in self.weighted()]
         parts.sort(key=lambda part: (-part[0], part[1].attention != "bidirectional"))
         return combine([abilities for _, abilities in parts])
@@ -91,10 +91,12 @@ class Mixture(Blend):
 
 
 def prefixed(prefix: str, example: Example) -> Example:
+    """`example` with `prefix` before the name of each loss term."""
     return replace(example, targets={prefix + term: targets for term, targets in example.targets.items()})
 
 
 def joint_needs(objectives: Iterable[Objective]) -> Needs:
+    """What satisfies all of `objectives`. None has memory: see `refuse_memory`."""
     needs = [objective.needs() for objective in objectives]
     return Needs(
         segment_types=max(need.segment_types for need in needs),

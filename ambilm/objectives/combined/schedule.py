@@ -72,6 +72,7 @@ class Schedule(Objective):
         return [replace(task, prefix=phase.prefix + task.prefix) for task in tasks]
 
     def _phase(self, progress: float) -> ActiveObjective:
+        """The phase at `progress` of the run, and how far through it that is."""
         edges = _edges(tuple(phase.share for phase in self.phases))
         now = _exact(progress)
         index = min(bisect_right(edges, now), len(self.phases)) - 1
@@ -91,5 +92,6 @@ def _exact(share: float) -> Fraction:
 
 @lru_cache
 def _edges(shares: tuple[float, ...]) -> list[Fraction]:
+    """[phases + 1]: the progress at which each phase starts, and then 1."""
     sums = list(accumulate(map(_exact, shares), initial=Fraction(0)))
     return [edge / sums[-1] for edge in sums]

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from ambilm.objectives.abilities import Abilities, Filling
 from ambilm.objectives.base import Context
-from ambilm.objectives.masking import Masked, choose_tokens, pick
+from ambilm.objectives.masking import Masked, choose_tokens, random_index
 from ambilm.objectives.rearrangement import NO_MASKS, Choice, Rearranged
 from ambilm.objectives.registry import OBJECTIVES
 
@@ -30,7 +30,7 @@ VARIANTS = {name: dict(zip(_KEYS, values, strict=True)) for name, values in _TAB
 
 @OBJECTIVES.register(*VARIANTS)
 class Variant(Masked, Rearranged):
-    """The name picks the defaults of the other keys."""
+    """Any of the six. Its `name` picks the defaults of the other keys from `VARIANTS`."""
 
     mask_rate: float = Field(0.0, ge=0, le=1)
     """Each token's chance of being masked and moved to the end."""
@@ -71,7 +71,7 @@ class Variant(Masked, Rearranged):
         if self._masks:  # The first slot is no token of the text, so it is never hidden.
             masked = 1 + choose_tokens(n - 1, rng.binomial(n - 1, self.rate(context)), rng)
         if self.attention == "prefix":
-            n_bidir = 1 + pick(n, rng)
+            n_bidir = 1 + random_index(n, rng)
         else:
             n_bidir = n if self.attention == "bidirectional" else 0
         n_predict = len(masked) if self.predict == "masks" else max(n - n_bidir, len(masked))

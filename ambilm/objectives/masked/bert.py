@@ -10,7 +10,7 @@ from ambilm.document import Document
 from ambilm.example import Example, Ints, Targets
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities, Filling
 from ambilm.objectives.base import Context, Needs
-from ambilm.objectives.masking import Cloze, budget, choose_tokens, edges_of, ranges
+from ambilm.objectives.masking import Cloze, boundaries, choose_tokens, mask_count, ranges
 from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.segments import sentence_pair, word_starts
 
@@ -41,15 +41,17 @@ class Paired(Cloze):
 
 @OBJECTIVES.register("bert")
 class BERT(Paired):
+    """`[CLS] A [SEP] B [SEP]`, or `[CLS] A [SEP]` without the sentence task."""
+
     whole_words: bool = False
     """Mask all the tokens of a word together."""
 
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
         segments, sentence = self.segments(document, context, rng)
         tokens, types, text = BERT_FRAMING.lay_out(context.vocabulary, *(s.tokens for s in segments))
-        count = budget(self.rate(context), len(tokens))
+        count = mask_count(self.rate(context), len(tokens))
         if self.whole_words:
-            at = text[_choose_words(edges_of(word_starts(segments)), count, rng)]
+            at = text[_choose_words(boundaries(word_starts(segments)), count, rng)]
         else:
             at = text[choose_tokens(len(text), count, rng)]
         targets = {"token": Targets.of(at, tokens[at]), **sentence}
@@ -66,13 +68,13 @@ class BERT(Paired):
 
 
 def encoder_abilities(*, pairs: bool) -> Abilities:
-    """Those of a model like BERT. One that never saw a pair has not learnt a second segment type."""
+    """The abilities of a BERT-like encoder. Without `pairs` it has not learnt a second segment type."""
     framing = BERT_FRAMING if pairs else replace(BERT_FRAMING, types=(0, 0))
     return Abilities("bidirectional", framing, filling=Filling("in_place", "bidirectional", framing))
 
 
 def _choose_words(edges: Ints, count: int, rng: np.random.Generator) -> Ints:
-    """The tokens of random words, passing over those that would exceed `count`. At least one word."""
+    """The token indices of random whole words, skipping those that would exceed `count`. At least one."""
     sizes = edges[1:] - edges[:-1]
     order = rng.permutation(len(sizes))
     taken, waiting = [], order

@@ -6,7 +6,7 @@ from ambilm.document import Document
 from ambilm.example import Example, Targets
 from ambilm.objectives.abilities import LM_FRAMING, Abilities, Filling
 from ambilm.objectives.base import Context, Objective
-from ambilm.objectives.masking import choose_tokens, pick
+from ambilm.objectives.masking import choose_tokens, random_index
 from ambilm.objectives.registry import OBJECTIVES
 
 
@@ -21,7 +21,7 @@ class Diffusion(Objective):
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
         tokens, _, text = LM_FRAMING.lay_out(context.vocabulary, document.tokens)
         n = len(text)
-        at = text[choose_tokens(n, 1 + pick(n, rng), rng)]
+        at = text[choose_tokens(n, 1 + random_index(n, rng), rng)]
         targets = Targets.of(at, tokens[at], weight=n / len(at), normaliser=n)
         tokens[at] = context.vocabulary.mask
         return Example.of(tokens, {"token": targets}, reveal=0)

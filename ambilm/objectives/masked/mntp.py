@@ -7,7 +7,7 @@ from ambilm.document import Document
 from ambilm.example import Example, Targets
 from ambilm.objectives.abilities import LM_FRAMING, Abilities, Filling
 from ambilm.objectives.base import Context
-from ambilm.objectives.masking import Cloze, budget, choose_tokens
+from ambilm.objectives.masking import Cloze, choose_tokens, mask_count
 from ambilm.objectives.registry import OBJECTIVES
 
 
@@ -22,7 +22,7 @@ class MNTP(Cloze):
 
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
         tokens, _, text = LM_FRAMING.lay_out(context.vocabulary, document.tokens)
-        hidden = text[choose_tokens(len(text), budget(self.rate(context), len(text)), rng)]
+        hidden = text[choose_tokens(len(text), mask_count(self.rate(context), len(text)), rng)]
         targets = {"token": Targets.of(hidden - 1, tokens[hidden])}
         return Example.of(self.corrupt(tokens, hidden, context, rng), targets, reveal=0)
 

@@ -14,7 +14,7 @@ from ambilm.example import Example, Floats, Ints, Targets
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.objectives.base import Context
 from ambilm.objectives.masked.bert import encoder_abilities
-from ambilm.objectives.masking import Cloze, choose_tokens, cover, edges_of, ranges, weighted_picks
+from ambilm.objectives.masking import Cloze, boundaries, choose_spans, choose_tokens, ranges, weighted_indices
 from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.validation import BOUNDARY_OFFSETS
 
@@ -41,18 +41,19 @@ class SpanBERT(Cloze):
         # Rounded first, because a product that should be whole can come out a hair above.
         count = max(1, math.ceil(round(self.rate(context) * len(text), 9)))
         if self.spans:
-            edges = edges_of(document.word_start)
+            edges = boundaries(document.word_start)
             sizes = edges[1:] - edges[:-1]
-            words = cover(sizes, count, self.span_odds(), rng)
+            words = choose_spans(sizes, count, self.span_odds(), rng)
             at = text[ranges(edges[words], sizes[words])]
         else:
             at = text[choose_tokens(len(text), count, rng)]
 
         # Spans that touch are one span, so the slots on either side of it are never masked.
         breaks = np.concatenate([[True], at[1:] - at[:-1] > 1, [True]])
-        span = breaks[:-1].cumsum() - 1
+        span = breaks[:-1].cumsum() - 1  # [targets]: the number of each one's span
         targets = {"token": Targets.of(at, tokens[at])}
         if self.boundary_head:
+            # [targets, 2]: the slots just before and just after each one's span.
             sides = np.array([at[breaks[:-1]] - 1, at[breaks[1:]] + 1]).T[span]
             offset = at - sides[:, 0] - 1
             near = offset < BOUNDARY_OFFSETS
@@ -60,13 +61,13 @@ class SpanBERT(Cloze):
         return Example.of(self.corrupt(tokens, at, context, rng, groups=span), targets, reveal=0)
 
     def span_odds(self) -> tuple[float, ...]:
-        """Of a span of one word, of two, and so on."""
+        """The relative probability of a span of one word, of two, and so on."""
         return _geometric(self.span_p, self.max_span)
 
     def random_tokens(self, count: int, context: Context, rng: np.random.Generator) -> Ints:
         if context.unigram is None:
             return super().random_tokens(count, context, rng)
-        return weighted_picks(_cumulative(context.unigram, context.vocabulary), count, rng)
+        return weighted_indices(_cumulative(context.unigram, context.vocabulary), count, rng)
 
     def terms(self) -> dict[str, float]:
         return {"token": 1.0, "boundary": 1.0} if self.boundary_head else {"token": 1.0}
@@ -84,7 +85,10 @@ _running_sums: dict[int, NDArray[np.float64]] = {}
 
 
 def _cumulative(unigram: Floats, vocabulary: Vocabulary) -> NDArray[np.float64]:
-    """Kept for as long as `unigram` lives: a pass over the vocabulary costs more than masking a row."""
+    """The running sum of `unigram` without special tokens, from which random replacements are drawn.
+
+    Cached for as long as `unigram` lives: a pass over the vocabulary costs more than masking a row.
+    """
     if id(unigram) not in _running_sums:
         odds = unigram.astype(np.float64)
         odds[list(vocabulary.special)] = 0

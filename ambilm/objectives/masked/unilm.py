@@ -13,9 +13,9 @@ from ambilm.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.objectives.base import Context, Needs, Objective
 from ambilm.objectives.combined.mixture import Blend
 from ambilm.objectives.masked.bert import Paired, encoder_abilities
-from ambilm.objectives.masking import budget, cover
+from ambilm.objectives.masking import choose_spans, mask_count
 from ambilm.objectives.registry import OBJECTIVES
-from ambilm.objectives.segments import excerpt, split
+from ambilm.objectives.segments import excerpt, split_in_two
 from ambilm.settings import Settings
 
 _FRAMINGS = {
@@ -38,12 +38,16 @@ class Shares(Settings):
 
 
 class NGramCloze(Paired):
+    """The settings that UniLM hands on to each of its tasks."""
+
     ngram_rate: float = Field(0.2, ge=0, le=1)
     """The share of draws that mask a bigram or a trigram rather than one token."""
 
 
 @OBJECTIVES.register("unilm")
 class UniLM(Blend, NGramCloze):
+    """A mixture of the four tasks, each with segment types of its own that tell the model which it is."""
+
     shares: Shares = Shares()
     """The relative weight of each task. 0 leaves it out."""
 
@@ -71,6 +75,8 @@ def _tasks(unilm: UniLM) -> list[tuple[str, Objective, float]]:
 
 
 class _Task(NGramCloze):
+    """The cloze task under one attention pattern."""
+
     pattern: Literal["bidirectional", "seq2seq", "left_to_right", "right_to_left"]
 
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
@@ -78,7 +84,9 @@ class _Task(NGramCloze):
         if self.pattern == "bidirectional":
             segments, sentence = self.segments(document, context, rng)
         elif self.pattern == "seq2seq":
-            segments = [*split(document, rng)] if len(document) > 1 else [excerpt(document, 0, 0), document]
+            segments = (
+                [*split_in_two(document, rng)] if len(document) > 1 else [excerpt(document, 0, 0), document]
+            )
         tokens, types, maskable = _FRAMINGS[self.pattern].lay_out(
             context.vocabulary, *(segment.tokens for segment in segments)
         )
@@ -93,8 +101,8 @@ class _Task(NGramCloze):
             reveal = np.arange(n) if self.pattern == "left_to_right" else np.arange(n)[::-1]
 
         odds = (1 - self.ngram_rate, self.ngram_rate / 2, self.ngram_rate / 2)
-        count = budget(self.rate(context), len(maskable))
-        chosen = cover(np.ones(len(maskable), np.int64), count, odds, rng)
+        count = mask_count(self.rate(context), len(maskable))
+        chosen = choose_spans(np.ones(len(maskable), np.int64), count, odds, rng)
         at = maskable[chosen]
         targets = {"token": Targets.of(at, tokens[at]), **sentence}
         return Example.of(self.corrupt(tokens, at, context, rng), targets, reveal=reveal, types=types)

@@ -15,21 +15,29 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from ambilm.document import SPECIAL_SLOTS, Document
+from ambilm.errors import UserError
 from ambilm.example import MEMORY, NEVER, QUERY, Bools, Example, Ints, Targets
 from ambilm.objectives.abilities import Abilities, Filling, Framing
 from ambilm.objectives.base import Context, Needs
 from ambilm.objectives.masking import (
     Masked,
-    budget,
+    boundaries,
     choose_tokens,
-    edges_of,
-    pick,
-    picks,
+    mask_count,
+    random_index,
+    random_indices,
     ranges,
-    weighted_picks,
+    weighted_indices,
 )
 from ambilm.objectives.registry import OBJECTIVES
-from ambilm.objectives.segments import backwards, excerpt, passage, split, stranger, word_starts
+from ambilm.objectives.segments import (
+    backwards,
+    excerpt,
+    other_document,
+    sentences_to_fill,
+    split_in_two,
+    word_starts,
+)
 
 FRAMING = Framing((), ("sep",), ("sep", "cls"), types=(0, 1), last_type=2, summary="last")
 """`A [SEP] B [SEP] [CLS]`."""
@@ -66,34 +74,38 @@ class XLNet(Masked):
             document = backwards(document)
         segments = [document]
         if len(document) > 1:
-            segments = [*split(document, rng)]
-            if rng.random() < 0.5 and (other := stranger(document, context.others, rng)):
-                segments[1] = passage(backwards(other) if reverse else other, len(segments[1]), rng)
+            segments = [*split_in_two(document, rng)]
+            if rng.random() < 0.5 and (other := other_document(document, context.others, rng)):
+                segments[1] = sentences_to_fill(backwards(other) if reverse else other, len(segments[1]), rng)
         return self._permute(segments, context, rng, reverse=reverse)
 
-    def window(
+    def _check_memory(self, seq_len: int) -> None:
+        if seq_len < SHORTEST_WINDOW:
+            raise UserError(f"XLNet's memory needs a --seq-len of {SHORTEST_WINDOW} or more, not {seq_len}.")
+
+    def _window(
         self,
         stream: Document,
         index: int,
-        earlier: int,
+        steps_in_block: int,
         seq_len: int,
         context: Context,
         rng: np.random.Generator,
-        *,
-        reverse: bool,
+        may_reverse: bool,
     ) -> Example:
-        """Window `index` of a block, in a lane that has just read the `earlier` windows before it.
+        """A window starts half a row after the one before, and its first half is kept as the next memory.
 
-        A window starts half a row after the last, and its first half is kept as memory. A block with
-        fewer windows than `index` starts over, with memory reset, rather than leave all lanes idle at the
-        end of each turn. It does so only once, or a nearly empty block would be learnt by heart.
+        All lanes spend the same number of steps in their blocks. So a block that runs out of windows starts
+        over, with memory reset, and does not leave its lane idle. It does so only once, or a nearly empty
+        block would be learnt by heart.
         """
+        reverse = self.bidirectional_data and may_reverse
         stride, width = seq_len // 2, seq_len - SPECIAL_SLOTS
         windows = 1 + max(0, math.ceil((len(stream) - width) / stride))
         if index >= 2 * windows:
             return Example.of([])
         index %= windows
-        memory = min(min(earlier, index) * stride, self.memory_length)
+        memory = min(min(steps_in_block, index) * stride, self.memory_length)
         if reverse:
             stream = backwards(stream)
         start = index * stride
@@ -102,13 +114,13 @@ class XLNet(Masked):
             return self._permute([text], context, rng, reverse=reverse)
 
         reused = min(stride, len(text) - 2)
-        cut = reused + len(split(excerpt(text, reused, len(text)), rng)[0])
+        cut = reused + len(split_in_two(excerpt(text, reused, len(text)), rng)[0])
         second = excerpt(text, cut, len(text))
         # A random segment comes from beyond the window and its memory, where it repeats no target.
         sides = excerpt(stream, 0, start - memory), excerpt(stream, start + width, len(stream))
         elsewhere = [side for side in sides if len(side)]
         if elsewhere and rng.random() < 0.5:
-            second = passage(elsewhere[pick(len(elsewhere), rng)], len(second), rng)
+            second = sentences_to_fill(elsewhere[random_index(len(elsewhere), rng)], len(second), rng)
         example = self._permute([excerpt(text, 0, cut), second], context, rng, reverse, reused, memory)
         return replace(example, keep=np.arange(memory + reused)[-self.memory_length :])
 
@@ -121,14 +133,18 @@ class XLNet(Masked):
         reused: int = 0,
         memory: int = 0,
     ) -> Example:
-        """Memory, content and query slots. The first `reused` tokens are ordered apart, before the rest."""
+        """Choose targets and a factorisation order, and lay out [`memory` slots, content, a query a target].
+
+        The first `reused` tokens become the next window's memory. They are permuted among themselves and come
+        first in the order, so that their hidden states hold nothing of the text that follows.
+        """
         tokens, types, text = FRAMING.lay_out(context.vocabulary, *(segment.tokens for segment in segments))
         n, words = len(tokens), word_starts(segments)
         halves = [(0, reused), (reused, len(text))] if reused else [(0, len(text))]
         rate = self.rate(context)
         at = text[np.concatenate([low + self._targets(words[low:high], rate, rng) for low, high in halves])]
 
-        ordered = np.ones(n, bool)  # The targets and the special tokens.
+        ordered = np.ones(n, bool)  # Targets and special tokens are permuted. The rest is context for all.
         ordered[text] = False
         ordered[at] = True
         order = ordered.nonzero()[0]
@@ -144,7 +160,7 @@ class XLNet(Masked):
         positions = np.arange(size)
         positions[queries] = memory + at
 
-        # Ranks run: memory, the first half's context, its order, the second half's context, its order.
+        # `reveal` ascends: memory, reused context, reused permuted slots, other context, other permuted.
         ranks = reveal[content]
         ranks[order] = np.arange(1, len(order) + 1)
         if reused:
@@ -163,11 +179,12 @@ class XLNet(Masked):
         )
 
     def _targets(self, word_start: Bools, rate: float, rng: np.random.Generator) -> Ints:
+        """The indices of the tokens to predict, ascending."""
         n = len(word_start)
-        count = min(budget(rate, n), n - 1)  # One token stays as context, so that every query sees a key.
+        count = min(mask_count(rate, n), n - 1)  # One token stays as context, so that every query sees a key.
         if not (self.spans and count):
             return choose_tokens(n, count, rng)
-        lengths = 1 + weighted_picks(_harmonic_sums(self.max_span), count, rng)
+        lengths = 1 + weighted_indices(_harmonic_sums(self.max_span), count, rng)
         lengths = lengths[: lengths.cumsum().searchsorted(count) + 1]
         lengths[-1] -= lengths.sum() - count
         rng.shuffle(lengths)
@@ -175,11 +192,11 @@ class XLNet(Masked):
         # The text is shared out in proportion, so each span lies in a context of 1/rate times its length.
         ends = lengths.cumsum()
         earliest, latest = (ends - lengths) * n // count, ends * n // count - lengths
-        words = edges_of(word_start)
+        words = boundaries(word_start)
         first = words.searchsorted(earliest)
         choices = words.searchsorted(latest, side="right") - first
-        at_a_word = words[first + picks(choices, len(lengths), rng)]
-        anywhere = earliest + picks(latest - earliest + 1, len(lengths), rng)
+        at_a_word = words[first + random_indices(choices, len(lengths), rng)]
+        anywhere = earliest + random_indices(latest - earliest + 1, len(lengths), rng)
         return ranges(np.where(choices, at_a_word, anywhere), lengths)
 
     def needs(self) -> Needs:
@@ -191,4 +208,5 @@ class XLNet(Masked):
 
 @cache
 def _harmonic_sums(longest: int) -> NDArray[np.float64]:
+    """The running sum of the weights 1/k of the span lengths k."""
     return (1 / np.arange(1, longest + 1)).cumsum()

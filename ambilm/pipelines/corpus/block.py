@@ -1,9 +1,17 @@
-"""A block of rows as bytes: one WebDataset sample of three `.npy` members, which can be read by itself."""
+"""A block: up to 64 unmasked rows, stored as one WebDataset sample so that one range read fetches it.
+
+A row holds *pieces*: whole documents, or parts of documents that did not fit. The sample's three files are:
+
+    pieces.npy   [pieces] of `PIECE`, sorted by row
+    starts.npy   [2, ceil(tokens / 8)] uint8: packed bits that mark the tokens which start words and sentences
+    tokens.npy   [tokens] uint16 or uint32: the ids of all the pieces, end to end
+"""
 
 import io
 import tarfile
-from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import IO, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,41 +23,53 @@ PIECE = np.dtype([("row", "<u2"), ("document", "<i8"), ("offset", "<u4"), ("leng
 """One entry of `pieces.npy`. `offset` is the piece's place in its source document, in tokens."""
 ENTRY = np.dtype([("offset", "<u8"), ("size", "<u8"), ("checksum", "V16")])
 """One entry of a shard's index: where a block lies in the tar."""
-END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 
 Table = NDArray[np.void]
+"""A numpy structured array."""
 
 
 def dump_array(array: NDArray[Any]) -> bytes:
     buffer = io.BytesIO()
-    np.save(buffer, array, allow_pickle=False)
+    np.save(buffer, np.ascontiguousarray(array), allow_pickle=False)
     return buffer.getvalue()
 
 
 def load_array(data: bytes) -> NDArray[Any]:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    """A read-only view of what `dump_array` wrote. It copies nothing, and cannot unpickle."""
+    header = io.BytesIO(data).readline()  # a .npy header is one line
+    shape, dtype = _parse_header(header)
+    return np.frombuffer(data, dtype, offset=len(header)).reshape(shape)
 
 
-def dump_block(key: str, pieces: Table, tokens: NDArray[Any], word: Bools, sentence: Bools) -> bytes:
-    """The sample's tar entries. webdataset's own writer would import torch into every worker."""
-    members = {"pieces": pieces, "starts": np.packbits([word, sentence], axis=1), "tokens": tokens}
-    entries = []
-    for name, array in members.items():
-        content, header = dump_array(array), tarfile.TarInfo(f"{key}.{name}.npy")
-        header.size = len(content)
-        entries += [header.tobuf(tarfile.USTAR_FORMAT), content, bytes(-len(content) % tarfile.BLOCKSIZE)]
-    return b"".join(entries)
+@lru_cache(maxsize=4096)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Cached, because numpy takes about as long over a header as masking a row does, and shapes recur."""
+    np.lib.format.read_magic(stream := io.BytesIO(header))
+    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    return shape, dtype
+
+
+def encode_block(pieces: Table, tokens: NDArray[Any], word: Bools, sentence: Bools) -> dict[str, bytes]:
+    """The files of a block's sample, by extension. `word` and `sentence` mark the `tokens` that start one."""
+    arrays = {"pieces.npy": pieces, "starts.npy": np.packbits([word, sentence], axis=1), "tokens.npy": tokens}
+    return {extension: dump_array(array) for extension, array in arrays.items()}
+
+
+def untar(stream: IO[bytes]) -> dict[str, bytes]:
+    """The files of one block's range of a shard, by extension. Importing webdataset would import torch."""
+    with tarfile.open(fileobj=stream, mode="r:") as tar:
+        return {each.name.partition(".")[2]: file.read() for each in tar if (file := tar.extractfile(each))}
 
 
 class Block(Sequence[Document]):
-    """The pieces of a block, kept as stored: a batch holds a block for each of its thousands of rows."""
+    """The pieces of a block. They stay compact until asked for, since a batch holds a block for each row."""
 
-    def __init__(self, data: bytes, rows: int) -> None:
-        """`data` is what `dump_block` made, and has passed its checksum."""
-        (_, pieces), (_, starts), (header, tokens) = _members(data)
-        self.pieces: Table = np.frombuffer(pieces, PIECE)
-        self._start_bits = np.frombuffer(starts, np.uint8).reshape(2, -1)
-        self._tokens = np.frombuffer(tokens, "<u2" if b"<u2" in header else "<u4")
+    def __init__(self, sample: Mapping[str, bytes], rows: int) -> None:
+        """`sample` is what `encode_block` made."""
+        self.pieces: Table = load_array(sample["pieces.npy"])
+        self._start_bits = load_array(sample["starts.npy"])
+        self._tokens = load_array(sample["tokens.npy"])
+        # Piece i is the tokens from `_edges[i]` to `_edges[i + 1]`, and likewise for the pieces of a row.
         self._edges = np.concatenate([[0], self.pieces["length"].cumsum(dtype=np.int64)])
         self._row_edges: list[int] = self.pieces["row"].searchsorted(np.arange(rows + 1)).tolist()
 
@@ -67,6 +87,7 @@ class Block(Sequence[Document]):
         return self._unpack(chosen, chosen + 1)[0]
 
     def row(self, index: int) -> Row:
+        """The pieces of one row, with int64 tokens as objectives take them."""
         return self._unpack(self._row_edges[index], self._row_edges[index + 1])
 
     def rows(self) -> list[Row]:
@@ -83,6 +104,7 @@ class Block(Sequence[Document]):
         )
 
     def _unpack(self, first: int, stop: int) -> list[Document]:
+        """The pieces from number `first` up to `stop`."""
         low, high = self._edges.item(first), self._edges.item(stop)
         tokens, starts = self._tokens[low:high].astype(np.int64), self._starts(low, high)
         documents, at = [], 0
@@ -95,13 +117,3 @@ class Block(Sequence[Document]):
         """[2, high - low]: word starts and sentence starts."""
         bits = np.unpackbits(self._start_bits[:, low // 8 : (high + 7) // 8], axis=1)
         return bits[:, low % 8 : low % 8 + high - low].view(np.bool_)
-
-
-def _members(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    """Each member's `.npy` header and its values. tarfile and numpy take longer than masking several rows."""
-    at = 0
-    while at < len(data):
-        size, start = int(data[at + 124 : at + 135], 8), at + tarfile.BLOCKSIZE
-        values = start + 10 + int.from_bytes(data[start + 8 : start + 10], "little")
-        yield data[start:values], memoryview(data)[values : start + size]
-        at = start + size + -size % tarfile.BLOCKSIZE

@@ -1,9 +1,9 @@
 """A prepared corpus, read a block at a time from a folder or a URL."""
 
 import bisect
+import io
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -14,7 +14,7 @@ from ambilm.document import Document
 from ambilm.errors import UserError
 from ambilm.example import Floats
 from ambilm.io import storage
-from ambilm.pipelines.corpus.block import Block, Table, load_array
+from ambilm.pipelines.corpus.block import Block, Table, load_array, untar
 from ambilm.pipelines.corpus.manifest import (
     MANIFEST,
     SPLITS,
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Corpus:
-    """Opening reads only the manifest. Every later read is checked against it."""
+    """Opening reads only the manifest. Every later read is verified by a checksum that leads back to it."""
 
     def __init__(self, location: str, manifest: Manifest) -> None:
         self.location, self.manifest = location, manifest
@@ -43,6 +43,7 @@ class Corpus:
         self.vocabulary = manifest.vocabulary
         self.fingerprint = manifest.fingerprint()
         """Equal for corpora with the same content, wherever they lie."""
+        # The number of each shard's first block, and then the number of blocks in the split.
         self._first_blocks = {
             split: [0, *accumulate(shard.blocks for shard in manifest.shards(split))] for split in SPLITS
         }
@@ -70,6 +71,7 @@ class Corpus:
         return cls(root, Manifest.from_json(data, f"{shown}/{MANIFEST}"))
 
     def __reduce__(self) -> tuple[type[Self], tuple[str, Manifest]]:
+        """A worker gets the location and the manifest, and reads the indexes that it needs by itself."""
         return type(self), (self.location, self.manifest)
 
     def tokenizer(self) -> "Tokenizer":
@@ -93,6 +95,10 @@ class Corpus:
         return sum(shard.tokens for shard in self.manifest.shards(split))
 
     def read_block(self, split: Split, index: int) -> Block:
+        return Block(untar(io.BytesIO(self.block_bytes(split, index))), self.rows_per_block)
+
+    def block_bytes(self, split: Split, index: int) -> bytes:
+        """The block's range of its shard, which is a tar of one sample, checked against the shard's index."""
         if not 0 <= index < self.blocks(split):
             raise IndexError(f"the {split} split has {self.blocks(split)} blocks, so no block {index}")
         shard = bisect.bisect_right(self._first_blocks[split], index) - 1
@@ -102,8 +108,7 @@ class Corpus:
             self._indexes[split, shard] = load_array(data)
         offset, size, expected = self._indexes[split, shard][index - self._first_blocks[split][shard]].item()
         url = f"{self.location}/{shard_name(split, shard)}"
-        data = storage.read(url, span=(offset, offset + size), expected=expected, part=f"block {index}")
-        return Block(data, self.rows_per_block)
+        return storage.read(url, span=(offset, offset + size), expected=expected, part=f"block {index}")
 
     def documents(self, split: Split) -> Iterator[Document]:
         """Each source document once and whole, in a fixed shuffled order. Holds one shard at a time."""
@@ -126,61 +131,3 @@ class Corpus:
 
     def _read_file(self, name: str) -> bytes:
         return storage.read(f"{self.location}/{name}", expected=bytes.fromhex(self.manifest.checksums[name]))
-
-
-@dataclass(frozen=True)
-class SplitSummary:
-    documents: int
-    tokens: int
-    blocks: int
-    shards: int
-
-
-@dataclass(frozen=True)
-class Summary:
-    """What `ambilm inspect` prints. Counts are over both splits, and hold no special tokens."""
-
-    location: str
-    documents: int
-    tokens: int
-    skipped: int
-    seq_len: int
-    packing: Packing
-    rows_per_block: int
-    padding: float
-    """The share of the rows' slots that hold no document token, the room for special tokens included."""
-    vocab_size: int
-    tokenizer: str
-    fingerprint: str
-    train: SplitSummary
-    holdout: SplitSummary
-
-
-def inspect(location: str | Path) -> Summary:
-    """Describe a prepared corpus from its manifest."""
-    corpus = Corpus.open(location)
-    train, holdout = (
-        SplitSummary(
-            documents=sum(shard.documents for shard in corpus.manifest.shards(split)),
-            tokens=corpus.tokens(split),
-            blocks=corpus.blocks(split),
-            shards=len(corpus.manifest.shards(split)),
-        )
-        for split in SPLITS
-    )
-    slots = (train.blocks + holdout.blocks) * corpus.rows_per_block * corpus.seq_len
-    return Summary(
-        location=storage.without_secrets(corpus.location),
-        documents=train.documents + holdout.documents,
-        tokens=train.tokens + holdout.tokens,
-        skipped=corpus.manifest.skipped,
-        seq_len=corpus.seq_len,
-        packing=corpus.packing,
-        rows_per_block=corpus.rows_per_block,
-        padding=1 - (train.tokens + holdout.tokens) / max(slots, 1),
-        vocab_size=corpus.vocabulary.size,
-        tokenizer=corpus.manifest.tokenizer,
-        fingerprint=corpus.fingerprint,
-        train=train,
-        holdout=holdout,
-    )

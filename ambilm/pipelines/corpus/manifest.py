@@ -1,4 +1,4 @@
-"""What manifest.json says about a prepared corpus. It is written last, so it vouches for the rest.
+"""What manifest.json says about a prepared corpus. It is written last, so it marks a complete corpus.
 
 It holds the checksum of each shard's index, and an index holds the checksum of each block. So the manifest
 stays small at any scale, and yet identifies every token.
@@ -41,10 +41,10 @@ class Manifest(Settings):
     skipped: NonNegativeInt
     """Source rows that gave no document: empty ones, and bad ones if the user allowed it."""
     tokenizer: str
-    """Its fingerprint."""
+    """The tokenizer's fingerprint."""
     vocabulary: Vocabulary
     checksums: dict[str, str]
-    """Of the tokenizer's files and the unigram counts."""
+    """File name -> checksum, for the tokenizer's files and the unigram counts."""
     train: tuple[Shard, ...]
     holdout: tuple[Shard, ...]
 
@@ -63,6 +63,7 @@ class Manifest(Settings):
         return {"train": self.train, "holdout": self.holdout}[split]
 
     def fingerprint(self) -> str:
+        """A hash of the corpus's content. Checkpoints store it, so what goes into it must never change."""
         content = self.model_dump_json(exclude={"format", "skipped", "checksums"})
         return checksum(content.encode()).hex()
 

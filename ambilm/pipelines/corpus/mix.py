@@ -21,17 +21,17 @@ class CorpusMix:
         first = self.corpora[0]
         self.seq_len, self.vocabulary, self.tokenizer = first.seq_len, first.vocabulary, first.tokenizer
         for corpus, weight in self.weighted:
-            _check_mixes(corpus, weight, first)
+            _check_mixable(corpus, weight, first)
 
     def identity(self) -> list[str]:
-        """What the corpora hold and how they are mixed, wherever they lie."""
+        """Each corpus's fingerprint and share, which must match on resuming. Locations may change."""
         total = sum(weight for _, weight in self.weighted)
         return [
             f"corpus {corpus.fingerprint[:16]} at {weight / total:.6g}" for corpus, weight in self.weighted
         ]
 
 
-def _check_mixes(corpus: Corpus, weight: float, first: Corpus) -> None:
+def _check_mixable(corpus: Corpus, weight: float, first: Corpus) -> None:
     where, where_first = without_secrets(corpus.location), without_secrets(first.location)
     if not 0 < weight < math.inf:
         raise UserError(f"The weight of {where} must be above 0, not {weight}.")

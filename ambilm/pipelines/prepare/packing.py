@@ -1,4 +1,7 @@
-"""Documents to rows. Every piece takes its length and `SPECIAL_SLOTS`, and no token is dropped."""
+"""Packing documents into rows of `seq_len` slots, without dropping a token.
+
+A piece is a whole document or a part of one. It takes a slot for each token, and `SPECIAL_SLOTS` more.
+"""
 
 import math
 
@@ -61,9 +64,9 @@ def pack_stream(lengths: Ints, seq_len: int) -> Pieces:
 
 
 def _best_fit(sizes: Ints, capacity: int) -> Ints:
-    """Each item's row: largest first, each into the fullest row that has room."""
+    """Each item's row, by best-fit decreasing: largest first, each into the fullest row that has room."""
     order = np.argsort(-sizes, kind="stable")
-    rows_with: dict[int, list[int]] = {}
+    rows_with: dict[int, list[int]] = {}  # free slots -> rows
     gaps = 0  # bit f is set while some row has exactly f slots free
     placed, opened = [], 0
     for size in sizes[order].tolist():

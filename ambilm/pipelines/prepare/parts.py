@@ -14,7 +14,7 @@ import numpy as np
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import Progress, say
 from ambilm.pipelines.corpus.block import Table
-from ambilm.pipelines.prepare.spill import DOCUMENT, Marked, Spill, tokenise, write_spill
+from ambilm.pipelines.prepare.spill import DOCUMENT, FlaggedTokens, Spill, tokenise, write_spill
 from ambilm.pipelines.readers import Reading, Skipped, SourceFile, Trace, read_source
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.processes.pool import map_in_order
@@ -22,7 +22,7 @@ from ambilm.processes.pool import map_in_order
 BATCH_CHARACTERS = 1 << 18
 SPILL_TOKENS = 1 << 23
 _NAMED = {True: 1000, False: 10}
-"""How many skipped rows are named one by one: bad ones, and merely empty ones."""
+"""How many skipped rows get a message of their own: unreadable ones (True), and empty ones (False)."""
 _MEGABYTE = 1_000_000
 
 
@@ -43,7 +43,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Receipt:
-    """What one spill file holds, and where reading stood when it was written."""
+    """Saved beside a finished spill file: what it holds, and the file and row at which to resume after it."""
 
     documents: int
     tokens: int
@@ -53,11 +53,13 @@ class Receipt:
     source: int
     row: int
     stamp: str
-    """Of the names, sizes and dates of the files up to `source`, so that an edited one is read again."""
+    """A hash of the names, sizes and dates of the files up to `source`, so that an edit is noticed."""
 
 
 @dataclass
 class _Batch:
+    """Texts for one call of the tokenizer. Reading goes on at row `row` of file number `source`."""
+
     source: int
     row: int
     texts: list[str] = field(default_factory=list)
@@ -96,28 +98,30 @@ def tokenise_part(
 
 
 def has_work(folder: Path) -> bool:
+    """Whether the part in `folder` has finished at least one spill file."""
     return _spill_path(folder, 0).with_suffix(".json").exists()
 
 
 def _spill(
     folder: Path,
     receipts: list[Receipt],
-    results: Iterator[tuple[_Batch, Table, Marked]],
+    results: Iterator[tuple[_Batch, Table, FlaggedTokens]],
     stamps: Sequence[str],
     progress: Progress,
     shown: int,
 ) -> None:
-    held: list[tuple[Table, Marked]] = []
+    """Collect tokenised batches into spill files of `SPILL_TOKENS`, adding a receipt for each."""
+    held: list[tuple[Table, FlaggedTokens]] = []
     documents = tokens = skipped = bad = 0
     seen = dict.fromkeys(_NAMED, 0)
-    for batch, table, marked in results:
+    for batch, table, flagged in results:
         for skip in batch.skipped:
             seen[skip.bad] += 1
             if seen[skip.bad] <= _NAMED[skip.bad]:
                 say(f"Skipped {skip.place}: {skip.reason}.")
-        held.append((table, marked))
+        held.append((table, flagged))
         kept = int(np.count_nonzero(table["length"]))
-        documents, tokens = documents + kept, tokens + len(marked)
+        documents, tokens = documents + kept, tokens + len(flagged)
         skipped += len(batch.skipped) + len(table) - kept
         bad += sum(skip.bad for skip in batch.skipped)
         if tokens >= SPILL_TOKENS or batch.source == len(stamps) - 1:
@@ -136,7 +140,7 @@ def _spill(
 def _batches(
     files: Sequence[SourceFile], rows: tuple[int, int], reading: Reading, source: int, row: int
 ) -> Iterator[_Batch]:
-    """Batches from the given place on, each marked with the place after it. The last is past every file."""
+    """Batches from row `row` of file `source` on. The last has `source == len(files)`, to mark the end."""
     batch, before = _Batch(source, row), sum(file.size for file in files[:source])
     (first, step), trace = rows, Trace()
     for place in range(source, len(files)):
@@ -159,7 +163,7 @@ def _batches(
     yield replace(batch, source=len(files), row=0, read=before)
 
 
-def _tokenise(tokenizer: Tokenizer, batch: _Batch) -> tuple[_Batch, Table, Marked]:
+def _tokenise(tokenizer: Tokenizer, batch: _Batch) -> tuple[_Batch, Table, FlaggedTokens]:
     return replace(batch, texts=[]), *tokenise(tokenizer, batch.texts)
 
 
@@ -173,7 +177,7 @@ def _stamps(files: Sequence[SourceFile], rows: tuple[int, int]) -> list[str]:
 
 
 def _valid_receipts(folder: Path, stamps: Sequence[str], reading: Reading) -> list[Receipt]:
-    """The saved work that still stands. What follows it is forgotten, latest first."""
+    """The receipts before the first that is stale or lacks its file. The rest are deleted, latest first."""
     receipts: list[Receipt] = []
     saved = sorted(folder.glob("spill-*.json"))
     for number, path in enumerate(saved):

@@ -1,6 +1,7 @@
 """Raw text to a corpus.
 
-1. Each part reads its share of the sources, tokenises it and spills it to disk, sorted by a hash of the text.
+1. Each part (one job of `--part I/N`, or else the only one) reads its share of the sources, tokenises it and
+   spills it to disk, sorted by a hash of the text.
 2. The merge gathers each range of hashes from all the spills, and packs it into one shard.
 3. The shards move into place, and the manifest after them.
 
@@ -21,8 +22,8 @@ from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
 from ambilm.io.storage import checksum, is_url, without_secrets
 from ambilm.pipelines.corpus.block import dump_array
-from ambilm.pipelines.corpus.corpus import Summary, inspect
 from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING, TOKENIZER, UNIGRAM, Manifest, Packing
+from ambilm.pipelines.corpus.summary import Summary, inspect
 from ambilm.pipelines.prepare import staging
 from ambilm.pipelines.prepare.parts import Part, Receipt, has_work, tokenise_part
 from ambilm.pipelines.prepare.shard_writer import ShardOptions, write_shards
@@ -82,7 +83,7 @@ def prepare(
                 parts = _parts_to_run(out, share, overwrite)
                 folders = [staging.part_folder(out, each) for each in parts]
                 for folder in folders:
-                    staging.adopt(folder, plan, overwrite)
+                    staging.start_or_resume(folder, plan, overwrite)
                 loaded = loaded or _trained_tokenizer(folders, files, reading, size, quiet)
                 spills = [
                     spill
@@ -95,7 +96,7 @@ def prepare(
                 staging.publish(_merge(out, spills, loaded, options, workers, quiet), out)
             except BaseException:
                 if not share:
-                    staging.remove_if_idle(out, created)
+                    staging.remove_if_empty(out, created)
                 raise
         shutil.rmtree(out / STAGING)
     except OSError as error:
@@ -185,7 +186,7 @@ def _trained_tokenizer(
 
 
 def _sample(files: Sequence[SourceFile], reading: Reading) -> Iterator[str]:
-    """Each file in turn gives up to an equal share of what is left of the sample, the smallest first."""
+    """Text to train a tokenizer on. Each file, smallest first, fills up to an equal share of what is left."""
     left, trace = TOKENIZER_SAMPLE, Trace()
     chosen = files[:: max(sum(file.size for file in files) // (100 * left), 1)]
     for place, file in enumerate(sorted(chosen, key=lambda file: file.size)):

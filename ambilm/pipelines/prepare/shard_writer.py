@@ -1,11 +1,13 @@
 """The second half of preparation: spilled documents to shuffled, packed shards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,10 +15,19 @@ from ambilm.example import Ints
 from ambilm.io.atomic import sync, write_atomically
 from ambilm.io.progress import Progress, say
 from ambilm.io.storage import checksum
-from ambilm.pipelines.corpus.block import END_OF_TAR, ENTRY, PIECE, dump_array, dump_block, load_array
+from ambilm.pipelines.corpus.block import ENTRY, PIECE, Table, dump_array, encode_block, load_array
 from ambilm.pipelines.corpus.manifest import SPLITS, Packing, Shard, Split, index_name, shard_name
 from ambilm.pipelines.prepare.packing import choose_rows_per_block, pack_documents, pack_stream
-from ambilm.pipelines.prepare.spill import FLAG_BITS, KEYS, SENTENCE, WORD, Spill, cut_spill, read_slices
+from ambilm.pipelines.prepare.spill import (
+    FLAG_BITS,
+    KEYS,
+    SENTENCE,
+    WORD,
+    FlaggedTokens,
+    Spill,
+    read_slices,
+    spill_offsets,
+)
 from ambilm.processes.pool import map_in_order
 
 SHARD_TOKENS = 1 << 23
@@ -33,7 +44,9 @@ class ShardOptions:
 
 
 @dataclass(frozen=True)
-class Packed:
+class WrittenShards:
+    """What the manifest needs to know of the shards."""
+
     shards: dict[Split, list[Shard]]
     rows_per_block: int
     counts: Ints
@@ -42,26 +55,32 @@ class Packed:
 
 @dataclass(frozen=True)
 class _Bucket:
-    """The documents of one shard: what lies between two cuts of each spill file."""
+    """The documents of one shard: a range of hash keys, and so one slice of each sorted spill file."""
 
     split: Split
     number: int
     start: Ints
+    """[spill files, 2]: the documents and the tokens that come before the slice. `end` is alike."""
     end: Ints
 
 
 def write_shards(
     spills: Sequence[Spill], folder: Path, options: ShardOptions, workers: int, quiet: bool
-) -> Packed:
+) -> WrittenShards:
     """Fill `folder`, keeping any shards that an interrupted call with the same arguments finished."""
+    # It imports torch, which takes seconds. So that waits until now, and comes before the workers are forked.
+    from webdataset import TarWriter
+
+    # With no date or owner in the tar headers, the same documents always give the same bytes.
+    open_tar = partial(TarWriter, user="", group="", mode=0o644, mtime=0, encoder=False)
     buckets = _plan_buckets(spills, _last_held_out_key(spills, options.holdout))
     train_tokens = sum(int((b.end - b.start)[:, 1].sum()) for b in buckets if b.split == "train")
-    packed = Packed(
+    packed = WrittenShards(
         {split: [] for split in SPLITS},
         choose_rows_per_block(train_tokens, options.seq_len),
         np.zeros(options.vocab_size, np.int64),
     )
-    work = partial(_write_shard, spills, folder, options, packed.rows_per_block)
+    work = partial(_write_shard, open_tar, spills, folder, options, packed.rows_per_block)
     results = map_in_order(work, buckets, workers)
     with closing(results), Progress("Packing shards", len(buckets), quiet=quiet) as progress:
         for bucket, (shard, counts) in zip(buckets, results, strict=True):
@@ -73,7 +92,7 @@ def write_shards(
 
 
 def _last_held_out_key(spills: Sequence[Spill], fraction: float) -> int:
-    """The given fraction of all keys, moved only if that would leave a split empty."""
+    """Documents whose hash key is at most this are held out. It moves only if a split would be empty."""
     if fraction == 0:
         return -1
     lowest, highest = KEYS, -1
@@ -92,28 +111,45 @@ def _last_held_out_key(spills: Sequence[Spill], fraction: float) -> int:
 
 
 def _plan_buckets(spills: Sequence[Spill], last_held_out: int) -> list[_Bucket]:
+    """Divide each split's range of keys evenly, into shards of about `SHARD_TOKENS`."""
     buckets: list[_Bucket] = []
     sides = np.array([-1, last_held_out, KEYS - 1])
-    tokens = np.diff(sum(cut_spill(spill, sides)[:, 1] for spill in spills))
+    tokens = np.diff(sum(spill_offsets(spill, sides)[:, 1] for spill in spills))
     for side, split in enumerate(reversed(SPLITS)):
         if count := min(math.ceil(tokens[side] / SHARD_TOKENS), MOST_SHARDS):
             low, high = sides[side : side + 2].tolist()
             keys = np.array([low + (high - low) * edge // count for edge in range(count + 1)])
-            cuts = np.stack([cut_spill(spill, keys) for spill in spills], axis=1)  # [keys, files, 2]
+            cuts = np.stack([spill_offsets(spill, keys) for spill in spills], axis=1)  # [keys, files, 2]
             filled = [edge for edge in range(count) if (cuts[edge + 1] > cuts[edge]).any()]
             buckets += [_Bucket(split, n, cuts[edge], cuts[edge + 1]) for n, edge in enumerate(filled)]
     return buckets
 
 
 def _write_shard(
-    spills: Sequence[Spill], folder: Path, options: ShardOptions, rows_per_block: int, bucket: _Bucket
+    open_tar: Callable[[IO[bytes]], Any],
+    spills: Sequence[Spill],
+    folder: Path,
+    options: ShardOptions,
+    rows_per_block: int,
+    bucket: _Bucket,
 ) -> tuple[Shard, Ints]:
+    """Write a shard and its index, unless they are there. Return its manifest entry and its token counts."""
     tar, index = (folder / name(bucket.split, bucket.number) for name in (shard_name, index_name))
     counted = folder / f"{bucket.split}-{bucket.number}.counts.npy"  # written last, so it marks the rest done
     if not (counted.exists() and index.exists() and tar.exists()):
         counted.unlink(missing_ok=True)
         tar.parent.mkdir(parents=True, exist_ok=True)
-        entries, counts = _write_tar(tar, spills, options, rows_per_block, bucket)
+        counts, offsets = np.zeros(options.vocab_size, np.int64), [0]
+        with tar.open("wb") as file, open_tar(file) as writer:
+            for number, (pieces, flagged) in enumerate(_blocks(spills, options, rows_per_block, bucket)):
+                ids = (flagged >> FLAG_BITS).astype("<u2" if options.vocab_size <= 1 << 16 else "<u4")
+                counts += np.bincount(ids, minlength=options.vocab_size)
+                sample = encode_block(pieces, ids, (flagged & WORD) > 0, (flagged & SENTENCE) > 0)
+                writer.write({"__key__": f"{bucket.split}-{bucket.number:05d}-{number:06d}", **sample})
+                offsets.append(writer.tarstream.offset)  # the file's own position lags, behind a buffer
+        sync(tar)
+        with tar.open("rb") as saved:
+            entries = [(low, high - low, checksum(saved.read(high - low))) for low, high in pairwise(offsets)]
         write_atomically(index, dump_array(np.array(entries, ENTRY)))
         write_atomically(counted, dump_array(counts))
     documents, tokens = (bucket.end - bucket.start).sum(axis=0).tolist()
@@ -124,20 +160,21 @@ def _write_shard(
     return shard, load_array(counted.read_bytes())
 
 
-def _write_tar(
-    path: Path, spills: Sequence[Spill], options: ShardOptions, rows_per_block: int, bucket: _Bucket
-) -> tuple[list[tuple[int, int, bytes]], Ints]:
-    table, marked = read_slices(spills, bucket.start, bucket.end)
+def _blocks(
+    spills: Sequence[Spill], options: ShardOptions, rows_per_block: int, bucket: _Bucket
+) -> Iterator[tuple[Table, FlaggedTokens]]:
+    """Shuffle and pack one shard's documents, and yield each block's pieces and their tokens end to end."""
+    table, flagged = read_slices(spills, bucket.start, bucket.end)
     first_id = int(bucket.start[:, 0].sum())
     rng = np.random.default_rng(first_id)
-    # Sorting forgets which file each document came from; shuffling then parts the duplicates.
+    # Sorting makes the order independent of the spill files, and shuffling then separates duplicates.
     order = rng.permutation(np.lexsort((table["tie"], table["key"])))
     lengths = table["length"].astype(np.int64)
     starts, lengths = (np.cumsum(lengths) - lengths)[order], lengths[order]
     if options.packing == "stream":
         documents, offsets, sizes, rows = pack_stream(lengths, options.seq_len)
     else:
-        flags = marked.view(np.uint8)[:: marked.itemsize]  # each token's lowest byte, without a copy
+        flags = flagged.view(np.uint8)[:: flagged.itemsize]  # each token's lowest byte, without a copy
         word, sentence = (flags & WORD).view(bool), (flags & SENTENCE) > 0
         documents, offsets, sizes, rows = pack_documents(
             starts, lengths, word, sentence, options.seq_len, rng
@@ -148,17 +185,6 @@ def _write_tar(
     pieces["offset"], pieces["length"], pieces["ends"] = offsets, sizes, offsets + sizes == lengths[documents]
     origins = starts[documents] + offsets
     edges = np.searchsorted(rows, np.arange(0, rows[-1] + rows_per_block + 1, rows_per_block))
-    entries, counts = [], np.zeros(options.vocab_size, np.int64)
-    with path.open("wb") as file:
-        for number, span in enumerate(map(slice, edges, edges[1:])):
-            runs = zip(origins[span].tolist(), sizes[span].tolist(), strict=True)
-            block = np.concatenate([marked[origin : origin + size] for origin, size in runs])
-            tokens = (block >> FLAG_BITS).astype("<u2" if options.vocab_size <= 1 << 16 else "<u4")
-            counts += np.bincount(tokens, minlength=options.vocab_size)
-            key = f"{bucket.split}-{bucket.number:05d}-{number:06d}"
-            data = dump_block(key, pieces[span], tokens, (block & WORD) > 0, (block & SENTENCE) > 0)
-            entries.append((file.tell(), len(data), checksum(data)))
-            file.write(data)
-        file.write(END_OF_TAR)
-    sync(path)
-    return entries, counts
+    for span in map(slice, edges, edges[1:]):
+        runs = zip(origins[span].tolist(), sizes[span].tolist(), strict=True)
+        yield pieces[span], np.concatenate([flagged[origin : origin + size] for origin, size in runs])

@@ -1,8 +1,9 @@
 """Tokenised documents on disk, in files sorted by a hash of their text.
 
-That one key shuffles the corpus, splits it (the lowest keys are held out, so duplicates stay together) and
-divides it into shards (a range of keys is one slice of each file). It also makes the corpus a function of its
-documents alone: not of their order, their files, the parts or the workers.
+These are the spill files of an external sort. The hash, which is called the key, shuffles the corpus, splits
+it (the lowest keys are held out, so duplicates stay together) and divides it into shards (a range of keys is
+one slice of each file). It also makes the corpus a function of its documents alone: not of their order, their
+files, the parts or the workers.
 """
 
 import hashlib
@@ -22,16 +23,17 @@ from ambilm.pipelines.tokenizer import Tokenizer
 
 KEYS = 1 << 63
 DOCUMENT = np.dtype([("key", "<i8"), ("tie", "<u4"), ("length", "<u4")])
-"""`tie` orders texts that differ only in the white space around them, which share a key."""
+"""One entry of a spill file's table. `tie` orders texts that share a key because they differ only in the
+white space around them."""
 WORD, SENTENCE, FLAG_BITS = 1, 2, 2
 
-Marked = NDArray[np.uint32]
-"""Token ids shifted left by `FLAG_BITS`, above their `WORD` and `SENTENCE` flags."""
+FlaggedTokens = NDArray[np.uint32]
+"""Tokens as `id << FLAG_BITS | flags`, where `WORD` and `SENTENCE` flag a token that starts one."""
 
 
 @dataclass(frozen=True)
 class Spill:
-    """A file that holds a table of `documents` entries and then their marked tokens."""
+    """A file that holds a table of `documents` entries and then their flagged tokens."""
 
     path: Path
     documents: int
@@ -40,7 +42,7 @@ class Spill:
         return np.fromfile(self.path, DOCUMENT, self.documents)
 
 
-def tokenise(tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[Table, Marked]:
+def tokenise(tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[Table, FlaggedTokens]:
     """A table entry for each text, and their tokens end to end."""
     batch = tokenizer.encode_batch(texts)
     table = np.empty(len(texts), DOCUMENT)
@@ -52,7 +54,7 @@ def tokenise(tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[Table, Marked]
     return table, batch.tokens.astype("<u4") << FLAG_BITS | flags
 
 
-def write_spill(path: Path, batches: Sequence[tuple[Table, Marked]]) -> None:
+def write_spill(path: Path, batches: Sequence[tuple[Table, FlaggedTokens]]) -> None:
     """Sort the batches' documents into one file, leaving out those without tokens."""
     table = np.concatenate([np.empty(0, DOCUMENT), *(table for table, _ in batches)])
     owners = np.repeat(np.arange(len(batches)), [len(table) for table, _ in batches])
@@ -69,7 +71,7 @@ def write_spill(path: Path, batches: Sequence[tuple[Table, Marked]]) -> None:
     sync(path)
 
 
-def cut_spill(spill: Spill, keys: Ints) -> Ints:
+def spill_offsets(spill: Spill, keys: Ints) -> Ints:
     """[keys, 2]: how many of the file's documents, and of its tokens, come before each key."""
     table = spill.table()
     documents = np.searchsorted(table["key"], keys, side="right")
@@ -77,8 +79,8 @@ def cut_spill(spill: Spill, keys: Ints) -> Ints:
     return np.stack([documents, tokens[documents]], axis=1)
 
 
-def read_slices(spills: Sequence[Spill], start: Ints, end: Ints) -> tuple[Table, Marked]:
-    """What lies in each file between two of its cuts. `start` and `end` are [files, 2]."""
+def read_slices(spills: Sequence[Spill], start: Ints, end: Ints) -> tuple[Table, FlaggedTokens]:
+    """The documents of each file between two of its `spill_offsets`. `start` and `end` are [files, 2]."""
     filled = np.concatenate([[[0, 0]], np.cumsum(end - start, axis=0)])
     table, tokens = np.empty(filled[-1, 0], DOCUMENT), np.empty(filled[-1, 1], "<u4")
     for place in np.flatnonzero(end[:, 0] > start[:, 0]).tolist():

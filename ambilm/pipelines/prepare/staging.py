@@ -50,8 +50,8 @@ def lock(out: Path, part: Part | None) -> Iterator[None]:
         yield
 
 
-def adopt(folder: Path, plan: Mapping[str, Any], overwrite: bool) -> None:
-    """Make `folder` a part of this plan, keeping the work in it if that was done for the same."""
+def start_or_resume(folder: Path, plan: Mapping[str, Any], overwrite: bool) -> None:
+    """Set up a part's `folder` for the arguments in `plan`, keeping earlier work if it had the same ones."""
     if has_work(folder):
         saved = json.loads((folder / _PLAN).read_bytes())
         require_format(saved.get("format"), FORMAT, folder / _PLAN)
@@ -88,7 +88,7 @@ def publish(packed: Path, out: Path) -> None:
     sync(out)
 
 
-def remove_if_idle(out: Path, created: bool) -> None:
+def remove_if_empty(out: Path, created: bool) -> None:
     """After a failure that saved no work, leave things as they were found."""
     if not any(has_work(part_folder(out, part)) for part in started_parts(out)):
         shutil.rmtree(out / STAGING, ignore_errors=True)

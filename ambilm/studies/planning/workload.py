@@ -14,21 +14,25 @@ from ambilm.models.flops import training_flops, visible_pairs
 from ambilm.objectives import Context, Objective
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
-from ambilm.pipelines.loader.loader import Loader, check_compatible
+from ambilm.pipelines.loader.batches import BatchStream
+from ambilm.pipelines.loader.masker import Masker, check_compatible
 from ambilm.runs.config import DataSource, RunConfig
 from ambilm.studies.config import StudyConfig
 
 # The sample is a whole run in miniature, so that it meets every phase of a schedule.
 _STEPS = 100
 _LANES = {"estimate": 2, "budget": 16}
+"""Rows sampled at each step: more where the FLOPs set a run's length, and are not just reported."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The model and the data of one run, as far as its cost depends on them."""
+
     spec: ModelSpec
     seq_len: int
     data: CorpusMix | None
-    """None where the corpus is assumed."""
+    """None where the corpus cannot be read, and the study's `assume` stands in for it."""
 
 
 class Workloads:
@@ -38,7 +42,7 @@ class Workloads:
         self._assumed = None if needs_data else study.assume
         self._lanes = _LANES["budget" if study.match == "flops" else "estimate"]
         self._open = cache(self._open_now)
-        self._samples: dict[str, tuple[Example, int, int]] = {}
+        self._samples: dict[str, tuple[Example, int, int]] = {}  # packed rows, visible pairs, rows
 
     def of(self, config: RunConfig) -> Workload:
         if data := self._open(config.data.sources):
@@ -50,7 +54,7 @@ class Workloads:
         return Workload(config.model_spec(vocab_size, seq_len), seq_len, data)
 
     def flops_per_step(self, config: RunConfig) -> float:
-        """The mean of what the run will log. It depends on no seed, so all seeds get the same budget."""
+        """The mean FLOPs of a step, from a sample with a fixed seed, so that all seeds get the same budget."""
         workload = self.of(config)
         key = config.model_dump_json(include={"objective", "data"})
         if key not in self._samples:
@@ -78,20 +82,13 @@ class Workloads:
 
 
 def _real_rows(config: RunConfig, data: CorpusMix, lanes: int) -> list[Example]:
-    loader = Loader(
-        data,
-        config.objective,
-        seed=0,
-        global_batch=lanes,
-        total_steps=_STEPS,
-        lanes=range(lanes),
-        isolate_documents=config.data.isolate_documents,
-    )
-    return [row for rows in loader.steps() for row in rows]
+    masker = Masker(data, config.objective, config.data.isolate_documents)
+    stream = BatchStream(masker, seed=0, global_batch=lanes, steps=range(_STEPS), lanes=range(lanes))
+    return [row for rows in stream.without_torch() for row in rows]
 
 
 def _made_up_rows(objective: Objective, workload: Workload) -> list[Example]:
-    """Each is one document that fills the row."""
+    """A masked row for each sampled step, each of one synthetic document that fills it."""
     size, slots = workload.spec.vocab_size, np.arange(workload.seq_len - SPECIAL_SLOTS)
     vocabulary = Vocabulary(size, end=0, mask=1, cls=0, sep=0, special=(0, 1))
     documents = [Document(id, 2 + slots % (size - 2), slots % 4 < 3, slots % 24 == 0) for id in range(2)]

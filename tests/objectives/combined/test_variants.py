@@ -5,7 +5,7 @@ import pytest
 
 from ambilm.example import pack
 from ambilm.objectives import Context, objective_from
-from ambilm.objectives.rearrangement import rearrange
+from ambilm.objectives.rearrangement import Choice, rearrange
 from tests.objectives.samples import END, MASK, VOCABULARY, draws, make_document, slots
 
 # From the paper's table: whether it masks, its n_bidir, its n_predict, and whether a tenth are plain text.
@@ -22,7 +22,7 @@ TABLE = {
 def test_worked_example():
     document = make_document(4)
     a, b, c, d = document.tokens
-    example = rearrange(document, VOCABULARY, np.array([2]), n_bidir=0, n_predict=5)
+    example = rearrange([document], VOCABULARY, [Choice(np.array([2]), n_bidir=0, n_predict=5)])
     assert example.tokens.tolist() == [END, a, c, d, MASK]
     assert example.positions.tolist() == [0, 1, 3, 4, 2]
     assert example.targets["token"].label.tolist() == [a, b, d, END, b]
@@ -37,7 +37,7 @@ def test_a_row_made_at_once_equals_its_documents_made_one_by_one(name):
         row = [make_document(n, first=100 * k + 10, ends=rng.random() < 0.5) for k, n in enumerate(lengths)]
         singly = np.random.default_rng(seed)
         expected = pack([objective.example(document, context, singly) for document in row])
-        found = objective.packed(row, context, np.random.default_rng(seed))
+        found = objective._row_example(row, context, np.random.default_rng(seed))
         np.testing.assert_equal(asdict(found), asdict(expected))
 
 

@@ -81,10 +81,11 @@ def test_reversed_text_has_descending_positions():
 
 
 def windows(length, seq_len, count, memory_length, reverse=False):
-    xlnet = objective_from({"name": "xlnet", "memory": True, "memory_length": memory_length})
+    values = {"name": "xlnet", "memory": True, "memory_length": memory_length, "bidirectional_data": True}
+    xlnet = objective_from(values)
     stream, rng = replace(make_document(length), ends=False), np.random.default_rng(length)
     context = Context(VOCABULARY)
-    return [xlnet.window(stream, k, k, seq_len, context, rng, reverse=reverse) for k in range(count)]
+    return [xlnet._window(stream, k, k, seq_len, context, rng, reverse) for k in range(count)]
 
 
 def test_memory_at_the_papers_sizes():

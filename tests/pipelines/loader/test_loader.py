@@ -1,6 +1,7 @@
 import pickle
 import shutil
 import threading
+import traceback
 import tracemalloc
 from collections import Counter
 from functools import partial
@@ -9,14 +10,18 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 
 from ambilm.errors import UserError
-from ambilm.example import MEMORY
-from ambilm.objectives import objective_from
-from ambilm.pipelines.corpus.block import PIECE, Block, dump_block
+from ambilm.example import MEMORY, Example
+from ambilm.objectives import Needs, Objective, objective_from
+from ambilm.pipelines.corpus.block import PIECE, Block, encode_block
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
-from ambilm.pipelines.loader.loader import Loader, check_compatible
+from ambilm.pipelines.loader import loader as loader_module
+from ambilm.pipelines.loader.batches import BatchStream
+from ambilm.pipelines.loader.loader import Loader
+from ambilm.pipelines.loader.masker import Masker, check_compatible
 from ambilm.pipelines.prepare.preparation import prepare
 from tests.corpora import make_corpus, make_texts, make_tokenizer, write_jsonl
 from tests.objectives.samples import make_document
@@ -219,8 +224,58 @@ def test_what_cannot_work_is_refused(corpus, stream, tmp_path):
 def test_a_damaged_block_stops_the_run_with_its_name(corpus, tmp_path, workers):
     shard = shutil.copytree(corpus.location, tmp_path / "copy") / "train" / "00000.tar"
     shard.write_bytes(b"x" + shard.read_bytes()[1:])
-    with pytest.raises(UserError, match=r"block 0 of .*00000\.tar"):
+    with pytest.raises(UserError, match=r"\ACannot read block 0 of .*00000\.tar.*\Z"):
         list(loader(Corpus.open(tmp_path / "copy"), batch=40, workers=workers).steps(0))
+
+
+class TooLong(Objective):
+    def example(self, document, context, rng):
+        return Example.of(np.full(len(document) + 4, 10))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_bad_example_of_a_users_objective_is_refused_in_one_line(corpus, workers):
+    with pytest.raises(UserError, match=r"\AThe objective .*TooLong made a bad example.*\Z"):
+        next(loader(corpus, TooLong(), workers=workers).steps(0))
+
+
+def test_memory_is_refused_to_other_objectives_and_in_short_rows(stream, tmp_path):
+    class Greedy(TooLong):
+        def needs(self):
+            return Needs(memory=4)
+
+    with pytest.raises(UserError, match="only xlnet"):
+        check_compatible(CorpusMix([(stream, 1)]), Greedy())
+    short = Corpus.open(make_corpus(tmp_path, seq_len=9, documents=20, packing="stream"))
+    with pytest.raises(UserError, match="10 or more, not 9"):
+        check_compatible(CorpusMix([(short, 1)]), objective_from(XLNET))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchs_global_generator_is_left_alone(corpus, workers):
+    before = torch.get_rng_state()
+    assert len(list(loader(corpus, total_steps=2, workers=workers).steps(0))) == 2
+    assert torch.get_rng_state().equal(before)
+
+
+def test_without_workers_too_rows_come_through_webdataset_and_the_dataloader(corpus, monkeypatch):
+    callers, group = [], loader_module.group_by_keys
+
+    def watched(files):
+        for sample in group(files):
+            callers.append({frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None)})
+            yield sample
+
+    monkeypatch.setattr(loader_module, "group_by_keys", watched)
+    next(loader(corpus, batch=3).steps(0))
+    assert len(callers) == 3 and {"webdataset.pipeline", "torch.utils.data.dataloader"} <= callers[0]
+
+
+@pytest.mark.parametrize("objective", ["hybpre", XLNET])
+def test_the_planners_sample_without_torch_has_the_loaders_batches(stream, objective):
+    masker = Masker(CorpusMix([(stream, 1)]), objective_from(objective))
+    sample = BatchStream(masker, 0, 6, range(40), range(6)).without_torch()
+    assert contents(sample) == contents(loader(stream, objective).steps(0))
 
 
 class Counting(Corpus):
@@ -233,9 +288,9 @@ class Counting(Corpus):
     def blocks(self, split):
         return self.claimed
 
-    def read_block(self, split, index):
+    def block_bytes(self, split, index):
         self.reads.append(index)
-        return self.real.read_block(split, index % self.real.blocks(split))
+        return self.real.block_bytes(split, index % self.real.blocks(split))
 
 
 def test_a_rank_reads_only_its_own_blocks_and_each_once(corpus):
@@ -261,9 +316,9 @@ def test_blocks_are_fetched_together_and_a_turn_ahead(corpus):
     together = threading.Barrier(6, timeout=60)
 
     class Waiting(Counting):
-        def read_block(self, split, index):
+        def block_bytes(self, split, index):
             together.wait()
-            return super().read_block(split, index)
+            return super().block_bytes(split, index)
 
     steps = loader(Waiting(corpus, 100), "nxtuni", 3).steps(0)
     assert len(next(steps)) == 3 and not together.broken
@@ -296,7 +351,7 @@ def test_a_block_gives_back_its_documents_from_few_bytes(dtype, first):
         np.concatenate([getattr(d, name) for d in documents])
         for name in ("tokens", "word_start", "sentence_start")
     )
-    block = Block(dump_block("key", pieces, tokens.astype(dtype), *starts), len(rows))
+    block = Block(encode_block(pieces, tokens.astype(dtype), *starts), len(rows))
 
     def fields(row):
         return [[np.asarray(value).tolist() for value in vars(document).values()] for document in row]

@@ -4,13 +4,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ambilm.pipelines.loader.order import CorpusShape, Order, deal, shuffled
+from ambilm.pipelines.loader.order import CorpusShape, Order, apportion, shuffled
 
 
 def places(order, turns, lanes=None):
-    """[steps, lanes, 3]: source, block and row."""
-    plans = [order.turn(turn, lanes or range(order.global_batch)) for turn in turns]
-    return np.concatenate([np.stack([plan.source, plan.block, plan.row], axis=-1) for plan in plans])
+    """[steps, lanes, 3]: corpus, block and row."""
+    plans = order.turns(turns, lanes or range(order.global_batch))
+    return np.concatenate([np.stack([plan.corpus, plan.block, plan.row], axis=-1) for plan in plans])
 
 
 def counted(found):
@@ -42,18 +42,21 @@ def test_a_batch_repeats_no_row_while_the_corpus_has_enough(blocks, batch):
 
 
 def test_a_small_corpus_is_read_through_before_any_row_returns():
-    assert len(counted(places(Order([CorpusShape(2, 64)], 0, 8), [0])[:16])) == 128
+    assert len(counted(places(Order([CorpusShape(2, 64)], 0, 8), range(1))[:16])) == 128
 
 
 def test_seeds_and_epochs_shuffle_differently():
     orders = [
-        places(Order([CorpusShape(50, 1)], seed, 50), [epoch])[0, :, 1] for seed in (0, 1) for epoch in (0, 1)
+        places(Order([CorpusShape(50, 1)], seed, 50), range(epoch, epoch + 1))[0, :, 1]
+        for seed in (0, 1)
+        for epoch in (0, 1)
     ]
     assert len({tuple(order) for order in orders}) == 4
 
 
 def test_the_order_never_changes_between_releases():
-    assert Order([CorpusShape(1000, 64)], 0, 4).turn(0, range(4)).block[0].tolist() == [700, 626, 617, 918]
+    (turn,) = Order([CorpusShape(1000, 64)], 0, 4).turns(range(1), range(4))
+    assert turn.block[0].tolist() == [700, 626, 617, 918]
 
 
 @pytest.mark.parametrize(
@@ -65,9 +68,15 @@ def test_a_lane_does_not_depend_on_its_neighbours(sources):
     assert np.array_equal(np.concatenate(alone, axis=1), places(order, range(9)))
 
 
+def test_a_turn_does_not_depend_on_those_planned_with_it():
+    order = Order([CorpusShape(9, 4, 0.7), CorpusShape(5, 3, 0.3)], 3, 100)
+    alone = [places(order, range(turn, turn + 1)) for turn in range(2, 15)]
+    assert np.array_equal(np.concatenate(alone), places(order, range(2, 15)))
+
+
 def test_draws_are_dealt_by_weight_at_every_point():
     weights = [0.55, 3, 1.2, 0.25]
-    for weight, (mine, before) in zip(weights, deal(np.arange(5000), weights), strict=True):
+    for weight, (mine, before) in zip(weights, apportion(np.arange(5000), weights), strict=True):
         assert before.tolist() == list(range(len(mine)))
         assert np.abs((mine + 0.5) * weight / 5 - (before + 0.5)).max() < 2
 
@@ -83,7 +92,7 @@ def test_mixed_sources_keep_their_weights_and_their_epochs():
 
 def test_nothing_grows_with_the_corpus_or_the_step():
     tracemalloc.start()
-    turn = Order([CorpusShape(10**10, 64)], 0, 2048).turn(10**7, range(64))
+    (turn,) = Order([CorpusShape(10**10, 64)], 0, 2048).turns(range(10**7, 10**7 + 1), range(64))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(np.unique(turn.block)) == 64 and peak < 10**6

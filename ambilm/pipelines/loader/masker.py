@@ -1,0 +1,130 @@
+"""Applying an objective to the stored rows of a corpus, for training and for validation."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice, pairwise
+
+import numpy as np
+
+from ambilm.document import Row
+from ambilm.errors import UserError
+from ambilm.example import Example, pack
+from ambilm.io.storage import without_secrets
+from ambilm.objectives import Context, Objective
+from ambilm.objectives.combined.mixture import prefixed
+from ambilm.objectives.validation import built_in, check_terms, draw
+from ambilm.pipelines.corpus.block import Block
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
+from ambilm.pipelines.loader.order import CorpusShape
+
+
+def check_compatible(data: CorpusMix, objective: Objective, isolate_documents: bool = True) -> None:
+    """Refuse corpora that the objective cannot train on."""
+    check_terms(objective)
+    needs = objective.needs()
+    if needs.memory:
+        for corpus in data.corpora:
+            if corpus.packing != "stream":
+                raise UserError(
+                    f"XLNet's memory needs continuous text, but {without_secrets(corpus.location)} is packed "
+                    "by document. Prepare it with `--packing stream`, or set objective.memory=false."
+                )
+        objective._check_memory(data.seq_len)
+    if needs.isolation and not isolate_documents:
+        raise UserError(
+            f"{objective.name} needs the documents of a row kept apart, so set data.isolate_documents=true. "
+            "Only the six variants and gpt2, alone or combined, can see earlier documents."
+        )
+
+
+class Masker:
+    """Turns a row of unmasked documents into the one `Example` that the model reads."""
+
+    def __init__(self, data: CorpusMix, objective: Objective, isolate_documents: bool = True) -> None:
+        check_compatible(data, objective, isolate_documents)
+        self.data, self._objective, self._isolate = data, objective, isolate_documents
+        self._has_memory = objective.needs().memory > 0
+
+    def corpus_shapes(self) -> list[CorpusShape]:
+        """With memory, a block is read in windows that overlap by half, so it lasts nearly twice as long."""
+        shapes = [CorpusShape(c.blocks("train"), c.rows_per_block, share) for c, share in self.data.weighted]
+        return [replace(shape, rows=2 * shape.rows - 1) for shape in shapes] if self._has_memory else shapes
+
+    def training_row(
+        self,
+        corpus: int,
+        block: Block,
+        row: int,
+        rng: np.random.Generator,
+        progress: float,
+        steps_in_block: int,
+        may_reverse: bool,
+    ) -> Example:
+        """Row `row` of a block of corpus number `corpus`. The last two arguments matter only with memory."""
+        shared = self._contexts[corpus]
+        context = Context(shared.vocabulary, block, shared.unigram, progress)
+        if not self._has_memory:
+            return self._mask(self._objective, block.row(row), context, rng)
+        text, seq_len = block.stream(context.vocabulary.end), self.data.seq_len
+        return self._objective._window(text, row, steps_in_block, seq_len, context, rng, may_reverse)
+
+    def holdout(self, rows: int, share: tuple[int, int] = (0, 1), progress: float = 0.0) -> list[Example]:
+        """Every `share[1]`th of the first `rows` held-out rows, starting with number `share[0]`.
+
+        Masks depend only on the row. Under a mixture, an example holds the row once for each part, masked
+        as that part alone would mask it, so that no term depends on the luck of the draw. Under a schedule,
+        only the terms of the phase at `progress` have targets.
+        """
+        tasks = self._objective.tasks(progress)
+        examples = []
+        for row, context, seed in islice(self._held_out_rows(rows), share[0], None, share[1]):
+            parts = []
+            for task in tasks:
+                within, rng = replace(context, progress=task.progress), np.random.default_rng(seed)
+                parts.append(prefixed(task.prefix, self._mask(task.objective, row, within, rng)))
+            examples.append(pack(parts))
+        return examples
+
+    def _held_out_rows(self, rows: int) -> Iterator[tuple[Row, Context, list[int]]]:
+        """Each corpus gives its weight's share of `rows`, or all that it has."""
+        weights = np.cumsum([0, *(weight for _, weight in self.data.weighted)])
+        edges = pairwise(round(rows * float(weight / weights[-1])) for weight in weights)
+        for corpus, context, (low, high) in zip(self.data.corpora, self._contexts, edges, strict=True):
+            yield from islice(_held_out(corpus, context), high - low)
+
+    @cached_property
+    def _contexts(self) -> list[Context]:
+        return [Context(corpus.vocabulary, unigram=corpus.unigram()) for corpus in self.data.corpora]
+
+    def _mask(self, objective: Objective, row: Row, context: Context, rng: np.random.Generator) -> Example:
+        # A user's objective goes through `draw`, which checks each of its examples.
+        at_once = len(row) > 1 and self._isolate and built_in(objective)
+        if at_once and (example := objective._row_example(row, context, rng)):
+            return example
+        examples = [draw(objective, document, context, rng) for document in row]
+        if len(examples) == 1:
+            return examples[0]
+        return pack(examples) if self._isolate or not examples else _pack_as_one_document(examples)
+
+
+def _held_out(corpus: Corpus, context: Context) -> Iterator[tuple[Row, Context, list[int]]]:
+    """The held-out rows that are not empty, each with its context and the seed of its masks."""
+    for block in range(corpus.blocks("holdout")):
+        rows = corpus.read_block("holdout", block).rows()
+        within = replace(context, others=[document for row in rows for document in row])
+        yield from ((row, within, [block, index]) for index, row in enumerate(rows) if row)
+
+
+def _pack_as_one_document(examples: Sequence[Example]) -> Example:
+    """Each example also sees all of those before it, and positions count on from one to the next."""
+    row, lengths = pack(examples), [len(example) for example in examples]
+    ranks = np.repeat(np.cumsum([0, *(example.horizon.max() + 1 for example in examples[:-1])]), lengths)
+    return replace(
+        row,
+        positions=row.positions + np.repeat(np.cumsum([0, *lengths[:-1]]), lengths),
+        document=np.zeros(len(row), np.int64),
+        reveal=row.reveal + ranks,
+        horizon=row.horizon + ranks,
+    )
