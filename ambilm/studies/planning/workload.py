@@ -54,7 +54,7 @@ class Workloads:
         return Workload(config.model_spec(vocab_size, seq_len), seq_len, data)
 
     def flops_per_step(self, config: RunConfig) -> float:
-        """The mean FLOPs of a step, from a sample with a fixed seed, so that all seeds get the same budget."""
+        """The mean FLOPs of a step, from a sample with a fixed seed, so all seeds get the same budget."""
         workload = self.of(config)
         key = config.model_dump_json(include={"objective", "data"})
         if key not in self._samples:
