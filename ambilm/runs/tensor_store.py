@@ -44,11 +44,12 @@ def write_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Metada
     """Write `tensors` to one file in `folder`, without involving other ranks."""
     scratch = folder / name
     try:
-        metadata = dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(scratch), no_dist=True)
+        dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(scratch), no_dist=True)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         # torch's serialiser reports a failed write as an error of its own, with the real one behind it.
         raise OSError(str(cause.__context__ or cause)) from error
+    metadata = dcp.FileSystemReader(scratch).read_metadata()  # torch 2.11's `save` returns no storage_data
     (file,) = scratch.glob("*.distcp")
     file.rename(folder / f"{name}.distcp")
     (scratch / METADATA).unlink()
