@@ -10,6 +10,8 @@ class AmbilmError(Exception):
     exit_code = 1
     told = False
     """Whether another rank prints this same error, so that this one exits in silence."""
+    on_every_rank = False
+    """Whether all ranks raise it together, so that none is left waiting in a collective."""
 
 
 class UserError(AmbilmError):

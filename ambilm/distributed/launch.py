@@ -45,6 +45,17 @@ def _as_rank(work: Callable[[], T], rank: int, size: int, port: int) -> T:
     return work()
 
 
+def order_cuda_streams(tensor_ranks: int) -> None:
+    """Call this on each rank before it imports DeepSpeed or Megatron, which start CUDA.
+
+    Megatron overlaps a tensor-parallel collective with a matrix product by launching it first, and the GPU
+    keeps that order only if all streams share one hardware queue. Other layouts keep CUDA's eight queues,
+    since with one the gradients' reduction would hold up the backward pass. A user's own setting wins.
+    """
+    if tensor_ranks > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+
 def launcher_variables() -> dict[str, str]:
     """This process's place in its job, under torchrun's names."""
     env = os.environ

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import resource
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import NoReturn, TypeVar
@@ -10,6 +12,7 @@ from typing import NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from ambilm.distributed.device import claim_device
 from ambilm.distributed.launch import launcher_variables
 from ambilm.errors import AmbilmError, UserError
 from ambilm.models.config import Precision
@@ -62,7 +65,7 @@ class World:
 
     def fail(self, error: AmbilmError) -> NoReturn:
         """Raise an error that all ranks raise together, so that only one prints it."""
-        error.told = not self.is_main
+        error.told, error.on_every_rank = not self.is_main, True
         raise error
 
     def on_rank0(self, work: Callable[[], T]) -> T:
@@ -81,10 +84,11 @@ def join(timeout: float = 1200.0) -> World:
     """Meet the other ranks that the launcher started, if any, waiting at most `timeout` seconds."""
     os.environ.update(launcher_variables())  # DeepSpeed reads these itself
     rank, size, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    device = _claim_device(local_rank)
+    device = claim_device(local_rank)
     if not dist.is_initialized():
         store: dist.Store = dist.HashStore()
         if size > 1:
+            _spare_descriptors()
             store = next(dist.rendezvous("env://", rank, size, timeout=timedelta(seconds=timeout)))[0]
             store.set_timeout(GROUP_TIMEOUT)
         dist.init_process_group(backend(), store=store, rank=rank, world_size=size, timeout=GROUP_TIMEOUT)
@@ -93,26 +97,19 @@ def join(timeout: float = 1200.0) -> World:
             f"the launcher started {size} ranks, but a group of {dist.get_world_size()} exists"
         )
     world = World(rank, size, device)
-    if (
-        device.type == "cuda"
-        and len({*world.gather(str(torch.cuda.get_device_properties(device).uuid))}) < size
-    ):
+    # On CPUs too, since this connects gloo's neighbours, and a rank notices the death only of those.
+    gpus = world.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else rank)
+    if len(set(gpus)) < size:
         world.fail(UserError(f"Some of the {size} processes share a GPU. Start one per GPU."))
     return world
 
 
-def _claim_device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if count == 1 and "SLURM_LOCALID" in os.environ:  # SLURM may show each task only its own GPU
-        local_rank, os.environ["LOCAL_RANK"] = 0, "0"
-    if local_rank >= count:
-        raise UserError(
-            f"This node has {count} GPUs, too few for {local_rank + 1} processes. Start one per GPU."
-        )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+def _spare_descriptors() -> None:
+    """Gloo connects every pair of ranks in every group, which at 128 ranks passes the usual 1,024 files."""
+    os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")  # connect a pair only when it first talks
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):  # macOS refuses its own unlimited hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _has_bf16(device: torch.device) -> bool:

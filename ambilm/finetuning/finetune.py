@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ambilm.distributed.launch import is_main_rank, launch, launched_ranks
+from ambilm.distributed.launch import is_main_rank, launch, launched_ranks, order_cuda_streams
 from ambilm.distributed.layout import check_layout
 from ambilm.errors import AmbilmError, UserError
 from ambilm.finetuning.config import FinetuneConfig
@@ -32,6 +32,7 @@ def _finetune(model: str | Path, config: FinetuneConfig, out: str | Path | None)
         try:
             start = open_model(model)
             check_layout(config.parallel, start.spec.config, launched_ranks())
+            order_cuda_streams(config.parallel.tensor)
             folder = _folder(start, config, out)
             resolved = resolve_finetune(start, config, say if is_main_rank() else lambda _: None)
             folder.check(resolved.identity, config.trials())

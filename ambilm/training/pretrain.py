@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ambilm.distributed.launch import count_ranks, launch, launched_ranks
+from ambilm.distributed.launch import count_ranks, launch, launched_ranks, order_cuda_streams
 from ambilm.processes.signals import stop_requests
 from ambilm.runs.config import RunConfig
 from ambilm.runs.folder import Run
@@ -25,6 +25,7 @@ def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, An
 def _train(config: RunConfig, run: Run) -> dict[str, Any]:
     with stop_requests() as stop_requested:  # already, so that a signal during the slow imports is not fatal
         resolved = resolve_config(config, run, launched_ranks())
+        order_cuda_streams(config.parallel.tensor)
 
         from ambilm.training.rank import run_rank
 
