@@ -1,7 +1,8 @@
 """Running a study's jobs on this machine.
 
 Importing the training stack takes longer than a small run does. So one fresh process, the runner, imports it
-once, computes nothing itself, and forks each job.
+once, computes nothing itself, and forks each job. Jobs never share a GPU, since each sizes its batches to
+fill one.
 """
 
 import gc
@@ -41,7 +42,10 @@ class LocalJob:
 
 
 def run_locally(jobs: Sequence[LocalJob], width: int) -> None:
-    """Run `width` jobs at a time, in order. Those whose prerequisite fails are left out."""
+    """Run `width` jobs at a time, in order. One waits until its GPUs are free.
+
+    Those whose prerequisite fails are left out.
+    """
     share = max(usable_cores() // (width * max(each.nproc for each in jobs)), 1)
     runner = partial(_run_all, list(jobs), width)
     call_in_children({"The process that runs the jobs": runner}, threads=share if width > 1 else None)
@@ -50,7 +54,12 @@ def run_locally(jobs: Sequence[LocalJob], width: int) -> None:
 def _run_all(waiting: list[LocalJob], width: int) -> None:
     follow_parent(signal.SIGTERM)  # if `submit` is killed, the jobs save and stop
     _import_training_stack()
+    free = _visible_gpus()
+    gpu_count = len(free)
+    if width > 1 and 0 < gpu_count < sum(sorted(each.nproc for each in waiting)[-width:]):
+        say(f"Each job gets its own GPUs. There are {gpu_count}, so fewer than {width} jobs may run at once.")
     running: dict[Job, ForkProcess] = {}
+    held: dict[Job, list[str]] = {}
     codes: dict[Job, int] = {}
     stops: list[int] = []
 
@@ -64,16 +73,20 @@ def _run_all(waiting: list[LocalJob], width: int) -> None:
     with on_stop_signals(stop):
         while True:
             ready = [each for each in waiting if all(codes.get(job) == 0 for job in each.after)]
+            # A job that needs more GPUs than there are gets them all, and its own error says what to do.
+            ready = [each for each in ready if min(each.nproc, gpu_count) <= len(free)]
             if ready and len(running) < width and not stops:
                 waiting.remove(first := ready[0])
                 elapsed = timedelta(seconds=round(time.monotonic() - began))
                 say(f"{elapsed}  starting {total - len(waiting)}/{total}: {first.job.name}")
-                running[first.job] = ForkProcess(target=_run_one, args=(first,))
+                held[first.job], free = free[: first.nproc], free[first.nproc :]
+                running[first.job] = ForkProcess(target=_run_one, args=(first, held[first.job]))
                 running[first.job].start()
             elif running:
                 ended = wait([process.sentinel for process in running.values()])
                 job = next(job for job, process in running.items() if process.sentinel in ended)
                 codes[job] = _exit_code(running.pop(job), stops)
+                free += held.pop(job)
                 job.exits_file.write_text(f"{codes[job]}\n")
                 if codes[job] and not stops:
                     say(f"{job.name} failed. See {job.log}")
@@ -83,18 +96,24 @@ def _run_all(waiting: list[LocalJob], width: int) -> None:
         raise Interrupted("Stopped. Submit the study again to continue it.")
 
 
-def _import_training_stack() -> None:
-    gc.disable()  # the imports make millions of objects and no garbage
+def _visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES would name them. torch counts them through NVML, without starting CUDA."""
     import torch
 
-    if not torch.cuda.device_count():  # with a GPU these imports start CUDA, which no fork survives
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in named.split(",")[:count]] if named else list(map(str, range(count)))
+
+
+def _import_training_stack() -> None:
+    gc.disable()  # the imports make millions of objects and no garbage
+    if not _visible_gpus():  # with a GPU these imports start CUDA, which no fork survives
         for module in _SHARED_IMPORTS:
             importlib.import_module(module)
     gc.freeze()
     gc.enable()
 
 
-def _run_one(local: LocalJob) -> None:
+def _run_one(local: LocalJob, gpus: Sequence[str]) -> None:
     """In a fork of the runner: do what `python -m` would, with all output in the job's log."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
@@ -102,6 +121,8 @@ def _run_one(local: LocalJob) -> None:
     with local.job.log.open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     sys.argv = local.job.command(local.nproc)
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
