@@ -2,15 +2,16 @@
 #   GPU  docker build -f docker/Dockerfile -t ambilm .
 #   CPU  docker build -f docker/Dockerfile -t ambilm:cpu --build-arg BASE=debian:bookworm-slim \
 #            --build-arg PIP_EXTRA_INDEX_URL="$INDEX_OF_PYTORCH_CPU_WHEELS" .
-# BASE is any Debian or Ubuntu whose python3 is 3.11 or newer. The default has nvcc, which DeepSpeed looks for
-# whenever it sees a GPU.
-ARG BASE=nvidia/cuda:13.0.0-devel-ubuntu24.04
+# BASE is any Debian or Ubuntu whose python3 is 3.11 or newer. No CUDA toolkit is needed: torch's wheels bring
+# CUDA's libraries, and Triton its own assembler. The default asks the container runtime for the host's driver.
+ARG BASE=nvidia/cuda:13.0.0-base-ubuntu24.04
 FROM ${BASE}
 
-# The compiler is for Triton, which builds FlexAttention's kernels.
+# torch.compile and Triton build code at run time, with gcc, g++ and Python's headers. Without libibverbs and its
+# providers NCCL cannot use InfiniBand or RoCE, and falls back to TCP without a word.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates g++ python3 python3-dev python3-venv \
+        ca-certificates g++ gcc ibverbs-providers libibverbs1 python3 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv \
     && useradd --create-home --uid 10001 ambilm
@@ -30,6 +31,10 @@ RUN pip install --no-cache-dir --no-deps --force-reinstall . && rm -rf build ./*
 
 # Cluster runtimes mount the user's home, whose packages must not shadow these.
 ENV PYTHONNOUSERSITE=1 MLFLOW_DISABLE_TELEMETRY=true
+# For a user whom the image does not know, as under `docker run --user`. torch names its compile cache in /tmp
+# after the user, and takes LNAME where LOGNAME and USER are unset. Triton's is in the home folder, which is then /.
+ENV LNAME=ambilm
+RUN install --directory --mode 1777 /.cache /.triton
 USER 10001
 WORKDIR /home/ambilm
 CMD ["ambilm", "--help"]

@@ -67,6 +67,19 @@ def test_the_image_is_not_root_and_holds_the_tested_versions(tmp_path: Path):
     assert {name: versions[name] for name in shared} == {name: pinned[name] for name in shared}
 
 
+def test_any_user_has_infinibands_libraries_a_compiler_and_caches(tmp_path: Path):
+    os.chown(tmp_path, STRANGER, STRANGER)
+    program = """
+import ctypes, os, pathlib, torch
+for library in ("libibverbs.so.1", "libmlx5.so.1"):  # the names that NCCL opens
+    ctypes.CDLL(library)
+pathlib.Path("~/.triton/cache").expanduser().mkdir()
+print(torch.compile(lambda x: 2 * x + 1)(torch.ones(2)).tolist())
+"""
+    result = inside(tmp_path, "env", "-u", "USER", "-u", "LOGNAME", "HOME=/", "python", "-c", program)
+    assert result.stdout == "[3.0, 3.0]\n", result.stderr
+
+
 def test_a_mistake_keeps_its_exit_code(tmp_path: Path):
     result = inside(tmp_path, "ambilm", "inspect", "nothing")
     assert result.returncode == 2
