@@ -9,67 +9,81 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ambilm import __version__
+from ambilm.diagnostics.check import Check, merged
+from ambilm.diagnostics.network import check_bandwidth, check_transport, nccl_log
 from ambilm.distributed.launch import launcher_variables
+from ambilm.errors import UserError
 from ambilm.io.storage import without_secrets
 from ambilm.io.units import in_bytes
 from ambilm.runs import tracking
+
+if TYPE_CHECKING:
+    from ambilm.distributed.world import World
+    from ambilm.studies.cluster import Cluster
 
 _LIBRARIES = ("torch", "megatron-core", "deepspeed", "mlflow", "transformers")
 _SECONDS_TO_MEET = 120
 _SUMMED = 2**20
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    ok: bool
-    detail: str
-    ranks: tuple[int, ...]
-    """The ranks that gave this answer."""
+def doctor(
+    paths: Sequence[str | Path] = (".",),
+    tracking_uri: str | None = None,
+    *,
+    cluster: "Cluster | None" = None,
+    size: str | None = None,
+    nodes: int | None = None,
+) -> list[Check]:
+    """Under srun or torchrun, call it on every rank. Each gets all the ranks' answers, if they can meet.
+
+    With a `cluster`, submit a job that makes these checks on `nodes` nodes and then trains the preset `size`
+    for a few steps, and wait for it.
+    """
+    if cluster:
+        from ambilm.diagnostics.submission import examine_cluster
+
+        return examine_cluster(cluster, paths, tracking_uri, size, nodes)
+    if size is not None or nodes is not None:
+        raise UserError("--size and --nodes describe the job that --cluster submits. Give --cluster too.")
+    with redirect_stdout(sys.stderr), nccl_log() as log:
+        own = [_try("versions", _versions), _try("stack", _stack), met := _try("collective", _collective)]
+        own += [_try("device", _device), _try("driver", _driver)]
+        if met.ok:
+            own.append(_try("transport", lambda: check_transport(_world(), log)))
+            own.append(_try("bandwidth", lambda: check_bandwidth(_world())))
+        own += [_try(f"write {path}", partial(_write, Path(path))) for path in dict.fromkeys(paths)]
+        own.append(
+            _try("tracking", partial(_tracking, tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")))
+        )
+    own = [replace(check, ranks=(int(launcher_variables()["RANK"]),)) for check in own]
+    checks = merged(chain(*_world().gather(own)) if met.ok else own)
+    versions = [check for check in checks if check.name == "versions"]
+    if len(versions) > 1:
+        versions = [replace(each, ok=False, detail=f"the ranks differ: {each.detail}") for each in versions]
+    return versions + checks[len(versions) :]
 
 
-def doctor(paths: Sequence[str | Path] = (".",), tracking_uri: str | None = None) -> list[Check]:
-    """Under srun or torchrun, call it on every rank. Each gets all the ranks' answers, if they can meet."""
-    rank = int(launcher_variables()["RANK"])
-    trials: dict[str, Callable[[], str]] = {
-        "versions": _versions,
-        "stack": _stack,
-        "collective": _collective,
-        "device": _device,
-        **{f"write {path}": partial(_write, Path(path)) for path in paths},
-        "tracking": partial(_tracking, tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")),
-    }
-    with redirect_stdout(sys.stderr):
-        own = {name: _try(trial) for name, trial in trials.items()}
-    answers = {rank: own}
-    if own["collective"][0]:
-        from ambilm.distributed.world import join
-
-        answers = dict(enumerate(join(_SECONDS_TO_MEET).gather(own)))
-    checks = []
-    for name in trials:
-        groups: dict[tuple[bool, str], list[int]] = {}
-        for each, answer in answers.items():
-            groups.setdefault(answer[name], []).append(each)
-        agree = name != "versions" or len(groups) == 1
-        for (ok, detail), ranks in groups.items():
-            checks.append(
-                Check(name, ok and agree, detail if agree else f"the ranks differ: {detail}", tuple(ranks))
-            )
-    return checks
-
-
-def _try(trial: Callable[[], str]) -> tuple[bool, str]:
+def _try(name: str, trial: Callable[[], str | Check]) -> Check:
     try:
-        return True, trial()
+        finding = trial()
     except Exception as error:  # any failure is a finding, and the other checks must still run
-        return False, without_secrets(f"{type(error).__name__}: {error}").strip().splitlines()[0][:400]
+        message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        return Check(name, False, without_secrets(message).strip().splitlines()[0][:400])
+    return finding if isinstance(finding, Check) else Check(name, True, finding)
+
+
+def _world() -> "World":
+    from ambilm.distributed.world import join
+
+    return join(_SECONDS_TO_MEET)
 
 
 def _versions() -> str:
@@ -90,9 +104,7 @@ def _collective() -> str:
     import torch
     import torch.distributed as dist
 
-    from ambilm.distributed.world import join
-
-    world = join(_SECONDS_TO_MEET)
+    world = _world()
     values = torch.full((_SUMMED,), world.rank + 1.0, device=world.device)
     dist.all_reduce(values)
     if not bool((values == world.size * (world.size + 1) / 2).all()):
@@ -104,17 +116,21 @@ def _collective() -> str:
 def _device() -> str:
     import torch
 
-    if not torch.cuda.is_available():
-        if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
-            raise RuntimeError(
-                "SLURM gave this job GPUs, but torch sees none. Check the driver and the torch build"
-            )
+    from ambilm.distributed.device import claim_device
+
+    if (device := claim_device()).type == "cpu":
         return f"CPU, {torch.get_num_threads()} thread(s)"
-    ones = torch.ones(8, 8, device="cuda")
+    ones = torch.ones(8, 8, device=device)
     if (ones @ ones).sum().item() != 8**3:
         raise ArithmeticError("a matrix product gave a wrong result")
-    gpu = torch.cuda.get_device_properties(ones.device)
+    gpu = torch.cuda.get_device_properties(device)
     return f"{gpu.name}, {in_bytes(gpu.total_memory)}, CUDA {torch.version.cuda}"
+
+
+def _driver() -> str:
+    from ambilm.distributed.device import describe_driver
+
+    return describe_driver()
 
 
 def _write(path: Path) -> str:

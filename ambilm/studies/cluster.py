@@ -107,6 +107,12 @@ class Cluster(Settings):
     def node_ranks(self) -> int:
         return self.gpus_per_node or self.ranks_per_node or 1
 
+    @property
+    def seconds(self) -> int:
+        """The time limit."""
+        days, hours, minutes, seconds = (int(part or 0) for part in _TIME.findall(self.time)[0])
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
     def nodes_for(self, size: str) -> int:
         if isinstance(self.nodes, int):
             return self.nodes
@@ -128,10 +134,9 @@ class Cluster(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not (time := _TIME.fullmatch(self.time)):
+        if not _TIME.fullmatch(self.time):
             raise ValueError(f"time must look like 12:00:00 or 2-00:00:00, not '{self.time}'")
-        days, hours, minutes, seconds = (int(part or 0) for part in time.groups())
-        if ((days * 24 + hours) * 60 + minutes) * 60 + seconds < self.save_before + _SECONDS_OF_USEFUL_WORK:
+        if self.seconds < self.save_before + _SECONDS_OF_USEFUL_WORK:
             raise ValueError(
                 f"a job of {self.time} would be told to save as soon as it starts. Make time at least "
                 f"{_SECONDS_OF_USEFUL_WORK} seconds more than save_before ({self.save_before})"

@@ -1,7 +1,11 @@
 import os
+import re
 import socket
 
+import pytest
+
 from ambilm.diagnostics.doctor import doctor
+from ambilm.errors import UserError
 from tests.distributed.ranks import run_ranks
 
 
@@ -21,8 +25,15 @@ def test_each_finding_names_its_ranks_and_stops_no_other(tmp_path):
     assert first == second
     assert [(check.name, check.ok, check.ranks) for check in first] == [
         *((name, True, (0, 1)) for name in ("versions", "stack", "collective", "device")),
+        *((name, True, (0, 1)) for name in ("driver", "transport", "bandwidth")),
         ("write out/runs", True, (0,)),
         ("write out/runs", False, (1,)),
         ("tracking", False, (0, 1)),
     ]
     assert "all-reduce over 2 rank(s)" in first[2].detail and "secret" not in first[-1].detail
+    assert float(re.match(r"(\S+) GB/s bus bandwidth", first[6].detail)[1]) > 0
+
+
+def test_the_options_of_a_cluster_job_are_refused_without_a_cluster():
+    with pytest.raises(UserError, match="Give --cluster too"):
+        doctor(nodes=2)

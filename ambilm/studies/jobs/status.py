@@ -147,10 +147,10 @@ def _state_of_submission(
         if ending in ("", "CANCELLED"):
             return "stopped", "cancelled" if receipt.cancelled or ending else "never started"
         return "failed", f"SLURM says {ending}, and there is no log. Can the nodes write to {job.log.parent}?"
-    return _state_from_log(job, ending, exits[-1] if exits else None)
+    return state_from_log(job, ending, exits[-1] if exits else None)
 
 
-def _state_from_log(job: Job, ending: str, code: int | None) -> tuple[State, str]:
+def state_from_log(job: Job, ending: str, code: int | None) -> tuple[State, str]:
     """Why a job ended, from SLURM's final state if it knows one, the log and the last exit code."""
     log = _tail(job.log).rpartition(ATTEMPT)[2]
     for state, (trace, cause) in _KILLED.items():

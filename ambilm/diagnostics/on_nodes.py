@@ -1,0 +1,49 @@
+"""What each rank of `doctor --cluster` runs: `python -m ambilm.diagnostics.on_nodes SETTINGS.yaml RUN`.
+
+It leaves its findings beside the settings, as `checks-RANK.json`, and then trains.
+"""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from ambilm.diagnostics.doctor import doctor
+from ambilm.distributed.launch import launcher_variables, order_cuda_streams
+from ambilm.errors import AmbilmError
+from ambilm.io.atomic import write_atomically
+from ambilm.io.progress import say
+from ambilm.runs.presets import load_config
+from ambilm.settings import read_yaml
+from ambilm.training.pretrain import train
+
+_NEEDED_TO_TRAIN = ("stack", "collective", "device")
+
+
+def _examine(file: Path, run: Path) -> None:
+    settings, rank = read_yaml(file), int(launcher_variables()["RANK"])
+    config = load_config(settings["run"])
+    order_cuda_streams(config.parallel.tensor)  # as training would, but the checks start CUDA before it
+    os.environ.setdefault("NCCL_DEBUG_FILE", str(file.with_name(f"nccl-{rank}.log")).replace("%", "%%"))
+    checks = doctor(settings["paths"], settings["tracking_uri"])
+    if rank == min(min(check.ranks) for check in checks):  # ranks that could not meet each write their own
+        write_atomically(file.with_name(f"checks-{rank}.json"), json.dumps(list(map(asdict, checks))))
+    if failed := [check.name for check in checks if not check.ok and check.name in _NEEDED_TO_TRAIN]:
+        raise AmbilmError(f"Nothing was trained, because the check `{failed[0]}` failed.")
+
+    import torch
+
+    if torch.cuda.is_available():  # the bandwidth's buffer is no part of training's peak
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    train(config, run)
+
+
+if __name__ == "__main__":
+    try:
+        _examine(Path(sys.argv[1]), Path(sys.argv[2]))
+    except AmbilmError as error:
+        if not error.told:
+            say(f"error: {error}")
+        sys.exit(error.exit_code)

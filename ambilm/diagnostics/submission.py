@@ -1,0 +1,204 @@
+"""`doctor --cluster` on the login node: submit one short job, wait for it, and read what it left.
+
+The job is planned and scripted as a study of one run, so it meets the profile's real container, mounts and
+set-up. Nothing here imports torch.
+"""
+
+import json
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import median
+
+from ambilm.diagnostics.check import Check, merged
+from ambilm.diagnostics.synthetic import synthetic_corpus
+from ambilm.errors import Interrupted, UserError
+from ambilm.io.progress import Progress, say
+from ambilm.io.units import in_bytes
+from ambilm.processes.signals import stop_requests
+from ambilm.runs.presets import load_config
+from ambilm.settings import dump_yaml
+from ambilm.studies.cluster import Cluster
+from ambilm.studies.config import AssumedCorpus
+from ambilm.studies.job import TRAIN, Job
+from ambilm.studies.jobs import slurm
+from ambilm.studies.jobs.checks import check_nodes_can_start
+from ambilm.studies.jobs.script import check_syntax, render_script
+from ambilm.studies.jobs.status import state_from_log
+from ambilm.studies.planning.plan import PlannedRun, plan
+from ambilm.studies.planning.resolve import resolve
+from ambilm.studies.planning.workload import Workloads
+from ambilm.studies.study import Study, load_study
+
+_STEPS = 12  # the first half warms up and compiles, and the second is timed
+_MINUTES = 30  # a short job leaves the queue sooner
+_SECONDS_BETWEEN_POLLS = 3.0
+_SECONDS_FOR_FILES = 60.0  # NFS can take this long to show what a node wrote
+
+
+class _DoctorJob(Job):
+    def command(self, nproc: int = 1) -> list[str]:
+        return ["ambilm.diagnostics.on_nodes", str(self.settings_file), str(self.run.path)]
+
+
+def examine_cluster(
+    cluster: Cluster, paths: Sequence[str | Path], uri: str | None, size: str | None, nodes: int | None
+) -> list[Check]:
+    """The job's folder is `runs/doctor-*`. Its script, logs and metrics stay there."""
+    if nodes is not None and nodes < 1:
+        raise UserError(f"--nodes must be at least 1, not {nodes}.")
+    if not slurm.available():
+        raise UserError("There is no sbatch here. Run this on the login node, or leave out --cluster.")
+    limit = f"00:{_MINUTES}:00" if cluster.seconds > 60 * _MINUTES else cluster.time
+    nodes = nodes or _default_nodes(cluster, size)
+    cluster = cluster.model_copy(update={"nodes": nodes, "time": limit, "retries": 0})
+    size = size or ("125m" if cluster.gpus_per_node else "tiny")
+
+    folder = _new_folder()
+    try:
+        study = _study(folder, size, nodes * cluster.node_ranks)
+        (planned,) = plan(study, cluster).runs
+        (run,) = resolve(study, cluster, Workloads(study.config, needs_data=True)).values()
+        job = _DoctorJob(study.name, run.cell.run, TRAIN)
+        mounts = [folder, *(Path(path).absolute() for path in paths if Path(path).exists())]
+        script = render_script(job, cluster, nodes, mounts, saves=False)
+        check_syntax(script)
+        check_nodes_can_start(cluster, [script], warn=False)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    settings = {
+        "run": run.config.model_dump(mode="json"),
+        "paths": list(map(str, paths)),
+        "tracking_uri": uri,
+    }
+    job.reset(dump_yaml(settings))
+    job.script_file.write_text(script)
+
+    ending = _run(job, script, f"{size} on {nodes} node(s)")
+    for bulky in (folder / "data", job.run.checkpoints):
+        shutil.rmtree(bulky, ignore_errors=True)
+    files = sorted(job.log.parent.glob("checks-*.json"))
+    checks = merged(Check(**each) for file in files for each in json.loads(file.read_text()))
+    if not _succeeded(job):
+        return [*checks, _failure(job, ending)]
+    warnings = dict.fromkeys(re.findall(r"^warning: (.*)", job.log.read_text(errors="replace"), re.M))
+    return [
+        *checks,
+        *_beside_the_plan(job, planned, cluster),
+        *(Check("training", True, each, warning=True) for each in warnings),
+        Check("job", True, f"trained {size} for {_STEPS} steps on {nodes} node(s), and saved. See {job.log}"),
+    ]
+
+
+def _default_nodes(cluster: Cluster, size: str | None) -> int:
+    """The profile's for a given size. Otherwise two, to try the network, unless it only ever uses one."""
+    if isinstance(cluster.nodes, int):
+        return cluster.nodes if size else min(cluster.nodes, 2)
+    return cluster.nodes.get(size or "") or min(max(cluster.nodes.values(), default=1), 2)
+
+
+def _new_folder() -> Path:
+    """It is below the working folder, which every node must see, and only its owner can read it."""
+    try:
+        Path("runs").mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("doctor-%Y%m%d-%H%M-"), dir="runs")).absolute()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {Path('runs').absolute()}: {error.strerror}. Run this in a folder that you "
+            "share with the nodes."
+        ) from None
+
+
+def _study(folder: Path, size: str, ranks: int) -> Study:
+    """One run at the preset's own batch, on a corpus of the shape that `plan` assumes."""
+    config = load_config(size, data=str(folder / "data"), overrides={"train.steps": _STEPS})
+    shape = AssumedCorpus(seq_len=64, vocab_size=2048) if size == "tiny" else AssumedCorpus()
+    seq_len = min(shape.seq_len, config.model.max_positions or shape.seq_len)
+    synthetic_corpus(folder / "data", seq_len, shape.vocab_size)
+    settings = {
+        "train": {"steps": _STEPS, "global_batch": max(config.train.global_batch, ranks)},
+        "train.log_every": 1,
+        "train.validate_rows": 0,
+        "tracking.enabled": False,
+    }
+    values = {
+        "out": str(folder),
+        "data": str(folder / "data"),
+        "assume": {"seq_len": seq_len, "vocab_size": shape.vocab_size},  # for `plan`, once the data is gone
+        "sizes": {"trial": size},
+        "objectives": {config.objective.name: {}},
+        "set": settings,
+    }
+    (folder / "doctor.yaml").write_text(dump_yaml(values))
+    return load_study(folder / "doctor.yaml")
+
+
+def _run(job: Job, script: str, title: str) -> str:
+    """Queue the job and wait for it. Return SLURM's last state, if it has one. Leaving early cancels it."""
+    with stop_requests() as stop_requested:
+        id = slurm.enqueue(script, [])
+        try:
+            say(f"Submitted job {id}, {title}. Ctrl-C cancels it. Its log will be {job.log}")
+            ending = _wait(job, id, stop_requested)
+        except BaseException:
+            slurm.cancel([id])
+            raise
+    deadline = time.monotonic() + _SECONDS_FOR_FILES
+    while ending == "COMPLETED" and not _succeeded(job) and time.monotonic() < deadline:
+        time.sleep(_SECONDS_BETWEEN_POLLS)
+    return ending
+
+
+def _wait(job: Job, id: str, stop_requested: Callable[[], bool]) -> str:
+    shown, steps = "", 0
+    with Progress("step", _STEPS) as progress:
+        while not stop_requested():
+            try:
+                queued = slurm.look_up([id]).get(id)
+                if not queued or queued.ended:
+                    return queued.state if queued else ""
+                news = f"Job {id} is {queued.state} ({queued.reason})".removesuffix(" (None)")
+            except slurm.SlurmError as error:  # a busy controller must not cost a place in the queue
+                news = f"warning: {error}"
+            if news != shown:
+                say(shown := news)
+            if (done := len(job.run.metrics())) > steps:
+                progress.advance(done - steps)
+                steps = done
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+    raise Interrupted(f"Cancelled job {id}.")
+
+
+def _succeeded(job: Job) -> bool:
+    return job.exits()[-1:] == [0] and len(job.run.metrics()) == _STEPS
+
+
+def _failure(job: Job, ending: str) -> Check:
+    if not job.log.is_file():
+        detail = f"it ended ({ending or 'unknown'}) and left no log. Can the nodes write to {job.log}?"
+        return Check("job", False, detail)
+    cause = state_from_log(job, ending, next(reversed(job.exits()), None))[1]
+    return Check("job", False, f"{cause.rstrip('.')}. See {job.log}")
+
+
+def _beside_the_plan(job: Job, planned: PlannedRun, cluster: Cluster) -> list[Check]:
+    lines = job.run.metrics()
+    timed = lines[_STEPS // 2 :]
+    seconds = median(line["seconds_per_step"] for line in timed)
+    speed = f"{seconds:.3g} s a step, {median(line['tokens_per_s'] for line in timed):,.0f} tokens/s"
+    if "mfu" in timed[0]:
+        speed += f", {median(line['mfu'] for line in timed):.0%} MFU"
+    if planned.gpu_hours:
+        speed += f"; `plan` assumes {planned.gpu_hours * 3600 / planned.ranks / planned.steps:.3g} s a step"
+    else:
+        speed += "; `plan` has no figure without the profile's peak_tflops"
+    peak = lines[-1]["peak_memory"]
+    memory = f"{in_bytes(peak)} at its peak on rank 0; `plan` expects {in_bytes(planned.memory)}"
+    risky = bool(cluster.memory_gib) and peak > planned.memory  # layouts are then chosen by that figure
+    if risky:
+        memory += ". Layouts that it picks may not fit, so lower the profile's memory_gib"
+    return [Check("speed", True, speed), Check("memory", True, memory, warning=risky)]

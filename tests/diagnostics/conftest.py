@@ -1,0 +1,1 @@
+from tests.studies.conftest import slurm  # noqa: F401
