@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+OLDEST ?= .venv-oldest
+OLDEST_TESTS ?= tests/test_end_to_end.py
 
-.PHONY: demo test test-slow image-test lint docs
+.PHONY: demo test test-slow test-oldest image-test lint docs
 
 demo: $(READY)
 	$(BIN)/ambilm demo --out demo
@@ -12,6 +14,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 3600
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest $(OLDEST_TESTS)
 
 image-test: $(READY)
 	docker/build-local.sh localhost/ambilm:cpu
@@ -29,4 +34,12 @@ docs: $(READY)
 $(READY): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Each `name>=floor` in setup.cfg becomes `name==floor`. pip would search for many minutes for a boto3 that suits them.
+$(OLDEST)/.installed: setup.cfg
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	sed -nE 's/^ +([^ ]+)>=([^,]+).*/\1==\2/p' setup.cfg > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/pip install --quiet uv
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[dev]'
 	touch $@
