@@ -1,9 +1,9 @@
-"""Which reader a file needs: its content decides, and its name only where the content leaves it open."""
+"""Pick the parser for a file by its content, or by its extension if the content is ambiguous."""
 
 import re
 from collections.abc import Iterator
 
-from ambilm.io.text import Decoder
+from ambilm.io.text import TextStream
 from ambilm.pipelines.readers import columnar, jsonrows, plain, tables
 from ambilm.pipelines.readers.rows import Format, RecordOrSkip, Request, Skipped, Trace
 from ambilm.pipelines.readers.streams import Stream
@@ -18,12 +18,13 @@ _LFS_POINTER = "version https://git-lfs."
 
 
 def suffix(name: str) -> str:
-    """The extension in lower case, under any of compression."""
+    """The extension in lower case, ignoring those of compression: `json` for `a.JSON.gz`."""
     stem, _, extension = _COMPRESSED.sub("", name.lower()).rpartition("/")[2].rpartition(".")
     return extension if stem else ""
 
 
 def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[RecordOrSkip | str]:
+    """The rows of one file that is no longer compressed or archived."""
     if not stream.head and stream.path and _COMPRESSED.search(name.lower()):
         yield Skipped(name, "it has no bytes, as after a failed download. Fetch it again")
         return
@@ -31,8 +32,10 @@ def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iter
         trace.structured = True
         yield from columnar.read(stream, name, request, trace)
         return
-    flag = "--encoding" if request.flags else None
-    text = Decoder(stream.buffered(), stream.head, request.reading.encoding, flag)
+    advice = ", or name its encoding with --encoding, such as cp1252 or gb18030"
+    if not request.flags:
+        advice += ", where the command has that flag"
+    text = TextStream(stream.buffered(), stream.head, request.reading.encoding, advice)
     kind = request.reading.format or _detect(text.start, suffix(name), request)
     if text.binary:
         yield Skipped(name, "it is not text, nor a format that ambilm reads. Leave it out of the sources")
