@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 OLDEST ?= .venv-oldest
-OLDEST_TESTS ?= tests/test_end_to_end.py
+# Beside the end-to-end test, these reach every dependency that it does not. OLDEST_TESTS=tests runs all.
+OLDEST_TESTS ?= tests/evaluation/zeroshot/test_harness.py tests/finetuning/test_metrics.py tests/io \
+	tests/pipelines/corpus tests/pipelines/prepare tests/pipelines/readers tests/studies/report tests/test_interface.py
 
 .PHONY: demo test test-slow test-oldest image-test lint docs
 
@@ -16,7 +18,8 @@ test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 3600
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest $(OLDEST_TESTS)
+	$(OLDEST)/bin/pytest tests/test_end_to_end.py
+	$(OLDEST)/bin/pytest -m "not slow" $(OLDEST_TESTS)
 
 image-test: $(READY)
 	docker/build-local.sh localhost/ambilm:cpu
@@ -41,5 +44,6 @@ $(OLDEST)/.installed: setup.cfg
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	sed -nE 's/^ +([^ ]+)>=([^,]+).*/\1==\2/p' setup.cfg > $(OLDEST)/floors.txt
 	$(OLDEST)/bin/pip install --quiet uv
-	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/floors.txt --editable '.[dev]'
+	$(OLDEST)/bin/uv pip install --quiet --compile-bytecode --python $(OLDEST) \
+		--constraint $(OLDEST)/floors.txt --editable '.[dev]'
 	touch $@

@@ -4,7 +4,6 @@ import json
 import math
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ambilm.runs.checkpoints import complete_checkpoints
@@ -39,7 +38,6 @@ def test_prepare_train_resume_evaluate_and_export(tmp_path):
     result = json.loads(ambilm("eval", "perplexity", "run", "--data=one.jsonl", "--json").stdout)
     ambilm("export", "run", "--out=exported")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "exported")
-    ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer(text)["input_ids"], tokenizer.eos_token_id]])
+    ids = tokenizer(text, return_tensors="pt")["input_ids"]  # with the start token
     loss = AutoModelForCausalLM.from_pretrained(tmp_path / "exported")(ids, labels=ids).loss
-    print(result)
     assert result["metrics"]["perplexity"] == pytest.approx(math.exp(loss.item()), rel=1e-3)
