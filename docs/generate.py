@@ -1,16 +1,14 @@
 """Write configuration.md from the settings classes. A test fails when the page is out of date."""
 
-import ast
-import inspect
 import json
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
+from ambilm.cli.flags import field_docstring
 from ambilm.objectives import Objective
 from ambilm.objectives.registry import OBJECTIVES
 from ambilm.optimizers.config import OPTIMIZERS, OptimizerConfig
@@ -33,17 +31,6 @@ The settings of [evaluations](evaluation.md) and [fine-tuning](finetuning.md) ar
 """
 KINDS = {bool: "true, false", int: "integer", float: "number", str: "text", dict: "mapping"}
 KINDS |= {list: "list", tuple: "list"}
-
-
-def describe(section: type[Settings], name: str) -> str:
-    """The docstring under a field. If pydantic read these, every command would start slower."""
-    owner = next(each for each in section.__mro__ if name in inspect.get_annotations(each))
-    [definition] = ast.parse(inspect.getsource(owner)).body
-    for statement, following in pairwise(ast.iter_child_nodes(definition)):
-        match statement, following:
-            case ast.AnnAssign(target=ast.Name(id=found)), ast.Expr(ast.Constant(str(text))) if found == name:
-                return text
-    return ""
 
 
 def kind(annotation: Any) -> str:
@@ -74,7 +61,7 @@ def rows(section: type[Settings], prefix: str = "") -> Iterator[str]:
             continue
         if section in OPTIMIZERS.built_in.values() and name in OptimizerConfig.model_fields:
             continue  # the run's table has the shared keys
-        description = describe(section, name)
+        description = field_docstring(section, name)
         if description or not inner:
             assert description, f"{section.__name__}.{name} needs a docstring"
             value = None if field.is_required() else field.get_default(call_default_factory=True)
