@@ -34,7 +34,7 @@ from .objectives import Needs as Needs
 from .objectives import Objective as Objective
 from .pipelines.corpus.corpus import inspect as inspect
 from .pipelines.prepare.preparation import prepare as prepare
-from .pipelines.readers import read_records as read_records
+from .pipelines.readers.texts import read_records as read_records
 from .preview.show import show as show
 from .runs.config import RunConfig as RunConfig
 from .runs.presets import load_config as load_config

@@ -36,7 +36,7 @@ from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.pipelines.loader.workers import write_reply
 from ambilm.pipelines.prepare.preparation import prepare
-from ambilm.pipelines.readers import Unit
+from ambilm.pipelines.readers.rows import Unit
 from ambilm.pipelines.tokenizer import Tokenizer
 
 SEQ_LEN = 1024

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ambilm.inference.model import LanguageModel
     from ambilm.runs.stored_model import StoredModel
 
+_RESULT_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$"
 # The command line and a study's entry put these beside an evaluation's own settings.
 _RESERVED_KEYS = {"model", "nproc", "json", "as_json", "help", "method", "show", "format"}
 
@@ -38,9 +39,7 @@ class ResultSettings(Settings):
     second_model_key: ClassVar[str | None] = None
     """The field that names a second model, if any. In a study it may name one of the study's objectives."""
 
-    name: Annotated[str | None, MayChange.ALWAYS] = Field(
-        None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,119}$"
-    )
+    name: Annotated[str | None, MayChange.ALWAYS] = Field(None, pattern=_RESULT_NAME)
     """What the result is stored under in the model's run. Unset, a name made from the settings."""
 
     def refusal(self, abilities: Abilities) -> str | None:
@@ -67,9 +66,8 @@ class ResultSettings(Settings):
 
     def settings(self) -> dict[str, Any]:
         """The values that differ from their defaults and can move the result."""
-        values = self.model_dump(
-            mode="json", exclude_defaults=True, exclude=free_keys(type(self), MayChange.ALWAYS)
-        )
+        free = free_keys(type(self), MayChange.ALWAYS)
+        values = self.model_dump(mode="json", exclude_defaults=True, exclude=free)
         for key, path in self.input_locations().items():
             if key in values:  # one file must give one result name, from whichever folder it is named
                 values[key] = (
@@ -139,9 +137,8 @@ class Evaluation(ResultSettings):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         if taken := _RESERVED_KEYS & cls.model_fields.keys():
-            raise TypeError(
-                f"ambilm itself uses the name '{min(taken)}'. Rename that field of {cls.__name__}"
-            )
+            fix = f"Rename that field of {cls.__name__}"
+            raise TypeError(f"ambilm itself uses the name '{min(taken)}'. {fix}")
 
 
 EVALUATIONS = Registry[Evaluation](

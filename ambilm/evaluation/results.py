@@ -90,12 +90,10 @@ def merge_sweep(shares: Sequence[float], metrics: Sequence[Mapping[str, Metric]]
 
 def as_numbers(metrics: Mapping[str, Metric]) -> dict[str, float]:
     """The stored form: each value under its name, followed by its standard error as `NAME_stderr`."""
-    return {
-        key: float(number)
-        for name, metric in metrics.items()
-        for key, number in ((name, metric.value), (f"{name}_stderr", metric.stderr))
-        if number is not None
-    }
+    numbers: dict[str, float | None] = {}
+    for name, metric in metrics.items():
+        numbers |= {name: metric.value, f"{name}_stderr": metric.stderr}
+    return {key: float(number) for key, number in numbers.items() if number is not None}
 
 
 def make_result(name: str, evaluation: str, model: "StoredModel", scores: Scores, **more: Any) -> Result:

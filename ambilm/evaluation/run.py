@@ -22,9 +22,8 @@ def evaluate(model: "str | Path | LanguageModel", config: Evaluation, *, nproc: 
     from ambilm.distributed.launch import is_main_rank, launch
 
     if nproc > 1 and not isinstance(model, str | Path):
-        raise UserError(
-            "A loaded model lives in this process alone, so it cannot go with nproc. Give its path instead."
-        )
+        fix = "Give its path instead."
+        raise UserError(f"A loaded model lives in this process alone, so it cannot go with nproc. {fix}")
     try:
         return launch(partial(_evaluate_on_rank, model, config), nproc)
     except AmbilmError as error:

@@ -73,7 +73,7 @@ def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
 def _documents(model: "StoredModel", config: TextEvaluation) -> Iterator[tuple[str, Ints | None]]:
     """Each text, with its tokens if a corpus with the model's tokenizer already holds them."""
     from ambilm.pipelines.corpus.corpus import Corpus
-    from ambilm.pipelines.readers import read_texts
+    from ambilm.pipelines.readers.texts import read_texts
 
     location = _location(model, config)
     if config.data and not _is_corpus(location):
@@ -86,9 +86,8 @@ def _documents(model: "StoredModel", config: TextEvaluation) -> Iterator[tuple[s
         raise UserError(f"{shown} has no held-out documents. Prepare it with --holdout, or give --data FILE.")
     tokenizer = corpus.tokenizer()
     if not (same := tokenizer.fingerprint == model.tokenizer.fingerprint):
-        say(
-            f"warning: {shown} has another tokenizer than the model, so its text is decoded and encoded anew."
-        )
+        effect = "its text is decoded and encoded anew"
+        say(f"warning: {shown} has another tokenizer than the model, so {effect}.")
     return ((tokenizer.decode(d.tokens), d.tokens if same else None) for d in corpus.documents("holdout"))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ambilm.finetuning import metrics
-from ambilm.finetuning.metrics import TaskMetric
+from ambilm.finetuning.metrics import Metrics
 
 Kind = Literal["classification", "regression", "choice", "qa", "seq2seq"]
 
@@ -14,7 +14,7 @@ Kind = Literal["classification", "regression", "choice", "qa", "seq2seq"]
 @dataclass(frozen=True)
 class TaskSpec:
     kind: Kind
-    metrics: Mapping[str, TaskMetric]
+    metrics: Metrics
     """The first is the headline, by which trials are ranked."""
     texts: tuple[tuple[str, ...], ...] = ()
     """The column names that the text or the pair may have. The first that a file has is used."""
@@ -39,61 +39,34 @@ class TaskSpec:
 _ACCURACY = {"accuracy": metrics.accuracy}
 _WITH_F1 = _ACCURACY | {"f1": metrics.binary_f1}
 _CORRELATIONS = {"pearson": metrics.pearson, "spearman": metrics.spearman}
+_BY_CLASS = _ACCURACY | {"macro_f1": metrics.macro_f1, "matthews": metrics.matthews}
+_ROUGE = {"rouge_l": metrics.rouge_l, "rouge_1": metrics.rouge_1, "rouge_2": metrics.rouge_2}
+_WITH_RMSE = _CORRELATIONS | {"rmse": metrics.rmse}
+_WITH_MATCH = _ROUGE | {"exact_match": metrics.text_match}
 _BINARY, _ENTAILMENT = ("0", "1"), ("entailment", "not_entailment")
 _SENTENCE, _PAIR = ("sentence",), ("sentence1", "sentence2")
-_OWN_TEXTS = (
-    ("text", "text_pair"),
-    _PAIR,
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
-    ("text",),
-    _SENTENCE,
-)
+_OWN_PAIRS = (("text", "text_pair"), _PAIR, ("premise", "hypothesis"), ("question", "sentence"))
+_OWN_TEXTS = (*_OWN_PAIRS, ("text",), _SENTENCE)
+_COLA_METRICS = {"matthews": metrics.matthews} | _ACCURACY
+_COLA_COLUMNS = ("source", "label", "mark", "sentence")
+_MNLI_CLASSES = ("contradiction", "entailment", "neutral")
+_MNLI_DEV = {"": "dev_matched", "mismatched/": "dev_mismatched"}
 
 TASKS = {
-    "cola": TaskSpec(
-        "classification",
-        {"matthews": metrics.matthews} | _ACCURACY,
-        (_SENTENCE,),
-        classes=_BINARY,
-        columns=("source", "label", "mark", "sentence"),
-    ),
+    "cola": TaskSpec("classification", _COLA_METRICS, (_SENTENCE,), classes=_BINARY, columns=_COLA_COLUMNS),
     "sst2": TaskSpec("classification", _ACCURACY, (_SENTENCE,), classes=_BINARY),
     "mrpc": TaskSpec("classification", _WITH_F1, (("#1 String", "#2 String"),), ("Quality",), _BINARY),
     "qqp": TaskSpec("classification", _WITH_F1, (("question1", "question2"),), ("is_duplicate",), _BINARY),
     "stsb": TaskSpec("regression", _CORRELATIONS, (_PAIR,), ("score",)),
-    "mnli": TaskSpec(
-        "classification",
-        _ACCURACY,
-        (_PAIR,),
-        ("gold_label",),
-        ("contradiction", "entailment", "neutral"),
-        dev={"": "dev_matched", "mismatched/": "dev_mismatched"},
-    ),
+    "mnli": TaskSpec("classification", _ACCURACY, (_PAIR,), ("gold_label",), _MNLI_CLASSES, dev=_MNLI_DEV),
     "qnli": TaskSpec("classification", _ACCURACY, (("question", "sentence"),), classes=_ENTAILMENT),
     "rte": TaskSpec("classification", _ACCURACY, (_PAIR,), classes=_ENTAILMENT),
     "wnli": TaskSpec("classification", _ACCURACY, (_PAIR,), classes=_BINARY),
-    "classification": TaskSpec(
-        "classification",
-        _ACCURACY | {"macro_f1": metrics.macro_f1, "matthews": metrics.matthews},
-        _OWN_TEXTS,
-    ),
-    "regression": TaskSpec(
-        "regression", _CORRELATIONS | {"rmse": metrics.rmse}, _OWN_TEXTS, ("label", "score")
-    ),
+    "classification": TaskSpec("classification", _BY_CLASS, _OWN_TEXTS),
+    "regression": TaskSpec("regression", _WITH_RMSE, _OWN_TEXTS, ("label", "score")),
     "choice": TaskSpec("choice", _ACCURACY),
     "qa": TaskSpec("qa", {"f1": metrics.answer_f1, "exact_match": metrics.answer_match}),
-    "seq2seq": TaskSpec(
-        "seq2seq",
-        {
-            "rouge_l": metrics.rouge_l,
-            "rouge_1": metrics.rouge_1,
-            "rouge_2": metrics.rouge_2,
-            "exact_match": metrics.text_match,
-        },
-        (("source",), ("input",)),
-        ("target", "output"),
-    ),
+    "seq2seq": TaskSpec("seq2seq", _WITH_MATCH, (("source",), ("input",)), ("target", "output")),
 }
 _ALIASES = {"race": "choice", "multiplechoice": "choice", "squad": "qa"}
 

@@ -12,7 +12,6 @@ from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.preflight import resolve_finetune
-from ambilm.io.progress import say
 from ambilm.processes.signals import stop_requests
 from ambilm.runs.stored_model import StoredModel, open_model
 
@@ -33,16 +32,14 @@ def _finetune(model: str | Path, config: FinetuneConfig, out: str | Path | None)
         try:
             start = open_model(model)
             check_layout(config.parallel, start.spec.config, launched_ranks())
-            folder = _folder(start, config, out)
-            resolved = resolve_finetune(start, config, say if is_main_rank() else lambda _: None)
-            folder.check(resolved.identity, config.trials())
+            resolved = resolve_finetune(start, config, _folder(start, config, out))
         except AmbilmError as error:
             error.told |= not is_main_rank()  # every rank comes to the same refusal
             raise
 
         from ambilm.finetuning.grid import run_grid
 
-        return run_grid(resolved, folder, stop_requested)
+        return run_grid(resolved, stop_requested)
 
 
 def _folder(start: StoredModel, config: FinetuneConfig, out: str | Path | None) -> Folder:

@@ -7,25 +7,19 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-from ambilm.distributed.world import World
 from ambilm.evaluation.results import Result, Scores, make_result, store_result
 from ambilm.finetuning.config import Trial
-from ambilm.finetuning.folder import Folder
-from ambilm.finetuning.predictor import TrialModel
 from ambilm.finetuning.preflight import ResolvedFinetune, split_name
 from ambilm.finetuning.summary import summarise
 from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
 from ambilm.processes.allocator import tune_allocator
-from ambilm.runs.checkpoints import Checkpoint
 from ambilm.runs.folder import Run
 from ambilm.training.setup import rank_setup
 
 
-def run_grid(resolved: ResolvedFinetune, folder: Folder, stop_requested: Callable[[], bool]) -> Result:
-    config, trials = resolved.config, resolved.config.trials()
+def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> Result:
+    config, folder, trials = resolved.config, resolved.folder, resolved.config.trials()
     with rank_setup(Run(folder.path), config.parallel) as (world, heartbeat), _gc_frozen():
         dtype, pretrained = world.dtype(config.precision), functools.cache(resolved.start.weights)
         world.on_rank0(lambda: folder.check(resolved.identity, trials))
@@ -38,46 +32,21 @@ def run_grid(resolved: ResolvedFinetune, folder: Folder, stop_requested: Callabl
                 with contextlib.closing(Trainer(resolved, pretrained(), batch, world, dtype)) as trainer:
                     for trial in group:
                         title = f"trial {trials.index(trial) + 1}/{len(trials)}"
-                        candidate = trainer.train(trial, folder, title, stop_requested, heartbeat)
-                        outcome = _score(resolved, folder, trial, candidate, world, dtype, heartbeat)
+                        candidate = trainer.train(trial, title, stop_requested, heartbeat)
+                        outcome = trainer.score(trial, candidate, heartbeat)
                         if world.is_main:
                             say(f"{title} {trial.name}: {_outcome_line(outcome)}")
                 del trainer  # before the next one takes its memory
                 gc.collect()
 
-        result = world.on_rank0(lambda: _conclude(resolved, folder))
+        result = world.on_rank0(lambda: _conclude(resolved))
     if world.is_main:
         store_result(result, resolved.start)
     return result
 
 
-def _score(
-    resolved: ResolvedFinetune,
-    folder: Folder,
-    trial: Trial,
-    candidate: Checkpoint,
-    world: World,
-    dtype: torch.dtype,
-    heartbeat: Callable[[], None],
-) -> dict[str, Any]:
-    """Score a trial's saved checkpoint on every dev split, and record the outcome in the folder."""
-    model, predictions = TrialModel(resolved.task, candidate, world, dtype), {}
-    metrics: dict[str, float] = {}
-    for prefix, encoded in resolved.dev.items():
-        predictions[split_name(prefix)], scores = model.evaluate(encoded, heartbeat)
-        metrics |= {prefix + name: value for name, value in scores.items()}
-    facts = {
-        "steps": candidate.step,
-        **(candidate.record.tally or {}),
-        "dtype": str(dtype).removeprefix("torch."),
-    }
-    outcome = {"metrics": metrics, **facts}
-    world.on_rank0(lambda: folder.finish(trial, outcome, predictions))
-    return outcome
-
-
-def _conclude(resolved: ResolvedFinetune, folder: Folder) -> Result:
-    config = resolved.config
+def _conclude(resolved: ResolvedFinetune) -> Result:
+    config, folder = resolved.config, resolved.folder
     metrics, ranking = summarise(folder.outcomes(), config.trials(), folder.task)
     details = {
         "task": config.task,

@@ -9,8 +9,8 @@ from itertools import chain
 
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS, TaskSpec
-from ambilm.pipelines.readers import Record, read_records
-from ambilm.pipelines.readers.rows import no_field
+from ambilm.pipelines.readers.rows import Record, no_field
+from ambilm.pipelines.readers.texts import read_records
 
 LETTERS = string.ascii_uppercase
 _NO_FIELD = "there is no field"
@@ -107,9 +107,8 @@ def _with_numbers(items: Sequence[Item]) -> list[Item]:
     Commas are decimal marks if no label has a point, and some comma cannot be marking thousands.
     """
     cells = [item.answers[0] for item in items]
-    commas = not any("." in cell for cell in cells) and any(
-        "," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells
-    )
+    decimal_comma = any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells)
+    commas = decimal_comma and not any("." in cell for cell in cells)
     spelled = []
     for item, cell in zip(items, cells, strict=True):
         try:
@@ -142,10 +141,8 @@ def _choice(record: Record, place: str, name: str | None) -> Item:
     options = tuple(map(str.strip, record.texts(_first_of(record, "options", "choices"))))
     if not 2 <= len(options) <= len(LETTERS):
         raise UserError(f"{place}: it has {len(options)} options. Give it from 2 to {len(LETTERS)}.")
-    texts = tuple(
-        record.text(key).strip() if key in record else ""
-        for key in (_first_of(record, "article", "context", "passage"), "question")
-    )
+    keys = (_first_of(record, "article", "context", "passage"), "question")
+    texts = tuple(record.text(key).strip() if key in record else "" for key in keys)
     if not any(texts):
         raise UserError(f"{place}: it needs an 'article', a 'question' or both.")
     if record.get(key := _first_of(record, "answer", "label")) is None:
@@ -153,10 +150,8 @@ def _choice(record: Record, place: str, name: str | None) -> Item:
     letters, given = LETTERS[: len(options)], record.text(key).strip()
     spellings = {spelling: letter for i, letter in enumerate(letters) for spelling in (letter, str(i))}
     if given.upper() not in spellings:
-        raise UserError(
-            f"{place}: the answer '{given[:40]}' must be a letter from A to {letters[-1]}, or a number from "
-            f"0 to {len(options) - 1}."
-        )
+        allowed = f"a letter from A to {letters[-1]}, or a number from 0 to {len(options) - 1}"
+        raise UserError(f"{place}: the answer '{given[:40]}' must be {allowed}.")
     return Item(place, texts, (spellings[given.upper()],), options, id=name)
 
 

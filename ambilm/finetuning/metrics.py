@@ -21,7 +21,11 @@ from ambilm.evaluation.results import Metric
 
 Answers = Sequence[Sequence[str]]
 """For each item, every answer that counts as right."""
+Groups = Sequence[int] | None
+"""[items]: numbers the sets of items that are not independent."""
 Array = NDArray[Any]
+Estimate = tuple[float, float]
+"""A value and its standard error."""
 
 _RESAMPLES = 500
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Chinese characters, each of which counts as a word
@@ -35,9 +39,7 @@ class MeanMetric:
     compare: Callable[[str, str], float]
     higher_is_better: bool
 
-    def __call__(
-        self, predictions: Sequence[Any], answers: Answers, groups: Sequence[int] | None = None
-    ) -> tuple[float, float]:
+    def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
         """The value, and its standard error over `groups` [items] if there are any, and else over items."""
         pairs = zip(predictions, answers, strict=True)
         values = [max(self.compare(given, each) for each in right) for given, right in pairs]
@@ -55,20 +57,16 @@ class BootstrapMetric:
     """From the predictions [items] and the answers [items] to its value on each of the `_samples`."""
     higher_is_better: bool
 
-    def __call__(
-        self, predictions: Sequence[Any], answers: Answers, groups: None = None
-    ) -> tuple[float, float]:
+    def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
         values = np.asarray(self.statistic(np.array(predictions), np.array([right[0] for right in answers])))
         return float(values[0]), float(values[1:].std(ddof=1))
 
 
-TaskMetric = MeanMetric | BootstrapMetric
+Metrics = Mapping[str, MeanMetric | BootstrapMetric]
 
 
-def score(
-    metrics: Mapping[str, TaskMetric], predictions: Sequence[Any], answers: Answers, groups: Any = None
-) -> dict[str, float]:
-    """Each metric and its `_stderr`. `groups` [items] numbers the sets of items that are not independent."""
+def score(metrics: Metrics, predictions: Sequence[Any], answers: Answers, groups: Groups) -> dict[str, float]:
+    """Each metric and its `_stderr`."""
     scores = {}
     for name, metric in metrics.items():
         scores[name], scores[f"{name}_stderr"] = metric(predictions, answers, groups)

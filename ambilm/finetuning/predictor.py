@@ -49,7 +49,7 @@ class Predictor:
         elif not 2 <= len(options) <= len(LETTERS):
             raise UserError(f"This model chooses among options. Give it from 2 to {len(LETTERS)}.")
         item = Item("The input", tuple(texts), options=tuple(options))
-        return self._model.predict(self._encode([item]))[0]
+        return self._model.predict(self._encode([item]), heartbeat=lambda: None)[0]
 
     def predict_file(self, data: str | Path, encoding: str | None = None) -> dict[str, Any]:
         """For a file like the training data: `predictions`, what was `truncated`, and any `metrics`."""
@@ -76,14 +76,11 @@ class TrialModel:
         self.attention = trial_of(checkpoint.record.finetuned or {}).attention
         if self.spec.kind == "regression":  # bf16 would round a prediction to under three digits
             dtype = torch.float32
-        transformer = Transformer.whole(
-            checkpoint.spec, read_tensors(checkpoint, "model."), world.device, dtype
-        )
+        weights = read_tensors(checkpoint, "model.")
+        transformer = Transformer.whole(checkpoint.spec, weights, world.device, dtype)
         self.model = LanguageModel(transformer, task.tokenizer, task.abilities, world=world)
 
-    def predict(
-        self, encoded: Encoded[Any], heartbeat: Callable[[], None] = lambda: None
-    ) -> list[Prediction]:
+    def predict(self, encoded: Encoded[Any], heartbeat: Callable[[], None]) -> list[Prediction]:
         def work(mine: Sequence[Sequence[Any]]) -> list[Prediction]:
             predictions = []
             with Progress("predicting", len(mine), quiet=not self.world.is_main or len(mine) < 2) as progress:
@@ -102,9 +99,8 @@ class TrialModel:
         items, lines = encoded.items, []
         for index, (item, prediction) in enumerate(zip(items, self.predict(encoded, heartbeat), strict=True)):
             answers = [float(each) if self.spec.kind == "regression" else each for each in item.answers]
-            lines.append(
-                {"id": item.id or str(index), **prediction} | ({"answers": answers} if answers else {})
-            )
+            line = {"id": item.id or str(index), **prediction}
+            lines.append(line | {"answers": answers} if answers else line)
         if not items[0].answers:
             return lines, {}
         predicted, right = [line["prediction"] for line in lines], [item.answers for item in items]

@@ -2,16 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ambilm.changes import MayChange, free_keys
+from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError
 from ambilm.finetuning.config import FinetuneConfig
+from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.splits import Splits, draw, read_splits
 from ambilm.finetuning.tasks import Encoded, Setup, Task, task_class
+from ambilm.io.progress import say
 from ambilm.models.config import ModelSpec
 from ambilm.objectives import Objective
 from ambilm.runs.stored_model import StoredModel
@@ -31,6 +34,7 @@ class ResolvedFinetune:
     train: Encoded[Any]
     dev: Mapping[str, Encoded[Any]]
     """The dev splits, by the prefix of their metrics' names: "" for the main one."""
+    folder: Folder
     identity: dict[str, Any]
     """The model, data and settings that all the trials in one folder must share."""
 
@@ -43,9 +47,8 @@ def split_name(prefix: str) -> str:
     return f"dev-{prefix.rstrip('/')}" if prefix else "dev"
 
 
-def resolve_finetune(
-    start: StoredModel, config: FinetuneConfig, tell: Callable[[str], object]
-) -> ResolvedFinetune:
+def resolve_finetune(start: StoredModel, config: FinetuneConfig, folder: Folder) -> ResolvedFinetune:
+    tell = say if is_main_rank() else lambda message: None
     most = start.spec.max_positions
     if config.max_length and config.max_length > most:
         raise UserError(f"{start.name} reads at most {most} tokens. Lower --max-length, or leave it out.")
@@ -61,19 +64,15 @@ def resolve_finetune(
         "heads": task.heads(),
         "output_size": start.spec.vocab_size,  # an end token that was added to the vocabulary must be learnt
     }
-    resolved = ResolvedFinetune(
-        config,
-        start,
-        objective,
-        start.spec.model_copy(update=changes),
-        task,
-        task.encode(draw(splits.train, config.limit)),
-        {prefix: task.encode(items) for prefix, items in splits.dev.items()},
-        _identity(start, config, splits),
-    )
+    spec = start.spec.model_copy(update=changes)
+    train = task.encode(draw(splits.train, config.limit))
+    dev = {prefix: task.encode(items) for prefix, items in splits.dev.items()}
+    identity = _identity(start, config, splits)
+    resolved = ResolvedFinetune(config, start, objective, spec, task, train, dev, folder, identity)
     for name, split in resolved.splits.items():
         for warning in split.warnings(name, task.setup):
             tell(warning)
+    folder.check(identity, config.trials())
     return resolved
 
 

@@ -68,9 +68,8 @@ def _find_files(config: FinetuneConfig) -> tuple[str, dict[str, str]]:
     within = (path for path in _entries(folder) if path.is_dir() and task_name(path.name) == config.task)
     folder = next(within, folder)
     if (train := _file_named(folder, "train|training")) is None:
-        raise UserError(
-            f"{folder} has no file or folder whose name begins with 'train'. Give --data the training file."
-        )
+        fix = "Give --data the training file."
+        raise UserError(f"{folder} has no file or folder whose name begins with 'train'. {fix}")
     if not dev:
         found = {prefix: _file_named(folder, stems) for prefix, stems in TASKS[config.task].dev.items()}
         dev = {prefix: file for prefix, file in found.items() if file and found[""]}
@@ -83,10 +82,8 @@ def _file_named(folder: Path, stems: str) -> str | None:
     exact = [path for path in found if re.fullmatch(stems, path.stem, re.IGNORECASE)]
     found = exact or found  # MRPC has dev_ids.tsv beside dev.tsv
     if len(found) > 1:
-        raise UserError(
-            f"{folder} has both {found[0].name} and {found[1].name}. Name the files with --data and --dev, "
-            "each a path or a quoted glob."
-        )
+        fix = "Name the files with --data and --dev, each a path or a quoted glob."
+        raise UserError(f"{folder} has both {found[0].name} and {found[1].name}. {fix}")
     return str(found[0]) if found else None
 
 

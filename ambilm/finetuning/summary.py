@@ -32,16 +32,9 @@ def summarise(
     grid = []
     for setting in ranking:
         by_seed = {str(trial.seed): outcomes[trial]["metrics"][headline] for trial in seeds[setting]}
-        grid.append(
-            {
-                "attention": setting.attention,
-                "lr": setting.lr,
-                "batch": setting.batch,
-                "metrics": as_numbers(means[setting]),
-                "seeds": by_seed,
-                "deviation": statistics.stdev(by_seed.values()) if len(by_seed) > 1 else None,
-            }
-        )
+        deviation = statistics.stdev(by_seed.values()) if len(by_seed) > 1 else None
+        axes = {"attention": setting.attention, "lr": setting.lr, "batch": setting.batch}
+        grid.append(axes | {"metrics": as_numbers(means[setting]), "seeds": by_seed, "deviation": deviation})
     return metrics, {"best": outcomes[best], "grid": grid}
 
 

@@ -12,8 +12,9 @@ from ambilm.distributed.layout import guess_micro_batch
 from ambilm.distributed.world import World
 from ambilm.errors import Interrupted
 from ambilm.finetuning.config import Trial
-from ambilm.finetuning.folder import FORMAT, Folder
-from ambilm.finetuning.preflight import ResolvedFinetune
+from ambilm.finetuning.folder import FORMAT
+from ambilm.finetuning.predictor import TrialModel
+from ambilm.finetuning.preflight import ResolvedFinetune, split_name
 from ambilm.finetuning.tasks.labelling import HEAD
 from ambilm.io.progress import Progress
 from ambilm.models.weights import LazyWeights, Weights, initial_weights
@@ -25,6 +26,9 @@ from ambilm.training.engine.state import load_checkpoint, load_weights, save_che
 
 _ADAM_EPS = 1e-6  # RoBERTa's
 
+_Tally = dict[str, Any]
+"""Of a trial so far: the mean loss of each epoch, and how many steps were skipped."""
+
 
 class Trainer:
     """Trains the trials of one batch size on one engine, as a new one costs time and process groups."""
@@ -33,11 +37,9 @@ class Trainer:
         self, resolved: ResolvedFinetune, pretrained: Weights, batch: int, world: World, dtype: torch.dtype
     ) -> None:
         config = resolved.config
-        self.resolved, self.world = resolved, world
+        self.resolved, self.world, self.dtype = resolved, world, dtype
         # Keep the body and the LM head. The head of an earlier fine-tuning would be for other classes.
-        kept = (
-            name for name in pretrained if name.startswith("heads.token.") or not name.startswith("heads.")
-        )
+        kept = [key for key in pretrained if key.startswith("heads.token.") or not key.startswith("heads.")]
         self.pretrained = LazyWeights(kept, pretrained.__getitem__)
         self.rows = [row for rows in resolved.train.rows for row in rows]
         self.per_epoch = math.ceil(len(self.rows) / batch)
@@ -60,17 +62,12 @@ class Trainer:
         )
 
     def train(
-        self,
-        trial: Trial,
-        folder: Folder,
-        title: str,
-        stop_requested: Callable[[], bool],
-        heartbeat: Callable[[], None],
+        self, trial: Trial, title: str, stop_requested: Callable[[], bool], heartbeat: Callable[[], None]
     ) -> Checkpoint:
         """Take the trial from where it stopped to its end, and save it as the folder's candidate."""
-        engine, task, world = self.engine, self.resolved.task, self.world
+        engine, task, folder, world = self.engine, self.resolved.task, self.resolved.folder, self.world
         schedule = self.optimizer.model_copy(update={"lr": trial.lr})
-        start, tally = self._restore(trial, folder)
+        start, tally = self._restore(trial)
         order = None
         with Progress(title, self.steps, done=start, quiet=not world.is_main) as progress:
             for done in range(start, self.steps):
@@ -84,12 +81,8 @@ class Trainer:
                     order = np.random.default_rng([trial.seed, epoch]).permutation(len(self.rows))
                 # This rank's share of the batch, which is short or empty at the end of an epoch.
                 mine = order[turn * trial.batch :][engine.lanes.start : engine.lanes.stop]
-                examples = [
-                    task.example(
-                        self.rows[i], trial.attention, np.random.default_rng([trial.seed, epoch, i, 1])
-                    )
-                    for i in mine
-                ]
+                rngs = {i: np.random.default_rng([trial.seed, epoch, i, 1]) for i in mine}
+                examples = [task.example(self.rows[i], trial.attention, rngs[i]) for i in mine]
                 outcome, grad_norm = engine.step(examples, done, schedule.learning_rate(done, self.steps))
                 if math.isfinite(grad_norm):
                     tally["losses"][epoch] += outcome.loss / self.per_epoch
@@ -99,14 +92,25 @@ class Trainer:
         self._unstandardise_regression_head()
         return self._save(folder.candidate, trial, self.steps, tally, optimizer=False)
 
+    def score(self, trial: Trial, candidate: Checkpoint, heartbeat: Callable[[], None]) -> dict[str, Any]:
+        """Score a trial's saved checkpoint on every dev split, and record the outcome in the folder."""
+        model, predictions = TrialModel(self.resolved.task, candidate, self.world, self.dtype), {}
+        metrics: dict[str, float] = {}
+        for prefix, encoded in self.resolved.dev.items():
+            predictions[split_name(prefix)], scores = model.evaluate(encoded, heartbeat)
+            metrics |= {prefix + name: value for name, value in scores.items()}
+        tally, dtype = candidate.record.tally or {}, str(self.dtype).removeprefix("torch.")
+        outcome = {"metrics": metrics, "steps": candidate.step, **tally, "dtype": dtype}
+        self.world.on_rank0(lambda: self.resolved.folder.finish(trial, outcome, predictions))
+        return outcome
+
     def close(self) -> None:
         self.engine.close()
 
-    def _restore(self, trial: Trial, folder: Folder) -> tuple[int, dict[str, Any]]:
-        """Load the trial's initial or paused state. Return its finished steps, and a tally of those: the mean
-        loss of each epoch, and how many steps were skipped."""
+    def _restore(self, trial: Trial) -> tuple[int, _Tally]:
+        """Load the trial's initial or paused state. Return its finished steps, and their tally."""
         self.engine.seed = trial.seed
-        paused = self.world.on_rank0(lambda: _newest(folder.paused(trial)))
+        paused = self.world.on_rank0(lambda: _newest(self.resolved.folder.paused(trial)))
         if paused is None or paused.record.tally is None:
             load_weights(self.engine, initial_weights(self.resolved.spec, trial.seed, self.pretrained))
             return 0, {"losses": [0.0] * self.resolved.config.epochs, "skipped": 0}
@@ -115,18 +119,13 @@ class Trainer:
 
     def _unstandardise_regression_head(self) -> None:
         """Fold the labels' mean and deviation into the head, so that exports too predict in their units."""
-        setup = self.resolved.task.setup
+        setup, heads = self.resolved.task.setup, self.resolved.spec.heads
         for name, parameter in self.engine.model.named_parameters():
-            if (
-                name.startswith(f"heads.{HEAD}.output.")
-                and self.resolved.spec.heads[HEAD].kind == "regression"
-            ):
+            if name.startswith(f"heads.{HEAD}.output.") and heads[HEAD].kind == "regression":
                 shift = setup.mean if name.endswith("bias") else 0.0
                 zero.write_state(parameter, zero.read_state(parameter) * setup.deviation + shift)
 
-    def _save(
-        self, path: Path, trial: Trial, step: int, tally: dict[str, Any], optimizer: bool
-    ) -> Checkpoint:
+    def _save(self, path: Path, trial: Trial, step: int, tally: _Tally, optimizer: bool) -> Checkpoint:
         resolved = self.resolved
         objective = resolved.objective.model_dump(mode="json", by_alias=True)
         setup = resolved.task.setup

@@ -67,9 +67,8 @@ class TextGenerator:
                             written = beam.tokens if token == self.stop else tokens
                             finished[prompt].append((score / len(tokens), written))
                     elif len(going) < width:
-                        going.append(
-                            _Beam(prompt, self._after(beam.pending, token), mine[row], tokens, score)
-                        )
+                        pending = self._after(beam.pending, token)
+                        going.append(_Beam(prompt, pending, mine[row], tokens, score))
                 if len(finished[prompt]) < width:
                     survivors += going
             # Reorder the cache, so that beam i is document i again.
@@ -140,10 +139,8 @@ class TextGenerator:
 
     def _allowed(self, logits: Tensor) -> Tensor:
         """[rows, vocabulary] log-probabilities, with -inf for special tokens and the vocabulary's padding."""
-        scores = logits.log_softmax(1)
-        banned = [
-            token for token in self.vocabulary.special if token != self.stop and token < scores.shape[1]
-        ]
+        scores, size = logits.log_softmax(1), logits.shape[1]
+        banned = [token for token in self.vocabulary.special if token != self.stop and token < size]
         scores[:, banned] = scores[:, self.vocabulary.size :] = -torch.inf
         return scores
 

@@ -21,6 +21,7 @@ from ambilm.inference.examples import TERM, ExampleBuilder
 from ambilm.inference.generation import TextGenerator
 from ambilm.inference.methods import Stepping, abilities_of, refuse_filling, refuse_prefix, stepping
 from ambilm.io.progress import say
+from ambilm.io.text import is_unicode
 from ambilm.models.config import Precision
 from ambilm.models.transformer import Transformer
 from ambilm.objectives import Abilities
@@ -143,10 +144,8 @@ class LanguageModel:
 
     def _encode_masks(self, text: str) -> tuple[Ints, Ints]:
         """The tokens, with 0 for each mask, and the masks' indices. A mask absorbs the space before it."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise UserError("The text is not valid Unicode. Pass it as UTF-8.") from None
+        if not is_unicode(text):
+            raise UserError("The text is not valid Unicode. Pass it as UTF-8.")
         names = {self.tokenizer.token(self.tokenizer.vocabulary.mask), "<mask>", "[MASK]"}
         *closed, last = re.split("|".join(map(re.escape, sorted(names))), text)
         parts = [np.append(self.tokenizer.encode(part.rstrip()), 0) for part in closed]

@@ -122,7 +122,5 @@ class Scorer:
                 np.add.at(totals, owners, losses.double().cpu().numpy() * targets.weight)
                 before, shown = shown, shown + float(targets.weight.sum())
                 progress.advance(round(shown) - round(before))
-        return [
-            Score(total, not missed if greedy else None)
-            for total, missed in zip(totals.tolist(), misses.tolist(), strict=True)
-        ]
+        pairs = zip(totals.tolist(), misses.tolist(), strict=True)
+        return [Score(total, not missed if greedy else None) for total, missed in pairs]

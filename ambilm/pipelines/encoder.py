@@ -60,50 +60,42 @@ class Encoder:
 
     def with_offsets(self, text: str) -> tuple[Ints, Ints]:
         """Ids [tokens] and their character spans [tokens, 2]."""
-        ids, offsets, origin = [], [], 0
-        for segment in self._segments(text):
-            encoding = self._backend.encode(segment)
-            ids.append(np.fromiter(encoding.ids, np.int64, len(encoding)))
-            offsets.append(np.fromiter(chain.from_iterable(encoding.offsets), np.int64) + origin)
-            origin += len(segment)
-        return np.concatenate(ids), np.concatenate(offsets).reshape(-1, 2)
+        ids, _, starts, ends = self._offsets_from_backend([text])
+        return ids, np.stack([starts, ends], axis=1)
 
     def batch(self, texts: Sequence[str]) -> Encoded:
-        sizes = np.fromiter(map(len, texts), np.int64, len(texts))
-        counted = self._offsets_from_ids(texts, sizes) if self._byte_level else None
-        tokens, lengths, starts, ends = counted or self._offsets_from_backend(texts, sizes)
+        counted = self._offsets_from_ids(texts) if self._byte_level else None
+        tokens, lengths, starts, ends = counted or self._offsets_from_backend(texts)
         gaps = np.repeat(np.arange(len(texts)) * len(_BETWEEN), lengths)
         first = (np.cumsum(lengths) - lengths)[lengths > 0]
         word, sentence = find_boundaries(_BETWEEN.join(texts), starts + gaps, ends + gaps, first)
         return Encoded(tokens, word, sentence, lengths)
 
-    def _offsets_from_backend(self, texts: Sequence[str], sizes: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    def _offsets_from_backend(self, texts: Sequence[str]) -> tuple[Ints, Ints, Ints, Ints]:
         """Ids [tokens], tokens in each text [texts], and each token's start and end [tokens].
 
-        `sizes` [texts] are the texts' lengths. Starts and ends count characters of the concatenated texts.
+        Starts and ends count characters of the concatenated texts.
         """
         ids: list[int] = []
         offsets: list[int] = []
-        owners, counts, widths = [], [], []
-        for owner, text in enumerate(texts):
+        edges, counts, widths = [0], [], []
+        for text in texts:
             for segment in self._segments(text):
                 encoding = self._backend.encode(segment)
                 ids += encoding.ids
                 offsets += chain.from_iterable(encoding.offsets)
-                owners.append(owner)
                 counts.append(len(encoding))
                 widths.append(len(segment))
+            edges.append(len(ids))
         origins = np.repeat(np.cumsum([0, *widths])[:-1], np.array(counts, np.int64))
         starts, ends = np.fromiter(offsets, np.int64, len(offsets)).reshape(-1, 2).T + origins
-        lengths = np.zeros(len(sizes), np.int64)
-        np.add.at(lengths, np.array(owners, np.int64), np.array(counts, np.int64))
-        return np.fromiter(ids, np.int64, len(ids)), lengths, starts, ends
+        return np.fromiter(ids, np.int64, len(ids)), np.diff(edges), starts, ends
 
-    def _offsets_from_ids(self, texts: Sequence[str], sizes: Ints) -> tuple[Ints, Ints, Ints, Ints] | None:
+    def _offsets_from_ids(self, texts: Sequence[str]) -> tuple[Ints, Ints, Ints, Ints] | None:
         """The same as `_offsets_from_backend`, but far cheaper, for byte-level tokenizers.
 
         Their tokens hold every byte of the text, so offsets are running sums of the tokens' lengths.
-        None if those sums do not match `sizes`.
+        None if those sums do not match the texts' lengths.
         """
         ids: list[int] = []
         edges = [0]
@@ -114,7 +106,7 @@ class Encoder:
         tokens = np.fromiter(ids, np.int64, len(ids))
         begun, covered = self._characters
         reached = np.concatenate([[0], np.cumsum(begun.take(tokens))])
-        if not np.array_equal(np.diff(reached[edges]), sizes):
+        if not np.array_equal(np.diff(reached[edges]), [len(text) for text in texts]):
             return None
         return tokens, np.diff(edges), reached[1:] - covered.take(tokens), reached[1:]
 
@@ -168,6 +160,5 @@ def _hide_special_tokens(spec: dict[str, Any], special: Collection[int]) -> None
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
     if "merges" in model:
-        model["merges"] = [
-            m for m in model["merges"] if not (m[0] in names or m[1] in names or "".join(m) in names)
-        ]
+        merges = model["merges"]
+        model["merges"] = [m for m in merges if not (m[0] in names or m[1] in names or "".join(m) in names)]

@@ -216,9 +216,8 @@ def _locate(name: str) -> Path:
     if path.is_dir():
         raise UserError(f"The folder {name} holds no tokenizer.json. {convert}")
     if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise UserError(
-            f"There is no tokenizer at '{name}'. Give a tokenizer.json, its folder or a hub name."
-        )
+        fix = "Give a tokenizer.json, its folder or a hub name."
+        raise UserError(f"There is no tokenizer at '{name}'. {fix}")
 
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError

@@ -111,8 +111,8 @@ def test_counted_offsets_give_the_boundaries_that_the_librarys_offsets_give():
     alphabet = [*"ab .!\n\n  éß我。🙂\u0301\u00ad\u00a0", *map(chr, range(0x400, 0x440))]
     texts = ["".join(rng.choices(alphabet, k=rng.randint(0, 80))) for _ in range(200)]
     counting, tracking = (Tokenizer.train(texts, 500) for _ in range(2))
-    tracking._encoder._spells_bytes = False
-    counting._encoder._track_offsets = None  # so that falling back to it fails
+    tracking._encoder._byte_level = False
+    counting._encoder._offsets_from_backend = None  # so that falling back to it fails
     for name, value in vars(counting.encode_batch(texts)).items():
         assert np.array_equal(value, getattr(tracking.encode_batch(texts), name)), name
 

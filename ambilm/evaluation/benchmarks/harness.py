@@ -28,7 +28,7 @@ Tasks = dict[str, dict[str, Any]]
 
 DEFAULT_TASKS = ("record", "hellaswag", "piqa", "winogrande", "storycloze_2016", "openbookqa")
 _BY_REQUEST_ONLY = "storycloze_2016"  # its publishers ask for a form, so the hub may refuse it
-_BOOTSTRAP_DRAWS = 1000
+_RESAMPLES = 1000
 _TOKENS_TO_WRITE = 256  # lm-eval's own default
 
 
@@ -68,14 +68,12 @@ class Adapter(LM):  # type: ignore[misc]
         count = min(options.get("max_gen_toks", options.get("max_new_tokens", _TOKENS_TO_WRITE)), window // 2)
         settings = {"max_tokens": count, "beams": options.get("num_beams", 1)}
         if options.get("do_sample"):
-            settings |= {"temperature": 1.0} | {
-                k: options[k] for k in ("temperature", "top_k", "top_p") if k in options
-            }
+            sampling = {key: options[key] for key in ("temperature", "top_k", "top_p") if key in options}
+            settings |= {"temperature": 1.0} | sampling
         tokens = model.tokenizer.encode(context)[count - window :]
         config = GenerationConfig.parse(settings, "the task's generation_kwargs")
-        text = model.decode_after(
-            tokens, model.complete([model.prompt(tokens, self._scorer.r_bidir)], config)[0]
-        )
+        [written] = model.complete([model.prompt(tokens, self._scorer.r_bidir)], config)
+        text = model.decode_after(tokens, written)
         until = options.get("until") or []
         for stop in filter(None, [until] if isinstance(until, str) else until):
             text = text.partition(stop)[0]
@@ -91,9 +89,8 @@ def load_tasks(chosen: Sequence[str], shots: int = 0, seed: int = 0) -> Tasks:
     for name in names:
         if name in named and name not in manager.all_tasks:
             near = suggest(name, manager.all_tasks)
-            raise UserError(
-                f"lm-eval has no task '{name}'. {near if len(near) < 200 else 'See `lm-eval ls tasks`.'}"
-            )
+            fix = near if len(near) < 200 else "See `lm-eval ls tasks`."
+            raise UserError(f"lm-eval has no task '{name}'. {fix}")
         if name not in named and not Path(name).is_file():
             raise UserError(f"There is no task file {name}.")
     loaded: Tasks = {"tasks": {}, "groups": {}, "group_map": {}}
@@ -134,19 +131,10 @@ def score_tasks(tasks: Tasks, scorer: PromptScorer, limit: int | None, seed: int
     for task in tasks["tasks"].values():
         task.set_fewshot_seed(seed=seed)
     with _inside_lm_eval(seed):
-        outcome = evaluate(
-            lm=Adapter(scorer),
-            task_dict=tasks,
-            limit=limit,
-            bootstrap_iters=_BOOTSTRAP_DRAWS,
-            log_samples=False,
-        )
-    perplexities = {
-        metric
-        for task in tasks["tasks"].values()
-        for metric, aggregate in task.aggregation().items()
-        if aggregate in (perplexity, weighted_perplexity)
-    }
+        lm = Adapter(scorer)
+        outcome = evaluate(lm, task_dict=tasks, limit=limit, bootstrap_iters=_RESAMPLES, log_samples=False)
+    aggregates = [pair for task in tasks["tasks"].values() for pair in task.aggregation().items()]
+    perplexities = {name for name, aggregate in aggregates if aggregate in (perplexity, weighted_perplexity)}
     names = (*tasks["tasks"], *tasks["groups"])
     by_task = {name: found for name in names if (found := _metrics_of(name, outcome, perplexities))}
     if len(by_task) == 1:

@@ -3,15 +3,17 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from ambilm.errors import UserError
 from ambilm.evaluation.benchmarks.squad import normalize_answer
 from ambilm.io.text import read_text
-from ambilm.pipelines.readers import Record, read_records
+from ambilm.pipelines.readers.rows import Record
+from ambilm.pipelines.readers.texts import read_records
 
 _TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
@@ -23,25 +25,20 @@ class Question:
     right: Sequence[int]
     """The indices of the options that count as right."""
 
-    def after_examples(
-        self, solved: Sequence["Question"], shots: int, rng: np.random.Generator
-    ) -> "Question":
+    def after_examples(self, solved: Sequence[Self], shots: int, rng: np.random.Generator) -> "Question":
         """This question after `shots` random ones of `solved`, each followed by its right answer."""
         shuffled = (solved[index] for index in rng.permutation(len(solved)))
         examples = list(itertools.islice((each for each in shuffled if not each._gives_away(self)), shots))
         if len(examples) < shots:
-            raise UserError(
-                f"--shots is {shots}, but there are only {len(examples)} other questions to show."
-            )
+            others = len(examples)
+            raise UserError(f"--shots is {shots}, but there are only {others} other questions to show.")
         preamble = "".join(" ".join(each.options[each.right[0]]) + "\n\n" for each in examples)
         return Question([(preamble + context, rest) for context, rest in self.options], self.right)
 
     def _gives_away(self, other: "Question") -> bool:
         """Whether the two share a context, or an option if they have no context."""
-        mine, theirs = (
-            [context or continuation for context, continuation in q.options] for q in (self, other)
-        )
-        return not set(mine).isdisjoint(theirs)
+        mine = {context or continuation for context, continuation in self.options}
+        return any((context or continuation) in mine for context, continuation in other.options)
 
 
 def read_questions(location: str) -> tuple[str, list[Question]]:
@@ -88,9 +85,8 @@ def _winogrande(record: Record) -> Iterator[Question]:
 def _schema(record: Record) -> Iterator[Question]:
     """llm-foundry's WinoGrande: the options are contexts, and share one continuation."""
     continuation = record.text("continuation").strip(" ")
-    options = [
-        (context.strip(" "), continuation) for context in record.texts("context_options", nonempty=True)
-    ]
+    contexts = record.texts("context_options", nonempty=True)
+    options = [(context.strip(" "), continuation) for context in contexts]
     yield Question(options, [_answer(record, "gold", range(len(options)))])
 
 
@@ -165,9 +161,8 @@ def _question(
         raise UserError(f"{record.place}: a question needs two or more choices, and no label without one.")
     if not all(choice.strip() for choice in choices):  # with no tokens its loss is 0, so it would always win
         raise UserError(f"{record.place}: one of the choices is blank. Fill it in, or remove it.")
-    return Question(
-        [(context, choice) for choice in choices], [_answer(record, key, labels or range(len(choices)))]
-    )
+    right = _answer(record, key, labels or range(len(choices)))
+    return Question([(context, choice) for choice in choices], [right])
 
 
 def _answer(record: Record, key: str, labels: Sequence[object]) -> int:
@@ -188,10 +183,8 @@ def _with_labels(records: Sequence[Record], path: Path) -> list[Record]:
         raise UserError(f"PIQA keeps its answers in {file.name}. Put that file beside {path}.")
     if len(labels := read_text(file).split()) != len(records):
         raise UserError(f"{file} has {len(labels)} answers for the {len(records)} questions of {path}.")
-    return [
-        Record({**record.fields, "label": label}, record.file, record.line, record.unit)
-        for record, label in zip(records, labels, strict=True)
-    ]
+    pairs = zip(records, labels, strict=True)
+    return [replace(record, fields={**record.fields, "label": label}) for record, label in pairs]
 
 
 def _only_file(location: str) -> str:

@@ -95,10 +95,8 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             window = min(window, choose_window(model, self.window, builder.overhead("exact")))
         gaps = draw_gaps(texts, window, self.gaps, self.seed)
         if len(gaps) < _FEW_GAPS and model.world.is_main:
-            say(
-                f"warning: the accuracy rests on few gaps ({len(gaps)}). Raise --gaps, or divide plain text "
-                "into documents with --split."
-            )
+            fix = "Raise --gaps, or divide plain text into documents with --split."
+            say(f"warning: the accuracy rests on few gaps ({len(gaps)}). {fix}")
         # The gaps of one document are not independent, so the standard error is over documents, if it can be.
         unit = "document" if len(texts) > 1 else "gap"
         groups = [gap.document if unit == "document" else index for index, gap in enumerate(gaps)]

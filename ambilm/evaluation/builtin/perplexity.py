@@ -129,9 +129,8 @@ def _cut_stream(
 ) -> list[_Unit]:
     """With no start token, a window's first token has no context. It is scored only if windows overlap."""
     starts = range(0, max(len(tokens) - window + stride, 1), stride)[:limit]
-    passages = [
-        Passage(tokens[start : start + window], max(window - stride, 1) if start else 1) for start in starts
-    ]
+    overlap = max(window - stride, 1)
+    passages = [Passage(tokens[start : start + window], overlap if start else 1) for start in starts]
     if not (units := [_Unit([each], _scored_bytes(each, tokenizer)) for each in passages if each.scored > 0]):
         raise UserError("The stream has fewer than two tokens, so there is nothing to score.")
     return units
@@ -151,9 +150,6 @@ def _measure(scorer: Scorer, units: Sequence[_Unit]) -> dict[str, Metric]:
     bits = Metric.mean(nats / math.log(2), [unit.size for unit in units], higher_is_better=False)
     value = math.exp(loss.value)
     stderr = None if loss.stderr is None else value * loss.stderr  # the delta method
-    metrics = {
-        "perplexity": Metric(value, stderr, higher_is_better=False, log_scale=True),
-        "bits_per_byte": bits,
-        "loss": loss,
-    }
+    exponential = Metric(value, stderr, higher_is_better=False, log_scale=True)
+    metrics = {"perplexity": exponential, "bits_per_byte": bits, "loss": loss}
     return {_NAMES[scorer.kind].format(name): metric for name, metric in metrics.items()}

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 Features = TypeVar("Features")
 Prediction = dict[str, Any]
 """A JSON object with at least `prediction`."""
+Predictions = list[Prediction]
+Rows = Sequence[Sequence[Features]]
+"""Each item's inputs to the model: one, or one for each window of a long passage."""
 
 
 class Setup(Settings):
@@ -52,8 +55,7 @@ class Encoded(Generic[Features]):
     """A split, tokenized and truncated."""
 
     items: Sequence[Item]
-    rows: Sequence[Sequence[Features]]
-    """Each item's inputs to the model: one, or one for each window of a long passage."""
+    rows: Rows[Features]
     cuts: dict[str, int]
     """How many items were truncated, by the keys of `_CUTS`."""
     passages: Sequence[int] | None
@@ -109,16 +111,13 @@ class Task(ABC, Generic[Features]):
         """About how many tokens its example has, for sizing batches."""
 
     @abstractmethod
-    def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[Features]]
-    ) -> list[Prediction]:
+    def predict(self, model: "LanguageModel", attention: Attention, items: Rows[Features]) -> Predictions:
         """One prediction for each item, from all of its rows."""
 
     def encode(self, items: Sequence[Item]) -> Encoded[Features]:
         if odd := next((item for item in items if len(item.texts) != self.setup.texts), None):
-            raise UserError(
-                f"{odd.place}: it has {len(odd.texts)} texts, and the training items have {self.setup.texts}."
-            )
+            count, wanted = len(odd.texts), self.setup.texts
+            raise UserError(f"{odd.place}: it has {count} texts, and the training items have {wanted}.")
         cuts = Counter[str]()
         rows = [self.rows(item, cuts) for item in items]
         ids: dict[str, int] = {}
@@ -145,15 +144,28 @@ class Task(ABC, Generic[Features]):
         return self.setup.max_length - len(self._frame("causal", *[np.zeros(0, np.int64)] * texts)[0])
 
 
+class HeadTask(Task[Features]):
+    """A task whose predictions are read from new heads, in one forward pass."""
+
+    @abstractmethod
+    def example(self, row: Features, attention: Attention, rng: object = None) -> Example: ...
+
+    @abstractmethod
+    def _prediction(self, rows: Sequence[Features], *logits: Floats) -> Prediction:
+        """From an item's rows, and each head's `logits` [rows, outputs]. A pointer's are padded with -inf."""
+
+    def predict(self, model: "LanguageModel", attention: Attention, items: Rows[Features]) -> Predictions:
+        examples = [self.example(row, attention) for rows in items for row in rows]
+        logits = model.transformer.logits(pack(examples))
+        edges = np.cumsum([len(rows) for rows in items])[:-1]
+        by_head = [np.split(logits[head].cpu().numpy(), edges) for head in self.heads()]
+        return [self._prediction(rows, *each) for rows, *each in zip(items, *by_head, strict=True)]
+
+
 def share_room(first: int, second: int, room: int) -> tuple[int, int]:
     """The lengths that two texts keep, when the longer is cut first."""
     kept = min(first, max(room - second, (room + 1) // 2))
     return kept, min(second, room - kept)
-
-
-def logits_of(model: "LanguageModel", examples: Sequence[Example]) -> dict[str, Floats]:
-    """Each head's logits [examples, outputs]. A pointer head's rows are padded with -inf."""
-    return {head: logits.cpu().numpy() for head, logits in model.transformer.logits(pack(examples)).items()}
 
 
 def chosen(logits: Floats, names: Sequence[str]) -> Prediction:

@@ -4,18 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ambilm.example import Example, Ints, Targets, pack
+from ambilm.example import Example, Floats, Ints, Targets, pack
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import LETTERS, Item
-from ambilm.finetuning.tasks.base import Prediction, Task, chosen, logits_of, share_room
+from ambilm.finetuning.tasks.base import HeadTask, Prediction, chosen, share_room
 from ambilm.models.config import HeadConfig
-
-if TYPE_CHECKING:
-    from ambilm.inference.model import LanguageModel
 
 _HEAD = "choice"
 _BLANK = re.compile(r"(?<!\w)_+(?!\w)")
@@ -29,7 +25,7 @@ class _Features:
     label: int
 
 
-class Choice(Task[_Features]):
+class Choice(HeadTask[_Features]):
     def heads(self) -> dict[str, HeadConfig]:
         return {_HEAD: HeadConfig(kind="pointer")}
 
@@ -55,10 +51,5 @@ class Choice(Task[_Features]):
     def slots(self, row: _Features) -> int:
         return sum(len(row.passage) + len(statement) + 3 for statement in row.statements)
 
-    def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Features]]
-    ) -> list[Prediction]:
-        logits = logits_of(model, [self.example(row, attention) for (row,) in items])[_HEAD]
-        return [
-            chosen(each, LETTERS[: len(row.statements)]) for each, (row,) in zip(logits, items, strict=True)
-        ]
+    def _prediction(self, rows: Sequence[_Features], *logits: Floats) -> Prediction:
+        return chosen(logits[0][0], LETTERS[: len(rows[0].statements)])

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
@@ -14,11 +14,8 @@ from ambilm.example import Example, Floats, Ints, Targets
 from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import Item
-from ambilm.finetuning.tasks.base import Prediction, Task, chosen, logits_of, share_room
+from ambilm.finetuning.tasks.base import HeadTask, Prediction, chosen, share_room
 from ambilm.models.config import HeadConfig
-
-if TYPE_CHECKING:
-    from ambilm.inference.model import LanguageModel
 
 HEAD = "classifier"
 
@@ -29,12 +26,9 @@ class _Features:
     label: int | float
 
 
-class _Labelling(Task[_Features]):
+class _Labelling(HeadTask[_Features]):
     @abstractmethod
     def _label(self, item: Item) -> int | float: ...
-
-    @abstractmethod
-    def _prediction(self, logits: Floats) -> Prediction: ...
 
     def rows(self, item: Item, cuts: Counter[str]) -> list[_Features]:
         texts, room = [self.tokenizer.encode(text) for text in item.texts], self._room(len(item.texts))
@@ -50,12 +44,6 @@ class _Labelling(Task[_Features]):
     def slots(self, row: _Features) -> int:
         return sum(len(text) + 2 for text in row.texts)
 
-    def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Features]]
-    ) -> list[Prediction]:
-        logits = logits_of(model, [self.example(row, attention) for (row,) in items])
-        return [self._prediction(each) for each in logits[HEAD]]
-
 
 class Classification(_Labelling):
     def heads(self) -> dict[str, HeadConfig]:
@@ -67,9 +55,8 @@ class Classification(_Labelling):
         spellings: dict[str, str] = {}
         for item in train:
             label = item.answers[0]
-            if (
-                first := spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", label.casefold()), label)
-            ) != label:
+            first = spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", label.casefold()), label)
+            if first != label:
                 raise UserError(
                     f"{item.place}: the label '{label}' would be another class than '{first}'. "
                     "Spell them alike."
@@ -85,14 +72,12 @@ class Classification(_Labelling):
 
     def _label(self, item: Item) -> int:
         if (label := item.answers[0]) not in (labels := self.setup.labels):
-            raise UserError(
-                f"{item.place}: the label '{label[:40]}' is not a class of the training data. "
-                f"{suggest(label, labels)}"
-            )
+            problem = f"the label '{label[:40]}' is not a class of the training data"
+            raise UserError(f"{item.place}: {problem}. {suggest(label, labels)}")
         return labels.index(label)
 
-    def _prediction(self, logits: Floats) -> Prediction:
-        return chosen(logits, self.setup.labels)
+    def _prediction(self, rows: Sequence[_Features], *logits: Floats) -> Prediction:
+        return chosen(logits[0][0], self.setup.labels)
 
 
 class Regression(_Labelling):
@@ -108,5 +93,5 @@ class Regression(_Labelling):
     def _label(self, item: Item) -> float:
         return (float(item.answers[0]) - self.setup.mean) / self.setup.deviation
 
-    def _prediction(self, logits: Floats) -> Prediction:
-        return {"prediction": float(logits[0])}
+    def _prediction(self, rows: Sequence[_Features], *logits: Floats) -> Prediction:
+        return {"prediction": float(logits[0][0, 0])}

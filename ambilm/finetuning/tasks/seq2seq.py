@@ -15,7 +15,7 @@ from ambilm.errors import UserError
 from ambilm.example import Example, Ints, Targets, prefix_reveal
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import Item
-from ambilm.finetuning.tasks.base import Prediction, Task
+from ambilm.finetuning.tasks.base import Predictions, Rows, Task
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM, with_queries
 from ambilm.inference.methods import Stepping, stepping
@@ -75,9 +75,7 @@ class Seq2Seq(Task[_Features]):
     def slots(self, row: _Features) -> int:
         return len(row.source) + self._max_answer + 3
 
-    def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Features]]
-    ) -> list[Prediction]:
+    def predict(self, model: "LanguageModel", attention: Attention, items: Rows[_Features]) -> Predictions:
         prompts = [self._lay_out(row.source, row.target[:0], attention) for (row,) in items]
         config = GenerationConfig(max_tokens=self._max_answer, beams=self.setup.beams)
         segment = self._framing.types[1]

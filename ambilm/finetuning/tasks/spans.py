@@ -8,7 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,11 +17,8 @@ from ambilm.errors import UserError
 from ambilm.example import Example, Floats, Ints, Targets
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import Item
-from ambilm.finetuning.tasks.base import Prediction, Task, logits_of
+from ambilm.finetuning.tasks.base import HeadTask, Prediction
 from ambilm.models.config import HeadConfig
-
-if TYPE_CHECKING:
-    from ambilm.inference.model import LanguageModel
 
 _HEADS = ("start", "end")
 
@@ -37,7 +34,7 @@ class _Window:
     """Its first and last token, counted from 1. Both are 0 if the window does not hold it whole."""
 
 
-class Spans(Task[_Window]):
+class Spans(HeadTask[_Window]):
     def heads(self) -> dict[str, HeadConfig]:
         return dict.fromkeys(_HEADS, HeadConfig(kind="pointer"))
 
@@ -84,21 +81,13 @@ class Spans(Task[_Window]):
     def slots(self, row: _Window) -> int:
         return len(row.question) + len(row.tokens) + 3
 
-    def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Window]]
-    ) -> list[Prediction]:
-        logits = logits_of(model, [self.example(window, attention) for item in items for window in item])
-        edges = zip(*(logits[head] for head in _HEADS), strict=True)
-        predictions = []
-        for windows in items:
-            odds, start, end = max(self._best_span(window, *next(edges)) for window in windows)
-            if odds < 0 and self.setup.abstains:
-                predictions.append({"prediction": "", "start": None, "log_odds": odds})
-            else:
-                text = windows[0].passage[start:end]
-                start += len(text) - len(text.lstrip())
-                predictions.append({"prediction": text.strip(), "start": start, "log_odds": odds})
-        return predictions
+    def _prediction(self, rows: Sequence[_Window], *logits: Floats) -> Prediction:
+        odds, start, end = max(map(self._best_span, rows, *logits))
+        if odds < 0 and self.setup.abstains:
+            return {"prediction": "", "start": None, "log_odds": odds}
+        text = rows[0].passage[start:end]
+        start += len(text) - len(text.lstrip())
+        return {"prediction": text.strip(), "start": start, "log_odds": odds}
 
     def _best_span(self, window: _Window, first: Floats, last: Floats) -> tuple[float, int, int]:
         """The best span's log-odds against "no answer here", and its range of characters in the passage.
@@ -131,7 +120,5 @@ def _misplaced(item: Item) -> str:
     text, found = item.answers[0], item.texts[0].find(item.answers[0])
     if found < 0 or (item.start is not None and item.texts[0].startswith(text, max(item.start, 0))):
         return f"the answer {text[:40]!r} is not among the words of its passage. Correct it or remove it."
-    return (
-        f"the answer {text[:40]!r} has the answer_start {item.start}, but it first occurs at {found}. "
-        "Count characters from 0, not bytes or UTF-16 units."
-    )
+    problem = f"the answer {text[:40]!r} has the answer_start {item.start}, but it first occurs at {found}"
+    return f"{problem}. Count characters from 0, not bytes or UTF-16 units."

@@ -15,7 +15,9 @@ from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import Progress, say
 from ambilm.pipelines.corpus.block import Table
 from ambilm.pipelines.prepare.spill import DOCUMENT, Marked, Spill, tokenise, write_spill
-from ambilm.pipelines.readers import Reading, Skipped, SourceFile, Trace, read_source
+from ambilm.pipelines.readers.rows import Reading, Skipped, Trace
+from ambilm.pipelines.readers.sources import SourceFile
+from ambilm.pipelines.readers.texts import read_source
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.processes.pool import map_in_order
 

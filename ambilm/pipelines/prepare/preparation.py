@@ -27,7 +27,9 @@ from ambilm.pipelines.prepare import staging
 from ambilm.pipelines.prepare.parts import Part, Receipt, has_work, tokenise_part
 from ambilm.pipelines.prepare.shard_writer import ShardOptions, write_shards
 from ambilm.pipelines.prepare.spill import Spill
-from ambilm.pipelines.readers import Format, Reading, SourceFile, Trace, Unit, find_sources, read_source
+from ambilm.pipelines.readers.rows import Format, Reading, Trace, Unit
+from ambilm.pipelines.readers.sources import SourceFile, find_sources
+from ambilm.pipelines.readers.texts import read_source
 from ambilm.pipelines.tokenizer import FILES, Tokenizer
 from ambilm.processes.children import usable_cores
 

@@ -10,21 +10,3 @@
 Nothing is dropped or repaired in silence. A parser yields `Skipped` for a row that it cannot read, and
 `texts` raises that as an error unless the user allowed skipping.
 """
-
-from ambilm.pipelines.readers.rows import Format, Reading, Record, Skipped, Trace, Unit
-from ambilm.pipelines.readers.sources import SourceFile, find_sources
-from ambilm.pipelines.readers.texts import read_records, read_source, read_texts
-
-__all__ = [
-    "Format",
-    "Reading",
-    "Record",
-    "Skipped",
-    "SourceFile",
-    "Trace",
-    "Unit",
-    "find_sources",
-    "read_records",
-    "read_source",
-    "read_texts",
-]

@@ -19,9 +19,7 @@ DEEPEST = 6
 
 _SAMPLE_BYTES = 1 << 24
 """About the most bytes of one WebDataset sample that are held in memory. A larger member is streamed."""
-_ANNOTATIONS = re.compile(
-    r"txt|json|cls2?|idx?|index|url|meta|np[yz]|pth|pyd|mp[34]?|msgpack|jpe?g|png|webp|wav|flac"
-)
+_ANNOTATIONS = r"txt|json|cls2?|idx?|index|url|meta|np[yz]|pth|pyd|mp[34]?|msgpack|jpe?g|png|webp|wav|flac"
 """Suffixes that a WebDataset sample may hold beside its text."""
 
 
@@ -30,8 +28,11 @@ class Unpacker:
     """Unpacks recursively. `depth` counts the layers that are already open."""
 
     request: Request
-    trace: Trace
     depth: int = 0
+
+    @property
+    def trace(self) -> Trace:
+        return self.request.trace
 
     def rows(self, stream: Stream, name: str) -> Iterator[RecordOrSkip | str]:
         """The rows of every file in `stream`: records, or strings for plain text. `name` is for messages."""
@@ -46,7 +47,7 @@ class Unpacker:
             elif stream.head[257:263] in (b"ustar\x00", b"ustar ") and 0 in stream.head[:257]:
                 yield from inner._tar(stream, name)
             else:
-                yield from read_file(stream, name, self.request, self.trace)
+                yield from read_file(stream, name, self.request)
         except DAMAGE as error:
             yield Skipped(name, f"the rest of the file is damaged or cut short ({error}). Fetch it again")
 
@@ -72,9 +73,8 @@ class Unpacker:
         """Consecutive members with the same name up to the first dot form one WebDataset sample."""
         sample: list[tuple[str, bytes]] = []
         key, size = None, 0
-        with tarfile.open(
-            fileobj=stream.buffered(), mode="r|", tarinfo=_StrictHeader, ignore_zeros=True
-        ) as tar:
+        file = stream.buffered()
+        with tarfile.open(fileobj=file, mode="r|", tarinfo=_StrictHeader, ignore_zeros=True) as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # or memory grows with each header
                 if member.islnk() or member.issym():
@@ -107,7 +107,7 @@ class Unpacker:
         self.trace.structured |= chosen in named
         for (place, content), kind in zip(members, kinds, strict=True):
             json_lines = kind == "json" and re.search(rb"\}\s*\n\{", content)  # a data file, not metadata
-            if chosen and kind != chosen and not json_lines and _ANNOTATIONS.fullmatch(kind):
+            if chosen and kind != chosen and not json_lines and re.fullmatch(_ANNOTATIONS, kind):
                 self.trace.note(kind, f"Reading each sample's .{chosen}, and not the likes of {place}.")
                 continue
             reader = self

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from ambilm.errors import UserError
-from ambilm.pipelines.readers.rows import Record, RecordOrSkip, Request, Skipped, Trace, match_field, no_field
+from ambilm.pipelines.readers.rows import Record, RecordOrSkip, Request, Skipped, match_field, no_field
 from ambilm.pipelines.readers.streams import Stream, check_inflation
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\x00\x00", b"\xff\xff\xff\xff"
@@ -17,20 +17,19 @@ def recognises(head: bytes) -> bool:
     return head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
 
 
-def read(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[RecordOrSkip]:
+def read(stream: Stream, name: str, request: Request) -> Iterator[RecordOrSkip]:
     import pyarrow
 
     numbers = count(1)
     try:
-        for batch in _batches(stream, name, request, trace):
-            trace.inflated += batch.nbytes
-            check_inflation(name, trace)
+        for batch in _batches(stream, name, request):
+            request.trace.inflated += batch.nbytes
+            check_inflation(name, request.trace)
             for fields in batch.to_pylist():
                 yield Record(_as_text(fields), name, next(numbers), "row")
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        yield Skipped(
-            f"{name}, row {next(numbers)} to its end", f"the file is damaged or cut short ({error})"
-        )
+        place = f"{name}, row {next(numbers)} to its end"
+        yield Skipped(place, f"the file is damaged or cut short ({error})")
 
 
 def read_dataset(location: str, request: Request) -> Iterator[RecordOrSkip]:
@@ -50,12 +49,11 @@ def read_dataset(location: str, request: Request) -> Iterator[RecordOrSkip]:
     except UserError:
         raise
     except Exception as error:  # the library passes on the errors of every format and filesystem
-        raise UserError(
-            f"Cannot read {location}, which should be hf:NAME[:CONFIG[:SPLIT]]: {error}"
-        ) from error
+        form = "hf:NAME[:CONFIG[:SPLIT]]"
+        raise UserError(f"Cannot read {location}, which should be {form}: {error}") from error
 
 
-def _batches(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[Any]:
+def _batches(stream: Stream, name: str, request: Request) -> Iterator[Any]:
     """Arrow record batches of at most `_BATCH_ROWS` rows, with only the columns that are needed."""
     from pyarrow import ipc, parquet
 
@@ -63,7 +61,7 @@ def _batches(stream: Stream, name: str, request: Request, trace: Trace) -> Itera
         if stream.head.startswith(_PARQUET):
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             groups = map(table.metadata.row_group, range(table.num_row_groups))
-            check_inflation(name, trace, coming=sum(group.total_byte_size for group in groups))
+            check_inflation(name, request.trace, coming=sum(group.total_byte_size for group in groups))
             columns = _columns(table.schema_arrow.names, name, request)
             yield from table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
             return
@@ -84,9 +82,8 @@ def _columns(names: list[str], place: str, request: Request) -> list[str]:
     for field in request.fields:
         column = match_field(field, names, place) or match_field(field.partition(".")[0], names, place)
         if column is None:
-            raise UserError(
-                f"{place}: {no_field(field, names)}.{request.offer(' Choose with --text-field.')}"
-            )
+            fix = request.offer(" Choose with --text-field.")
+            raise UserError(f"{place}: {no_field(field, names)}.{fix}")
         needed.append(column)
     return needed if request.documents else names
 

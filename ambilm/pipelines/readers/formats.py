@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ambilm.io.text import TextStream
 from ambilm.pipelines.readers import columnar, jsonrows, plain, tables
-from ambilm.pipelines.readers.rows import Format, RecordOrSkip, Request, Skipped, Trace
+from ambilm.pipelines.readers.rows import Format, RecordOrSkip, Request, Skipped
 from ambilm.pipelines.readers.streams import Stream
 
 _BY_SUFFIX: dict[str, Format] = {
@@ -23,14 +23,14 @@ def suffix(name: str) -> str:
     return extension if stem else ""
 
 
-def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iterator[RecordOrSkip | str]:
+def read_file(stream: Stream, name: str, request: Request) -> Iterator[RecordOrSkip | str]:
     """The rows of one file that is no longer compressed or archived."""
     if not stream.head and stream.path and _COMPRESSED.search(name.lower()):
         yield Skipped(name, "it has no bytes, as after a failed download. Fetch it again")
         return
     if columnar.recognises(stream.head):
-        trace.structured = True
-        yield from columnar.read(stream, name, request, trace)
+        request.trace.structured = True
+        yield from columnar.read(stream, name, request)
         return
     advice = ", or name its encoding with --encoding, such as cp1252 or gb18030"
     if not request.flags:
@@ -44,16 +44,16 @@ def read_file(stream: Stream, name: str, request: Request, trace: Trace) -> Iter
     elif kind == "text" and suffix(name) in _NEVER_TEXT and not request.reading.format:
         yield Skipped(name, f"it is not the {suffix(name)} file that its name promises. Fetch it again")
     elif kind == "text":
-        trace.plain = True
+        request.trace.plain = True
         yield from plain.read(text, name, request)
     else:
-        trace.structured = True
+        request.trace.structured = True
         if request.flags and not request.reading.format and suffix(name) not in _BY_SUFFIX:
-            trace.note(kind, f"Reading {name} as {kind.upper()}, going by its content. See --format.")
+            request.trace.note(kind, f"Reading {name} as {kind.upper()}, going by its content. See --format.")
         if kind == "json":
             yield from jsonrows.read(text, name)
         else:
-            yield from tables.read(text, name, request, trace, tabs=kind == "tsv" or suffix(name) == "tsv")
+            yield from tables.read(text, name, request, tabs=kind == "tsv" or suffix(name) == "tsv")
 
 
 def _detect(start: str, extension: str, request: Request) -> Format:

@@ -19,7 +19,6 @@ _RECORDS = re.compile(rf"\s*(?:{_OBJECT}|\[\s*(?:{_OBJECT}|{_STRINGS}))")
 _MULTILINE = re.compile(r'\s*(?:\[|\{[^\n]*(?:(?<=[{\[])|(?<!\}),(?=\s*+"))[ \t]*\n)')
 """The start of an array, or of an object that goes on after its first line."""
 _BLANK = re.compile(r"[\s\ufeff]*")
-_TOO_DEEP = "its brackets nest deeper than the limit of about 1,000"
 
 
 def recognises(start: str) -> bool:
@@ -62,10 +61,10 @@ def _read_multiline(text: TextStream, name: str) -> Iterator[RecordOrSkip]:
             while not (in_array and window.peek() == "]"):
                 line = window.line()
                 value, source = window.value()
-                fault = text.fault(source)
-                yield (
-                    Skipped(f"{name}, line {line + fault[0]}", fault[1]) if fault else _row(value, name, line)
-                )
+                if fault := text.fault(source):
+                    yield Skipped(f"{name}, line {line + fault[0]}", fault[1])
+                else:
+                    yield _row(value, name, line)
                 if not in_array:
                     break
                 if (following := window.peek()) not in (",", "]"):
@@ -134,7 +133,7 @@ def _row(value: object, name: str, line: int) -> RecordOrSkip:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, RecursionError):
-        return _TOO_DEEP
+        return "its brackets nest deeper than the limit of about 1,000"
     if not isinstance(error, json.JSONDecodeError):
         return str(error)
     near = error.doc[error.pos : error.pos + 20]

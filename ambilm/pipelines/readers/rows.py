@@ -37,27 +37,6 @@ class Reading:
             object.__setattr__(self, "encoding", check_encoding(self.encoding))
 
 
-@dataclass(frozen=True)
-class Request:
-    """The user's options, and what the calling code needs from each file."""
-
-    reading: Reading
-    fields: tuple[str, ...] = ()
-    """The fields that are required. A table's header is the line that names them."""
-    documents: bool = False
-    """Whether only the text is wanted. Then a file may be plain text, and other columns are left unread."""
-    columns: tuple[str, ...] | None = None
-    """The names of a table that has no header."""
-    quoted: bool | None = None
-    """Whether quotation marks enclose a table's cells. None: yes in CSV, and by the content in TSV."""
-    flags: bool = False
-    """Whether the command has the flags of `prepare`, so that messages may suggest them."""
-
-    def offer(self, advice: str) -> str:
-        """`advice` about a flag, or "" if the command has no such flags."""
-        return advice if self.flags else ""
-
-
 @dataclass
 class Trace:
     """Running totals and notices, shared by the parsers while they read."""
@@ -77,6 +56,28 @@ class Trace:
         if kind not in self.said:
             self.said.add(kind)
             say(message)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's options, what the calling code needs from each file, and the totals so far."""
+
+    reading: Reading
+    trace: Trace
+    fields: tuple[str, ...] = ()
+    """The fields that are required. A table's header is the line that names them."""
+    documents: bool = False
+    """Whether only the text is wanted. Then a file may be plain text, and other columns are left unread."""
+    columns: tuple[str, ...] | None = None
+    """The names of a table that has no header."""
+    quoted: bool | None = None
+    """Whether quotation marks enclose a table's cells. None: yes in CSV, and by the content in TSV."""
+    flags: bool = False
+    """Whether the command has the flags of `prepare`, so that messages may suggest them."""
+
+    def offer(self, advice: str) -> str:
+        """`advice` about a flag, or "" if the command has no such flags."""
+        return advice if self.flags else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,26 +186,18 @@ def not_text(value: object) -> str | None:
     return None if is_unicode(value) else "holds a lone surrogate, which is half of a character"
 
 
-def whole_lines(fragments: Iterable[str]) -> Iterator[str | None]:
+def whole_lines(text: Iterable[str]) -> Iterator[str | None]:
     """Join fragments into lines, newline included. A line over `LONGEST` gives None, and is never held."""
-    held: list[str] = []
-    size = 0
-    for fragment in fragments:
-        if not size and fragment[-1] == "\n":
-            yield fragment
+    fragments = iter(text)
+    for line in fragments:
+        if line[-1] == "\n":
+            yield line
             continue
-        if size <= LONGEST:
-            held.append(fragment)
-            size += len(fragment) - (fragment[-1] == "\n")
-            if size > LONGEST:
-                held.clear()
-                yield None
-        if fragment[-1] == "\n":
-            if held:
-                yield "".join(held)
-            held, size = [], 0
-    if held:
-        yield "".join(held)
+        while line[-1] != "\n" and len(line) <= LONGEST and (more := next(fragments, "")):
+            line += more
+        yield line if len(line.removesuffix("\n")) <= LONGEST else None
+        while line[-1] != "\n":  # pass over the rest of a line that was too long
+            line = next(fragments, "\n")
 
 
 def _listed(names: Iterable[str]) -> str:

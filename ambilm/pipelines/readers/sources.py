@@ -70,9 +70,8 @@ def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> li
     if not found:
         raise UserError("Give at least one source: a file, a folder, a glob or a URL.")
     if hidden:
-        say(
-            f"Leaving out {len(hidden):,} hidden or system entries, such as {hidden[0]}. Name one to read it."
-        )
+        fix = "Name one to read it."
+        say(f"Leaving out {len(hidden):,} hidden or system entries, such as {hidden[0]}. {fix}")
     if repeated:
         say(f"Reading each file once, though {repeated:,} were named again.")
     return list(found.values())
@@ -154,9 +153,8 @@ def _remote(url: str, hidden: list[str]) -> list[SourceFile]:
     except Exception as error:  # each filesystem has its own errors
         cause = error.__cause__ or error
         reason = "no such file" if isinstance(cause, FileNotFoundError) else without_secrets(str(cause))
-        raise UserError(
-            f"Cannot read {without_secrets(url)}: {reason}. Check the address and access."
-        ) from None
+        fix = "Check the address and access."
+        raise UserError(f"Cannot read {without_secrets(url)}: {reason}. {fix}") from None
     return [
         _remote_source(system.unstrip_protocol(name), entry)
         for name, entry in sorted(entries.items())

@@ -94,9 +94,8 @@ class Stream(io.RawIOBase):
                 try:
                     copy.write(chunk)
                 except OSError as error:
-                    raise UserError(
-                        f"Cannot write a temporary copy: {error}. Point TMPDIR elsewhere."
-                    ) from None
+                    fix = "Point TMPDIR elsewhere."
+                    raise UserError(f"Cannot write a temporary copy: {error}. {fix}") from None
             copy.seek(0)
             yield copy
 

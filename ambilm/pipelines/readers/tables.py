@@ -9,19 +9,8 @@ from typing import Literal
 
 from ambilm.errors import UserError
 from ambilm.io.text import TextStream
-from ambilm.pipelines.readers.rows import (
-    LONGEST,
-    TOO_LONG,
-    Record,
-    RecordOrSkip,
-    Request,
-    Skipped,
-    Trace,
-    fold,
-    match_field,
-    no_field,
-    whole_lines,
-)
+from ambilm.pipelines.readers import rows
+from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Record, Request, Skipped
 
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\U0010ffff"
@@ -62,69 +51,54 @@ def recognises(start: str, fields: Sequence[str]) -> bool:
     return isinstance(first := next(below, None), list) and _fits(first, header)
 
 
-def read(text: TextStream, name: str, request: Request, trace: Trace, tabs: bool) -> Iterator[RecordOrSkip]:
+def read(text: TextStream, name: str, request: Request, tabs: bool) -> Iterator[Record | Skipped]:
     """The rows below the header. `tabs` says that the file's name or `--format` promises TSV."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
     lines = _lines(text)
     try:
         top = list(islice(lines, _HEADER_LINES))
-        if not any(line.strip() for line in top):
-            top = [*top, *_through_first_text(lines)]
-            if not any(line.strip() for line in top):
-                return
+        blank = not any(map(str.strip, top))
+        while blank and (line := next(lines, "")):
+            top.append(line)
+            blank = line.isspace()
+        if blank:
+            return
         header = _find_header(top, name, request, text, tabs)
         if any(line.strip() for line in top[: max(header.lines - 1, 0)]):
-            trace.note(
-                "title", f"Taking line {header.lines} of {name} as its header, and what is above as a title."
-            )
+            notice = f"Taking line {header.lines} of {name} as its header, and what is above as a title."
+            request.trace.note("title", notice)
         quoted = {"csv": True, "tsv": False}.get(request.reading.format or "", request.quoted)
-        if quoted is None and header.separator != "\t" and not (tabs and header.separator == _ONE_COLUMN):
-            quoted = True
         body = chain(top[header.lines :], lines)
-        rows = (
-            _parse_tsv(body, header, name, request)
-            if quoted is None
-            else _parse(body, header, header.lines, quoted)
-        )
-        for first, last, cells in rows:
+        if quoted is None and (header.separator == "\t" or (tabs and header.separator == _ONE_COLUMN)):
+            parsed = _parse_tsv(body, header, name, request)
+        else:
+            parsed = _parse(body, header, header.lines, quoted is not False)
+        names = header.names
+        for first, last, cells in parsed:
             if isinstance(cells, list) and not any(cell.strip() for cell in cells):
                 continue
             place = f"{name}, line {first}" + (f" to {last}" if last > first else "")
             if isinstance(cells, csv.Error):
-                limit = "limit" in str(cells)
-                yield Skipped(
-                    place, f"a cell {TOO_LONG}" if limit else "a cell's quotation marks do not pair up"
-                )
+                unpaired = "a cell's quotation marks do not pair up"
+                yield Skipped(place, f"a cell {TOO_LONG}" if "limit" in str(cells) else unpaired)
             elif fault := text.fault("".join(cells)):
                 yield Skipped(f"{name}, line {first + fault[0]}", fault[1])
             elif not _fits(cells, header):
                 cause = "A separator or line break in a cell needs quotation marks around it"
-                yield Skipped(place, f"it has {len(cells)} cells under {len(header.names)} names. {cause}")
-            elif (
-                len(cells) > 1
-                and cells[0].lstrip("\ufeff") == header.names[0]
-                and cells[1:] == header.names[1:]
-            ):
+                yield Skipped(place, f"it has {len(cells)} cells under {len(names)} names. {cause}")
+            elif len(cells) > 1 and cells[0].lstrip("\ufeff") == names[0] and cells[1:] == names[1:]:
                 yield Skipped(place, "it repeats the header", bad=False)
             else:
-                yield Record(dict(zip(header.names, cells, strict=False)), name, first)
+                yield Record(dict(zip(names, cells, strict=False)), name, first)
     except _LineTooLong as error:
         yield Skipped(f"{name}, line {error} to its end", f"the line {TOO_LONG}")
 
 
 def _lines(text: TextStream) -> Iterator[str]:
-    for number, line in enumerate(whole_lines(text), 1):
+    for number, line in enumerate(rows.whole_lines(text), 1):
         if line is None:
             raise _LineTooLong(number)
         yield line
-
-
-def _through_first_text(lines: Iterator[str]) -> Iterator[str]:
-    """Lines up to and including the first that is not blank."""
-    for line in lines:
-        yield line
-        if line.strip():
-            return
 
 
 def _find_header(top: Sequence[str], name: str, request: Request, text: TextStream, tabs: bool) -> _Header:
@@ -148,10 +122,10 @@ def _find_header(top: Sequence[str], name: str, request: Request, text: TextStre
             raise UserError(f"{name}, line {likely.lines}: {fault[1]}.")
         missing = next(field for field in request.fields if not _names_all(likely, [field]))
         fix = request.offer(" Choose one with --text-field, or pass --format text if there is no header.")
-        raise UserError(f"{name}, line {likely.lines}: {no_field(missing, likely.names)}.{fix}")
+        raise UserError(f"{name}, line {likely.lines}: {rows.no_field(missing, likely.names)}.{fix}")
     header = (wide or named)[0]
     for field in request.fields or filter(None, header.names):
-        if header.names.count(match_field(field, header.names, name) or "") > 1:
+        if header.names.count(rows.match_field(field, header.names, name) or "") > 1:
             raise UserError(f"{name}, line {header.lines}: two columns are called '{field}'. Rename one.")
     return header
 
@@ -179,13 +153,13 @@ def _candidates(lines: Sequence[str], separators: str = _SEPARATORS) -> Iterator
 
 
 def _names_all(header: _Header, fields: Sequence[str]) -> bool:
-    return any(header.names) and set(map(fold, fields)) <= set(map(fold, header.names))
+    return any(header.names) and set(map(rows.fold, fields)) <= set(map(rows.fold, header.names))
 
 
 def _fits_rows_below(header: _Header, top: Sequence[str]) -> bool:
     """Whether most of the rows below `header` have its width."""
-    rows = (cells for *_, cells in _parse(top[header.lines :], header, 0, header.separator != "\t"))
-    fits = [_fits(cells, header) for cells in rows if isinstance(cells, list) and any(cells)]
+    below = (cells for *_, cells in _parse(top[header.lines :], header, 0, header.separator != "\t"))
+    fits = [_fits(cells, header) for cells in below if isinstance(cells, list) and any(cells)]
     return 2 * sum(fits) > len(fits)
 
 
@@ -225,8 +199,8 @@ def _parse_tsv(lines: Iterator[str], header: _Header, name: str, request: Reques
         quoted, bare = (list(_parse(sample, header, before, choice)) for choice in (True, False))
         complete = slice(-1 if len(sample) > _SAMPLE_LINES else None)  # the last row may be cut off
         misfits = [
-            sum(not isinstance(c, list) or (any(c) and not _fits(c, header)) for *_, c in rows[complete])
-            for rows in (quoted, bare)
+            sum(not isinstance(c, list) or (any(c) and not _fits(c, header)) for *_, c in way[complete])
+            for way in (quoted, bare)
         ]
         tidy = '"' not in _QUOTED_CELL.sub("", "".join(sample))
         if tidy and misfits == [0, 0] and len(quoted) < len(bare) and len(header.names) > 1:

@@ -6,20 +6,10 @@ from pathlib import Path
 
 from ambilm.errors import UserError
 from ambilm.io.storage import is_url
+from ambilm.pipelines.readers import rows
 from ambilm.pipelines.readers.archives import Unpacker
 from ambilm.pipelines.readers.columnar import read_dataset
-from ambilm.pipelines.readers.rows import (
-    Format,
-    Reading,
-    Record,
-    RecordOrSkip,
-    Request,
-    Skipped,
-    Trace,
-    Unit,
-    no_field,
-    not_text,
-)
+from ambilm.pipelines.readers.rows import Format, Reading, Record, Request, Skipped, Trace, Unit
 from ambilm.pipelines.readers.sources import SourceFile, find_sources
 from ambilm.pipelines.readers.streams import Stream, fetch
 
@@ -54,12 +44,12 @@ def read_records(
     default a TSV file's content decides.
     """
     names = None if columns is None else tuple(columns)
-    request, trace = Request(Reading(encoding=encoding), tuple(fields), columns=names, quoted=quoted), Trace()
+    request = Request(Reading(encoding=encoding), Trace(), tuple(fields), columns=names, quoted=quoted)
     for source in find_sources([path]):
-        for row in _rows(source, request, trace):
+        for row in _rows(source, request):
             if isinstance(row, Record):
                 if missing := [field for field in fields if field not in row]:
-                    raise UserError(f"{row.place}: {no_field(missing[0], row.fields)}.")
+                    raise UserError(f"{row.place}: {rows.no_field(missing[0], row.fields)}.")
                 yield row
             elif isinstance(row, Skipped) and row.bad:
                 raise UserError(f"{row.place}: {row.reason}.")
@@ -73,15 +63,16 @@ def read_source(
     With `flags`, messages suggest the flags of `ambilm prepare`.
     """
     field = reading.text_field or "text"
-    request = Request(reading, (field,), documents=True, flags=flags)
-    for row in _rows(source, request, trace):
+    request = Request(reading, trace, (field,), documents=True, flags=flags)
+    for row in _rows(source, request):
         item = _document(row, field, request) if isinstance(row, Record) else row
         if isinstance(item, Skipped) and item.bad and not reading.skip_bad:
             raise UserError(f"{item.place}: {item.reason}.{request.offer(' Or skip it with --skip-bad.')}")
         yield item
 
 
-def _rows(source: SourceFile, request: Request, trace: Trace) -> Iterator[RecordOrSkip | str]:
+def _rows(source: SourceFile, request: Request) -> Iterator[Record | Skipped | str]:
+    trace = request.trace
     trace.consumed = trace.inflated = 0
     if source.is_dataset:
         trace.structured = True
@@ -89,14 +80,14 @@ def _rows(source: SourceFile, request: Request, trace: Trace) -> Iterator[Record
         return
     with closing(fetch(source)) as chunks:
         stream = Stream(chunks, path=None if is_url(source.location) else Path(source.location), trace=trace)
-        yield from Unpacker(request, trace).rows(stream, source.name)
+        yield from Unpacker(request).rows(stream, source.name)
 
 
 def _document(record: Record, field: str, request: Request) -> str | Skipped:
     value = record.get(field)
     if value is None and field not in record:
         fix = request.offer(". Choose one with --text-field")
-        return Skipped(record.place, no_field(field, record.fields) + fix)
-    if problem := not_text(value):
+        return Skipped(record.place, rows.no_field(field, record.fields) + fix)
+    if problem := rows.not_text(value):
         return Skipped(record.place, f"'{field}' {problem}")
     return str(value) if value and not value.isspace() else Skipped(record.place, "it has no text", bad=False)

@@ -16,7 +16,7 @@ from ambilm.errors import UserError
 from ambilm.io import storage
 from ambilm.pipelines.corpus.corpus import Corpus, inspect
 from ambilm.pipelines.corpus.manifest import SPLITS
-from ambilm.pipelines.readers import read_texts
+from ambilm.pipelines.readers.texts import read_texts
 from tests.corpora import make_corpus, make_texts, write_jsonl
 from tests.pipelines.servers import FAULTS, serve, serve_s3
 

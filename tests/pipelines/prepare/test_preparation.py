@@ -20,7 +20,7 @@ from ambilm.pipelines.corpus.corpus import Corpus, inspect
 from ambilm.pipelines.corpus.manifest import SPLITS, STAGING
 from ambilm.pipelines.prepare import parts, shard_writer, staging
 from ambilm.pipelines.prepare.preparation import prepare
-from ambilm.pipelines.readers import read_texts
+from ambilm.pipelines.readers.texts import read_texts
 from ambilm.pipelines.tokenizer import Tokenizer
 from tests.corpora import make_corpus, make_texts, make_tokenizer, write_jsonl
 

@@ -17,16 +17,9 @@ import pytest
 import zstandard
 
 from ambilm.errors import UserError
-from ambilm.pipelines.readers import (
-    Reading,
-    Skipped,
-    Trace,
-    find_sources,
-    read_records,
-    read_source,
-    read_texts,
-)
-from ambilm.pipelines.readers.rows import LONGEST
+from ambilm.pipelines.readers.rows import LONGEST, Reading, Skipped, Trace
+from ambilm.pipelines.readers.sources import find_sources
+from ambilm.pipelines.readers.texts import read_records, read_source, read_texts
 from tests.paths import PUBLIC_DATA
 
 INAUGURAL = PUBLIC_DATA / "inaugural.zip"
