@@ -10,7 +10,7 @@ from typing import Any
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.config import Trial
-from ambilm.finetuning.tasks import Prediction
+from ambilm.finetuning.tasks.base import Predictions
 from ambilm.io.atomic import write_atomically
 from ambilm.runs.checkpoints import Checkpoint, DamagedCheckpoint
 from ambilm.settings import require_format
@@ -67,10 +67,8 @@ class Folder:
             change = {"model": "another model", "data": "other data"}.get(key, f"{key}={before.get(key)}")
             raise UserError(f"{self.path} holds trials with {change}. Choose another --out.")
         if left_out := sorted(outcomes.keys() - set(trials)):
-            raise UserError(
-                f"{self.path} holds the trial {left_out[0].name}, which this grid leaves out. A grid can "
-                "only grow: include it, or choose another --out."
-            )
+            problem = f"{self.path} holds the trial {left_out[0].name}, which this grid leaves out"
+            raise UserError(f"{problem}. A grid can only grow: include it, or choose another --out.")
 
     def begin(self, identity: Mapping[str, Any]) -> None:
         _write(self.path / _MANIFEST, identity)
@@ -93,9 +91,7 @@ class Folder:
         best = best_trial(outcomes, self.task)
         return [] if saved == best else [best]
 
-    def finish(
-        self, trial: Trial, outcome: Mapping[str, Any], predictions: Mapping[str, Sequence[Prediction]]
-    ) -> None:
+    def finish(self, trial: Trial, outcome: dict[str, Any], predictions: dict[str, Predictions]) -> None:
         """Record a trial, and keep the candidate as the model if it is the best so far."""
         (self.path / "result.json").unlink(missing_ok=True)
         for split, lines in predictions.items():

@@ -44,10 +44,8 @@ def require_same_prompts(world: "World", prompts: Iterable[object]) -> None:
     for prompt in prompts:
         checksum = zlib.crc32(ascii(prompt).encode(), checksum)
     if len(set(world.gather(checksum))) > 1:
-        raise AmbilmError(
-            "The ranks made different prompts, as after an unseeded shuffle or a loop over a set. Evaluate "
-            "on one process."
-        )
+        cause = "as after an unseeded shuffle or a loop over a set"
+        raise AmbilmError(f"The ranks made different prompts, {cause}. Evaluate on one process.")
 
 
 def rng_for(tokens: Ints, seed: int) -> np.random.Generator:

@@ -92,13 +92,9 @@ class ExampleBuilder:
         if self._filling.method == "moved":
             order, at = np.concatenate([np.delete(order, at), at]), np.arange(n - len(at), n)
         share = default_filling(self.abilities) if r_bidir is None else r_bidir
-        return Example.of(
-            slots[order],
-            {TERM: Targets.of(at - (self._filling.method == "previous"), labels)},
-            reveal=prefix_reveal(n, round(share * n)),
-            positions=order,
-            types=types[order],
-        )
+        targets = {TERM: Targets.of(at - (self._filling.method == "previous"), labels)}
+        reveal = prefix_reveal(n, round(share * n))
+        return Example.of(slots[order], targets, reveal=reveal, positions=order, types=types[order])
 
     def denoise(self, tokens: Ints, hidden: Ints) -> Example:
         """As `hide`, but always as diffusion does it: masks in place, under bidirectional attention."""

@@ -160,8 +160,6 @@ class TextGenerator:
         """How many tokens can be added. In next-token prediction the last one takes no position."""
         most = self.transformer.spec.max_positions
         if (room := most - int(prompt.positions.max()) - 1 + last_is_unread) < 1:
-            raise UserError(
-                f"The prompt takes {len(prompt)} of the model's {most} positions, which leaves no room to "
-                "write. Shorten it."
-            )
+            problem = f"The prompt takes {len(prompt)} of the model's {most} positions"
+            raise UserError(f"{problem}, which leaves no room to write. Shorten it.")
         return min(room, self.config.max_tokens)

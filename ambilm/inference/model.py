@@ -1,14 +1,12 @@
 """A loaded model with its tokenizer, and the public ways to generate text with it."""
 
 import re
-import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import tokenizers
 import torch
 
 from ambilm.distributed.launch import launched_ranks
@@ -53,7 +51,7 @@ class LanguageModel:
         self.foreign = stored is not None and stored.foreign
         """Whether it was trained outside ambilm, and so gets its own tokenizer's start tokens, not ours."""
         own_way = self.foreign and abilities.left_to_right
-        start_tokens = _leading_tokens(tokenizer) if own_way else (tokenizer.vocabulary.end,)
+        start_tokens = tokenizer.leading_tokens() if own_way else (tokenizer.vocabulary.end,)
         self.builder = ExampleBuilder(abilities, tokenizer.vocabulary, start_tokens)
 
     def generate(self, text: str, **settings: Any) -> str:
@@ -81,10 +79,8 @@ class LanguageModel:
         self._check_filling(tokens, r_bidir)
         chances = self.transformer.logits(self.builder.hide(tokens, hidden, r_bidir))[TERM].softmax(1)
         best = chances.topk(min(top, chances.shape[1]))
-        return [
-            [(self.tokenizer.token(token), chance) for token, chance in zip(*row, strict=True)]
-            for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        ]
+        names = [map(self.tokenizer.token, tokens) for tokens in best.indices.tolist()]
+        return [list(zip(*row, strict=True)) for row in zip(names, best.values.tolist(), strict=True)]
 
     def prompt(self, tokens: Ints, r_bidir: float | None = None) -> Example:
         """`tokens` with the special tokens and the attention under which this model continues a text."""
@@ -182,11 +178,3 @@ def current_world() -> World:
     if launched_ranks() > 1:
         return join()
     return World(0, 1, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-
-
-def _leading_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:
-    """What a tokenizer's own template puts before a text: Llama's `<s>`, and for GPT-2 nothing."""
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save(folder)
-        encoding = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").encode("a")
-    return tuple(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])

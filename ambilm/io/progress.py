@@ -3,10 +3,7 @@
 import sys
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING, Self
-
-if TYPE_CHECKING:
-    import rich.progress
+from typing import Self
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -23,8 +20,16 @@ class Progress:
         self._title, self._total, self._quiet = title, total, quiet
         self._first = self._done = done
         self._began = self._printed = time.monotonic()
-        self._bar = _make_bar(title, total, done) if sys.stderr.isatty() and not quiet else None
         self._note = ""
+        self._bar = None
+        if sys.stderr.isatty() and not quiet:
+            from rich import console, progress  # slow to import, and most commands draw no bar
+
+            name = progress.TextColumn("{task.description}", markup=False)
+            status = progress.TextColumn("{task.fields[status]}", markup=False)
+            bar, stderr = progress.BarColumn(bar_width=20), console.Console(stderr=True)
+            self._bar = progress.Progress(name, bar, status, console=stderr, redirect_stdout=False)
+            self._bar.add_task(title, total=total, completed=done, status="")
 
     def __enter__(self) -> Self:
         if self._bar:
@@ -52,17 +57,3 @@ class Progress:
         pace = (now - self._began) / max(self._done - self._first, 1)
         eta = timedelta(seconds=round(pace * max(self._total - self._done, 0)))
         return "  ".join(filter(None, (f"{self._done:,}/{self._total:,}", self._note, f"ETA {eta}")))
-
-
-def _make_bar(title: str, total: int | None, done: int) -> "rich.progress.Progress":
-    from rich import console, progress  # slow to import, and most commands draw no bar
-
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=20),
-        progress.TextColumn("{task.fields[status]}", markup=False),
-        console=console.Console(stderr=True),
-        redirect_stdout=False,
-    )
-    bar.add_task(title, total=total, completed=done, status="")
-    return bar

@@ -99,10 +99,8 @@ class Tokenizer:
     def train(cls, texts: Iterable[str], size: int) -> Self:
         """A byte-level BPE of `size` tokens, or fewer if the texts run out of pairs to merge."""
         if not SMALLEST <= size <= LARGEST:
-            raise UserError(
-                f"Cannot train a tokenizer of {size:,} tokens: choose a size from {SMALLEST} "
-                f"(the bytes and the special tokens) to {LARGEST:,}."
-            )
+            fix = f"choose a size from {SMALLEST} (the bytes and the special tokens) to {LARGEST:,}"
+            raise UserError(f"Cannot train a tokenizer of {size:,} tokens: {fix}.")
         backend = tokenizers.Tokenizer(models.BPE())
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
@@ -166,11 +164,15 @@ class Tokenizer:
         """One document for each text, with its index as its id."""
         batch = self.encode_batch(list(texts))
         ends = np.cumsum(batch.lengths)
-        spans = map(slice, ends - batch.lengths, ends)
-        return [
-            Document(index, batch.tokens[span], batch.word_start[span], batch.sentence_start[span])
-            for index, span in enumerate(spans)
-        ]
+        spans = enumerate(map(slice, ends - batch.lengths, ends))
+        tokens, words, sentences = batch.tokens, batch.word_start, batch.sentence_start
+        return [Document(index, tokens[span], words[span], sentences[span]) for index, span in spans]
+
+    def leading_tokens(self) -> tuple[int, ...]:
+        """What the tokenizer's own template puts before a text: Llama's `<s>`, and for GPT-2 nothing."""
+        bare = self._backend.encode("a", add_special_tokens=False)
+        encoding = bare if self._template is None else self._template.process(bare)
+        return tuple(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of `ids`, special tokens included."""

@@ -169,10 +169,8 @@ def _answer(record: Record, key: str, labels: Sequence[object]) -> int:
     names = [*map(str, labels)]
     label = record.text(key).strip().removesuffix(".0")  # as pandas writes a column that has a gap
     if label not in names:
-        raise UserError(
-            f"{record.place}: '{key}' is '{label}', but must be one of {', '.join(names)}. "
-            "A test split without answers cannot be scored."
-        )
+        problem = f"'{key}' is '{label}', but must be one of {', '.join(names)}"
+        raise UserError(f"{record.place}: {problem}. A test split without answers cannot be scored.")
     return names.index(label)
 
 

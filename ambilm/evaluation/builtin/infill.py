@@ -78,9 +78,8 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             if refusal := self.second_model_refusal(second.name, abilities_of(second)):
                 raise UserError(refusal)
             if second.tokenizer.fingerprint != model.tokenizer.fingerprint:
-                raise UserError(
-                    f"{second.name} has another tokenizer than the model, so its candidates cannot be scored."
-                )
+                problem = f"{second.name} has another tokenizer than the model"
+                raise UserError(f"{problem}, so its candidates cannot be scored.")
         return read_documents(model, self), second
 
     def score(self, model: "LanguageModel", inputs: _Inputs) -> Scores:

@@ -91,9 +91,8 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
 
     def _stride(self, window: int, default: int) -> int:
         if (stride := self.stride or default) > window:
-            raise UserError(
-                f"--stride is {stride}, which would skip text. It can be at most the window, {window}."
-            )
+            fix = f"It can be at most the window, {window}."
+            raise UserError(f"--stride is {stride}, which would skip text. {fix}")
         return stride
 
 

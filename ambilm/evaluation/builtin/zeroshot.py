@@ -70,9 +70,8 @@ class ZeroshotConfig(LikelihoodEvaluation):
         if local := self.read():
             return local
         if importlib.util.find_spec("lm_eval") is None:
-            raise UserError(
-                "These tasks need lm-eval: pip install 'ambilm[zeroshot]'. Or give --data a local file."
-            )
+            fix = "pip install 'ambilm[zeroshot]'. Or give --data a local file."
+            raise UserError(f"These tasks need lm-eval: {fix}")
         from ambilm.evaluation.benchmarks.harness import load_tasks
         from ambilm.inference.model import current_world
 

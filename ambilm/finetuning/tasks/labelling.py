@@ -57,17 +57,13 @@ class Classification(_Labelling):
             label = item.answers[0]
             first = spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", label.casefold()), label)
             if first != label:
-                raise UserError(
-                    f"{item.place}: the label '{label}' would be another class than '{first}'. "
-                    "Spell them alike."
-                )
+                problem = f"the label '{label}' would be another class than '{first}'"
+                raise UserError(f"{item.place}: {problem}. Spell them alike.")
         if len(spellings) == 1:
             raise UserError(f"Every training item has the label '{label}'. Check --label-field.")
         if len(spellings) > max(len(train) / 2, 10):
-            raise UserError(
-                f"The {len(train):,} training items have {len(spellings):,} different labels. Check "
-                "--label-field, or for numbers use --task regression."
-            )
+            problem = f"The {len(train):,} training items have {len(spellings):,} different labels"
+            raise UserError(f"{problem}. Check --label-field, or for numbers use --task regression.")
         return self._with(labels=tuple(sorted(spellings.values())))
 
     def _label(self, item: Item) -> int:

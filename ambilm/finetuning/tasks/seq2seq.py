@@ -45,10 +45,8 @@ class Seq2Seq(Task[_Features]):
             longest = max(len(self.tokenizer.encode(item.answers[0])) for item in train)
             most = max(min(longest, room // 2), 1)
         if most >= room:
-            raise UserError(
-                f"Targets of {most} tokens leave no room for a source within {self.setup.max_length}. Set "
-                f"max_answer below {room}."
-            )
+            problem = f"Targets of {most} tokens leave no room for a source within {self.setup.max_length}"
+            raise UserError(f"{problem}. Set max_answer below {room}.")
         return self._with(max_answer=most)
 
     def rows(self, item: Item, cuts: Counter[str]) -> list[_Features]:

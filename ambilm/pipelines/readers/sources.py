@@ -155,11 +155,8 @@ def _remote(url: str, hidden: list[str]) -> list[SourceFile]:
         reason = "no such file" if isinstance(cause, FileNotFoundError) else without_secrets(str(cause))
         fix = "Check the address and access."
         raise UserError(f"Cannot read {without_secrets(url)}: {reason}. {fix}") from None
-    return [
-        _remote_source(system.unstrip_protocol(name), entry)
-        for name, entry in sorted(entries.items())
-        if entry["type"] == "file" and not name.endswith("/")
-    ]
+    files = [name for name, entry in entries.items() if entry["type"] == "file" and not name.endswith("/")]
+    return [_remote_source(system.unstrip_protocol(name), entries[name]) for name in sorted(files)]
 
 
 def _remote_folder(system: Any, folder: str, hidden: list[str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import tempfile
 import zipfile
 import zlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,7 @@ _INFLATED_AHEAD = 2 * FREE_INFLATION
 """Bytes unpacked before any are parsed, so that a decompression bomb is refused at once."""
 _CHUNK = 1 << 16
 _RETRIES = 7
+_Decompressor = type[bz2.BZ2Decompressor | lzma.LZMADecompressor]
 
 DAMAGE = (EOFError, OSError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error, zstd.ZstdError)
 """What the libraries raise for a damaged file. A failed download is a `UserError`, and is never skipped."""
@@ -180,9 +181,7 @@ def _open(location: str) -> Any:
     return system.open(path, "rb", block_size=0 if location.startswith("http") else 1 << 24)
 
 
-def _decompress_streams(
-    stream: Stream, decompressor: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]
-) -> Iterator[bytes]:
+def _decompress_streams(stream: Stream, decompressor: _Decompressor) -> Iterator[bytes]:
     """The content of a bz2 or xz file, which may hold many streams, as parallel compressors write them.
 
     `BZ2File` and `LZMAFile`, which fsspec also uses, would lose data in silence: they take a damaged

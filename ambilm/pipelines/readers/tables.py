@@ -72,7 +72,7 @@ def read(text: TextStream, name: str, request: Request, tabs: bool) -> Iterator[
         if quoted is None and (header.separator == "\t" or (tabs and header.separator == _ONE_COLUMN)):
             parsed = _parse_tsv(body, header, name, request)
         else:
-            parsed = _parse(body, header, header.lines, quoted is not False)
+            parsed = _parse(body, header, header.lines, quoted is None or quoted)
         names = header.names
         for first, last, cells in parsed:
             if isinstance(cells, list) and not any(cell.strip() for cell in cells):
