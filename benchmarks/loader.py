@@ -37,7 +37,7 @@ from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.pipelines.loader.torch_loader import _pickled
 from ambilm.pipelines.prepare.preparation import prepare
-from ambilm.pipelines.readers import Unit
+from ambilm.pipelines.readers.rows import Unit
 from ambilm.pipelines.tokenizer import Tokenizer
 
 SEQ_LEN = 1024

@@ -15,7 +15,7 @@ from ambilm.errors import UserError
 from ambilm.example import Example, Ints, Targets, prefix_reveal
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import Item
-from ambilm.finetuning.tasks.base import Prediction, Task
+from ambilm.finetuning.tasks.base import Predictions, Rows, Task
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM, with_queries
 from ambilm.inference.methods import Stepping, stepping
@@ -46,10 +46,8 @@ class Seq2Seq(Task[_Features]):
             longest = max(len(self.tokenizer.encode(item.answers[0])) for item in train)
             most = max(min(longest, room // 2), 1)
         if most >= room:
-            raise UserError(
-                f"Targets of {most} tokens leave no room for a source within {self.setup.max_length}. Set "
-                f"max_answer below {room}."
-            )
+            problem = f"Targets of {most} tokens leave no room for a source within {self.setup.max_length}"
+            raise UserError(f"{problem}. Set max_answer below {room}.")
         return self._with(max_answer=most)
 
     def rows(self, item: Item, cuts: Counter[str]) -> list[_Features]:
@@ -76,9 +74,7 @@ class Seq2Seq(Task[_Features]):
     def slots(self, row: _Features) -> int:
         return len(row.source) + self._max_answer + 3
 
-    def predict(
-        self, model: "LanguageModel", attention: Attention, items: Sequence[Sequence[_Features]]
-    ) -> list[Prediction]:
+    def predict(self, model: "LanguageModel", attention: Attention, items: Rows[_Features]) -> Predictions:
         prompts = [self._lay_out(row.source, row.target[:0], attention) for (row,) in items]
         config = GenerationConfig(max_tokens=self._max_answer, beams=self.setup.beams)
         segment = self._framing.types[1]
