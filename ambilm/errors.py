@@ -43,6 +43,15 @@ def exit_on_error() -> Iterator[None]:
         sys.exit(error.exit_code)
 
 
+@contextmanager
+def error_prefix(where: str) -> Iterator[None]:
+    """Say `where` a `UserError` arose, in front of its message."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or all of them when none is near."""
     known = sorted(choices)

@@ -1,1 +1,4 @@
-"""Thin commands. Each imports its work when called, so that `--help` stays quick."""
+"""Thin commands. `--help` stays quick because each imports its work only when it runs.
+
+The public functions, such as `ambilm.plan`, are imported on first use.
+"""

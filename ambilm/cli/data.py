@@ -1,13 +1,16 @@
-"""`ambilm prepare` and `ambilm inspect`."""
+"""`ambilm prepare`, `inspect` and `show`: from raw text to what a model is trained on."""
 
 import json
 import re
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
+import ambilm
+from ambilm.cli.flags import AsJson, Encoding, ReadingOption, RunningOption
 from ambilm.errors import UserError
 from ambilm.io.progress import say
 
@@ -16,12 +19,10 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_READING = "Reading"
-_RUNNING = "Running"
-
 
 @commands.command()
 def prepare(
+    context: typer.Context,
     sources: Annotated[
         list[str],
         Argument(metavar="SOURCE...", help="Files, folders, archives, globs, URLs or hf:NAME datasets."),
@@ -34,58 +35,33 @@ def prepare(
         Literal["documents", "stream"], Option(help="Best fit, or one continuous stream for XLNet's memory.")
     ] = "documents",
     text_field: Annotated[
-        str | None,
-        Option(help="The key or column that holds the text.", show_default="text", rich_help_panel=_READING),
+        str | None, ReadingOption(help="The key or column that holds the text.", show_default="text")
     ] = None,
     split: Annotated[
         Literal["file", "line", "paragraph"] | None,
-        Option(help="What one document is in plain text.", show_default="file", rich_help_panel=_READING),
+        ReadingOption(help="What one document is in plain text.", show_default="file"),
     ] = None,
     format: Annotated[
         Literal["text", "json", "csv", "tsv"] | None,
-        Option(help="Read text files as this, whatever they look like.", rich_help_panel=_READING),
+        ReadingOption(help="Read text files as this, whatever they look like."),
     ] = None,
-    encoding: Annotated[
-        str | None, Option(help="The encoding of files that are not Unicode.", rich_help_panel=_READING)
-    ] = None,
+    encoding: Encoding = None,
     skip_bad: Annotated[
-        bool, Option("--skip-bad", help="Count and skip rows that cannot be read.", rich_help_panel=_READING)
+        bool, ReadingOption("--skip-bad", help="Count and skip rows that cannot be read.")
     ] = False,
     part: Annotated[
         str | None,
-        Option(
-            metavar="I/N",
-            help="Tokenise only part I of N, from 0. Run again without --part to merge.",
-            rich_help_panel=_RUNNING,
+        RunningOption(
+            metavar="I/N", help="Tokenise only part I of N, from 0. Run again without --part to merge."
         ),
     ] = None,
-    workers: Annotated[
-        int | None, Option(help="Processes to use.", show_default="all cores", rich_help_panel=_RUNNING)
-    ] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace the corpus in --out.", rich_help_panel=_RUNNING)
-    ] = False,
+    workers: Annotated[int | None, RunningOption(help="Processes to use.", show_default="all cores")] = None,
+    overwrite: Annotated[bool, RunningOption("--overwrite", help="Replace the corpus in --out.")] = False,
 ) -> None:
     """Tokenise, shuffle and pack raw text into shards that serve every objective."""
-    from ambilm.pipelines.prepare import preparation
-
-    summary = preparation.prepare(
-        sources,
-        out,
-        tokenizer=tokenizer,
-        seq_len=seq_len,
-        holdout=holdout,
-        packing=packing,
-        text_field=text_field,
-        split=split,
-        format=format,
-        encoding=encoding,
-        skip_bad=skip_bad,
-        part=None if part is None else _parse_part(part),
-        workers=workers,
-        overwrite=overwrite,
-    )
-    if summary:
+    # Each flag is the argument of the same name.
+    arguments = context.params | {"sources": sources, "part": None if part is None else _parse_part(part)}
+    if summary := ambilm.prepare(**arguments):
         print(_describe(summary))
     else:
         say(f"Part {part} is done. When all are, run the same command without --part to merge them.")
@@ -94,13 +70,40 @@ def prepare(
 @commands.command()
 def inspect(
     data: Annotated[str, Argument(metavar="DATA", help="A prepared corpus: a folder or a URL.")],
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Describe a prepared corpus."""
-    from ambilm.pipelines.corpus import corpus
-
-    summary = corpus.inspect(data)
+    summary = ambilm.inspect(data)
     print(json.dumps(asdict(summary)) if as_json else _describe(summary))
+
+
+@commands.command()
+def show(
+    objectives: Annotated[
+        list[str], Argument(metavar="OBJECTIVE...", help="Objectives, presets or YAML files.")
+    ],
+    text: Annotated[str, Option(help="The document to mask.")],
+    tokenizer: Annotated[
+        str | None, Option(help="A Hugging Face name or a path. By default each word is a token.")
+    ] = None,
+    seed: Annotated[int, Option(help="Seeds the draws.")] = 0,
+    count: Annotated[int, Option(help="How many examples to draw of each objective.")] = 1,
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Set a parameter, such as mask_rate=0.3."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each draw.")] = False,
+    plot: Annotated[Path | None, Option(help="Also draw them into a PNG, SVG or PDF file.")] = None,
+) -> None:
+    """Print the inputs, positions, targets and attention that an objective makes of a text."""
+    from ambilm.runs.presets import parse_overrides
+
+    values = parse_overrides(overrides or [])
+    draws = ambilm.show(
+        objectives, text, tokenizer=tokenizer, seed=seed, count=count, overrides=values, plot=plot
+    )
+    for draw in draws:
+        print(json.dumps(draw.as_json()) if as_json else f"{draw}\n")
 
 
 def _parse_part(part: str) -> tuple[int, int]:
@@ -110,18 +113,13 @@ def _parse_part(part: str) -> tuple[int, int]:
 
 
 def _describe(summary: "Summary") -> str:
-    splits = {"train": summary.train, "holdout": summary.holdout}
-    return "\n".join(
-        [
-            summary.location,
-            f"  {'':8}{'documents':>15}{'tokens':>18}{'blocks':>12}{'shards':>8}",
-            *(
-                f"  {name:8}{split.documents:15,}{split.tokens:18,}{split.blocks:12,}{split.shards:8,}"
-                for name, split in splits.items()
-            ),
-            f"  {'skipped':8}{summary.skipped:15,}",
-            f"  rows of {summary.seq_len:,} slots, {summary.rows_per_block} a block, packed as "
-            f"{summary.packing}, {summary.padding:.1%} padding",
-            f"  vocabulary of {summary.vocab_size:,}, fingerprint {summary.fingerprint}",
-        ]
-    )
+    lines = [summary.location, f"  {'':8}{'documents':>15}{'tokens':>18}{'blocks':>12}{'shards':>8}"]
+    for name, split in (("train", summary.train), ("holdout", summary.holdout)):
+        lines.append(f"  {name:8}{split.documents:15,}{split.tokens:18,}{split.blocks:12,}{split.shards:8,}")
+    lines += [
+        f"  {'skipped':8}{summary.skipped:15,}",
+        f"  rows of {summary.seq_len:,} slots, {summary.rows_per_block} a block, packed as "
+        f"{summary.packing}, {summary.padding:.1%} padding",
+        f"  vocabulary of {summary.vocab_size:,}, fingerprint {summary.fingerprint}",
+    ]
+    return "\n".join(lines)

@@ -8,17 +8,17 @@ from typing import Annotated
 
 import typer
 
+from ambilm.cli.study_text import describe_table
+
 commands = typer.Typer()
 
 
+_Folder = Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an earlier demo's.")]
+
+
 @commands.command()
-def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an earlier demo's.")] = Path(
-        "demo"
-    ),
-) -> None:
+def demo(out: _Folder = Path("demo")) -> None:
     """Train and compare six small models, one for each variant. It needs no network and a few minutes."""
-    from ambilm.cli.study_text import describe_table
     from ambilm.io.storage import without_secrets
     from ambilm.studies.demo import CREDIT, demo
 
@@ -26,10 +26,8 @@ def demo(
     uri = without_secrets(result.tracking_uri)
     # The environment's programs are not on the PATH under `make demo`.
     mlflow = ["mlflow"] if shutil.which("mlflow") else [sys.executable, "-m", "mlflow"]
-    command = shlex.join([*mlflow, "server", "--backend-store-uri", uri])
-    opening = (
-        f"MLFLOW_DISABLE_TELEMETRY=true {command}\n{'':9}then open http://127.0.0.1:5000/#/experiments/1/runs"
-    )
+    server = "MLFLOW_DISABLE_TELEMETRY=true " + shlex.join([*mlflow, "server", "--backend-store-uri", uri])
+    opening = f"{server}\n{'':9}then open http://127.0.0.1:5000/#/experiments/1/runs"
     lines = [
         f"\n{describe_table(result.report.table)}\n",
         f"Token frequencies alone give a perplexity of {result.unigram_perplexity:.0f} and an accuracy of "

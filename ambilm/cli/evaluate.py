@@ -3,16 +3,14 @@
 import inspect
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from ambilm.cli.flags import ConfigCommand, Json, Model, Nproc, flags_of
+import ambilm
+from ambilm.cli.flags import Json, Model, Nproc, as_command, flags_of, with_flags
 from ambilm.errors import UserError
-
-if TYPE_CHECKING:
-    from ambilm.evaluation.base import Evaluation
 
 
 class _Evaluations(TyperGroup):
@@ -33,29 +31,20 @@ class _Evaluations(TyperGroup):
 
 
 commands = typer.Typer()
-commands.add_typer(
-    typer.Typer(cls=_Evaluations, no_args_is_help=True),
-    name="eval",
-    help="Measure a model in ways that compare across objectives.",
-)
+_HELP = "Measure a model in ways that compare across objectives."
+commands.add_typer(typer.Typer(cls=_Evaluations, no_args_is_help=True), name="eval", help=_HELP)
 
 
-def _command(name: str, evaluation: "type[Evaluation]") -> Any:
-    class Command(ConfigCommand):
-        def config_flags(self) -> list[Any]:
-            return flags_of(evaluation)
-
+def _command(name: str, evaluation: "type[ambilm.Evaluation]") -> Any:
     def run(context: typer.Context, model: Model, nproc: Nproc = 1, as_json: Json = False) -> None:
         from ambilm.distributed.launch import is_main_rank
-        from ambilm.evaluation.run import evaluate
 
-        result = evaluate(model, evaluation.parse(context.obj, "these options"), nproc=nproc)
+        result = ambilm.evaluate(model, evaluation.parse(context.obj, "these options"), nproc=nproc)
         if is_main_rank():
             print(json.dumps(result) if as_json else "\n".join(_report(result)))
 
-    app = typer.Typer(add_completion=False)
-    app.command(name, cls=Command, help=inspect.cleandoc(evaluation.__doc__ or ""))(run)
-    return typer.main.get_command(app)
+    flags = with_flags(lambda: flags_of(evaluation))
+    return as_command(run, name=name, cls=flags, help=inspect.cleandoc(evaluation.__doc__ or ""))
 
 
 def _unusable(name: str, problem: str) -> TyperCommand:

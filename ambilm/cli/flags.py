@@ -4,7 +4,8 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from inspect import Parameter
 from itertools import pairwise
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
@@ -17,12 +18,19 @@ if TYPE_CHECKING:
     from ambilm.settings import Settings
 
 READING, RUNNING = "Reading", "Running"
+"""The panels of a command's help."""
+ReadingOption = functools.partial(Option, rich_help_panel=READING)
+RunningOption = functools.partial(Option, rich_help_panel=RUNNING)
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run, a checkpoint, or a Hugging Face name or folder.")
 ]
-Nproc = Annotated[int, Option(help="Processes to start on this machine.", rich_help_panel=RUNNING)]
-Json = Annotated[bool, Option("--json", help="Print JSON.", rich_help_panel=RUNNING)]
+Nproc = Annotated[int, RunningOption(help="Processes to start on this machine.")]
+Json = Annotated[bool, RunningOption("--json", help="Print JSON.")]
+Encoding = Annotated[str | None, ReadingOption(help="The encoding of files that are not Unicode.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+"""For a command whose help has no panels."""
+Precision = Literal["auto", "fp32", "bf16"]
 
 _PANELS = {
     **dict.fromkeys(("text_field", "text_fields", "label_field", "split", "encoding"), READING),
@@ -30,31 +38,28 @@ _PANELS = {
 }
 
 
-class ConfigCommand(TyperCommand):
-    """A command with its function's own parameters, and the `config_flags` too.
+def with_flags(config_flags: Callable[[], list[Any]]) -> type[TyperCommand]:
+    """A command class that adds `config_flags()`, from `flags_of`, to its function's own parameters.
 
-    The function finds the values of those in `context.obj`, by key. They are made only when this command is
-    used, so that `ambilm --help` imports neither pydantic nor the config.
+    The function finds their values in `context.obj`, by key. They are made only when the command is used, so
+    that `ambilm --help` imports neither pydantic nor the config.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._own_params = vars(self).pop("params")  # which would hide the property
+    class Command(TyperCommand):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self._own_params = vars(self).pop("params")  # which would hide the property
 
-    def config_flags(self) -> list[Any]:
-        """What `flags_of` returns."""
-        raise NotImplementedError
+        @functools.cached_property
+        def params(self) -> list[Any]:  # type: ignore[override]
+            return [*config_flags(), *self._own_params]
 
-    @functools.cached_property
-    def params(self) -> list[Any]:  # type: ignore[override]
-        return [*self.config_flags(), *self._own_params]
+        def invoke(self, ctx: Any) -> Any:
+            keys = [flag.name for flag in self.params if flag not in self._own_params]
+            ctx.obj = {key: value for key in keys if (value := ctx.params.pop(key)) is not None}
+            return super().invoke(ctx)
 
-    def invoke(self, ctx: Any) -> Any:
-        values = {
-            flag.name: ctx.params.pop(flag.name) for flag in self.params if flag not in self._own_params
-        }
-        ctx.obj = {key: value for key, value in values.items() if value is not None}
-        return super().invoke(ctx)
+    return Command
 
 
 def flags_of(
@@ -90,21 +95,20 @@ def flags_of(
             show_default=str(shown) if default is None and shown else True,
             rich_help_panel=(panels or {}).get(name, _PANELS.get(name)),
         )
-        parameters.append(
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=inspect.Parameter.empty if field.is_required() else default,
-                annotation=Annotated[kind, option],
-            )
-        )
+        parameter = Parameter(name, Parameter.KEYWORD_ONLY, annotation=Annotated[kind, option])
+        parameters.append(parameter if field.is_required() else parameter.replace(default=default))
 
     def command() -> None: ...
 
     vars(command)["__signature__"] = inspect.Signature(parameters)  # typer makes flags only of a signature
+    return list(as_command(command).params)
+
+
+def as_command(function: Callable[..., None], **options: Any) -> Any:
+    """The command that typer makes of a function, with the `options` of `Typer.command`."""
     app = typer.Typer(add_completion=False)
-    app.command()(command)
-    return list(typer.main.get_command(app).params)
+    app.command(**options)(function)
+    return typer.main.get_command(app)
 
 
 def field_docstring(section: "type[Settings]", name: str) -> str:

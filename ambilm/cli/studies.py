@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+import ambilm
+from ambilm.cli.flags import AsJson
+from ambilm.cli.study_text import describe_plan, describe_status, describe_table
 from ambilm.errors import AmbilmError
 from ambilm.io.progress import say
 
@@ -32,16 +35,12 @@ Processes = Annotated[
         show_default="the fewest that its layout allows",
     ),
 ]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @commands.command()
 def plan(file: StudyFile, profile: Profile = None, nproc: Processes = None, as_json: AsJson = False) -> None:
     """Work out each run's FLOPs, hours, disk, memory and layout, and what differs between the runs."""
-    from ambilm.cli.study_text import describe_plan
-    from ambilm.studies.planning.plan import plan
-
-    result = plan(*_load(file, profile), nproc=nproc)
+    result = ambilm.plan(*_load(file, profile), nproc=nproc)
     print(json.dumps(asdict(result)) if as_json else describe_plan(result))
 
 
@@ -55,12 +54,8 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Start what a study lacks: on SLURM with --cluster, or else on this machine."""
-    from ambilm.cli.study_text import describe_status
-    from ambilm.studies.jobs.status import status
-    from ambilm.studies.jobs.submit import submit
-
     study, cluster = _load(file, profile)
-    started = submit(study, cluster, dry_run=dry_run, nproc=nproc, jobs=jobs)
+    started = ambilm.submit(study, cluster, dry_run=dry_run, nproc=nproc, jobs=jobs)
     if as_json:
         print(json.dumps(list(map(asdict, started))))
     elif started and dry_run:
@@ -70,7 +65,7 @@ def submit(
     if not started:
         say("Nothing to start: every job is done or under way.")
     elif not dry_run and not cluster:
-        states = status(study)
+        states = ambilm.status(study)
         say(describe_status(study, states))
         if any(each.state not in ("done", "not applicable") for each in states):
             raise AmbilmError("Some jobs did not finish. Submitting again starts only those.")
@@ -79,36 +74,25 @@ def submit(
 @commands.command()
 def status(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
     """Show each run's state, progress, time left and first real error."""
-    from ambilm.cli.study_text import describe_status
-    from ambilm.studies.jobs.status import status
-
     study, _ = _load(file, profile)
-    states = status(study)
+    states = ambilm.status(study)
     print(json.dumps(list(map(asdict, states))) if as_json else describe_status(study, states))
 
 
 @commands.command()
 def cancel(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
     """Stop a study's jobs. Submitting again carries on from their checkpoints."""
-    from ambilm.studies.jobs.cancel import cancel
-
-    names = cancel(_load(file, profile)[0])
+    names = ambilm.cancel(_load(file, profile)[0])
     print(json.dumps(names) if as_json else f"Cancelled {len(names)} job(s).")
 
 
 @commands.command()
 def report(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
     """Draw scaling curves, fit power laws, and write tables and one HTML page."""
-    from ambilm.cli.study_text import describe_table
-    from ambilm.studies.report.report import report
-
-    result = report(_load(file, profile)[0])
+    result = ambilm.report(_load(file, profile)[0])
     if as_json:
-        print(
-            json.dumps(
-                {"page": result.page, "files": result.files, "table": asdict(result.table)}, default=str
-            )
-        )
+        summary = {"page": result.page, "files": result.files, "table": asdict(result.table)}
+        print(json.dumps(summary, default=str))
     else:
         print(f"{describe_table(result.table)}\n\n{result.page}")
 
@@ -122,14 +106,9 @@ def sync(
     as_json: AsJson = False,
 ) -> None:
     """Send MLflow whatever it lacks of a study or a run."""
-    from ambilm.studies.jobs.tracking import sync
-
-    run_id = sync(_load(target, None)[0] if target.is_file() else target, tracking_uri)
+    run_id = ambilm.sync(_load(target, None)[0] if target.is_file() else target, tracking_uri)
     print(json.dumps({"run_id": run_id}) if as_json else f"The MLflow run {run_id} is up to date.")
 
 
 def _load(file: Path, profile: Path | None) -> "tuple[Study, Cluster | None]":
-    from ambilm.studies.cluster import load_cluster
-    from ambilm.studies.study import load_study
-
-    return load_study(file), load_cluster(profile) if profile else None
+    return ambilm.load_study(file), ambilm.load_cluster(profile) if profile else None

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ambilm.io.units import duration, in_bytes, short
-from ambilm.studies.job import TRAIN
 
 if TYPE_CHECKING:
     from ambilm.studies.jobs.status import JobStatus
@@ -40,7 +39,7 @@ def describe_plan(plan: "Plan") -> str:
             lines.append(f"\nWhat differs between the {axis}:")
         for key, row in differences.items():
             texts = {
-                label: value if isinstance(value, str) else json.dumps(value) for label, value in row.items()
+                label: each if isinstance(each, str) else json.dumps(each) for label, each in row.items()
             }
             entries = [text if text == label else f"{label}={text}" for label, text in texts.items()]
             lines.append(f"  {key}: {'  '.join(entries)}")
@@ -48,20 +47,17 @@ def describe_plan(plan: "Plan") -> str:
 
 
 def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:
+    from ambilm.studies.job import TRAIN
+
     rows, problems = [["run", "state", "step", "ETA", "job", "evaluations"]], []
     for each in states:
         if each.task == TRAIN:
+            state = f"{each.state} ({each.detail})" if each.detail and each.state != "failed" else each.state
+            step = f"{each.step:,}/{each.steps:,}" if each.steps else ""
+            eta = "" if each.eta is None else duration(each.eta)
             counts = Counter(other.state for other in states if other.run == each.run and other.task != TRAIN)
-            rows.append(
-                [
-                    each.run,
-                    f"{each.state} ({each.detail})" if each.detail and each.state != "failed" else each.state,
-                    f"{each.step:,}/{each.steps:,}" if each.steps else "",
-                    "" if each.eta is None else duration(each.eta),
-                    each.slurm_id or "",
-                    ", ".join(f"{count} {state}" for state, count in counts.items()),
-                ]
-            )
+            evaluations = ", ".join(f"{count} {name}" for name, count in counts.items())
+            rows.append([each.run, state, step, eta, each.slurm_id or "", evaluations])
         if each.state == "failed":
             problems += ["", f"{each.run} {each.task}: {each.detail}"]
             if each.log:
@@ -84,10 +80,10 @@ def _layout(run: "PlannedRun") -> str:
 
 
 def _align(rows: Sequence[Sequence[str]], numbers: range) -> str:
-    """Columns with nothing under their heading are left out."""
-    columns = [(index, column) for index, column in enumerate(zip(*rows, strict=True)) if any(column[1:])]
-    padded = [
-        [(str.rjust if index in numbers else str.ljust)(text, max(map(len, column))) for text in column]
-        for index, column in columns
-    ]
+    """The columns at the indices `numbers` are right-aligned. Those with only a heading are left out."""
+    padded = []
+    for index, column in enumerate(zip(*rows, strict=True)):
+        if any(column[1:]):
+            pad, width = str.rjust if index in numbers else str.ljust, max(map(len, column))
+            padded.append([pad(text, width) for text in column])
     return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))

@@ -4,32 +4,32 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
+
+import ambilm
 
 commands = typer.Typer()
 
 
 @commands.command()
 def train(
-    out: Annotated[
-        Path, typer.Option(metavar="RUN", help="The run folder. If it holds a run, that resumes.")
-    ],
+    out: Annotated[Path, Option(metavar="RUN", help="The run folder. If it holds a run, that resumes.")],
     layers: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PRESET|FILE.yaml]...", help="Merged left to right, as in `125m hybpre`."),
+        Argument(metavar="[PRESET|FILE.yaml]...", help="Merged left to right, as in `125m hybpre`."),
     ] = None,
     data: Annotated[
-        list[str] | None, typer.Option(help="A prepared corpus: a folder or a URL. Repeat it to mix equally.")
+        list[str] | None, Option(help="A prepared corpus: a folder or a URL. Repeat it to mix equally.")
     ] = None,
-    nproc: Annotated[int, typer.Option(help="Processes to start on this machine.")] = 1,
+    nproc: Annotated[int, Option(help="Processes to start on this machine.")] = 1,
     assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key.")
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key.")
     ] = None,
 ) -> None:
     """Pre-train a model, or resume one."""
     from ambilm.runs.folder import Run
     from ambilm.runs.presets import load_config, parse_overrides
-    from ambilm.training import pretrain
 
     stored = [Run(out).config_file] if Run(out).exists() else []
     config = load_config(*(layers or stored), data=data, overrides=parse_overrides(assignments or []))
-    pretrain.train(config, out, nproc=nproc)
+    ambilm.train(config, out, nproc=nproc)

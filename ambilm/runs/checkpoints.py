@@ -8,6 +8,7 @@ import json
 import shutil
 import zlib
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -116,10 +117,8 @@ def complete_checkpoints(run: Run) -> list[Checkpoint]:
     """Oldest first, without those that `Checkpoint.open` finds damaged."""
     found = []
     for path in checkpoint_paths(run):
-        try:
+        with suppress(DamagedCheckpoint):
             found.append(Checkpoint.open(path))
-        except DamagedCheckpoint:
-            continue
     return found
 
 

@@ -58,9 +58,8 @@ class Run:
         try:
             return [json.loads(line) for line in lines]
         except json.JSONDecodeError as error:
-            raise UserError(
-                f"{self.metrics_file} has a damaged line: {error.doc[:80]!r}. Remove it."
-            ) from None
+            line = error.doc[:80]
+            raise UserError(f"{self.metrics_file} has a damaged line: {line!r}. Remove it.") from None
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with self.metrics_file.open("a") as file:
@@ -113,6 +112,5 @@ class Run:
 
     def locked(self) -> AbstractContextManager[None]:
         """Be the only job in this folder."""
-        return locked(
-            self.path / ".lock", f"{self.path} is in use by {{holder}}. Stop it, or choose another --out."
-        )
+        refusal = f"{self.path} is in use by {{holder}}. Stop it, or choose another --out."
+        return locked(self.path / ".lock", refusal)

@@ -41,6 +41,10 @@ def default_uri(folder: Path) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{path}"
 
 
+def uri_of(run: Run) -> str:
+    return run.settings()["tracking"]["uri"] or default_uri(run.path.parent)
+
+
 def connect(uri: str) -> "MlflowClient":
     # MLflow's own retries would block one call to a dead server for four minutes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
@@ -92,7 +96,7 @@ class _Mirror:
 
     def __init__(self, run: Run, uri: str | None = None, tags: Mapping[str, str] | None = None) -> None:
         self.run, self.settings = run, run.settings()
-        self.uri: str = uri or self.settings["tracking"]["uri"] or default_uri(run.path.parent)
+        self.uri = uri or uri_of(run)
         self.tags = {"ambilm.version": __version__, **self.settings["tracking"]["tags"], **(tags or {})}
         self._client: MlflowClient | None = None
         self._run_id, self._sent = "", 0
@@ -126,9 +130,8 @@ class _Mirror:
         config = self.settings["tracking"]
         name = config["name"] or self.run.path.name
         run = find_or_create_run(client, config["experiment"], self.run.path, _KEY_TAG, name)
-        params = {
-            k: str(v)[:6000] for k, v in flatten(self.settings).items() if not k.startswith("tracking.")
-        }
+        settings = {key: value for key, value in self.settings.items() if key != "tracking"}
+        params = {key: str(value)[:6000] for key, value in flatten(settings).items()}
         known = run.data.params
         # A param can never change, so a resume's new layout or budget becomes a tag.
         tags = self.tags | {f"resumed.{k}": v for k, v in params.items() if known.get(k, v) != v}

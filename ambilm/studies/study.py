@@ -7,7 +7,7 @@ from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
-from ambilm.errors import UserError
+from ambilm.errors import UserError, error_prefix
 from ambilm.runs.config import RunConfig
 from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config, undotted
@@ -62,7 +62,7 @@ class Study:
         return first if self.config.match == "flops" and first.objective != cell.objective else None
 
     def matched_budget(self, cell: Cell) -> str | None:
-        """What that run's FLOPs hang on. It is kept as a tag, so that a change is noticed."""
+        """The objective and budget of `matched_to`'s run. A tag stores it, so that a change is noticed."""
         if first := self.matched_to(cell):
             return f"{first.objective} at {first.config.train.steps or first.config.train.tokens}"
         return None
@@ -109,14 +109,10 @@ def load_study(path: str | Path) -> Study:
 
 
 def _cells(study: StudyConfig, folder: Path) -> Iterator[Cell]:
-    def cell(
-        size: str, objective: str, seed: int, layers: Sequence[Layer], trunk: Cell | None = None
-    ) -> Cell:
+    def cell(size: str, objective: str, seed: int, layers: list[Layer], trunk: Cell | None = None) -> Cell:
         name = f"{size}-{objective}-s{seed}"
-        try:
+        with error_prefix(f"In the run {name}"):
             config = load_config(*_undotted(layers), overrides={"train.seed": seed})
-        except UserError as error:
-            raise UserError(f"In the run {name}: {error}") from None
         return Cell(size, objective, seed, config, Run(folder / name), trunk)
 
     data = {"data": {"sources": [source.model_dump() for source in study.data]}}

@@ -10,7 +10,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 from typer.testing import CliRunner
 
-from ambilm.cli.show import commands
+from ambilm.cli.data import commands
 from ambilm.errors import UserError
 from ambilm.preview.show import show
 from tests.corpora import make_tokenizer
@@ -20,7 +20,7 @@ TEXT = "The cat sat on the mat. It purred. Then it slept."
 
 
 def run(*arguments):
-    result = CliRunner().invoke(commands, arguments, catch_exceptions=False)
+    result = CliRunner().invoke(commands, ["show", *arguments], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -42,9 +42,8 @@ def fit_power_law(x: ArrayLike, y: ArrayLike) -> PowerLaw:
     if not all(np.all(np.isfinite(values) & (values > 0)) for values in (xs, ys)):
         raise Unfit("a power law needs positive values")
     if (scales := count_scales(xs)) < _FEWEST_SCALES:
-        raise Unfit(
-            f"it needs {_FEWEST_SCALES} different scales, and there {'is' if scales == 1 else 'are'} {scales}"
-        )
+        verb = "is" if scales == 1 else "are"
+        raise Unfit(f"it needs {_FEWEST_SCALES} different scales, and there {verb} {scales}")
     log_x, log_y = np.log(xs), np.log(ys)
     slope, error, residuals = _regress(log_x, log_y)
 

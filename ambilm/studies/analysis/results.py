@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from ambilm.errors import UserError, suggest
 from ambilm.models.parameters import count_parameters
@@ -15,6 +15,7 @@ from ambilm.studies.jobs.checks import refuse_changes
 from ambilm.studies.jobs.status import JobStatus
 from ambilm.studies.study import Cell, Study
 
+_Item = TypeVar("_Item")
 Axis = Literal["parameters", "tokens", "flops"]
 AXES: tuple[Axis, ...] = get_args(Axis)
 # These kinds get columns of their own, since neither compares with an exact likelihood. Diffusion's bound
@@ -162,8 +163,8 @@ def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:
             groups.setdefault((inexact, score.metric), []).append(score)
         for group in groups.values():
             _require_direction(group)
-        ordered = sorted(groups.items(), key=lambda group: group[0][0])
-        found = [Column(label, metric, inexact, tuple(group)) for (inexact, metric), group in ordered]
+        exact_first = sorted(groups.items(), key=lambda group: group[0][0])
+        found = [Column(label, metric, inexact, tuple(group)) for (inexact, metric), group in exact_first]
         columns += found or [Column(label, "", "", ())]
     return columns
 
@@ -199,24 +200,21 @@ def fit_columns(columns: Sequence[Column]) -> list[Fit]:
     return fits
 
 
-def group_by(
-    scores: Sequence[Score], field: Literal["size", "objective", "run"]
-) -> Mapping[str, list[Score]]:
-    groups: dict[str, list[Score]] = {}
-    for score in scores:
-        groups.setdefault(getattr(score, field), []).append(score)
+def group_by(items: Iterable[_Item], field: str) -> dict[str, list[_Item]]:
+    """By the value of an attribute, in order of first appearance."""
+    groups: dict[str, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(getattr(item, field), []).append(item)
     return groups
 
 
 def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterator[Score]:
     """The scores of the `wanted` metrics, or if there are none each run's headline."""
-    known = {score.metric for score in scores}
     for metric in wanted if scores else ():
-        if not any(_plain(name) == _plain(metric) for name in known):
-            raise UserError(
-                f"The evaluation '{label}' has no metric '{metric}' to show. {suggest(metric, known)}"
-            )
-        yield from (score for score in scores if _plain(score.metric) == _plain(metric))
+        if not (matching := [score for score in scores if _plain(score.metric) == _plain(metric)]):
+            advice = suggest(metric, {score.metric for score in scores})
+            raise UserError(f"The evaluation '{label}' has no metric '{metric}' to show. {advice}")
+        yield from matching
     if not wanted:
         yield from (of_run[0] for of_run in group_by(scores, "run").values())
 

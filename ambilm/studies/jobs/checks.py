@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.changes import Change, MayChange, forbidden_changes
-from ambilm.errors import UserError
+from ambilm.errors import UserError, error_prefix
 from ambilm.io.progress import say
 from ambilm.runs.checkpoints import checkpoint_path, checkpoint_paths
 from ambilm.settings import read_yaml
@@ -40,9 +40,8 @@ def _training_changes(study: Study, cell: Cell, stored: Mapping[str, Any]) -> li
         derived.add("init_from")
     if study.matched_to(cell):
         derived |= {"train.steps", "train.tokens"}
-    changes = [
-        each for each in forbidden_changes(stored, cell.config, MayChange.ALWAYS) if each.key not in derived
-    ]
+    changes = forbidden_changes(stored, cell.config, MayChange.ALWAYS)
+    changes = [each for each in changes if each.key not in derived]
     match = Change("match", stored["tracking"]["tags"].get("matched_to"), study.matched_budget(cell))
     return changes if match.before == match.now else [*changes, match]
 
@@ -63,28 +62,21 @@ def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
     for source in study.prerequisites(cell, task):
         if not checkpoint_paths(source.run):
             made = cell.run.path if task == TRAIN else f"its result in {cell.run.path / 'evaluations'}"
-            raise UserError(
-                f"{study.job(cell, task).name} came from {source.run_name}, which is gone. Remove {made} too."
-            )
+            name = study.job(cell, task).name
+            raise UserError(f"{name} came from {source.run_name}, which is gone. Remove {made} too.")
 
 
 def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], warn: bool) -> None:
     """All that training checks when it starts, also for finished runs, whose corpus must not have changed."""
     for run in runs.values():
-        cell = run.cell
-        if not run.workload.data:
-            continue
-        forks_later = cell.trunk is not None and not checkpoint_paths(cell.run)
-        try:
-            resolve_config(
-                run.config.model_copy(update={"fork_from": None}) if forks_later else run.config,
-                cell.run,
-                run.ranks,
-            )
-        except UserError as error:
-            raise UserError(f"In the run {cell.name}: {error}") from None
-        if forks_later and cell.trunk:
-            _check_fork_point(study, runs[cell.trunk.name], run, due)
+        if run.workload.data:
+            # An ending that has yet to start may fork from a checkpoint that is still to be written.
+            trunk = None if checkpoint_paths(run.cell.run) else run.cell.trunk
+            config = run.config.model_copy(update={"fork_from": None}) if trunk else run.config
+            with error_prefix(f"In the run {run.cell.name}"):
+                resolve_config(config, run.cell.run, run.ranks)
+            if trunk:
+                _check_fork_point(study, runs[trunk.name], run, due)
     for job in due:
         if job.task != TRAIN:
             _check_own_inputs(study, runs[job.run_name], job.task)
@@ -117,14 +109,14 @@ def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
     config, data = study.evaluations[label].config, run.workload.data
     if config.reads_holdout() and data and (len(data.corpora) > 1 or not data.corpora[0].tokens("holdout")):
         raise UserError(f"The evaluation '{label}' needs `data`, or else a single corpus with held-out text.")
-    longest = config.longest_input()
-    if longest and data and longest > (most := run.workload.spec.max_positions):
+    longest, most = config.longest_input(), run.workload.spec.max_positions
+    if longest and data and longest > most:
         raise UserError(
             f"The evaluation '{label}' reads {longest} tokens, and {run.cell.name} at most {most}."
         )
-    if (second := study.second_run(run.cell, label)) and (
-        refusal := config.second_model_refusal(second.objective, second.config.objective.abilities())
-    ):
+    second = study.second_run(run.cell, label)
+    refusal = second and config.second_model_refusal(second.objective, second.config.objective.abilities())
+    if refusal:
         raise UserError(f"In the evaluation '{label}': {refusal}")
 
 

@@ -12,12 +12,13 @@ from statistics import median
 from typing import Literal
 
 from ambilm.errors import Diverged, Interrupted
+from ambilm.io.locks import Holder
 from ambilm.io.progress import say
 from ambilm.runs.checkpoints import complete_checkpoints
 from ambilm.runs.folder import PEER_LOST, Run
 from ambilm.studies.job import ATTEMPT, TRAIN, Job, Receipt, submitter
 from ambilm.studies.jobs import slurm
-from ambilm.studies.study import Cell, Study
+from ambilm.studies.study import Study
 
 State = Literal[
     "new", "waiting", "running", "done", "failed", "stopped", "blocked", "not applicable", "unknown"
@@ -74,16 +75,19 @@ def status(study: Study) -> list[JobStatus]:
     for cell, task in study.tasks():
         job = study.job(cell, task)
         receipt = receipts[job]
-        state, detail = _state_from_results(study, cell, task, finished[cell.name]) or _state_of_submission(
-            job, receipt, queue, holder
-        )
+        state: State
+        if detail := study.refusal(cell, task):
+            state = "not applicable"
+        elif task in finished[cell.name]:
+            state, detail = "done", None
+        else:
+            state, detail = _state_of_submission(job, receipt, queue, holder)
         broken = [found[each].run for each in study.prerequisites(cell, task) if found[each].state in _BROKEN]
         if broken and state in ("new", "waiting", "stopped"):
             state, detail = "blocked", f"needs {broken[0]}"
         log = str(job.log) if job.log.is_file() else None
-        entry = JobStatus(
-            cell.name, task, state, detail, slurm_id=receipt.slurm_id if receipt else None, log=log
-        )
+        slurm_id = receipt.slurm_id if receipt else None
+        entry = JobStatus(cell.name, task, state, detail, slurm_id=slurm_id, log=log)
         found[job] = _with_progress(entry, cell.run) if task == TRAIN and cell.run.exists() else entry
     return list(found.values())
 
@@ -92,19 +96,14 @@ def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
     """The ids of those jobs that SLURM has yet to end."""
     ids = {job: receipt.slurm_id for job in jobs if (receipt := job.receipt()) and receipt.slurm_id}
     queue = slurm.look_up(list(ids.values()))
-    return {
-        job: id
-        for job, id in ids.items()
-        if id in queue and job.is_called(queue[id].name) and not queue[id].ended
-    }
+    live = {id: queued.name for id, queued in queue.items() if not queued.ended}
+    return {job: id for job, id in ids.items() if id in live and job.is_called(live[id])}
 
 
 def _final_step(run: Run) -> int | None:
     """The last step of a run that has finished."""
-    for latest in complete_checkpoints(run)[-1:]:
-        if latest.step == latest.record.total_steps:
-            return latest.step
-    return None
+    found = complete_checkpoints(run)
+    return found[-1].step if found and found[-1].step == found[-1].record.total_steps else None
 
 
 def _finished_tasks(run: Run) -> set[str]:
@@ -113,19 +112,8 @@ def _finished_tasks(run: Run) -> set[str]:
     return {TRAIN, *(each["name"] for each in run.evaluations() if each["step"] == step)}
 
 
-def _state_from_results(
-    study: Study, cell: Cell, task: str, finished: set[str]
-) -> tuple[State, str | None] | None:
-    if refusal := study.refusal(cell, task):
-        return "not applicable", refusal
-    return ("done", None) if task in finished else None
-
-
 def _state_of_submission(
-    job: Job,
-    receipt: Receipt | None,
-    queue: Mapping[str, slurm.Queued] | None,
-    holder: tuple[str, int] | None,
+    job: Job, receipt: Receipt | None, queue: Mapping[str, slurm.Queued] | None, holder: Holder | None
 ) -> tuple[State, str | None]:
     """For a job without a result. `queue` is None if SLURM is down, and `holder` is a local `submit`."""
     if receipt is None:
@@ -169,11 +157,8 @@ def _state_from_log(job: Job, ending: str, code: int | None) -> tuple[State, str
         return "stopped", "ended without an exit code"
     if code - 128 in set(signal.Signals):
         return "failed", f"killed by {signal.Signals(code - 128).name}"
-    own = [
-        line
-        for line in (recorded or log).splitlines()
-        if line and not line.startswith(("srun:", "slurmstepd"))
-    ]
+    lines = (recorded or log).splitlines()
+    own = [line for line in lines if line and not line.startswith(("srun:", "slurmstepd"))]
     return "failed", f"exit code {code}: {own[-1]}" if own else f"exit code {code}"
 
 

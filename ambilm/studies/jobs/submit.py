@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from ambilm.errors import UserError
+from ambilm.errors import UserError, error_prefix
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
 from ambilm.io.storage import is_url
@@ -55,8 +55,9 @@ def submit(
             "--jobs is how many jobs run at once on this machine: 1 or more, and without --cluster."
         )
     runs = resolve(study, cluster, Workloads(study.config, needs_data=not dry_run), nproc)
+    ids: dict[Job, str] = {}
     with nullcontext() if dry_run else submitting(study.folder):
-        states = {(each.run, each.task): each for each in status(study)}
+        states = {study.job(runs[each.run].cell, each.task): each for each in status(study)}
         due = _due(study, states, bool(cluster), dry_run)
         check_inputs(study, runs, due, warn=dry_run)
         ranks = {job: _ranks(study, runs[job.run_name], job.task, cluster, nproc) for job in due}
@@ -67,43 +68,36 @@ def submit(
         if due and not dry_run:
             _prepare(study, runs, due, cluster)
             if cluster:
-                _enqueue(study, runs, scripts, states)
+                ids = _enqueue(study, runs, scripts, states)
             else:
                 _run_here(study, runs, ranks, jobs)
-    receipts = {job: None if dry_run else job.receipt() for job in due}
-    return [
-        Submission(job.run_name, job.task, scripts[job], each.slurm_id if each else None)
-        for job, each in receipts.items()
-    ]
+    return [Submission(job.run_name, job.task, scripts[job], ids.get(job)) for job in due]
 
 
-def _due(study: Study, states: Mapping[tuple[str, str], JobStatus], queued: bool, dry_run: bool) -> list[Job]:
+def _due(study: Study, states: Mapping[Job, JobStatus], queued: bool, dry_run: bool) -> list[Job]:
     due = []
     for cell, task in study.tasks():
-        entry = states[cell.name, task]
+        job = study.job(cell, task)
+        entry = states[job]
         if entry.state == "unknown" and not dry_run:
             raise UserError("SLURM cannot be asked which jobs are still running, so nothing was started.")
         if entry.active and not queued and not dry_run:
-            raise UserError(
-                f"{study.job(cell, task).name} is in SLURM's queue. Give --cluster, or cancel the study."
-            )
-        has_made = entry.state == "done" or (task == TRAIN and checkpoint_paths(cell.run))
-        if has_made or entry.active:
+            raise UserError(f"{job.name} is in SLURM's queue. Give --cluster, or cancel the study.")
+        has_output = entry.state == "done" or (task == TRAIN and checkpoint_paths(cell.run))
+        if has_output or entry.active:
             refuse_changes(study, cell, task)
-        if has_made:
+        if has_output:
             refuse_orphans(study, cell, task)
         if not entry.active and entry.state not in ("done", "not applicable"):
-            due.append(study.job(cell, task))
+            due.append(job)
     return due
 
 
 def _ranks(study: Study, run: Resolved, task: str, cluster: Cluster | None, nproc: int | None) -> int:
     if task == TRAIN:
         return run.ranks
-    try:
+    with error_prefix(f"In the evaluation '{task}' of {run.cell.name}"):
         return study.evaluations[task].ranks(run.config.model, cluster.node_ranks if cluster else None, nproc)
-    except UserError as error:
-        raise UserError(f"In the evaluation '{task}' of {run.cell.name}: {error}") from None
 
 
 def _script(study: Study, run: Resolved, job: Job, cluster: Cluster | None, ranks: int) -> str:
@@ -148,23 +142,20 @@ def _prepare(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], clu
 
 
 def _enqueue(
-    study: Study,
-    runs: Mapping[str, Resolved],
-    scripts: Mapping[Job, str],
-    states: Mapping[tuple[str, str], JobStatus],
-) -> None:
-    ids = {key: entry.slurm_id for key, entry in states.items() if entry.active and entry.slurm_id}
+    study: Study, runs: Mapping[str, Resolved], scripts: Mapping[Job, str], states: Mapping[Job, JobStatus]
+) -> dict[Job, str]:
+    """Queue each job behind its prerequisites. Return SLURM's ids, with those of the jobs already there."""
+    ids = {job: entry.slurm_id for job, entry in states.items() if entry.active and entry.slurm_id}
     for count, (job, script) in enumerate(scripts.items()):
-        name = job.run_name
         write_atomically(job.script_file, script)
-        before = [(each.run_name, TRAIN) for each in study.prerequisites(runs[name].cell, job.task)]
+        before = study.prerequisites(runs[job.run_name].cell, job.task)
         try:
-            ids[name, job.task] = slurm.enqueue(script, [ids[key] for key in before if key in ids])
+            ids[job] = slurm.enqueue(script, [ids[each] for each in before if each in ids])
         except slurm.SlurmError as error:
-            raise UserError(
-                f"{error}\n{count} of {len(scripts)} jobs are queued. Submit again for the rest."
-            ) from None
-        job.record(Receipt(slurm_id=ids[name, job.task]))
+            progress = f"{count} of {len(scripts)} jobs are queued"
+            raise UserError(f"{error}\n{progress}. Submit again for the rest.") from None
+        job.record(Receipt(slurm_id=ids[job]))
+    return ids
 
 
 def _run_here(study: Study, runs: Mapping[str, Resolved], due: Mapping[Job, int], width: int) -> None:

@@ -48,16 +48,13 @@ def sync(target: Study | str | Path, uri: str | None = None) -> str:
         return publish(target, uri=uri)
     if not (run := Run(Path(target).absolute())).exists():
         raise UserError(f"{target} is neither a run folder nor a study file.")
-    uri = uri or run.settings()["tracking"]["uri"] or tracking.default_uri(run.path.parent)
+    uri = uri or tracking.uri_of(run)
     with _connected(uri):
         return tracking.sync(run, uri)
 
 
 def publish(
-    study: Study,
-    files: Sequence[Path] = (),
-    metrics: Mapping[str, float] | None = None,
-    uri: str | None = None,
+    study: Study, files: Sequence[Path] = (), metrics: Mapping[str, float] = {}, uri: str | None = None
 ) -> str:
     """Bring every child up to date, and put `files` and `metrics` on the parent."""
     uri = uri or tracking_uri(study)
@@ -68,11 +65,10 @@ def publish(
         for cell in started:
             child = tracking.sync(cell.run, uri, child_tags(study, cell, parent))
             for checkpoint in complete_checkpoints(cell.run)[-1:]:  # as a metric, it can be a chart's axis
-                _log_changed(
-                    client, child, {"parameters": count_parameters(checkpoint.spec)}, checkpoint.step
-                )
+                size = {"parameters": count_parameters(checkpoint.spec)}
+                _log_changed(client, child, size, checkpoint.step)
             progress.advance()
-        _log_changed(client, parent, metrics or {}, 0)
+        _log_changed(client, parent, metrics, 0)
         for file in files:
             client.log_artifact(parent, str(file))
         if not (states := {each.state for each in status(study)}) & {"waiting", "running", "unknown"}:
@@ -94,10 +90,8 @@ def _connected(uri: str) -> Iterator["MlflowClient"]:
 
 def _parent(client: "MlflowClient", study: Study) -> str:
     """The id of the study's parent run, which is created if need be."""
-    experiment = study.cells[0].config.tracking.experiment
-    run = tracking.find_or_create_run(
-        client, experiment, study.folder, _KEY_TAG, study.name, study=study.name
-    )
+    experiment, name = study.cells[0].config.tracking.experiment, study.name
+    run = tracking.find_or_create_run(client, experiment, study.folder, _KEY_TAG, name, study=name)
     if run.data.tags.get("mlflow.note.content") != (note := _describe(study)):
         client.set_tag(run.info.run_id, "mlflow.note.content", note)
     return str(run.info.run_id)
@@ -112,9 +106,8 @@ def _describe(study: Study) -> str:
         "Evaluations": config.evaluations,
     }
     lines = [f"- {name}: {', '.join(map(str, values))}" for name, values in axes.items() if values]
-    return "\n".join(
-        [*lines, "", "`ambilm report` puts the figures under Artifacts, and the fits under Metrics."]
-    )[:4000]
+    lines += ["", "`ambilm report` puts the figures under Artifacts, and the fits under Metrics."]
+    return "\n".join(lines)[:4000]
 
 
 def _log_changed(client: "MlflowClient", run_id: str, metrics: Mapping[str, float], step: int) -> None:

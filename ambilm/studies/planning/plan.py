@@ -104,14 +104,14 @@ def _planned(study: Study, run: Resolved, workloads: Workloads, speed: float | N
 
 def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
     """Each setting that can move a result and differs between `runs`, with its value by label."""
-    first = next(iter(runs.values())).config.model_dump(mode="json")
+    dumps = {label: run.config.model_dump(mode="json") for label, run in runs.items()}
+    first = next(iter(dumps.values()))
     changes = (forbidden_changes(first, run.config, MayChange.ALWAYS) for run in runs.values())
     # Each key is one setting, but for the objective and the corpora, which are shown whole.
-    keys = {re.sub(r"^(objective|data\.sources).*", r"\1", each.key) for each in chain(*changes)} - {
-        "fork_from"
-    }
+    keys = {re.sub(r"^(objective|data\.sources).*", r"\1", each.key) for each in chain(*changes)}
+    keys.discard("fork_from")
     settings = {
-        label: flatten(run.config.model_dump(mode="json")) | {"objective": as_written(run.config.objective)}
+        label: flatten(dumps[label]) | {"objective": as_written(run.config.objective)}
         for label, run in runs.items()
     }
     ordered = dict.fromkeys(key for values in settings.values() for key in values if key in keys)

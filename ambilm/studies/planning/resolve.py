@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ambilm.errors import UserError
+from ambilm.errors import UserError, error_prefix
 from ambilm.runs.checkpoints import checkpoint_path
 from ambilm.runs.config import RunConfig
 from ambilm.runs.presets import load_config
@@ -42,18 +42,12 @@ def resolve(
         config, workload = cell.config, workloads.of(cell.config)
         nodes = cluster.nodes_for(cell.size) if cluster else 1
         if cluster:
-            hardware = Hardware(
-                nodes * cluster.node_ranks,
-                cluster.node_ranks,
-                bool(cluster.gpus_per_node),
-                cluster.memory_gib,
-            )
+            per_node = cluster.node_ranks
+            hardware = Hardware(nodes * per_node, per_node, bool(cluster.gpus_per_node), cluster.memory_gib)
         else:
             hardware = Hardware(ranks := nproc or config.parallel.model_ranks, ranks, False, None)
-        try:
+        with error_prefix(f"In the run {cell.name}"):
             layout = choose_layout(config, workload, hardware)
-        except UserError as error:
-            raise UserError(f"In the run {cell.name}: {error}") from None
 
         kept = {forks[ending.name] for ending in study.cells if ending.trunk is cell}
         changes: dict[str, Any] = {
@@ -65,10 +59,8 @@ def resolve(
         if study.matched_to(cell):
             changes["train.steps"] = steps[cell.name]
         if cell.trunk:
-            changes |= {
-                "init_from": None,
-                "fork_from": str(checkpoint_path(cell.trunk.run, forks[cell.name])),
-            }
+            changes["init_from"] = None
+            changes["fork_from"] = str(checkpoint_path(cell.trunk.run, forks[cell.name]))
         config = load_config(config.model_dump(mode="json"), overrides=changes)
         first_step = forks.get(cell.name, 0)
         resolved[cell.name] = Resolved(
@@ -110,12 +102,11 @@ def _fork_step(ending: Cell, trunk: Cell, steps: Mapping[str, int]) -> int:
     for change in ending.config.changes_in_a_fork(trunk.config.model_dump(mode="json")):
         raise UserError(f"{ending.name} carries on from {trunk.name}, so it cannot change its {change.key}.")
     step, trunk_steps = own.decay_start(steps[ending.name]), steps[trunk.name]
-    if not 0 < step <= shared.decay_start(trunk_steps) or shared.learning_rate(
-        step - 1, trunk_steps
-    ) < shared.lr * (1 - 1e-9):
+    plateau_end, peak = shared.decay_start(trunk_steps), shared.lr * (1 - 1e-9)
+    if not 0 < step <= plateau_end or shared.learning_rate(step - 1, trunk_steps) < peak:
         raise UserError(
             f"{ending.name} starts to decay at step {step}, when {trunk.name} is not at its peak rate: that "
-            f"is from the end of its warm-up to step {shared.decay_start(trunk_steps)}. Change the ending's "
+            f"is from the end of its warm-up to step {plateau_end}. Change the ending's "
             "budget or optimizer.decay."
         )
     return step

@@ -10,10 +10,10 @@ from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from ambilm.io.units import short
-from ambilm.studies.analysis.fits import PowerLaw, count_scales, mean_interval
+from ambilm.studies.analysis.fits import count_scales, mean_interval
 from ambilm.studies.analysis.results import AXES, Axis, Column, Fit, Score, group_by
 from ambilm.studies.report.tables import TableCell
 from ambilm.studies.study import Study
@@ -52,10 +52,8 @@ def scaling_figure(study: Study, column: Column, fits: Sequence[Fit], failed: Se
 
 def training_figure(study: Study) -> Figure | None:
     """One panel for each objective, since the losses of two objectives do not measure the same thing."""
-    curves = [
-        (cell, [line for line in cell.run.metrics() if line["loss"] is not None]) for cell in study.cells
-    ]
-    if not (curves := [(cell, lines) for cell, lines in curves if lines]):
+    losses = ([line for line in cell.run.metrics() if line["loss"] is not None] for cell in study.cells)
+    if not (curves := [(cell, lines) for cell, lines in zip(study.cells, losses, strict=True) if lines]):
         return None
     objectives, sizes = list(dict.fromkeys(cell.objective for cell, _ in curves)), list(study.config.sizes)
     figure, cells = _grid(len(objectives), 2.8)
@@ -66,12 +64,11 @@ def training_figure(study: Study) -> Figure | None:
         parts = np.array_split([(line["tokens"], line["loss"]) for line in lines], count)
         colour = colormaps["viridis"](0.85 * sizes.index(cell.size) / max(len(sizes) - 1, 1))
         points = np.array([part.mean(0) for part in parts]).T
-        (handles[cell.size],) = panels[cell.objective].plot(
-            *points, "." if len(lines) == 1 else "-", color=colour, linewidth=1
-        )
+        style = "." if len(lines) == 1 else "-"
+        (handles[cell.size],) = panels[cell.objective].plot(*points, style, color=colour, linewidth=1)
     for objective, panel in panels.items():
         panel.set(title=objective, xlabel=_TITLES["tokens"], ylabel="loss")
-        panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
+        panel.xaxis.set_major_formatter(lambda value, _: short(value))
     figure.suptitle("Training loss, smoothed (not comparable between objectives)")
     figure.legend(handles.values(), handles, title="size", loc="outside right upper", frameon=False)
     return figure
@@ -99,9 +96,8 @@ def _finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
         figure.legend([drawn[label] for label in labels], labels, loc="outside right upper", frameon=False)
     if failed:
         more = f" and {len(failed) - 3} more" if len(failed) > 3 else ""
-        figure.supxlabel(
-            f"Failed, and not drawn: {', '.join(failed[:3])}{more}", color=_RED, fontsize="small"
-        )
+        note = f"Failed, and not drawn: {', '.join(failed[:3])}{more}"
+        figure.supxlabel(note, color=_RED, fontsize="small")
     return figure
 
 
@@ -118,11 +114,13 @@ def _style(study: Study, objective: str) -> dict[str, Any]:
 def _varying_axes(scores: Sequence[Score]) -> list[Axis]:
     """The measures of scale that differ between some objective's runs, or else just `parameters`."""
     groups = group_by(scores, "objective").values()
-    return [
-        axis
-        for axis in AXES
-        if any(count_scales([getattr(each, axis) for each in own]) > 1 for own in groups)
-    ] or [AXES[0]]
+    varying = [axis for axis in AXES if any(count_scales(_along(own, axis)) > 1 for own in groups)]
+    return varying or [AXES[0]]
+
+
+def _along(scores: Sequence[Score], axis: Axis) -> list[int]:
+    """Each score's parameters, tokens or FLOPs."""
+    return [getattr(score, axis) for score in scores]
 
 
 def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
@@ -135,63 +133,35 @@ def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
             text = TableCell(mean).number
             panel.annotate(text, (mean, row), (0, 6), textcoords="offset points", ha="center", size="small")
         else:
-            panel.text(
-                0.02, row, "no score", transform=panel.get_yaxis_transform(), va="center", color="grey"
-            )
+            x_as_fraction = panel.get_yaxis_transform()
+            panel.text(0.02, row, "no score", transform=x_as_fraction, va="center", color="grey")
     panel.margins(x=0.15)
     panel.set_yticks(range(len(study.objectives)), study.objectives)
     panel.set_ylim(len(study.objectives) - 0.5, -0.7)
 
 
 def _draw_curves(panel: Axes, study: Study, column: Column, axis: Axis, fits: Sequence[Fit]) -> None:
+    """For each objective: its mean and 95% interval over seeds at each size, and any fitted law."""
     laws = {fit.objective: fit.law for fit in fits if fit.column is column and fit.axis == axis}
     drawn = [score for score in column.scores if math.isfinite(score.value)]
     for objective, scores in group_by(drawn, "objective").items():
-        _draw_objective(panel, column, axis, scores, laws.get(objective), _style(study, objective))
-    _scale_axis(panel, axis, [getattr(score, axis) for score in column.scores])
+        sizes, style = group_by(scores, "size").values(), _style(study, objective)
+        points = [(np.mean(_along(seeds, axis)), *mean_interval([s.value for s in seeds])) for seeds in sizes]
+        x, y, half_widths = zip(*sorted(points), strict=True)
+        errors = [each or math.nan for each in half_widths] if any(half_widths) else None
+        line = "-" if count_scales(x) == len(x) else "none"  # sizes that share a scale are not joined
+        panel.errorbar(x, y, errors, linestyle=line, linewidth=1.2, markersize=5, label=objective, **style)
+        if law := laws.get(objective):
+            grid = np.geomspace(x[0], x[-1], 32)
+            fitted = [column.from_fitted(each) for each in law(grid)]
+            panel.plot(grid, fitted, ":", color=style["color"], linewidth=1)
+    _scale_axis(panel, axis, _along(column.scores, axis))
     finite = [score.value for score in drawn]
     if column.is_perplexity and finite and max(finite) > 4 * min(finite):
         panel.set_yscale("log")
         panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        panel.yaxis.set_major_formatter("{x:,g}")
         panel.yaxis.set_minor_formatter(NullFormatter())
-
-
-def _draw_objective(
-    panel: Axes,
-    column: Column,
-    axis: Axis,
-    scores: Sequence[Score],
-    law: PowerLaw | None,
-    style: dict[str, Any],
-) -> None:
-    points = sorted(
-        (
-            float(np.mean([getattr(each, axis) for each in seeds])),
-            *mean_interval([each.value for each in seeds]),
-        )
-        for seeds in group_by(scores, "size").values()
-    )
-    x, y, half_width = zip(*points, strict=True)
-    panel.errorbar(
-        x,
-        y,
-        [each or math.nan for each in half_width] if any(half_width) else None,
-        linestyle="-" if count_scales(x) == len(x) else "none",
-        linewidth=1.2,
-        markersize=5,
-        label=scores[0].objective,
-        **style,
-    )
-    if law:
-        along = np.geomspace(x[0], x[-1], 32)
-        panel.plot(
-            along,
-            [column.from_fitted(each) for each in law(along)],
-            ":",
-            color=style["color"],
-            linewidth=1,
-        )
 
 
 def _scale_axis(panel: Axes, axis: Axis, values: Sequence[float]) -> None:
@@ -199,7 +169,6 @@ def _scale_axis(panel: Axes, axis: Axis, values: Sequence[float]) -> None:
     margin = max((high / low) ** 0.08, math.sqrt(4 * low / high))  # a factor of 4 or more holds two ticks
     panel.set(xscale="log", xlim=(low / margin, high * margin), xlabel=_TITLES[axis])
     panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
-    panel.xaxis.set_major_formatter(
-        FuncFormatter(lambda value, _: f"{value:.0e}".replace("e+", "e") if axis == "flops" else short(value))
-    )
+    label = (lambda value: f"{value:.0e}".replace("e+", "e")) if axis == "flops" else short
+    panel.xaxis.set_major_formatter(lambda value, _: label(value))
     panel.xaxis.set_minor_formatter(NullFormatter())

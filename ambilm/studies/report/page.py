@@ -35,6 +35,7 @@ def render_page(
     """`figures` are PNG files, by their names."""
     trained = {each.run for each in states if each.task == TRAIN and each.state == "done"}
     started = (each for each in states if each.task == TRAIN or each.run in trained)
+    refused = (each for each in states if each.state == "not applicable")
     objective_of = {cell.name: cell.objective for cell in study.cells}
     return _TEMPLATES.get_template("page.html").render(
         version=__version__,
@@ -45,11 +46,7 @@ def render_page(
         images={name: _embedded(png) for name, png in figures.items()},
         trained=trained,
         unfinished=[each for each in started if each.state not in ("done", "not applicable")],
-        not_applicable=dict.fromkeys(
-            (each.task, objective_of[each.run], each.detail)
-            for each in states
-            if each.state == "not applicable"
-        ),
+        not_applicable=dict.fromkeys((each.task, objective_of[each.run], each.detail) for each in refused),
         # What the labels stand for, for a reader who has the page and not the study file.
         objectives={cell.objective: _describe(cell.config.objective) for cell in study.cells},
         evaluations={
@@ -66,15 +63,12 @@ def _describe(objective: Objective) -> str:
     targets = [] if only_masks else ["next tokens"]
     if objective.mask_rate:
         targets.append(f"{objective.mask_rate:.0%} masked tokens")
-    attention = (
-        "a bidirectional prefix" if objective.attention == "prefix" else f"{objective.attention} attention"
-    )
+    kind = objective.attention
+    attention = "a bidirectional prefix" if kind == "prefix" else f"{kind} attention"
     return f"predicts {' and '.join(targets)}, with {attention}"
 
 
 def _embedded(png: bytes) -> dict[str, Any]:
     pixels = int.from_bytes(png[16:20])  # the width, from the PNG's header
-    return {
-        "width": pixels * 2 // 3,
-        "base64": base64.b64encode(png).decode(),
-    }  # so its text matches the page's
+    # At two thirds of that, the figure's text is the size of the page's.
+    return {"width": pixels * 2 // 3, "base64": base64.b64encode(png).decode()}

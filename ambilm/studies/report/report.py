@@ -44,7 +44,7 @@ def report(study: Study) -> Report:
         "index.html": render_page(study, table, fits, pictures, columns, states),
         "scores.csv": tables.scores_csv(study, scores, states),
         "fits.csv": tables.fits_csv(fits),
-        "table.csv": tables.table_csv(table),
+        "table.csv": tables.as_csv(table.texts()),
         "table.tex": tables.table_latex(table),
         **{f"{name}.png": picture for name, picture in pictures.items()},
         **{f"{name}.pdf": _render(figure, "pdf") for name, figure in figures.items()},

@@ -4,14 +4,14 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 from ambilm.studies.analysis.fits import mean_interval
-from ambilm.studies.analysis.results import Column, Fit, Score
+from ambilm.studies.analysis.results import Column, Fit, Score, group_by
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.status import JobStatus
-from ambilm.studies.study import Study
+from ambilm.studies.study import Cell, Study
 
 
 @dataclass(frozen=True)
@@ -63,38 +63,34 @@ class Table:
 
 def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStatus]) -> Table:
     by_job = {(each.run, each.task): each.state for each in states}
-    runs: dict[tuple[str, str], list[str]] = {}
-    for cell in study.cells:
-        runs.setdefault((cell.size, cell.objective), []).append(cell.name)
-    rows: dict[tuple[str, str], list[TableCell]] = {key: [] for key in runs}
-    for column in columns:
-        entries = {}
-        for key, names in runs.items():
-            scores = [score for score in column.scores if score.run in names]
-            seeds = [
-                "failed"
-                if by_job[name, column.evaluation] == "blocked" and by_job[name, TRAIN] == "failed"
-                else by_job[name, column.evaluation]
-                for name in names
-            ]
-            entries[key] = _table_cell(scores, seeds)
-        for key, entry in entries.items():
-            rivals = [
-                each.mean for (size, _), each in entries.items() if size == key[0] and each.mean is not None
-            ]
-            best = len(rivals) > 1 and entry.mean == (min if column.lower_is_better else max)(rivals)
-            rows[key].append(replace(entry, best=best and len(set(rivals)) > 1))
+    rows = []
+    for size, of_size in group_by(study.cells, "size").items():
+        groups = group_by(of_size, "objective")
+        by_column = []
+        for column in columns:
+            entries = [_table_cell(column, seeds, by_job) for seeds in groups.values()]
+            by_column.append(_mark_best(entries, column.lower_is_better))
+        rows += [(size, name, [each[row] for each in by_column]) for row, name in enumerate(groups)]
     headings = [
         f"{column.title} {'↓' if column.lower_is_better else '↑'}" if column.metric else column.title
         for column in columns
     ]
     errors = [max((each.stderr for each in column.scores if each.stderr), default=None) for column in columns]
-    return Table(headings, [(*key, entries) for key, entries in rows.items()], errors)
+    return Table(headings, rows, errors)
 
 
-def _table_cell(scores: Sequence[Score], states: Sequence[str]) -> TableCell:
-    """`states` has the state of each seed's job, and `scores` the results of those that finished."""
-    values = [score.value for score in scores]
+def _mark_best(entries: Sequence[TableCell], lower_is_better: bool) -> list[TableCell]:
+    """Among the objectives of one size. None is best if all their means are equal."""
+    means = sorted({each.mean for each in entries if each.mean is not None}, reverse=not lower_is_better)
+    return [replace(each, best=len(means) > 1 and each.mean == means[0]) for each in entries]
+
+
+def _table_cell(column: Column, seeds: Sequence[Cell], by_job: Mapping[tuple[str, str], str]) -> TableCell:
+    """The mean over `seeds`. `by_job` has each job's state, by run and task."""
+    runs = [cell.name for cell in seeds]
+    values = [score.value for score in column.scores if score.run in runs]
+    jobs = [(by_job[run, TRAIN], by_job[run, column.evaluation]) for run in runs]
+    states = ["failed" if (train, own) == ("failed", "blocked") else own for train, own in jobs]
     if not all(map(math.isfinite, values)):
         return TableCell(note="not finite")
     if values:
@@ -108,67 +104,42 @@ def _table_cell(scores: Sequence[Score], states: Sequence[str]) -> TableCell:
     return TableCell(note="pending" if {"waiting", "running"} & set(states) else "not run")
 
 
-def table_csv(table: Table) -> str:
-    return _csv(table.texts())
-
-
 def scores_csv(study: Study, scores: Sequence[Score], states: Sequence[JobStatus]) -> str:
     """A line for each metric, and one for each evaluation that has no result."""
     names = [field.name for field in fields(Score) if field.name not in ("higher_is_better", "log_scale")]
     cells = {cell.name: cell for cell in study.cells}
     rows = [[*(getattr(score, name) for name in names), "done"] for score in scores]
     for each in states:
-        if each.state != "done":
-            cell = cells[each.run]
-            known = {
-                "run": cell.name,
-                "size": cell.size,
-                "objective": cell.objective,
-                "seed": cell.seed,
-                "evaluation": each.task,
-            }
+        if each.state != "done":  # its cell gives the size, the objective and the seed
+            known = vars(cells[each.run]) | {"run": each.run, "evaluation": each.task}
             rows.append([*map(known.get, names), each.state])
-    return _csv([[*names, "state"], *rows])
+    return as_csv([[*names, "state"], *rows])
 
 
 def fits_csv(fits: Sequence[Fit]) -> str:
     law = ("coefficient", "exponent", "low", "high", "r_squared")
-    rows = (
-        [
-            fit.column.evaluation,
-            fit.column.fitted,
-            fit.column.scores[0].kind,
-            fit.objective,
-            fit.axis,
-            fit.points,
-            *(fit.law and getattr(fit.law, name) for name in law),
-            fit.refusal,
-        ]
-        for fit in fits
-    )
-    return _csv([["evaluation", "y", "kind", "objective", "x", "points", *law, "refusal"], *rows])
+    rows = []
+    for fit in fits:
+        subject = (fit.column.evaluation, fit.column.fitted, fit.column.scores[0].kind, fit.objective)
+        numbers = (getattr(fit.law, name, None) for name in law)
+        rows.append([*subject, fit.axis, fit.points, *numbers, fit.refusal])
+    return as_csv([["evaluation", "y", "kind", "objective", "x", "points", *law, "refusal"], *rows])
 
 
 def table_latex(table: Table) -> str:
     def entry(each: TableCell) -> str:
-        return (rf"\textbf{{{_latex(each.number)}}}" if each.best else _latex(each.number)) + _latex(
-            each.remark
-        )
+        return (rf"\textbf{{{each.number}}}" if each.best else each.number) + each.remark
 
-    def row(cells: Iterable[str]) -> str:
-        return " & ".join(cells) + r" \\"
+    def row(*cells: str) -> str:
+        return " & ".join(map(_latex, cells)) + r" \\"
 
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",
-        r"\toprule",
-    ]
-    lines.append(row(map(_latex, ["Size", "Objective", *table.headings])))
+    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}"]
+    lines += [r"\toprule", row("Size", "Objective", *table.headings)]
     previous = None
     for size, objective, entries in table.rows:
         if size != previous:
             lines.append(r"\midrule")
-        lines.append(row([_latex(size) if size != previous else "", _latex(objective), *map(entry, entries)]))
+        lines.append(row(size if size != previous else "", objective, *map(entry, entries)))
         previous = size
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
@@ -178,7 +149,7 @@ def _latex(text: str) -> str:
     return re.sub(r"([_%&#$])", r"\\\1", text).translate(str.maketrans(symbols))
 
 
-def _csv(rows: Iterable[Iterable[object]]) -> str:
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
