@@ -59,8 +59,8 @@ def prepare(
     overwrite: Annotated[bool, RunningOption("--overwrite", help="Replace the corpus in --out.")] = False,
 ) -> None:
     """Tokenise, shuffle and pack raw text into shards that serve every objective."""
-    # Each flag is the argument of the same name.
-    arguments = context.params | {"sources": sources, "part": None if part is None else _parse_part(part)}
+    arguments = dict(context.params)  # each flag is the argument of the same name
+    arguments["part"] = None if part is None else _parse_part(part)
     if summary := ambilm.prepare(**arguments):
         print(_describe(summary))
     else:
