@@ -67,9 +67,8 @@ class TextGenerator:
                             written = beam.tokens if token == self.stop else tokens
                             finished[prompt].append((score / len(tokens), written))
                     elif len(going) < width:
-                        going.append(
-                            _Beam(prompt, self._after(beam.pending, token), mine[row], tokens, score)
-                        )
+                        pending = self._after(beam.pending, token)
+                        going.append(_Beam(prompt, pending, mine[row], tokens, score))
                 if len(finished[prompt]) < width:
                     survivors += going
             # Reorder the cache, so that beam i is document i again.
@@ -140,10 +139,8 @@ class TextGenerator:
 
     def _allowed(self, logits: Tensor) -> Tensor:
         """[rows, vocabulary] log-probabilities, with -inf for special tokens and the vocabulary's padding."""
-        scores = logits.log_softmax(1)
-        banned = [
-            token for token in self.vocabulary.special if token != self.stop and token < scores.shape[1]
-        ]
+        scores, size = logits.log_softmax(1), logits.shape[1]
+        banned = [token for token in self.vocabulary.special if token != self.stop and token < size]
         scores[:, banned] = scores[:, self.vocabulary.size :] = -torch.inf
         return scores
 
@@ -163,8 +160,6 @@ class TextGenerator:
         """How many tokens can be added. In next-token prediction the last one takes no position."""
         most = self.transformer.spec.max_positions
         if (room := most - int(prompt.positions.max()) - 1 + last_is_unread) < 1:
-            raise UserError(
-                f"The prompt takes {len(prompt)} of the model's {most} positions, which leaves no room to "
-                "write. Shorten it."
-            )
+            problem = f"The prompt takes {len(prompt)} of the model's {most} positions"
+            raise UserError(f"{problem}, which leaves no room to write. Shorten it.")
         return min(room, self.config.max_tokens)
