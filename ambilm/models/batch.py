@@ -15,6 +15,7 @@ from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.relative import Tiling
 from ambilm.models.attention.sdpa import Pattern, Segment, split_segments
 from ambilm.models.config import ModelSpec
+from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths
 from ambilm.models.flops import slots_read
 from ambilm.models.heads.base import HeadTargets, make_head
 from ambilm.models.placement import Placement
@@ -42,14 +43,14 @@ class Batch:
         seed: tuple[int, ...] = (0,),
         recalled: Mapping[int, Tensor] | None = None,
         cache: KVCache | None = None,
+        fast: FastPaths = PLAIN,
     ) -> None:
         _check_ranges(example, spec)
         self.device, self.cache, self._seed, self._tensor_rank = device, cache, seed, placement.tensor_rank
         relative = spec.config.positions == "relative"
-        # The padding must be the same on every rank, even on one whose kernels do not build.
-        padded = cache is None and flex.suits(spec.config, device)
-        blocks = padded and flex.works(spec.config.head_width, device)
-        multiple = (flex.BLOCK if padded else 1) * (placement.tensor_size if placement.sequence else 1)
+        self.fast = fast
+        blocks = cache is None and FastPath.FLEX_ATTENTION in fast
+        multiple = (flex.BLOCK if blocks else 1) * (placement.tensor_size if placement.sequence else 1)
         # The padding is a document of its own, which nothing sees. An empty batch gets some too.
         if padding := -len(example) % multiple if len(example) else multiple:
             example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=0)])

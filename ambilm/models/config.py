@@ -8,6 +8,7 @@ from ambilm.changes import MayChange
 from ambilm.settings import Settings
 
 Precision = Literal["auto", "fp32", "bf16"]
+FastSetting = Literal["auto"] | bool
 
 # The model and the memory planner both read these two.
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}

@@ -10,9 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ambilm.example import Example, head_of
 from ambilm.models.attention.kv_cache import KVCache
+from ambilm.models.attention.probes import attention_probes
 from ambilm.models.batch import Batch
-from ambilm.models.config import ModelSpec
+from ambilm.models.config import FastSetting, ModelSpec
 from ambilm.models.embedding import Embedding
+from ambilm.models.fast.job import Job
+from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths, Probe, verified
 from ambilm.models.heads.module import HeadModule
 from ambilm.models.layer import Layer, make_norm, megatron_config
 from ambilm.models.megatron import tensor_parallel
@@ -25,8 +28,11 @@ from ambilm.models.weights import Weights
 class Transformer(nn.Module):
     """Built on the meta device. `allocate` gives it memory; `whole` does that and loads weights too."""
 
-    def __init__(self, spec: ModelSpec, placement: Placement, recompute: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, placement: Placement, recompute: bool = False, fast: FastPaths = PLAIN
+    ) -> None:
         super().__init__()
+        self.fast = fast
         self.spec, self.placement, self.recompute = spec, placement, recompute
         self.parameter_specs = parameter_specs(spec, placement.stage, placement.stages)
         self.device = torch.device("meta")
@@ -53,10 +59,12 @@ class Transformer(nn.Module):
         weights: Weights,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
+        fast_paths: FastSetting = "auto",
     ) -> Self:
         """The whole model in this process, in evaluation mode."""
-        model = cls(spec, Placement.whole())
-        model.allocate(torch.device(device), dtype)
+        job = Job(spec, torch.device(device), dtype, fast_paths, training=False)
+        model = cls(spec, Placement.whole(), fast=verified(model_probes(job)))
+        model.allocate(job.device, dtype)
         for name, parameter in model.named_parameters():
             parameter.data.copy_(model.placement.shard(weights[name], model.parameter_specs[name]))
         return model.eval()
@@ -101,13 +109,13 @@ class Transformer(nn.Module):
     @torch.no_grad()
     def losses(self, example: Example) -> dict[str, Tensor]:
         """For a whole model: each term's unweighted loss per target, in the order of its targets."""
-        batch = Batch(example, self.spec, self.placement, self.device)
+        batch = Batch(example, self.spec, self.placement, self.device, fast=self.fast)
         return batch.by_term(self(batch)[1])
 
     @torch.no_grad()
     def logits(self, example: Example, cache: KVCache | None = None) -> dict[str, Tensor]:
         """For a whole model: each term's [targets, choices] in fp32. The labels are not looked at."""
-        batch = Batch(example, self.spec, self.placement, self.device, cache=cache)
+        batch = Batch(example, self.spec, self.placement, self.device, cache=cache, fast=self.fast)
         states, heads = self._encode(batch, None), {head_of(term) for term in example.targets}
         return batch.by_term(
             {h: cast(HeadModule, self.heads[h]).logits(states, batch.heads[h]) for h in heads}
@@ -157,6 +165,11 @@ class Transformer(nn.Module):
         gradient = gradient.clone()
         dist.all_reduce(gradient, group=self.placement.tensor_group)
         return gradient
+
+
+def model_probes(job: Job) -> dict[FastPath, Probe]:
+    """All the model's fast paths that suit a job, each with its start-up check."""
+    return attention_probes(job)
 
 
 def _exchange_memory(hidden: Tensor, batch: Batch, layer: int) -> Tensor:

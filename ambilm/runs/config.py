@@ -10,7 +10,7 @@ from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.distributed.layout import ParallelConfig, check_layout
 from ambilm.errors import UserError
 from ambilm.example import head_of
-from ambilm.models.config import ModelConfig, ModelSpec, Precision
+from ambilm.models.config import FastSetting, ModelConfig, ModelSpec, Precision
 from ambilm.models.heads.base import pretraining_heads
 from ambilm.objectives import AnyObjective, objective_from
 from ambilm.optimizers.config import AnyOptimizer, optimizer_from
@@ -61,6 +61,8 @@ class TrainConfig(Settings):
     """Decides the initial weights, the data order, the masks and dropout."""
     precision: Annotated[Precision, MayChange.ON_RESUME] = "auto"
     """`auto` is bf16 where the hardware has it. Master weights and accumulated gradients stay fp32."""
+    fast_paths: Annotated[FastSetting, MayChange.ALWAYS] = "auto"
+    """`auto` takes those that pay on this device, `false` none, and `true` a GPU's on a CPU too."""
     log_every: Annotated[PositiveInt, MayChange.ALWAYS] = 10
     """Steps between lines of `metrics.jsonl`."""
     validate_every: Annotated[PositiveInt, MayChange.ALWAYS] = 1000

@@ -14,7 +14,7 @@ from ambilm.distributed.world import World
 from ambilm.errors import AmbilmError, Interrupted, UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
-from ambilm.models.attention import flex
+from ambilm.models.fast.paths import describe
 from ambilm.models.parameters import count_parameters
 from ambilm.models.weights import initial_weights
 from ambilm.processes.allocator import tune_allocator
@@ -49,6 +49,7 @@ def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bo
         else:
             world.on_rank0(lambda: run.log(_introduction(resolved, world, latest)))
             engine = stack.enter_context(contextlib.closing(_start_engine(resolved, world, latest)))
+            world.on_rank0(lambda: run.log(f"Fast paths: {describe(engine.fast)}"))
             heartbeat()
             tune_allocator(frugal=resolved.config.parallel.recompute)
             Loop(resolved, run, engine, latest or resolved.fork).run(stop_requested, heartbeat)
@@ -129,6 +130,7 @@ def _start_engine(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
         micro_batch=config.train.micro_batch,
         dtype=world.dtype(config.train.precision),
         seed=config.train.seed,
+        fast_paths=config.train.fast_paths,
     )
     if checkpoint := latest or (resolved.fork and _verified(resolved.fork, world)):
         load_checkpoint(engine, checkpoint, config.train.seed)
@@ -140,15 +142,11 @@ def _start_engine(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
 
 def _introduction(resolved: ResolvedConfig, world: World, latest: Checkpoint | None) -> str:
     config, parallel = resolved.config, resolved.config.parallel
-    by_block = flex.suits(config.model, world.device) and flex.works(config.model.head_width, world.device)
-    attention = "FlexAttention for packed rows" if by_block else "SDPA by document"
-    if config.model.positions == "relative":
-        attention = "relative attention by document"
     lines = [
         f"{config.objective.name}, {count_parameters(resolved.spec):,} parameters, {resolved.steps:,} steps "
         f"of {config.train.global_batch} rows × {resolved.data.seq_len} tokens",
         f"{world.size} × {world.device.type} (tensor {parallel.tensor}, pipeline {parallel.pipeline}, data "
-        f"{world.size // parallel.model_ranks}, ZeRO {parallel.zero}), {config.train.precision}, {attention}",
+        f"{world.size // parallel.model_ranks}, ZeRO {parallel.zero}), {config.train.precision}",
     ]
     if origin := latest or resolved.fork:
         lines.append(f"{'Resuming' if latest else 'Forking'} from {origin.path}")

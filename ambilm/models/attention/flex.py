@@ -12,7 +12,6 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from ambilm.example import NEVER, Bools, Example, pack, prefix_reveal
-from ambilm.io.progress import say
 from ambilm.models.config import ModelConfig
 from ambilm.models.upload import upload
 
@@ -62,20 +61,7 @@ def suits(config: ModelConfig, device: torch.device) -> bool:
     return device.type == "cuda" and plain and os.environ.get("AMBILM_FLEX_ATTENTION") != "0"
 
 
-@functools.cache
-def works(head_width: int, device: torch.device) -> bool:
-    """Whether the kernels build here, which takes a C compiler, and then agree with the dense rule."""
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            _compare_with_dense(head_width, device)
-    except Exception as error:
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        say(f"warning: FlexAttention does not work here ({reason}). Using SDPA, a document at a time.")
-        return False
-    return True
-
-
-def _compare_with_dense(head_width: int, device: torch.device) -> None:
+def compare_with_dense(head_width: int, device: torch.device) -> None:
     reveals = (prefix_reveal(2 * BLOCK + 9, BLOCK + 5), np.arange(BLOCK - 9))
     example = pack([Example.of(np.zeros(len(reveal)), reveal=reveal) for reveal in reveals])
     noise = torch.randn(4, len(example), 2, head_width, generator=torch.Generator().manual_seed(0))

@@ -13,10 +13,12 @@ from ambilm.distributed.mesh import make_mesh
 from ambilm.distributed.world import World
 from ambilm.example import MEMORY, Example, pack
 from ambilm.models.batch import Batch
-from ambilm.models.config import ModelSpec
+from ambilm.models.config import FastSetting, ModelSpec
+from ambilm.models.fast.job import Job
+from ambilm.models.fast.paths import verified
 from ambilm.models.flops import training_flops
 from ambilm.models.megatron import buffers_on_any_device
-from ambilm.models.transformer import Transformer
+from ambilm.models.transformer import Transformer, model_probes
 from ambilm.optimizers.config import OptimizerConfig
 from ambilm.training.engine.deepspeed_setup import Stage, init_deepspeed
 
@@ -50,9 +52,13 @@ class Engine:
         micro_batch: int,
         dtype: torch.dtype,
         seed: int,
+        fast_paths: FastSetting = "auto",
     ) -> None:
         self.world, self.mesh = world, make_mesh(parallel)
-        self.model = Transformer(spec, self.mesh.placement, parallel.recompute)
+        job = Job(spec, world.device, dtype, fast_paths, True, parallel.tensor, parallel.sequence)
+        self.fast = verified(model_probes(job), world.gather, world.rank)
+        """The fast paths that run, which are the same on every rank."""
+        self.model = Transformer(spec, self.mesh.placement, parallel.recompute, self.fast)
         self.lanes = self.mesh.lanes(global_batch)
         """The indices, within the global batch, of the rows that this rank must be given."""
         self.memory: dict[int, dict[int, Tensor]] = {}
@@ -125,6 +131,7 @@ class Engine:
                 self.mesh.placement,
                 self.world.device,
                 scales=scales,
+                fast=self.fast,
                 seed=(self.seed, done, self.lanes.start + index * self._micro_batch),
                 recalled={
                     layer: torch.cat([m[layer] for m in memories]) for layer in next(iter(memories), ())

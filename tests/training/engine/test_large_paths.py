@@ -6,12 +6,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ambilm.models.attention import flex
+from ambilm.models.fast.paths import FastPath, verified
 from ambilm.models.weights import initial_weights
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.runs.folder import Run
-from ambilm.training.engine import deepspeed_setup, zero
+from ambilm.training.engine import deepspeed_setup, engine, zero
 from ambilm.training.pretrain import train
 from tests.corpora import make_corpus
 from tests.distributed.ranks import run_ranks
@@ -53,7 +54,9 @@ def ignoring_the_mask(query, key, value, **_):
 def train_by_block(config, out, kernels):
     """With a GPU, on the real kernels."""
     if not torch.cuda.is_available():
-        flex.suits, flex._compiled = lambda *_: True, lambda: kernels[torch.distributed.get_rank()]
+        flex._compiled = lambda: kernels[torch.distributed.get_rank()]
+        probes = {FastPath.FLEX_ATTENTION: lambda: flex.compare_with_dense(16, torch.device("cpu"))}
+        engine.model_probes = lambda _: probes
     train(config, out)
 
 
@@ -63,21 +66,22 @@ def train_by_block(config, out, kernels):
         ({"tensor": 2, "sequence": True, "recompute": True}, as_the_kernel_would),
         ({"pipeline": 2}, without_a_compiler),
     ],
-    ids=["TP2", "PP2 with one rank on SDPA"],
+    ids=["TP2", "PP2 where one rank has no compiler"],
 )
 def test_block_attention_matches_plain_torch(long_rows, tmp_path, parallel, second):
     corpus, expected = long_rows
     run_ranks(
         2, train_by_block, small(corpus, WIDE, parallel=parallel), tmp_path, [as_the_kernel_would, second]
     )
-    assert "FlexAttention" in (Run(tmp_path).logs / "train.log").read_text()
+    log = (Run(tmp_path).logs / "train.log").read_text()
+    assert ("FlexAttention" in log) == (second is as_the_kernel_would)
     assert_same(Run(tmp_path), *expected, tolerance=1e-5)
 
 
 def test_a_kernel_that_gives_wrong_numbers_is_not_used(monkeypatch, capsys):
     monkeypatch.setattr(flex, "_compiled", lambda: ignoring_the_mask)
-    assert not flex.works.__wrapped__(16, torch.device("cpu"))
-    assert "Using SDPA" in capsys.readouterr().err
+    assert not verified({FastPath.FLEX_ATTENTION: lambda: flex.compare_with_dense(16, torch.device("cpu"))})
+    assert "without FlexAttention" in capsys.readouterr().err
 
 
 def train_in_small_pieces(config, out):
