@@ -10,8 +10,8 @@ from ambilm.models import megatron
 from ambilm.models.attention.core import Attention, RelativeAttention
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
+from ambilm.models.fast.recomputation import recomputable, selective_recomputation
 from ambilm.models.placement import Placement
-from ambilm.models.recomputation import recomputable, selective_recomputation
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
