@@ -10,7 +10,7 @@ from ambilm.distributed.layout import ParallelConfig
 from ambilm.errors import suggest
 from ambilm.evaluation.base import ResultSettings, without_repeats
 from ambilm.finetuning.catalogue import TASKS, task_name
-from ambilm.models.config import Precision
+from ambilm.models.config import FastSetting, Precision
 
 Attention = Literal["causal", "bidirectional"]
 T = TypeVar("T")
@@ -88,6 +88,8 @@ class FinetuneConfig(ResultSettings):
 
     precision: Annotated[Precision, MayChange.ON_RESUME] = "auto"
     """`auto` is bf16 where the hardware has it."""
+    fast_paths: Annotated[FastSetting, MayChange.ALWAYS] = "auto"
+    """As `train.fast_paths`, for training and for scoring."""
     micro_batch: Annotated[PositiveInt | None, MayChange.ALWAYS] = None
     """The most items that a rank runs at once. Unset, a guess."""
     parallel: Annotated[ParallelConfig, MayChange.ALWAYS] = Field(default_factory=ParallelConfig)

@@ -13,6 +13,7 @@ from ambilm.finetuning.preflight import ResolvedFinetune, split_name
 from ambilm.finetuning.summary import summarise
 from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
+from ambilm.models.fast.paths import describe
 from ambilm.processes.allocator import tune_allocator
 from ambilm.runs.folder import Run
 from ambilm.training.setup import rank_setup
@@ -30,6 +31,8 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
         while pending := world.on_rank0(lambda: folder.pending(trials)):
             for batch, group in itertools.groupby(pending, lambda trial: trial.batch):
                 with contextlib.closing(Trainer(resolved, pretrained(), batch, world, dtype)) as trainer:
+                    if world.is_main:
+                        say(f"Fast paths: {describe(trainer.engine.fast)}")
                     for trial in group:
                         title = f"trial {trials.index(trial) + 1}/{len(trials)}"
                         candidate = trainer.train(trial, title, stop_requested, heartbeat)

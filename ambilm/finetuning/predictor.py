@@ -16,7 +16,7 @@ from ambilm.finetuning.tasks import Encoded, Prediction, Setup, Task, task_class
 from ambilm.inference.batching import batches, map_across_ranks
 from ambilm.inference.model import LanguageModel
 from ambilm.io.progress import Progress, say
-from ambilm.models.config import Precision
+from ambilm.models.config import FastSetting, Precision
 from ambilm.models.transformer import Transformer
 from ambilm.runs.checkpoints import RECORD, Checkpoint
 from ambilm.runs.stored_model import open_model
@@ -70,14 +70,21 @@ class Predictor:
 class TrialModel:
     """A trial's checkpoint, unsharded on every rank, whatever parallel layout it was trained in."""
 
-    def __init__(self, task: Task[Any], checkpoint: Checkpoint, world: World, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        task: Task[Any],
+        checkpoint: Checkpoint,
+        world: World,
+        dtype: torch.dtype,
+        fast_paths: FastSetting = "auto",
+    ) -> None:
         self.task, self.world = task, world
         self.spec = TASKS[task.setup.task]
         self.attention = trial_of(checkpoint.record.finetuned or {}).attention
         if self.spec.kind == "regression":  # bf16 would round a prediction to under three digits
             dtype = torch.float32
         weights = read_tensors(checkpoint, "model.")
-        transformer = Transformer.whole(checkpoint.spec, weights, world.device, dtype)
+        transformer = Transformer.whole(checkpoint.spec, weights, world.device, dtype, fast_paths)
         self.model = LanguageModel(transformer, task.tokenizer, task.abilities, world=world)
 
     def predict(self, encoded: Encoded[Any], heartbeat: Callable[[], None]) -> list[Prediction]:

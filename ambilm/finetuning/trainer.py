@@ -57,6 +57,7 @@ class Trainer:
             micro_batch=config.micro_batch or guess,
             dtype=dtype,
             seed=0,
+            fast_paths=config.fast_paths,
         )
 
     def train(
@@ -92,7 +93,8 @@ class Trainer:
 
     def score(self, trial: Trial, candidate: Checkpoint, heartbeat: Callable[[], None]) -> dict[str, Any]:
         """Score a trial's saved checkpoint on every dev split, and record the outcome in the folder."""
-        model, predictions = TrialModel(self.resolved.task, candidate, self.world, self.dtype), {}
+        task, fast_paths = self.resolved.task, self.resolved.config.fast_paths
+        model, predictions = TrialModel(task, candidate, self.world, self.dtype, fast_paths), {}
         metrics: dict[str, float] = {}
         for prefix, encoded in self.resolved.dev.items():
             predictions[split_name(prefix)], scores = model.evaluate(encoded, heartbeat)

@@ -44,7 +44,9 @@ def write_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Metada
     """Write `tensors` to one file in `folder`, without involving other ranks."""
     scratch = folder / name
     try:
-        dcp.save(dict(tensors), storage_writer=dcp.FileSystemWriter(scratch), no_dist=True)
+        # With copy-ahead, torch waits on a CUDA stream even for host tensors: in a new thread, GPU 0's.
+        writer = dcp.FileSystemWriter(scratch, per_thread_copy_ahead=0)
+        dcp.save(dict(tensors), storage_writer=writer, no_dist=True)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         # torch's serialiser reports a failed write as an error of its own, with the real one behind it.

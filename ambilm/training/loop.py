@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from ambilm.errors import Diverged, Interrupted
@@ -13,9 +14,9 @@ from ambilm.processes.allocator import HeapTrimmer
 from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord, Counters, checkpoint_path, prune
 from ambilm.runs.folder import Run
 from ambilm.training.engine.engine import Engine
-from ambilm.training.engine.state import save_checkpoint
 from ambilm.training.metrics import Meter, loss_fields
 from ambilm.training.preflight import ResolvedConfig
+from ambilm.training.saver import Saver
 
 
 class Loop:
@@ -24,7 +25,9 @@ class Loop:
     def __init__(self, resolved: ResolvedConfig, run: Run, engine: Engine, origin: Checkpoint | None) -> None:
         self.resolved, self.config, self.folder = resolved, resolved.config, run
         self.engine, self.world = engine, engine.world
-        self.tokenizer = resolved.data.tokenizer()
+        self.saver = Saver(engine, resolved.data.tokenizer(), self.config.train.fast_paths)
+        self.fast = engine.fast | self.saver.fast
+        """All the fast paths that run."""
         self.start = origin.step if origin else 0
         self.meter = Meter(self.world, origin.record.counters if origin else Counters())
         self.loader = Loader(
@@ -40,10 +43,10 @@ class Loop:
         )
 
     def run(self, stop_requested: Callable[[], bool], heartbeat: Callable[[], None]) -> None:
-        config, steps, meter = self.config, self.resolved.steps, self.meter
+        config, steps, meter, saver = self.config, self.resolved.steps, self.meter, self.saver
         progress = Progress("step", steps, done=self.start, quiet=not self.world.is_main)
         trim_heap = HeapTrimmer()
-        with progress, closing(self.loader.steps(self.start)) as batches:
+        with progress, closing(saver), closing(self.loader.steps(self.start)) as batches:
             for step, rows in enumerate(meter.waiting_for(batches), self.start + 1):
                 lr = config.optimizer.learning_rate(step - 1, steps)
                 outcome, grad_norm = self.engine.step(rows, step - 1, lr)
@@ -52,7 +55,10 @@ class Loop:
                 trim_heap()
                 heartbeat()
 
-                stop = step < steps and self.world.sum([stop_requested()])[0] > 0
+                stopping, writing = self.world.sum([stop_requested(), saver.busy()])  # numbers of ranks
+                if not writing:
+                    saver.advance()
+                stop = step < steps and stopping > 0
                 validate = step == steps or step % config.train.validate_every == 0
                 save = (
                     stop
@@ -69,9 +75,14 @@ class Loop:
                     heartbeat()
                 progress.advance(note=note)
                 if meter.counters.skipped_in_a_row >= config.train.max_skipped:
+                    saver.wait()
                     self.world.fail(Diverged(_DIVERGED.format(meter.counters.skipped_in_a_row, step)))
                 if save:
+                    saver.wait()
+                    heartbeat()
                     self._save(step)
+                    if stop or step == steps:
+                        saver.wait()
                     heartbeat()
                 if stop:
                     self.world.fail(Interrupted(f"Saved and stopped at step {step}. Run it again to go on."))
@@ -106,8 +117,8 @@ class Loop:
             data=self.resolved.data.identity(),
         )
         self.world.on_rank0(lambda: sync(self.folder.metrics_file))
-        save_checkpoint(self.engine, checkpoint_path(self.folder, step), self.tokenizer, record)
-        self.world.on_rank0(lambda: prune(self.folder, self.config.checkpoint.keep, self.resolved.milestones))
+        prune_older = partial(prune, self.folder, self.config.checkpoint.keep, self.resolved.milestones)
+        self.saver.save(checkpoint_path(self.folder, step), record, then=prune_older)
 
 
 _DIVERGED = (

@@ -49,10 +49,11 @@ def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bo
         else:
             world.on_rank0(lambda: run.log(_introduction(resolved, world, latest)))
             engine = stack.enter_context(contextlib.closing(_start_engine(resolved, world, latest)))
-            world.on_rank0(lambda: run.log(f"Fast paths: {describe(engine.fast)}"))
+            loop = Loop(resolved, run, engine, latest or resolved.fork)
+            world.on_rank0(lambda: run.log(f"Fast paths: {describe(loop.fast)}"))
             heartbeat()
             tune_allocator(frugal=resolved.config.parallel.recompute)
-            Loop(resolved, run, engine, latest or resolved.fork).run(stop_requested, heartbeat)
+            loop.run(stop_requested, heartbeat)
         return world.on_rank0(lambda: run.metrics()[-1])
 
 

@@ -69,11 +69,11 @@ def test_a_gated_grouped_untied_model_moves_between_layouts(corpus, tmp_path):
     assert_same_run(run, trained(small(corpus, *modern), tmp_path / "b"), tolerance=1e-5)
 
 
-def kill_repeatedly(config, out, ranks, moments, seed):
+def kill_repeatedly(config, out, ranks, moments, seed, work=(train,)):
     """SIGKILL at random moments, every other one during a save. Return how many tore a checkpoint."""
     rng, run, torn = random.Random(seed), Run(out), 0
     for moment in range(moments):
-        job, lines = Ranks(ranks, train, config, out), len(run.metrics())
+        job, lines = Ranks(ranks, *work, config, out), len(run.metrics())
         drafts = set(run.checkpoints.glob(".partial-*"))
 
         def due(moment=moment, lines=lines, drafts=drafts):

@@ -1,15 +1,17 @@
 """Saving and loading an engine's weights, optimizer state and XLNet memory, as tensors free of any layout.
 
 The ranks of a pipeline stage share the work in rounds. In a round each reads or writes one piece, so none
-holds more than that piece beyond its own state.
+needs to hold more than that piece beyond its own state.
 """
 
 import json
+import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -62,72 +64,93 @@ def save_checkpoint(
     engine: Engine, path: Path, tokenizer: Tokenizer, record: CheckpointRecord, *, optimizer: bool = True
 ) -> Checkpoint:
     """Write a checkpoint that appears whole or not at all. Every rank must call this."""
-    world, draft = engine.world, draft_path(path)
-    config, state = engine.optimizer_config, zero.partition_state(engine.optimizer)
-    if undeclared := state.keys() - new_state(config, torch.empty(0), 0).keys():
-        raise UserError(f"The optimizer {config.name} keeps {sorted(undeclared)}, which it does not declare.")
-    parts: list[Metadata] = []
-    files: dict[str, tuple[int, int]] = {}
-    failures: list[OSError] = []
+    draft = Draft(engine, path, tokenizer, record)
+    for name, tensors in gather_files(engine, optimizer, lambda tensor: tensor.to("cpu", copy=True)):
+        draft.write(name, tensors)
+    draft.collect()
+    if engine.world.is_main:
+        draft.commit()
+    draft.fail_if_any_rank_did()
+    return engine.world.on_rank0(lambda: Checkpoint.open(path))
 
-    def attempt(work: Callable[..., object], *arguments: Any) -> None:
-        """Note a failure to write, and go on: this rank must still join the collectives that are left."""
-        try:
-            if not failures:
-                work(*arguments)
-        except OSError as error:
-            failures.append(error)
 
-    def fail_if_any_rank_did() -> None:
-        if errors := [str(error) for each in world.gather(failures) for error in each]:
-            world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
-            world.fail(AmbilmError(f"Cannot write {path}: {errors[0]}. Earlier checkpoints are untouched."))
+class Draft:
+    """A checkpoint under its hidden name: each rank `write`s, all `collect`, and rank 0 `commit`s.
 
-    def begin() -> None:
-        shutil.rmtree(draft, ignore_errors=True)
-        tokenizer.save(draft / "tokenizer")
+    `write` and `commit` touch neither the engine nor other ranks, so a thread may do them while training goes
+    on. They only note a failure, because this rank must still join the collectives that are left.
+    """
 
-    def write(name: str, tensors: Mapping[str, Tensor]) -> None:
-        parts.append(write_part(draft, name, tensors))
-        files[f"{name}.distcp"] = describe_file(draft / f"{name}.distcp")
-
-    def finish(written: Sequence[tuple[list[Metadata], dict[str, tuple[int, int]]]]) -> None:
-        join_parts(draft, (part for each, _ in written for part in each))
-        described = {name: facts for _, each in written for name, facts in each.items()}
-        for file in (draft / ".metadata", *(draft / "tokenizer").iterdir()):
-            sync(file)
-            described[str(file.relative_to(draft))] = describe_file(file)
+    def __init__(self, engine: Engine, path: Path, tokenizer: Tokenizer, record: CheckpointRecord) -> None:
+        config, state = engine.optimizer_config, zero.partition_state(engine.optimizer)
+        if undeclared := state.keys() - new_state(config, torch.empty(0), 0).keys():
+            raise UserError(
+                f"The optimizer {config.name} keeps {sorted(undeclared)}, which it does not declare."
+            )
+        self._world, self._path, self._folder = engine.world, path, draft_path(path)
         complete = {
             "model": engine.model.spec.model_dump(),
             "adam_steps": int(state.get("step", 0)),  # the stored name, whichever the optimizer
-            "files": dict(sorted(described.items())),
         }
-        values = record.model_copy(update=complete).model_dump(exclude_none=True)
-        write_atomically(draft / RECORD, json.dumps(values, indent=1))
-        sync(draft)
-        draft.rename(path)
-        sync(path.parent)
+        self._record = record.model_copy(update=complete, deep=True)  # the run's counters will move on
+        self._parts: dict[str, tuple[Metadata, tuple[int, int]]] = {}
+        """By file: its index, and its size and checksum."""
+        self._failures: list[OSError] = []
+        if self._world.is_main:
+            with self._failure_noted():
+                shutil.rmtree(self._folder, ignore_errors=True)
+                tokenizer.save(self._folder / "tokenizer")
+        self.fail_if_any_rank_did()
 
-    world.on_rank0(lambda: attempt(begin))
-    fail_if_any_rank_did()
-    for name, tensors in _gather(engine, list(config.initial_state()) if optimizer else ()):
-        attempt(write, name, tensors)
+    def write(self, name: str, tensors: dict[str, Tensor]) -> None:
+        """Write one file, and empty `tensors` to free their memory."""
+        if not self._failures:
+            with self._failure_noted():
+                index = write_part(self._folder, name, tensors)
+                self._parts[f"{name}.distcp"] = index, describe_file(self._folder / f"{name}.distcp")
         tensors.clear()
-    fail_if_any_rank_did()
-    written = world.gather((parts, files))
-    world.on_rank0(lambda: attempt(finish, written))
-    fail_if_any_rank_did()
-    return world.on_rank0(lambda: Checkpoint.open(path))
+
+    def collect(self) -> None:
+        """Learn what the other ranks have written."""
+        self.fail_if_any_rank_did()
+        self._parts = {name: part for each in self._world.gather(self._parts) for name, part in each.items()}
+
+    def commit(self) -> bool:
+        """Give the checkpoint its index, its record and its real name. Return whether that worked."""
+        folder, files = self._folder, {name: facts for name, (_, facts) in self._parts.items()}
+        with self._failure_noted():
+            join_parts(folder, (index for index, _ in self._parts.values()))
+            for file in (folder / ".metadata", *(folder / "tokenizer").iterdir()):
+                sync(file)
+                files[str(file.relative_to(folder))] = describe_file(file)
+            record = self._record.model_copy(update={"files": dict(sorted(files.items()))})
+            write_atomically(folder / RECORD, json.dumps(record.model_dump(exclude_none=True), indent=1))
+            sync(folder)
+            folder.rename(self._path)
+            sync(self._path.parent)
+        return not self._failures
+
+    def fail_if_any_rank_did(self) -> None:
+        if errors := [str(error) for each in self._world.gather(self._failures) for error in each]:
+            self._world.on_rank0(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+            self._world.fail(
+                AmbilmError(f"Cannot write {self._path}: {errors[0]}. Earlier checkpoints are untouched.")
+            )
+
+    @contextmanager
+    def _failure_noted(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failures.append(error)
 
 
-def _gather(engine: Engine, state_keys: Sequence[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def gather_files(
+    engine: Engine, optimizer: bool, to_host: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """The files that this rank writes, as a name and whole tensors. Each holds one layer or table."""
-    model, stage = engine.model, engine.mesh.stage
-    units: dict[str, dict[str, torch.nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
-        if name != "words.weight" or model.placement.first:  # the last stage has a tied copy
-            unit = "-".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
-            units.setdefault(unit, {})[name] = parameter
+    model, stage, units = engine.model, engine.mesh.stage, _units(engine)
+    state_keys = engine.optimizer_config.initial_state() if optimizer else ()
     for this_round in _rounds(list(units), stage.size()):
         files: dict[str, dict[str, Tensor]] = {}
         for writer, unit in enumerate(this_round):
@@ -138,9 +161,7 @@ def _gather(engine: Engine, state_keys: Sequence[str]) -> Iterator[tuple[str, di
                         zero.read_state(parameter, key), model.parameter_specs[name]
                     )
                     if writer == stage.rank():
-                        files.setdefault(f"{file}-{unit}", {})[f"{prefix}.{name}"] = whole.to(
-                            "cpu", copy=True
-                        )
+                        files.setdefault(f"{file}-{unit}", {})[f"{prefix}.{name}"] = to_host(whole)
         yield from files.items()
     if engine.memory and model.placement.tensor_rank == 0:
         for layer in map(int, model.layers):
@@ -149,6 +170,24 @@ def _gather(engine: Engine, state_keys: Sequence[str]) -> Iterator[tuple[str, di
                 for lane, each in engine.memory.items()
             }
             yield f"memory-{engine.lanes.start}-{layer}", kept
+
+
+def written_sizes(engine: Engine) -> list[int]:
+    """The bytes of each weight and optimizer state that this rank writes."""
+    stage, specs = engine.mesh.stage, engine.model.parameter_specs
+    mine = list(_units(engine).values())[stage.rank() :: stage.size()]
+    weights = [4 * math.prod(specs[name].shape) for unit in mine for name in unit]
+    return weights * (1 + len(engine.optimizer_config.initial_state()))
+
+
+def _units(engine: Engine) -> dict[str, dict[str, torch.nn.Parameter]]:
+    """This stage's parameters, by layer or table."""
+    units: dict[str, dict[str, torch.nn.Parameter]] = {}
+    for name, parameter in engine.model.named_parameters():
+        if name != "words.weight" or engine.model.placement.first:  # the last stage has a tied copy
+            unit = "-".join(name.split(".")[: 2 if name.startswith("layers.") else 1])
+            units.setdefault(unit, {})[name] = parameter
+    return units
 
 
 def _scatter(engine: Engine, tensors: Weights, key: str | None) -> None:
