@@ -1,0 +1,164 @@
+"""Builds the real engine on the meta device, runs two steps, and sums up the second."""
+
+import math
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import FakeWork
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+os.environ["DS_ACCELERATOR"] = "cpu"  # even beside a real GPU, and before DeepSpeed is imported
+
+from ambilm.distributed.world import World
+from ambilm.document import Document, Vocabulary
+from ambilm.errors import UserError
+from ambilm.example import Example, pack
+from ambilm.models.fast import paths
+from ambilm.objectives import Context, Objective
+from ambilm.runs.config import RunConfig
+from ambilm.studies.planning.memory import GIB, Hardware, choose_layout
+from ambilm.studies.planning.workload import Workload
+from ambilm.training.engine import zero
+from ambilm.training.engine.engine import Engine
+from ambilm.training.engine.optimizer import new_state
+from rehearsal import attention, prices
+from rehearsal.recorder import Recorder
+from rehearsal.timeline import timeline
+
+SEQ_LEN, VOCAB_SIZE = 1024, 50258
+_MICRO_BATCHES = 3  # the first and the last of a step differ from the rest, for which the second stands
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mfu: float
+    peak_gib: float
+    """Live tensors, without the runtime's own memory or the allocator's fragments."""
+    planned_gib: float
+    peak_at: str
+    step_s: float
+    time: dict[str, float]
+    """Shares of the step. `communication` is the part that nothing hides, and `idle` waits for the host."""
+    per_step: dict[str, float]
+    layout: dict[str, Any]
+    fast_paths: str
+
+
+def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
+    """It patches torch, DeepSpeed and ambilm for good, so a process can rehearse only once."""
+    spec = config.model_spec(VOCAB_SIZE, SEQ_LEN)
+    hardware = Hardware(ranks, min(ranks, prices.NODE_RANKS), True, prices.MEMORY_GIB)
+    layout = choose_layout(config, Workload(spec, SEQ_LEN, None), hardware)
+    parallel, micro_batch = layout.parallel, layout.micro_batch
+    if parallel.pipeline > 1 or parallel.offload or config.train.precision == "fp32":
+        raise UserError("The rehearsal has no prices for a pipeline, for offload or for fp32 products.")
+    replicas = ranks // parallel.model_ranks
+    share = math.ceil(config.train.global_batch / replicas)
+    micro_batches = math.ceil(share / micro_batch)
+    skipped = max(micro_batches - _MICRO_BATCHES, 0)
+    rows = _made_up_rows(config.objective, share - skipped * micro_batch, document_length)
+
+    recorder = Recorder()
+    _pretend(ranks, recorder)
+    with recorder:
+        engine = _MarkedEngine(
+            spec,
+            config.objective.terms(),
+            World(0, 1, torch.device("meta")),  # of one, so that the host's collectives return at once
+            parallel=parallel,
+            optimizer=config.optimizer,
+            global_batch=len(rows) * replicas,
+            micro_batch=micro_batch,
+            dtype=torch.bfloat16,
+            seed=0,
+            fast_paths=config.train.fast_paths,
+        )
+        zero.reset_state(engine.optimizer, lambda flat: new_state(config.optimizer, flat, 0))
+        for lane in engine.lanes:  # XLNet's memory, as an earlier step would have left it
+            if length := config.objective.needs().memory:
+                states = torch.empty(spec.config.layers, length, spec.config.width, device="meta").bfloat16()
+                engine.memory[lane] = dict(enumerate(states))
+        engine.step(rows, 0, 1e-4)
+        start, engine.marks = _mark(), []
+        result, _ = engine.step(rows, 1, 1e-4)
+        end = _mark()
+
+    second, third = engine.marks[1:3] if skipped else (start, start)
+    spent = {
+        key: value - start.get(key, 0) + skipped * (third.get(key, 0) - second.get(key, 0))
+        for key, value in end.items()
+    }
+    seconds = sum(spent[kind] for kind in timeline.totals)
+    flops = result.flops * config.train.global_batch / len(rows)
+    return Estimate(
+        mfu=round(flops / ranks / seconds / prices.PEAK_FLOPS, 4),
+        peak_gib=round(recorder.peak / GIB, 2),
+        planned_gib=round(layout.memory / GIB, 2),
+        peak_at=recorder.peak_at,
+        step_s=round(seconds, 4),
+        time={
+            kind: round(spent[kind] / seconds, 4)
+            for kind in sorted(timeline.totals, key=lambda kind: -spent[kind])
+        },
+        per_step={key: round(spent[key], 4) for key in timeline.counts},
+        layout=parallel.model_dump(exclude={"timeout"})
+        | {"micro_batch": micro_batch, "micro_batches": micro_batches},
+        fast_paths=paths.describe(engine.fast),
+    )
+
+
+class _MarkedEngine(Engine):
+    """Notes the timeline's totals as each micro-batch starts."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.marks: list[dict[str, float]] = []
+        super().__init__(*args, **kwargs)
+
+    def _forward(self, hidden: Tensor) -> Tensor:
+        self.marks.append(_mark())
+        return super()._forward(hidden)
+
+
+def _mark() -> dict[str, float]:
+    return {**timeline.totals, **timeline.counts}
+
+
+def _pretend(ranks: int, recorder: Recorder) -> None:
+    """Make the meta device pass for a GPU, and this process for the first of `ranks`."""
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    FakeWork.wait = lambda work, *_: recorder.waited(work)
+    accelerator = zero.deepspeed.get_accelerator()
+    accelerator.device_name = accelerator.current_device_name = lambda *_: "meta"
+    accelerator.available_memory = lambda *_: 2**50
+    paths._failure = lambda _: None  # there are no values for a probe to compare
+    for name, module in list(sys.modules.items()):
+        for table in vars(module).values() if name.startswith("ambilm.") else ():  # those by device type
+            if isinstance(table, dict) and "cuda" in table:
+                table["meta"] = table["cuda"]
+            elif isinstance(table, set) and "cuda" in table:
+                table.add("meta")
+    attention.install()
+
+
+def _made_up_rows(objective: Objective, count: int, mean: int) -> list[Example]:
+    """Rows filled with documents of exponentially distributed lengths. A mean near a row's gives one each."""
+    vocabulary = Vocabulary(VOCAB_SIZE, end=0, mask=1, cls=0, sep=0, special=(0, 1))
+    unigram, rng = np.full(VOCAB_SIZE, 1 / VOCAB_SIZE, np.float32), np.random.default_rng(0)
+    rows = []
+    for _ in range(count):
+        room, documents = SEQ_LEN, list[Document]()
+        while room > 12:
+            length = max(int(rng.exponential(mean)), 8) if mean < 1000 else SEQ_LEN
+            slots = np.arange(min(length, room - 4))
+            room -= len(slots) + 2  # its special tokens
+            documents.append(Document(len(documents), 2 + slots, slots % 4 < 3, slots % 24 == 0))
+        context = Context(vocabulary, documents * 2, unigram, 0.5)
+        rows.append(pack([objective.example(document, context, rng) for document in documents]))
+    return rows

@@ -1,0 +1,64 @@
+"""benchmarks/rehearse.py, against figures worked out by hand."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.paths import ROOT
+
+
+@pytest.fixture
+def timeline(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from rehearsal.timeline import Timeline
+
+    return Timeline()
+
+
+def test_a_collective_is_hidden_only_by_work_queued_between_its_start_and_the_wait(timeline):
+    timeline.run("before", 0.010)
+    end = timeline.collective(0.004)
+    timeline.run("between", 0.003)
+    timeline.wait(end)
+    timeline.run("after", 0.010)
+    assert timeline.totals["communication"] == pytest.approx(0.001)
+    assert timeline.compute == pytest.approx(0.024 + 9e-6) == sum(timeline.totals.values())
+
+
+def test_collectives_queue_behind_one_another(timeline):
+    timeline.collective(0.004)
+    timeline.wait(timeline.collective(0.004))
+    assert timeline.compute == pytest.approx(0.008 + 9e-6)
+
+
+def test_short_kernels_wait_for_the_host(timeline):
+    for _ in range(100):
+        timeline.kernel("layers", 0)
+    assert timeline.compute == pytest.approx(100 * 9e-6 + 2.5e-6)
+
+
+def test_a_step_of_a_wide_model_is_mostly_its_products():
+    layers, width, rows, ranks = 2, 4096, 40, 4
+    settings = [f"model.layers={layers}", f"train.global_batch={rows}", "train.micro_batch=2"]
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/rehearse.py",
+        "6.7b",
+        "nxtuni",
+        f"--ranks={ranks}",
+        "--json",
+    ]
+    found = json.loads(subprocess.check_output([*command, "--set", *settings]))
+
+    weights = 12 * layers * width**2 + 50258 * width
+    flops = 6 * weights * 1024 * rows / ranks
+    assert found["layout"]["micro_batches"] == 5
+    assert sum(found["time"].values()) == pytest.approx(1, abs=1e-3)
+    assert found["time"]["products"] * found["step_s"] == pytest.approx(flops / 680e12, rel=0.04)
+    assert found["mfu"] == pytest.approx(flops / 989e12 / found["step_s"], rel=0.03)
+    # At the least, fp32 gradients are scattered and bf16 weights gathered.
+    assert found["per_step"]["collective_s"] > (4 + 2) * weights * (ranks - 1) / ranks / 450e9
+    assert found["time"]["communication"] > 0
+    assert (2 + 4 + 12 / ranks) * weights / 2**30 < found["peak_gib"] < found["planned_gib"]
