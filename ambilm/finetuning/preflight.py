@@ -60,7 +60,7 @@ def resolve_finetune(start: StoredModel, config: FinetuneConfig, folder: Folder)
     setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length)
     task = task_class(config.task)(setup, start.tokenizer, objective.abilities()).fitted(splits.train)
     changes = {
-        "config": start.spec.config.model_copy(update={"dropout": config.dropout}),
+        "config": start.spec.config.model_copy(update={"dropout": config.dropout, "attention_dropout": None}),
         "heads": task.heads(),
         "output_size": start.spec.vocab_size,  # an end token that was added to the vocabulary must be learnt
     }

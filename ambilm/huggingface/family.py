@@ -122,6 +122,8 @@ class Family(ABC):
         activation = _ACTIVATIONS.get(fields["activation"])
         if activation is None or (activation == "swiglu") != (self.traits.get("activation") == "swiglu"):
             raise Unsupported(self.keys["activation"][0], fields["activation"])
+        if fields.get("attention_dropout") == fields.get("dropout", 0.0):
+            fields["attention_dropout"] = None  # so that setting `model.dropout` changes both
         init_std = values.get("initializer_range", 0.02)
         return {**fields, "activation": activation, "init_std": init_std, **self.traits}
 
@@ -129,7 +131,7 @@ class Family(ABC):
         """The config.json of the family's nearest model."""
         activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
         resolved = {"activation": activation, "mlp_width": config.inner_width, "kv_heads": config.kv_groups}
-        fields = config.model_dump() | resolved
+        fields = config.model_dump() | resolved | {"attention_dropout": config.attention_dropout_rate}
         values = {key: fields[field] for field, (key, _) in self.keys.items()}
         return {"model_type": self.model_type, **values, "initializer_range": config.init_std}
 

@@ -60,7 +60,9 @@ class ModelConfig(Settings):
     tied_output: bool = True
     """Use the token embedding as the output projection."""
     dropout: Annotated[float, MayChange.WITH_INIT_FROM] = Field(0.0, ge=0, lt=1)
-    """All dropout: embeddings, attention, residual branches and fine-tuning heads."""
+    """Dropout of the embeddings, the residual branches, fine-tuning heads and, by default, attention."""
+    attention_dropout: Annotated[float | None, MayChange.WITH_INIT_FROM] = Field(None, ge=0, lt=1)
+    """Dropout of the attention weights. Unset, `dropout`. At 0, a GPU can use FlexAttention."""
     init_std: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 0.02
     """The standard deviation of initial weights. Pre-norm residual projections get 1/√(2 × layers) of it."""
 
@@ -71,6 +73,10 @@ class ModelConfig(Settings):
     @property
     def kv_groups(self) -> int:
         return self.kv_heads or self.heads
+
+    @property
+    def attention_dropout_rate(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
 
     @property
     def inner_width(self) -> int:

@@ -83,8 +83,6 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         """[slots, 1, width] -> the same. The last layer returns only the slots that the heads read."""
         dropout = self.hidden_dropout if self.training else 0.0
         add = megatron.get_bias_dropout_add(self.training, fused=False)
-        if dropout:
-            batch.reseed(self.index + 1, 0, divided=True)
         attended = self.self_attention(hidden if self.post_norm else self.input_layernorm(hidden), batch)
         if dropout:
             batch.reseed(self.index + 1, 1, divided=self.config.sequence_parallel)

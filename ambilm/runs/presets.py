@@ -82,7 +82,8 @@ def preset_names() -> list[str]:
 
 def _is_whole(model: object) -> bool:
     """A run's own config.yaml is, so resuming from it does not need the starting model any more."""
-    return not isinstance(model, Mapping) or model.keys() >= ModelConfig.model_fields.keys()
+    always_stored = ModelConfig.model_fields.keys() - {"attention_dropout"}  # older files lack that key
+    return not isinstance(model, Mapping) or model.keys() >= always_stored
 
 
 @functools.cache

@@ -23,6 +23,7 @@ class BERT(Family):
         "segment_types": ("type_vocab_size", 2),
         "tied_output": ("tie_word_embeddings", True),
         "dropout": ("hidden_dropout_prob", 0.1),
+        "attention_dropout": ("attention_probs_dropout_prob", 0.1),
     }
     traits: ClassVar = {
         "positions": "learned",
@@ -49,7 +50,6 @@ class BERT(Family):
     def write_config(self, config: ModelConfig, causal: bool) -> dict[str, Any]:
         return super().write_config(config, causal) | {
             "type_vocab_size": max(config.segment_types, 1),
-            "attention_probs_dropout_prob": config.dropout,
             "is_decoder": causal,
         }
 

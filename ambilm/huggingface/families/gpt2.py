@@ -21,6 +21,7 @@ class GPT2(Family):
         "max_positions": ("n_positions", 1024),
         "tied_output": ("tie_word_embeddings", True),
         "dropout": ("resid_pdrop", 0.1),
+        "attention_dropout": ("attn_pdrop", 0.1),
     }
     traits: ClassVar = {"positions": "learned"}
     only: ClassVar = {
@@ -42,7 +43,7 @@ class GPT2(Family):
 
     def write_config(self, config: ModelConfig, causal: bool) -> dict[str, Any]:
         values = super().write_config(config, causal)
-        values |= {"embd_pdrop": config.dropout, "attn_pdrop": config.dropout}
+        values |= {"embd_pdrop": config.dropout}
         return values if causal else values | {"is_causal": False, "use_cache": False}
 
     def objective(self, config: ModelConfig) -> Json:

@@ -21,6 +21,7 @@ class Llama(Family):
         "max_positions": ("max_position_embeddings", 2048),
         "rotary_base": ("rope_theta", 10_000.0),
         "tied_output": ("tie_word_embeddings", False),
+        "attention_dropout": ("attention_dropout", 0.0),
     }
     traits: ClassVar = {"positions": "rotary", "norm": "rms", "activation": "swiglu"}
     only: ClassVar = {"partial_rotary_factor": 1.0}
@@ -50,7 +51,6 @@ class Llama(Family):
             "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary_base},
             "attention_bias": config.bias == "all",
             "mlp_bias": config.bias != "none",
-            "attention_dropout": config.dropout,
         }
 
     def objective(self, config: ModelConfig) -> Json:

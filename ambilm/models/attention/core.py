@@ -28,7 +28,10 @@ class Attention(nn.Module):
             query, key = rotate((query, key), batch.positions, self.config.rotary_base)
         if batch.cache is not None:
             key, value = batch.cache.extend(self.index, key, value)
-        attended = self.attend(query, key, value, batch, self.config.dropout if self.training else 0.0)
+        dropout = self.config.attention_dropout_rate if self.training else 0.0
+        if dropout:
+            batch.reseed(self.index + 1, 0, divided=True)
+        attended = self.attend(query, key, value, batch, dropout)
         if batch.read is not None and self.index == self.config.layers - 1:
             attended = attended.index_select(0, batch.read)
         return attended.flatten(1)[:, None]

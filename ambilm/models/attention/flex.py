@@ -57,7 +57,7 @@ def attend_by_block(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) 
 
 def suits(config: ModelConfig, device: torch.device) -> bool:
     """Whether to try FlexAttention, which has no CPU backward, dropout, tiny heads or XLNet's terms."""
-    plain = not config.dropout and config.head_width >= 16 and config.positions != "relative"
+    plain = not config.attention_dropout_rate and config.head_width >= 16 and config.positions != "relative"
     return device.type == "cuda" and plain and os.environ.get("AMBILM_FLEX_ATTENTION") != "0"
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ambilm.example import Example
 from ambilm.models.attention.kv_cache import KVCache
-from ambilm.models.attention.sdpa import Segment
+from ambilm.models.attention.sdpa import Segment, sdpa
 from ambilm.models.upload import upload
 
 _SCORES_PER_TILE = {"cpu": 2**21, "cuda": 2**28}
@@ -112,6 +112,6 @@ def _attend(
     bias += bias.new_zeros(()).where(tile.visible, -torch.inf)  # unlike a fill, a sum is free going backward
     if bias.device.type in _FUSES_A_BIAS:
         q, k, v = content_query[None], key[None], value[None]
-        return functional.scaled_dot_product_attention(q, k, v, bias[None], dropout)[0].transpose(0, 1)
+        return sdpa(q, k, v, bias[None], dropout)[0].transpose(0, 1)
     weights = bias.baddbmm_(content_query, key.mT, alpha=key.shape[2] ** -0.5).softmax(2)
     return (functional.dropout(weights, dropout) @ value).transpose(0, 1)

@@ -71,6 +71,23 @@ def _dense(reveal: Ints, horizon: Ints, device: torch.device) -> Segment:
     return Segment(Pattern.DENSE, len(reveal), mask=mask)
 
 
+def sdpa(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool = False
+) -> Tensor:
+    """torch's SDPA on [documents, heads, length, head width], kept off its two slow GPU kernels."""
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and not query.is_cpu and (mask is not None or query.dtype == torch.float32):
+        # Only flash attention takes grouped heads, and it takes neither. SDPA would keep all the scores.
+        key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
+    # An H100 prefers cuDNN's kernel, which builds a plan for every new shape, and most documents are one.
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        return scaled_dot_product_attention(query, key, value, mask, dropout, causal, enable_gqa=group > 1)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
 def attend_by_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: list[Segment], dropout: float
 ) -> Tensor:
@@ -86,9 +103,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, segment: Segment, dropout
     q, k, v = (x.unflatten(0, (segment.count, -1)).transpose(1, 2) for x in (query, key, value))
 
     def call(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
-        grouped = q.shape[1] != k.shape[1]
-        attended = scaled_dot_product_attention(q, k, v, segment.mask, dropout, causal, enable_gqa=grouped)
-        return attended.transpose(1, 2)  # [count, length, heads, head width]
+        return sdpa(q, k, v, segment.mask, dropout, causal).transpose(1, 2)  # [count, length, heads, width]
 
     if segment.mask is not None:
         keys = segment.mask.shape[1]

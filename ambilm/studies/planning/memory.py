@@ -79,7 +79,7 @@ def memory_per_rank(
         whole += 2 * model.width * (1 / width if hardware.gpu else 1)
     if model.positions == "relative":
         split += 2 * model.width  # the queries with their biases, and the table of distances
-    elif model.dropout and not hardware.gpu:
+    elif model.attention_dropout_rate and not hardware.gpu:
         split += 3 * model.heads * row  # no fused kernel, so the scores are kept
     layer = whole + split / parallel.tensor
 
