@@ -1,10 +1,12 @@
 """All that ambilm takes from megatron-core, and what that needs in order to run on a CPU."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor, nn
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # it warns of every optional CUDA extension that is absent
@@ -30,6 +32,7 @@ __all__ = [
     "TransformerLayer",
     "TransformerLayerSubmodules",
     "buffers_on_any_device",
+    "fuse_gradient_accumulation",
     "get_bias_dropout_add",
     "parallel_state",
     "tensor_parallel",
@@ -49,3 +52,14 @@ def buffers_on_any_device() -> Iterator[None]:
         yield
     finally:
         torch.cuda.current_device = original
+
+
+def fuse_gradient_accumulation(model: nn.Module, add: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+    """Have the linear layers call `add(inputs, output_grad, weight.main_grad)` and return no weight gradient.
+
+    Megatron expects that function of an Apex extension, which needs nvcc. It is one for the whole process.
+    """
+    tensor_parallel.layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add)
+    for module in model.modules():
+        if isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
+            module.gradient_accumulation_fusion = True

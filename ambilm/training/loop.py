@@ -46,6 +46,7 @@ class Loop:
         config, steps, meter, saver = self.config, self.resolved.steps, self.meter, self.saver
         progress = Progress("step", steps, done=self.start, quiet=not self.world.is_main)
         trim_heap = HeapTrimmer()
+        self.engine.flags = lambda: (stop_requested(), saver.busy())
         with progress, closing(saver), closing(self.loader.steps(self.start)) as batches:
             for step, rows in enumerate(meter.waiting_for(batches), self.start + 1):
                 lr = config.optimizer.learning_rate(step - 1, steps)
@@ -55,7 +56,7 @@ class Loop:
                 trim_heap()
                 heartbeat()
 
-                stopping, writing = self.world.sum([stop_requested(), saver.busy()])  # numbers of ranks
+                stopping, writing = outcome.flags  # numbers of ranks
                 if not writing:
                     saver.advance()
                 stop = step < steps and stopping > 0

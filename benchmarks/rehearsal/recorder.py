@@ -20,9 +20,7 @@ _KINDS = {
     "models/heads/": "loss",
     "models/attention/": "attention",
     "models/batch.py": "batch",
-    "engine/gradients/": "accumulation",
-    "bf16_optimizer.py:_update_hp_grad": "accumulation",
-    "bf16_optimizer.py:clear_lp_grads": "accumulation",
+    "gradients/accumulation.py": "accumulation",
     "engine.py:allreduce_gradients": "update",
     "engine.py:_take_model_step": "update",
 }

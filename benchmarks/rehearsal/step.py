@@ -20,6 +20,7 @@ from ambilm.document import Document, Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import Example, pack
 from ambilm.models.fast import paths
+from ambilm.models.flops import training_flops
 from ambilm.objectives import Context, Objective
 from ambilm.runs.config import RunConfig
 from ambilm.studies.planning.memory import GIB, Hardware, choose_layout
@@ -86,7 +87,7 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
                 engine.memory[lane] = dict(enumerate(states))
         engine.step(rows, 0, 1e-4)
         start, engine.marks = _mark(), []
-        result, _ = engine.step(rows, 1, 1e-4)
+        engine.step(rows, 1, 1e-4)
         end = _mark()
 
     second, third = engine.marks[1:3] if skipped else (start, start)
@@ -95,7 +96,7 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
         for key, value in end.items()
     }
     seconds = sum(spent[kind] for kind in timeline.totals)
-    flops = result.flops * config.train.global_batch / len(rows)
+    flops = sum(training_flops(spec, row) for row in rows) * config.train.global_batch / len(rows)
     return Estimate(
         mfu=round(flops / ranks / seconds / prices.PEAK_FLOPS, 4),
         peak_gib=round(recorder.peak / GIB, 2),

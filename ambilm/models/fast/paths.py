@@ -27,7 +27,7 @@ PLAIN: FastPaths = frozenset()
 Probe = Callable[[], None]
 """Runs a fast path and the plain one on the same inputs, and raises if it fails or they differ.
 
-It must call no collective, since it may fail half way on one rank alone.
+It may fail half way on one rank alone, so it must call no collective after anything that can.
 """
 Gather = Callable[[str | None], list[str | None]]
 

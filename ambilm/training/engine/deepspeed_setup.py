@@ -15,11 +15,13 @@ from ambilm.distributed.mesh import DeviceMesh
 from ambilm.models.heads.base import predicts_tokens
 from ambilm.models.transformer import Transformer
 from ambilm.optimizers.config import OptimizerConfig
+from ambilm.training.engine.gradients.setup import has_fp32_sums, manage_gradients
 from ambilm.training.engine.optimizer import build_optimizer
 from ambilm.training.engine.zero import deepspeed, patch_zero_memory
 
 # Elements per collective. DeepSpeed's default would hold gigabytes for the smallest model.
 _BUCKET = {"cpu": 2**22, "cuda": 2**25}
+_BUCKETS_PER_MODEL = 16
 
 
 class Stage(nn.Module):
@@ -60,20 +62,28 @@ def init_deepspeed(
         else:
             stage.model.allocate(device, dtype)
         pipelined = parallel.pipeline > 1
-        # In fp32, DeepSpeed copies a whole group's gradients into one tensor for the update, so small groups
-        # save memory. But it sums each group's norm over the stages, which must have equally many.
-        small_groups = dtype == torch.float32 and parallel.zero < 3 and not (parallel.offload or pipelined)
         engine, *_ = deepspeed.initialize(
             model=_pipeline(stage, mesh) if pipelined else stage,
             mpu=None if pipelined else mesh,
-            optimizer=build_optimizer(
-                stage.model, optimizer, _BUCKET[device.type] if small_groups else math.inf
-            ),
+            optimizer=build_optimizer(stage.model, optimizer, _group_size(stage.model, parallel, dtype)),
             config=settings,
             dist_init_required=False,
         )
     patch_zero_memory(engine.optimizer)
+    if has_fp32_sums(parallel, dtype):
+        manage_gradients(engine, stage.model, mesh)
     return engine
+
+
+def _group_size(model: Transformer, parallel: ParallelConfig, dtype: torch.dtype) -> float:
+    """The most elements in one of the optimizer's parameter groups."""
+    least = _BUCKET[model.device.type]
+    if has_fp32_sums(parallel, dtype):  # each group is reduced by one collective, and costs a few launches
+        return max(least, sum(map(Tensor.numel, model.parameters())) / _BUCKETS_PER_MODEL)
+    # In fp32, DeepSpeed copies a whole group's gradients into one tensor for the update, so small groups
+    # save memory. But it sums each group's norm over the stages, which must have equally many.
+    small = dtype == torch.float32 and parallel.zero < 3 and not (parallel.offload or parallel.pipeline > 1)
+    return least if small else math.inf
 
 
 def _settings(

@@ -2,10 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ambilm.distributed.layout import ParallelConfig
@@ -19,8 +22,13 @@ from ambilm.models.fast.paths import verified
 from ambilm.models.flops import training_flops
 from ambilm.models.megatron import buffers_on_any_device
 from ambilm.models.transformer import Transformer, model_probes
+from ambilm.models.upload import upload
 from ambilm.optimizers.config import OptimizerConfig
+from ambilm.training.engine import zero
 from ambilm.training.engine.deepspeed_setup import Stage, init_deepspeed
+from ambilm.training.engine.gradients.setup import gradient_probes
+
+_MicroBatch = tuple[Batch, Sequence[tuple[int, Example]]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class StepResult:
     """The mean loss of each term that had targets."""
     tokens: int
     flops: int
+    flags: tuple[int, ...] = ()
+    """For each of `Engine.flags`, how many ranks raised it."""
 
 
 class Engine:
@@ -56,22 +66,30 @@ class Engine:
     ) -> None:
         self.world, self.mesh = world, make_mesh(parallel)
         job = Job(spec, world.device, dtype, fast_paths, True, parallel.tensor, parallel.sequence)
-        self.fast = verified(model_probes(job), world.gather, world.rank)
+        probes = model_probes(job) | gradient_probes(job, parallel, self.mesh)
+        self.fast = verified(probes, world.gather, world.rank)
         """The fast paths that run, which are the same on every rank."""
         self.model = Transformer(spec, self.mesh.placement, parallel.recompute, self.fast)
         self.lanes = self.mesh.lanes(global_batch)
         """The indices, within the global batch, of the rows that this rank must be given."""
         self.memory: dict[int, dict[int, Tensor]] = {}
         """XLNet's cached hidden states: batch index -> layer -> [length, width]."""
-        self._terms, self._micro_batch, self.seed = dict(terms), micro_batch, seed
+        self.flags: Callable[[], Sequence[bool]] = tuple
+        """Asked late in each step. The answers travel with the loss, which spares the caller a collective."""
+        self._terms, self._micro_batch, self._dtype, self.seed = dict(terms), micro_batch, dtype, seed
         self._micro_batches = math.ceil(math.ceil(global_batch / self.mesh.replicas.size()) / micro_batch)
         self._pipelined = parallel.pipeline > 1
-        self._batch_queue: Iterator[tuple[Batch, Sequence[tuple[int, Example]]]] = iter(())
+        self._batch_queue: Iterator[_MicroBatch] = iter(())
+        self._announced: deque[_MicroBatch] = deque()  # off the queue, and waiting for the previous stage
+        # DeepSpeed's pipeline insists on loading inputs and labels. `_forward` fetches the real ones.
+        self._dummy_data = itertools.repeat((torch.zeros(1, device=world.device),) * 2)
         self._loss_sums = torch.zeros(len(terms), dtype=torch.float64, device=world.device)
         stage = Stage(self.model, self._forward)
         self._engine = init_deepspeed(
             stage, self.mesh, parallel, optimizer, self._micro_batches, world.device, dtype
         )
+        if self._pipelined:
+            zero.receive_without_asking(self._engine, self._next_input)
         self.optimizer_config, self.optimizer = optimizer, self._engine.optimizer
 
     def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[StepResult, float]:
@@ -81,7 +99,7 @@ class Engine:
         """
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        normalisers, tokens, flops = self._count(rows)
+        normalisers = self._normalisers(rows)
         # Each term is one mean over the global batch, so cancel DeepSpeed's mean over its parts.
         parts = self.mesh.replicas.size() * self._micro_batches
         scales = {term: parts * weight / (normalisers[term] or 1) for term, weight in self._terms.items()}
@@ -89,34 +107,38 @@ class Engine:
         self._engine.train()
         with buffers_on_any_device():
             if self._pipelined:
-                self._engine.train_batch(_DUMMY_DATA)
+                self._engine.train_batch(self._dummy_data)
+                result = self._result(rows, normalisers)
             else:
-                for _ in range(self._micro_batches):
+                for left in reversed(range(self._micro_batches)):
                     self._engine.backward(self._engine(None))
+                    if not left:  # before the update, so that the host need not wait for that as well
+                        result = self._result(rows, normalisers)
                     self._engine.step()
-        return self._result(normalisers, tokens, flops), float(self._engine.get_global_grad_norm())
+        return result, float(self._engine.get_global_grad_norm())
 
     def evaluate(self, rows: Sequence[Example]) -> StepResult:
         """The loss over the rows of all replicas, which may each have any number."""
-        counts = self._count(rows)
+        normalisers = self._normalisers(rows)
         micro_batches = max(*self.world.gather(math.ceil(len(rows) / self._micro_batch)), 1)
         self._batch_queue = self._batches(rows, micro_batches, {}, 0)
         self._engine.eval()
         with buffers_on_any_device(), torch.no_grad():
             if self._pipelined:
-                self._engine.eval_batch(_DUMMY_DATA, bcast_loss=False, num_micro_batches=micro_batches)
+                self._engine.eval_batch(self._dummy_data, bcast_loss=False, num_micro_batches=micro_batches)
             else:
                 for _ in range(micro_batches):
                     self._engine(None)
-        return self._result(*counts)
+        return self._result(rows, normalisers)
 
     def close(self) -> None:
         """Free the memory, which DeepSpeed's hooks would otherwise keep."""
+        zero.wait_for_weights(next(self.model.parameters()))
         self._engine.destroy()
 
     def _batches(
         self, rows: Sequence[Example], count: int, scales: Mapping[str, float], done: int
-    ) -> Iterator[tuple[Batch, Sequence[tuple[int, Example]]]]:
+    ) -> Iterator[_MicroBatch]:
         """Micro-batches, each with its rows and their indices in the global batch.
 
         There are exactly `count`, the last ones maybe empty, since every replica must join every collective.
@@ -141,7 +163,7 @@ class Engine:
 
     def _forward(self, hidden: Tensor) -> Tensor:
         """Run the next micro-batch. Returns [slots, 1, width] for the next stage; on the last, the loss."""
-        batch, rows = next(self._batch_queue)
+        batch, rows = self._announced.popleft() if self._announced else next(self._batch_queue)
         output = self.model(batch, hidden)
         if self.model.training and batch.kept:
             kept = {
@@ -151,39 +173,50 @@ class Engine:
             for index, (lane, _) in enumerate(rows):
                 self.memory[lane] = {layer: parts[index] for layer, parts in kept.items()}
         if isinstance(output, Tensor):
+            assert (output.shape, output.dtype) == self._sent(batch), "the next stage expects another tensor"
             return output
         total: Tensor = output[0]
         for term, losses in batch.by_term(output[1]).items():
             self._loss_sums[list(self._terms).index(term)] += losses.double() @ batch.weights[term].double()
         return total
 
-    def _count(self, rows: Sequence[Example]) -> tuple[dict[str, float], int, int]:
-        """Over all replicas: each term's normaliser, the tokens and the FLOPs."""
+    def _next_input(self) -> Tensor:
+        """Room for what the previous stage is about to send. Both have the same rows, so neither asks."""
+        self._announced.append(next(self._batch_queue))
+        shape, dtype = self._sent(self._announced[-1][0])
+        return torch.empty(shape, dtype=dtype, device=self.world.device)
+
+    def _sent(self, batch: Batch) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and dtype of the hidden states between two stages."""
+        placement = self.mesh.placement
+        slots = len(batch.tokens) // (placement.tensor_size if placement.sequence else 1)
+        return (slots, 1, self.model.spec.config.width), self._dtype
+
+    def _normalisers(self, rows: Sequence[Example]) -> dict[str, float]:
+        """Each term's, over all replicas. The hosts sum them while a GPU is busy with the last update."""
         if unknown := {term for row in rows for term in row.targets} - self._terms.keys():
             raise ValueError(f"the rows have targets for {min(unknown)}, which has no weight")
         mine = rows if self.mesh.get_model_parallel_rank() == 0 else ()
-        *normalisers, tokens, flops = self.world.sum(
-            [
-                *(
-                    sum(row.targets[term].normaliser for row in mine if term in row.targets)
-                    for term in self._terms
-                ),
-                sum(row.inputs for row in mine),
-                sum(training_flops(self.model.spec, row) for row in mine),
-            ]
-        )
-        return dict(zip(self._terms, normalisers, strict=True)), int(tokens), int(flops)
+        sums = [sum(row.targets[t].normaliser for row in mine if t in row.targets) for t in self._terms]
+        return dict(zip(self._terms, self.world.sum(sums), strict=True))
 
-    def _result(self, normalisers: Mapping[str, float], tokens: int, flops: int) -> StepResult:
-        """Sum over all ranks the losses that `_forward` has added up, and zero them for the next call."""
-        mine = self._loss_sums if self.mesh.placement.tensor_rank == 0 else torch.zeros_like(self._loss_sums)
-        sums = dict(zip(self._terms, self.world.sum(mine.tolist()), strict=True))
+    def _result(self, rows: Sequence[Example], normalisers: Mapping[str, float]) -> StepResult:
+        """Sum over all ranks the losses that `_forward` has added up, and zero them for the next call.
+
+        The counts are taken here, while a GPU works through its queue, and one collective on it carries all.
+        """
+        mine = rows if self.mesh.get_model_parallel_rank() == 0 else ()
+        counts = [sum(row.inputs for row in mine), sum(training_flops(self.model.spec, row) for row in mine)]
+        if self.mesh.placement.tensor_rank:
+            self._loss_sums.zero_()
+        others = upload(np.array([*counts, *self.flags()], np.float64), self.world.device)
+        totals = torch.cat([self._loss_sums, others])
         self._loss_sums.zero_()
+        if dist.get_world_size() > 1:
+            dist.all_reduce(totals)
+        values = totals.tolist()
+        sums = dict(zip(self._terms, values, strict=False))
+        tokens, flops, *flags = map(int, values[len(sums) :])
         means = {term: sums[term] / count for term, count in normalisers.items() if count}
-        return StepResult(
-            math.fsum(self._terms[term] * mean for term, mean in means.items()), means, tokens, flops
-        )
-
-
-_DUMMY_DATA = itertools.repeat((torch.zeros(1), torch.zeros(1)))
-"""DeepSpeed's pipeline insists on loading inputs and labels. `Engine._forward` fetches the real ones."""
+        loss = math.fsum(self._terms[term] * mean for term, mean in means.items())
+        return StepResult(loss, means, tokens, flops, tuple(flags))

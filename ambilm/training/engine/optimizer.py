@@ -9,18 +9,32 @@ from ambilm.optimizers.config import OptimizerConfig
 
 
 def build_optimizer(model: Transformer, config: OptimizerConfig, group_size: float) -> torch.optim.Optimizer:
-    """Only matrices and embeddings decay. A group holds one tensor, or at most `group_size` elements."""
+    """Only matrices and embeddings decay. A group holds one tensor, or at most `group_size` elements.
+
+    The layers' matrices come last and in order, so a backward pass completes the groups from the last.
+    """
     _check_declared_state(config)
-    groups: dict[float, list[list[nn.Parameter]]] = {}
-    for name, parameter in model.named_parameters():
-        decays = len(model.parameter_specs[name].shape) > 1 and not name.endswith("bias")
-        alike = groups.setdefault(config.weight_decay if decays else 0.0, [])
+    groups: dict[bool, list[list[nn.Parameter]]] = {}
+    for name, parameter in sorted(model.named_parameters(), key=lambda pair: is_layer_matrix(model, pair[0])):
+        alike = groups.setdefault(_is_matrix(model, name), [])
         if not alike or sum(map(Tensor.numel, alike[-1])) + parameter.numel() > group_size:
             alike.append([])
         alike[-1].append(parameter)
     return config.build(
-        [{"params": group, "weight_decay": decay} for decay in sorted(groups) for group in groups[decay]]
+        [
+            {"params": group, "weight_decay": config.weight_decay if decays else 0.0}
+            for decays in sorted(groups)
+            for group in groups[decays]
+        ]
     )
+
+
+def is_layer_matrix(model: Transformer, name: str) -> bool:
+    return name.startswith("layers.") and _is_matrix(model, name)
+
+
+def _is_matrix(model: Transformer, name: str) -> bool:
+    return len(model.parameter_specs[name].shape) > 1 and not name.endswith("bias")
 
 
 def new_state(config: OptimizerConfig, weights: Tensor, steps: int) -> dict[str, Tensor]:

@@ -7,6 +7,8 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,6 +56,77 @@ def patch_zero_memory(optimizer: Any) -> None:
     optimizer.get_grad_norm_direct = norm_by_pieces
 
 
+@dataclass(frozen=True)
+class Bucket:
+    """A parameter group of the bf16 optimizer. Its flat tensors are padded to divide among the replicas."""
+
+    parameters: list[Any]
+    weights: Tensor
+    """In bf16. The parameters are views of it."""
+    gradients: Tensor
+    """In fp32. The parameters' `main_grad` are views of it."""
+    master: Tensor
+    """This replica's share of the weights, in fp32."""
+    start: int
+    """Where that share starts."""
+
+    def own(self, flat: Tensor) -> Tensor:
+        return flat[self.start : self.start + len(self.master)]
+
+    def own_gradients(self) -> Iterator[tuple[Any, Tensor]]:
+        """This replica's share of the gradients, cut where one parameter ends and the next begins."""
+        for parameter in self.parameters:
+            if mapping := parameter._hp_mapping:
+                place = mapping.hp_fragment_address
+                yield parameter, self.own(self.gradients)[place.start : place.start + place.numel]
+
+
+def expose_buckets(engine: Any) -> list[Bucket]:
+    """Leave it to the caller to add to each parameter's `main_grad`, under DeepSpeed's bf16 optimizer."""
+    optimizer, buckets = engine.optimizer, []
+    for group, parameters in enumerate(optimizer.bf16_groups):
+        for parameter, total in zip(parameters, optimizer.fp32_groups_gradients[group], strict=True):
+            parameter.main_grad = parameter._hp_grad = total.view(parameter.shape)
+        optimizer.fp32_groups_has_gradients[group] = [True] * len(parameters)
+        master = optimizer.fp32_groups_flat_partition[group]
+        flats = optimizer.bf16_groups_flat[group], optimizer.fp32_groups_gradients_flat[group]
+        buckets.append(Bucket(parameters, *flats, master, optimizer.dp_rank * len(master)))
+    # DeepSpeed would zero the sums twice a step, and concatenate them in order to all-reduce them.
+    optimizer.clear_hp_grads = lambda: None
+    optimizer.zero_grad = partial(torch._foreach_zero_, optimizer.fp32_groups_gradients_flat)
+    reduce = engine.buffered_allreduce_fallback
+    engine.buffered_allreduce_fallback = lambda **_: reduce(elements_per_buffer=0)
+    return buckets
+
+
+def replace_reduction(
+    engine: Any,
+    after_backward: Callable[[], None],
+    update: Callable[[torch.optim.Optimizer, float], float],
+    wait_for_weights: Callable[[], None],
+) -> None:
+    """`update` takes the torch optimizer and the largest gradient norm, and returns the norm it found."""
+    optimizer = engine.optimizer
+
+    def step() -> None:
+        optimizer._global_grad_norm = update(optimizer.optimizer, optimizer.clip_grad)
+
+    engine.allreduce_gradients, optimizer.step = after_backward, step
+    for parameter in engine.module.parameters():
+        parameter.wait_for_weights = wait_for_weights
+
+
+def wait_for_weights(parameter: nn.Parameter) -> None:
+    """After a step, the bf16 weights may still be on their way from the other replicas."""
+    vars(parameter).get("wait_for_weights", lambda: None)()
+
+
+def receive_without_asking(engine: Any, next_input: Callable[[], Tensor]) -> None:
+    """A pipeline would send each micro-batch's shape ahead, and the host would wait four times to read it."""
+    engine._send_tensor_meta = lambda *_: None
+    engine._recv_tensor_meta = lambda _: next_input()
+
+
 def reset_state(optimizer: Any, make_state: Callable[[Tensor], dict[str, Tensor]]) -> None:
     """Give every partition its optimizer state now, so that a checkpoint can be loaded into it.
 
@@ -88,6 +161,7 @@ def write_state(parameter: Any, value: Tensor, key: str | None = None) -> None:
     """The inverse of `read_state`. A weight is set in both copies: the master and the one that computes."""
     set_weight, set_state = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
     working = parameter
+    wait_for_weights(parameter)
     if hasattr(parameter, "ds_tensor"):
         # Under ZeRO 3 the `full` setters fail on a size that the number of ranks does not divide.
         set_weight, set_state = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state

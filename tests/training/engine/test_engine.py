@@ -32,9 +32,10 @@ def rows_with(*counts):
     ]
 
 
-def start(micro_batch=1, dropout=0.0, zeroed=False, dtype=torch.float32, **parallel):
+def start(micro_batch=1, dropout=0.0, zeroed=False, dtype=torch.float32, fast_paths="auto", **parallel):
     spec = SPEC.model_copy(update={"config": CONFIG.model_copy(update={"dropout": dropout})})
     settings = {"global_batch": 4, "micro_batch": micro_batch, "dtype": dtype, "seed": 0}
+    settings["fast_paths"] = fast_paths
     engine = Engine(
         spec, {"token": 1.0}, join(), parallel=ParallelConfig(**parallel), optimizer=OPTIMIZER, **settings
     )

@@ -77,6 +77,10 @@ def test_matches_plain_torch(corpus, tmp_path, ranks, settings):
 )
 def test_bf16_stays_within_two_percent(corpus, tmp_path, ranks, settings):
     run = trained(small(corpus, settings, model__layers=4, train__precision="bf16"), tmp_path, ranks)
+    assert_within_two_percent(run, corpus)
+
+
+def assert_within_two_percent(run, corpus):
     lines, state = reference(corpus)
     for line, expected in zip(results(run), lines, strict=True):
         assert line["loss"] == pytest.approx(expected["loss"], rel=2e-3)
