@@ -92,13 +92,3 @@ def layouts(model: ModelConfig, processes: int | None) -> list[tuple[int, int]]:
 def _largest_tensor_size(model: ModelConfig) -> int:
     """The tensor-parallel size must divide this."""
     return math.gcd(model.kv_groups, model.inner_width)
-
-
-def guess_micro_batch(
-    model: ModelConfig, parallel: ParallelConfig, ranks: int, global_batch: int, seq_len: int, on_gpu: bool
-) -> int:
-    """Rows whose activations take about 16 GB on a GPU or 1.5 GB on a CPU; fewer, to fill a pipeline."""
-    bytes_per_token = (34 if on_gpu else 68) * model.width * model.layers / parallel.tensor
-    rows = math.ceil(global_batch / (ranks // parallel.model_ranks))
-    most = min((16e9 if on_gpu else 1.5e9) / bytes_per_token / seq_len, rows / (4 * parallel.pipeline - 3))
-    return math.ceil(rows / math.ceil(rows / max(int(most), 1)))

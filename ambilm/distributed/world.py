@@ -72,6 +72,14 @@ class World:
         """Do `work` on rank 0 alone, and give every rank its result or its `AmbilmError`."""
         return self.on_each_rank(lambda: [work()] if self.is_main else [])[0][0]
 
+    def memory(self) -> int:
+        """Bytes on the smallest GPU or host. In all and not just free, so that it is the same in each job."""
+        if self.device.type == "cuda":
+            total: int = torch.cuda.get_device_properties(self.device).total_memory
+        else:
+            total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min(self.gather(total))
+
     def dtype(self, precision: Precision) -> torch.dtype:
         """`auto` is bf16 only if every rank computes it natively, since emulation is slower than fp32."""
         if precision == "auto":

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ambilm.distributed.layout import guess_micro_batch
+from ambilm.distributed.memory import Footprint
 from ambilm.distributed.world import World
 from ambilm.errors import Interrupted
 from ambilm.finetuning.config import Trial
@@ -45,8 +45,16 @@ class Trainer:
         self.per_epoch = math.ceil(len(self.rows) / batch)
         self.steps = config.epochs * self.per_epoch
         self.optimizer = AdamW(warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS)
-        longest, on_gpu = max(map(resolved.task.slots, self.rows)), world.device.type == "cuda"
-        guess = guess_micro_batch(resolved.spec.config, config.parallel, world.size, batch, longest, on_gpu)
+        footprint = Footprint(
+            resolved.spec,
+            config.parallel,
+            world.size,
+            gpu=world.device.type == "cuda",
+            bf16=dtype == torch.bfloat16,
+            global_batch=batch,
+            seq_len=max(map(resolved.task.slots, self.rows)),
+            optimizer_states=len(self.optimizer.initial_state()),
+        )
         self.engine = Engine(
             resolved.spec,
             dict.fromkeys(resolved.spec.heads, 1 / len(resolved.spec.heads)),
@@ -54,7 +62,7 @@ class Trainer:
             parallel=config.parallel,
             optimizer=self.optimizer,
             global_batch=batch,
-            micro_batch=config.micro_batch or guess,
+            micro_batch=config.micro_batch or footprint.largest_micro_batch(world.memory()),
             dtype=dtype,
             seed=0,
             fast_paths=config.fast_paths,

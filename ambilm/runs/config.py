@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.distributed.layout import ParallelConfig, check_layout
+from ambilm.distributed.memory import Footprint
 from ambilm.errors import UserError
 from ambilm.example import head_of
 from ambilm.models.config import FastSetting, ModelConfig, ModelSpec, Precision
@@ -56,7 +57,7 @@ class TrainConfig(Settings):
     global_batch: PositiveInt = 512
     """Rows per step, over all ranks."""
     micro_batch: Annotated[PositiveInt | None, MayChange.ALWAYS] = None
-    """The most rows that a rank runs at once. It changes no result but dropout's draws. Unset, a guess."""
+    """The most rows that a rank runs at once. It changes only dropout's draws. Unset, sized to the memory."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the initial weights, the data order, the masks and dropout."""
     precision: Annotated[Precision, MayChange.ON_RESUME] = "auto"
@@ -151,6 +152,20 @@ class RunConfig(Settings):
                 parent["objective"], self.objective, MayChange.IN_A_FORK, "objective"
             )
         return changes
+
+    def footprint(self, spec: ModelSpec, seq_len: int, ranks: int, gpu: bool) -> Footprint:
+        """What decides the run's memory. `precision: auto` is taken as bf16 on GPUs only."""
+        return Footprint(
+            spec,
+            self.parallel,
+            ranks,
+            gpu,
+            bf16=self.train.precision == "bf16" or (self.train.precision == "auto" and gpu),
+            global_batch=self.train.global_batch,
+            seq_len=seq_len,
+            optimizer_states=len(self.optimizer.initial_state()),
+            recalled=self.objective.needs().memory,
+        )
 
     def model_spec(self, vocab_size: int, seq_len: int, output_size: int | None = None) -> ModelSpec:
         """The architecture, with the heads and inputs that the objective needs."""

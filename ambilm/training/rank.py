@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ambilm.changes import MayChange, forbidden_changes
-from ambilm.distributed.layout import guess_micro_batch
 from ambilm.distributed.world import World
 from ambilm.errors import AmbilmError, Interrupted, UserError
 from ambilm.io.atomic import write_atomically
@@ -40,7 +39,7 @@ def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bo
 
         finished = latest is not None and latest.step == resolved.steps
         if not finished:
-            resolved = _fit_to_hardware(resolved, world)
+            resolved = _fit_to_hardware(resolved, world, latest)
             world.on_rank0(lambda: _prepare_folder(run, resolved, latest))
         if world.is_main and resolved.config.tracking.enabled:
             stack.enter_context(tracking.mirroring(run))
@@ -87,16 +86,29 @@ def _verified(checkpoint: Checkpoint, world: World) -> Checkpoint:
     return checkpoint
 
 
-def _fit_to_hardware(resolved: ResolvedConfig, world: World) -> ResolvedConfig:
-    """Settle an unset micro-batch and `precision: auto`, now that the device is known."""
-    config = resolved.config
-    rows, on_gpu = config.train.global_batch, world.device.type == "cuda"
-    guess = guess_micro_batch(config.model, config.parallel, world.size, rows, resolved.data.seq_len, on_gpu)
-    precision = "bf16" if world.dtype(config.train.precision) == torch.bfloat16 else "fp32"
-    train = config.train.model_copy(
-        update={"micro_batch": config.train.micro_batch or guess, "precision": precision}
-    )
-    return replace(resolved, config=config.model_copy(update={"train": train}))
+def _fit_to_hardware(resolved: ResolvedConfig, world: World, latest: Checkpoint | None) -> ResolvedConfig:
+    """Settle `precision: auto` and an unset micro-batch, now that the device is known."""
+
+    def with_train(**changes: Any) -> ResolvedConfig:
+        train = resolved.config.train.model_copy(update=changes)
+        return replace(resolved, config=resolved.config.model_copy(update={"train": train}))
+
+    bf16 = world.dtype(resolved.config.train.precision) == torch.bfloat16
+    resolved = with_train(precision="bf16" if bf16 else "fp32")
+    if resolved.config.train.micro_batch:
+        return resolved
+    gpu, memory = world.device.type == "cuda", world.memory()
+    footprint = resolved.config.footprint(resolved.spec, resolved.data.seq_len, world.size, gpu)
+    # The micro-batch decides dropout's draws, so a resumed run keeps its own for as long as that fits.
+    before = _micro_batch_of(latest) if latest else None
+    if before and footprint.fits(min(before, footprint.share), memory):
+        return with_train(micro_batch=before)
+    return with_train(micro_batch=footprint.largest_micro_batch(memory))
+
+
+def _micro_batch_of(checkpoint: Checkpoint) -> int | None:
+    rows: int | None = checkpoint.record.config["train"].get("micro_batch")
+    return rows
 
 
 def _prepare_folder(run: Run, resolved: ResolvedConfig, latest: Checkpoint | None) -> None:
@@ -105,6 +117,9 @@ def _prepare_folder(run: Run, resolved: ResolvedConfig, latest: Checkpoint | Non
         run.log(
             f"warning: the budget was {before} steps and is now {resolved.steps}. Schedules stretch to fit."
         )
+    rows, model = resolved.config.train.micro_batch, resolved.config.model
+    if latest and (was := _micro_batch_of(latest)) != rows and (model.dropout or model.attention_dropout):
+        run.log(f"warning: the micro-batch was {was} and is now {rows}, so dropout draws other masks.")
     if (
         not latest
         and run.exists()
@@ -147,7 +162,8 @@ def _introduction(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
         f"{config.objective.name}, {count_parameters(resolved.spec):,} parameters, {resolved.steps:,} steps "
         f"of {config.train.global_batch} rows × {resolved.data.seq_len} tokens",
         f"{world.size} × {world.device.type} (tensor {parallel.tensor}, pipeline {parallel.pipeline}, data "
-        f"{world.size // parallel.model_ranks}, ZeRO {parallel.zero}), {config.train.precision}",
+        f"{world.size // parallel.model_ranks}, ZeRO {parallel.zero}), {config.train.precision}, "
+        f"micro-batch {config.train.micro_batch}",
     ]
     if origin := latest or resolved.fork:
         lines.append(f"{'Resuming' if latest else 'Forking'} from {origin.path}")

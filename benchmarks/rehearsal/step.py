@@ -15,6 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 os.environ["DS_ACCELERATOR"] = "cpu"  # even beside a real GPU, and before DeepSpeed is imported
 
+from ambilm.distributed.memory import GIB, RUNTIME
 from ambilm.distributed.world import World
 from ambilm.document import Document, Vocabulary
 from ambilm.errors import UserError
@@ -23,7 +24,7 @@ from ambilm.models.fast import paths
 from ambilm.models.flops import training_flops
 from ambilm.objectives import Context, Objective
 from ambilm.runs.config import RunConfig
-from ambilm.studies.planning.memory import GIB, Hardware, choose_layout
+from ambilm.studies.planning.memory import Hardware, choose_layout
 from ambilm.studies.planning.workload import Workload
 from ambilm.training.engine import zero
 from ambilm.training.engine.engine import Engine
@@ -42,6 +43,8 @@ class Estimate:
     peak_gib: float
     """Live tensors, without the runtime's own memory or the allocator's fragments."""
     planned_gib: float
+    """`ambilm plan`'s figure, which includes `runtime_gib`."""
+    runtime_gib: float
     peak_at: str
     step_s: float
     time: dict[str, float]
@@ -101,6 +104,7 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
         mfu=round(flops / ranks / seconds / prices.PEAK_FLOPS, 4),
         peak_gib=round(recorder.peak / GIB, 2),
         planned_gib=round(layout.memory / GIB, 2),
+        runtime_gib=RUNTIME["cuda"] / GIB,
         peak_at=recorder.peak_at,
         step_s=round(seconds, 4),
         time={

@@ -116,7 +116,7 @@ def test_layouts_fit_the_profile_and_are_no_fancier_than_they_must_be():
         1,
         False,
     ]
-    # Under ZeRO 1 alone, its weights and gradients would take 8 bytes each: 50 GiB.
+    # Under ZeRO 1 alone, its weights and gradients would take 6 bytes each: 37 GiB.
     assert runs["6.7b"].parallel != runs["125m"].parallel
     assert runs["6.7b"].gpu_hours == pytest.approx(runs["6.7b"].flops / 156e12 / 3600)
     assert runs["6.7b"].disk == 3 * 12 * runs["6.7b"].parameters

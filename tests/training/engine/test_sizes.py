@@ -37,13 +37,13 @@ def test_parameter_counts(size, millions):
 
 @pytest.mark.parametrize(
     ("size", "ranks", "tensor", "pipeline", "gigabytes"),
-    [("1.3b", 16, 1, 1, 11.5), ("2.7b", 32, 2, 1, 11.6), ("6.7b", 64, 4, 2, 8.15)],
+    [("1.3b", 16, 1, 1, 8.86), ("2.7b", 32, 2, 1, 8.94), ("6.7b", 64, 4, 2, 6.43)],
 )
 def test_the_planner_counts_what_a_real_rank_holds(size, ranks, tensor, pipeline, gigabytes):
     parallel = {"tensor": tensor, "pipeline": pipeline, "sequence": tensor > 1}
     [(held, replicas)] = run_ranks(1, held_by, size, ranks - 1, ranks, parallel)
-    # A bf16 weight and gradient, the fp32 sum of gradients, and a share of the master weight and moments.
-    state = sum(held) * (2 + 2 + 4 + 3 * 4 / replicas)
+    # A bf16 weight, the fp32 sum of gradients, and a share of the master weight and moments.
+    state = sum(held) * (2 + 4 + 3 * 4 / replicas)
     assert state / 1e9 == pytest.approx(gigabytes, abs=0.05)
 
     # With rows of one token the activations vanish. What the plan adds is 2 GiB for CUDA and NCCL, and two
@@ -62,8 +62,8 @@ def test_the_planner_shards_a_model_until_it_fits(size, ranks):
     layout = choose_layout(config, workload, Hardware(ranks, 8, True, 40))
     parallel = layout.parallel
     [(held, replicas)] = run_ranks(1, held_by, size, 0, ranks, parallel.model_dump())
-    gradients = 2 + 4 if parallel.zero == 1 else 4 / replicas
+    gradients = 4 if parallel.zero == 1 else 4 / replicas
     state = sum(held) * (2 / (replicas if parallel.zero == 3 else 1) + gradients + 3 * 4 / replicas)
     assert state < layout.memory <= 0.9 * 40 * 2**30
-    # 6.7b takes 8 bytes a parameter before any optimizer state, which no 40 GiB card holds whole.
-    assert (parallel.model_ranks > 1 or parallel.zero > 1) == (size == "6.7b")
+    # 6.7b takes 6 bytes a parameter before any optimizer state, which no 40 GiB card holds whole.
+    assert (parallel.tensor > 1) == (size == "6.7b") and parallel.zero == 1

@@ -1,0 +1,111 @@
+"""How much memory a rank needs, and the micro-batch that fits. Planning and training both go by this."""
+
+import math
+from dataclasses import dataclass
+
+from ambilm.distributed.layout import ParallelConfig
+from ambilm.models.config import LOGITS_PER_CHUNK, RECOMPUTED_ACTIVATIONS, ModelSpec
+from ambilm.models.parameters import layer_parameter_specs, parameter_specs, stage_layers
+
+GIB = 2**30
+USABLE = 0.9
+"""Of a device's memory. The rest is for the allocator's fragments."""
+RUNTIME = {"cuda": 2 * GIB, "cpu": GIB // 2}
+"""Bytes that are not tensors: CUDA and NCCL, or Python and its libraries."""
+_HEAP_HOLES = 1.25  # among a CPU's activations, unless recomputation has freed memory handed back
+_MOST_SLOTS = 2**16  # in a GPU's micro-batch: more would be no faster
+_CPU_ACTIVATIONS = 1.5e9  # bytes to aim at, since a host's memory is shared with whatever else runs on it
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A training job, as far as its memory goes. The estimates cover the plain path and the fast ones."""
+
+    spec: ModelSpec
+    parallel: ParallelConfig
+    ranks: int
+    gpu: bool
+    bf16: bool
+    global_batch: int
+    seq_len: int
+    optimizer_states: int
+    """fp32 tensors per weight, such as Adam's two moments."""
+    recalled: int = 0
+    """Slots of XLNet's memory in each row."""
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // self.parallel.model_ranks
+
+    @property
+    def share(self) -> int:
+        """The most rows of a step that one replica has."""
+        return math.ceil(self.global_batch / self.replicas)
+
+    def micro_batches(self) -> list[int]:
+        """The sizes worth trying, largest first. Each is the least that makes so few micro-batches."""
+        model, parallel = self.spec.config, self.parallel
+        slots = _CPU_ACTIVATIONS * parallel.tensor / (68 * model.width * model.layers)
+        to_fill_the_pipeline = self.share / (4 * parallel.pipeline - 3)
+        most = max(int(min((_MOST_SLOTS if self.gpu else slots) / self.seq_len, to_fill_the_pipeline)), 1)
+        counts = range(math.ceil(self.share / most), self.share + 1)
+        return sorted({math.ceil(self.share / count) for count in counts}, reverse=True)
+
+    def fits(self, micro_batch: int, memory: float) -> bool:
+        return self.peak(micro_batch) <= USABLE * memory
+
+    def largest_micro_batch(self, memory: float) -> int:
+        """For a device of `memory` bytes. If none fits the estimate, one row still may fit the device."""
+        return next((rows for rows in self.micro_batches() if self.fits(rows, memory)), 1)
+
+    def peak(self, micro_batch: int) -> int:
+        """In bytes, at the fuller end of the pipeline."""
+        ends = {0, self.parallel.pipeline - 1}
+        tensors = max(self._state(stage) + self._activations(stage, micro_batch) for stage in ends)
+        return RUNTIME[self._device] + round(tensors)
+
+    @property
+    def _device(self) -> str:
+        return "cuda" if self.gpu else "cpu"
+
+    def _activations(self, stage: int, rows: int) -> float:
+        spec, model, parallel, width = self.spec, self.spec.config, self.parallel, 2 if self.bf16 else 4
+        row = round(self.seq_len * (7 / 6 if spec.query_stream else 1)) + self.recalled
+
+        # What the backward pass keeps, in numbers per slot of one layer.
+        whole = 4 * model.width / (parallel.tensor if parallel.sequence else 1)  # around the two norms
+        split = 2 * model.width + 2 * model.kv_groups * model.head_width
+        remade = model.activation in RECOMPUTED_ACTIVATIONS.get(self._device, ())
+        split += model.inner_width * (4 if model.activation == "swiglu" else 1 if remade else 2)
+        if model.dropout:
+            whole += 2 * model.width * (1 / width if self.gpu else 1)
+        if model.positions == "relative":
+            split += 2 * model.width  # the queries with their biases, and the table of distances
+        elif model.attention_dropout_rate and not self.gpu:
+            split += 3 * model.heads * row  # no fused kernel, so the scores are kept
+        layer = whole + split / parallel.tensor
+
+        layers = len(stage_layers(model.layers, stage, parallel.pipeline))
+        in_flight = min(parallel.pipeline - stage, math.ceil(self.share / rows))
+        kept = in_flight * layers * (model.width if parallel.recompute else layer)
+        activations = rows * row * width * (kept + layer * (2 if parallel.recompute else 1))
+        if not self.gpu and not parallel.recompute:
+            activations *= _HEAP_HOLES
+        logits = min(rows * row * spec.vocab_size / parallel.tensor, LOGITS_PER_CHUNK[self._device])
+        head = logits * (4 + 2 * self.bf16) if stage == parallel.pipeline - 1 else 0
+        return activations + head + self.share * self.recalled * layers * model.width * width
+
+    def _state(self, stage: int) -> float:
+        """The weights, and in fp32 the gradients' sums, the master weights and the optimizer's state."""
+        spec, parallel, replicas, width = self.spec, self.parallel, self.replicas, 2 if self.bf16 else 4
+        entries = parameter_specs(spec, stage, parallel.pipeline).values()
+        sizes = [math.prod(entry.local_shape(parallel.tensor)) for entry in entries]
+        weights = width / (replicas if parallel.zero == 3 else 1)
+        gradients = 4 + 2 * (self.bf16 and parallel.offload) if parallel.zero == 1 else 4 / replicas
+        own_masters = not self.bf16 and parallel.zero < 3 and not parallel.offload
+        states = self.optimizer_states + (not own_masters)
+        optimizer = 0 if parallel.offload and self.gpu else 4 * states / replicas
+        entries = layer_parameter_specs(spec.config).values()
+        layer = sum(math.prod(entry.local_shape(parallel.tensor)) for entry in entries)
+        in_transit = 2 * width * max(layer, *sizes)  # the gradient in the making, and what ZeRO has gathered
+        return sum(sizes) * (weights + gradients + optimizer) + in_transit
