@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.paths import ROOT
 
@@ -62,3 +63,19 @@ def test_a_step_of_a_wide_model_is_mostly_its_products():
     assert found["per_step"]["collective_s"] > (4 + 2) * weights * (ranks - 1) / ranks / 450e9
     assert found["time"]["communication"] > 0
     assert (2 + 4 + 12 / ranks) * weights / 2**30 < found["peak_gib"] < found["planned_gib"]
+
+
+def test_a_compiled_region_is_charged_for_every_pass_of_its_kernels(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from rehearsal import regions
+    from rehearsal.recorder import Recorder
+
+    def seconds(function):
+        before = regions.timeline.totals["attention"]
+        regions.priced(Recorder(), function)(torch.empty(8192, 4096, device="meta"))
+        return regions.timeline.totals["attention"] - before
+
+    one_pass = 8192 * 4096 * 4 / 2.6e12
+    assert seconds(lambda x: x.sin().exp() + 1) == pytest.approx(2 * one_pass + 2.5e-6)
+    # The mean of all of it must be known before any of it is written, so it is read twice.
+    assert seconds(lambda x: x - x.mean()) == pytest.approx(3 * one_pass + 3 * 2.5e-6, rel=0.01)

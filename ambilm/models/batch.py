@@ -15,6 +15,7 @@ from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.relative import Tiling
 from ambilm.models.attention.sdpa import Pattern, Segment, split_segments
 from ambilm.models.config import ModelSpec
+from ambilm.models.fast.elementwise import SLOT_BLOCK
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths
 from ambilm.models.flops import slots_read
 from ambilm.models.heads.base import HeadTargets, make_head
@@ -50,7 +51,10 @@ class Batch:
         relative = spec.config.positions == "relative"
         self.fast = fast
         blocks = cache is None and FastPath.FLEX_ATTENTION in fast
-        multiple = (flex.BLOCK if blocks else 1) * (placement.tensor_size if placement.sequence else 1)
+        slot_block = SLOT_BLOCK if FastPath.COMPILED_LAYERS in fast else 1
+        multiple = (flex.BLOCK if blocks else slot_block) * (
+            placement.tensor_size if placement.sequence else 1
+        )
         # The padding is a document of its own, which nothing sees. An empty batch gets some too.
         if padding := -len(example) % multiple if len(example) else multiple:
             example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=0)])
@@ -80,6 +84,7 @@ class Batch:
         """XLNet's memory going out, which the forward pass fills in: layer -> [`keep` slots, width]."""
 
         read = np.union1d(slots_read(example), [0])  # at least one: Megatron cannot reshape no slots
+        read = np.pad(read, (0, -len(read) % slot_block), "edge")
         narrow = len(read) < _NARROW_BELOW * len(example) and not placement.sequence
         self.read = self._put(read) if narrow else None
         """The only slots that the last layer has to finish, or None for all."""

@@ -1,25 +1,23 @@
 """A Megatron `TransformerLayer` with ambilm's attention, either norm placement, and stateless dropout."""
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ambilm.models import megatron
 from ambilm.models.attention.core import Attention, RelativeAttention
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
+from ambilm.models.fast import elementwise
 from ambilm.models.fast.recomputation import recomputable, selective_recomputation
 from ambilm.models.placement import Placement
 
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "swiglu": functional.silu,  # Megatron's MLP does the gating
-}
-ACTIVATIONS = {name: recomputable(name, function) for name, function in _FUNCTIONS.items()}
+ACTIVATIONS = {name: recomputable(name, function) for name, function in elementwise.FUNCTIONS.items()}
+
+Branch = tuple[Tensor, Tensor | None]
+"""A sublayer's output, [slots, 1, width], and its bias, which Megatron leaves for the caller to add."""
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
@@ -49,7 +47,7 @@ def megatron_config(config: ModelConfig, placement: Placement) -> megatron.Trans
 class Layer(megatron.TransformerLayer):  # type: ignore[misc]
     """Megatron builds the tensor-parallel projections. `forward` is replaced, to allow post-norm."""
 
-    def __init__(self, config: ModelConfig, placement: Placement, index: int) -> None:
+    def __init__(self, config: ModelConfig, placement: Placement, index: int, compiled: bool) -> None:
         column, row = (
             megatron.tensor_parallel.ColumnParallelLinear,
             megatron.tensor_parallel.RowParallelLinear,
@@ -66,33 +64,79 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         mlp = megatron.MLPSubmodules(linear_fc1=column, linear_fc2=row)
         submodules = megatron.TransformerLayerSubmodules(
             self_attention=megatron.ModuleSpec(
-                megatron.SelfAttention, {"attn_mask_type": megatron.AttnMaskType.arbitrary}, attention
+                _FusedSelfAttention if compiled else megatron.SelfAttention,
+                {"attn_mask_type": megatron.AttnMaskType.arbitrary},
+                attention,
             ),
             mlp=megatron.ModuleSpec(megatron.MLP, {"ffn_hidden_size": config.inner_width}, mlp),
         )
         alone = Placement.whole().tensor_group  # a group of one: DeepSpeed runs the pipeline, not Megatron
         groups = megatron.ProcessGroupCollection(tp=placement.tensor_group, cp=alone, pp=alone)
         super().__init__(megatron_config(config, placement), submodules, index + 1, pg_collection=groups)
-        self.input_layernorm, self.pre_mlp_layernorm = make_norm(config), make_norm(config)
+        self.input_layernorm, self.pre_mlp_layernorm = _Norm(config), _Norm(config)
         if config.bias == "mlp":
             self.self_attention.linear_qkv.bias = self.self_attention.linear_proj.bias = None
         self.index, self.is_last = index, index == config.layers - 1
-        self.post_norm = config.norm_placement == "post"
+        self.post_norm, self.compiled = config.norm_placement == "post", compiled
+        self.activation = config.activation
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[slots, 1, width] -> the same. The last layer returns only the slots that the heads read."""
         dropout = self.hidden_dropout if self.training else 0.0
-        add = megatron.get_bias_dropout_add(self.training, fused=False)
-        attended = self.self_attention(hidden if self.post_norm else self.input_layernorm(hidden), batch)
+        normed = hidden if self.post_norm else self.input_layernorm(elementwise.normalise, hidden)
+        attended = self.self_attention(normed, batch)
         if dropout:
             batch.reseed(self.index + 1, 1, divided=self.config.sequence_parallel)
         if self.is_last and batch.read is not None:
             hidden = hidden.index_select(0, batch.read)
-        hidden = add(attended, hidden, dropout)
         if self.post_norm:  # the two norms keep Megatron's names, but each follows its sublayer
-            hidden = normed = self.input_layernorm(hidden)
+            _, hidden = self._add(attended, hidden, dropout, self.input_layernorm)
+            _, hidden = self._add(self._mlp(hidden), hidden, dropout, self.pre_mlp_layernorm)
         else:
-            normed = self.pre_mlp_layernorm(hidden)
+            hidden, normed = self._add(attended, hidden, dropout, self.pre_mlp_layernorm)
+            hidden, _ = self._add(self._mlp(normed), hidden, dropout, None)
+        return hidden
+
+    def _mlp(self, hidden: Tensor) -> Branch:
         with selective_recomputation():
-            hidden = add(self.mlp(normed), hidden, dropout)
-        return self.pre_mlp_layernorm(hidden) if self.post_norm else hidden
+            if self.compiled:
+                activate = recomputable(self.activation, elementwise.activate)
+                output, bias = self.mlp.linear_fc2(activate(*self.mlp.linear_fc1(hidden), self.activation))
+            else:
+                output, bias = self.mlp(hidden)
+        return output, bias
+
+    def _add(self, branch: Branch, residual: Tensor, dropout: float, norm: nn.Module | None) -> Any:
+        """Add a sublayer's output to the residual stream. Returns the sum and the `norm` of it."""
+        # The mask is drawn out here, so that compiling changes no draw.
+        keep = torch.empty_like(residual, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
+        inputs = branch[0], residual, keep, branch[1], dropout
+        if norm is None:
+            return elementwise.add.choose(self.compiled)(*inputs), None
+        return norm(elementwise.add_then_normalise.choose(self.compiled), *inputs, self.post_norm)
+
+
+class _Norm(nn.Module):
+    """A norm's weights, which ZeRO 3 gathers only while `forward` runs. So it calls whatever needs them."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(config.width))
+        self.bias = nn.Parameter(torch.empty(config.width)) if config.norm == "layer" else None
+        self.eps = config.norm_eps
+
+    def forward(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        return function(*inputs, self.weight, self.bias, self.eps)
+
+
+class _FusedSelfAttention(megatron.SelfAttention):  # type: ignore[misc]
+    """Adds the projection's bias and splits its output into heads in one kernel."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.linear_qkv.skip_bias_add = True
+
+    def get_query_key_value_tensors(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        mixed, bias = self.linear_qkv(hidden)
+        groups, width = self.num_query_groups_per_partition, self.hidden_size_per_attention_head
+        return elementwise.split_heads(mixed, bias, groups, width)

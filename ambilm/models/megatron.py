@@ -9,7 +9,6 @@ import torch
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # it warns of every optional CUDA extension that is absent
     from megatron.core import parallel_state, tensor_parallel
-    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
     from megatron.core.transformer.enums import AttnMaskType
@@ -30,7 +29,6 @@ __all__ = [
     "TransformerLayer",
     "TransformerLayerSubmodules",
     "buffers_on_any_device",
-    "get_bias_dropout_add",
     "parallel_state",
     "tensor_parallel",
 ]

@@ -1,6 +1,7 @@
 """The backbone and its heads, or the part of them that one process holds."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Self, cast
 
 import torch
@@ -14,8 +15,10 @@ from ambilm.models.attention.probes import attention_probes
 from ambilm.models.batch import Batch
 from ambilm.models.config import FastSetting, ModelSpec
 from ambilm.models.embedding import Embedding
+from ambilm.models.fast import elementwise, softmax
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths, Probe, verified
+from ambilm.models.heads.base import predicts_tokens
 from ambilm.models.heads.module import HeadModule
 from ambilm.models.layer import Layer, make_norm, megatron_config
 from ambilm.models.megatron import tensor_parallel
@@ -41,7 +44,12 @@ class Transformer(nn.Module):
             self.words = self._vocabulary_table() if "words.weight" in self.parameter_specs else None
             self.embedding = Embedding(spec) if placement.first else None
             indices = stage_layers(config.layers, placement.stage, placement.stages)
-            self.layers = nn.ModuleDict({str(index): Layer(config, placement, index) for index in indices})
+            self.layers = nn.ModuleDict(
+                {
+                    str(index): Layer(config, placement, index, FastPath.COMPILED_LAYERS in fast)
+                    for index in indices
+                }
+            )
             self.final_norm = (
                 make_norm(config) if "final_norm.weight" in self.parameter_specs else nn.Identity()
             )
@@ -49,7 +57,7 @@ class Transformer(nn.Module):
             output_weight = getattr(self.output or self.words, "weight", None)
             heads = spec.heads if placement.last else {}
             self.heads = nn.ModuleDict(
-                {name: HeadModule(head, spec, output_weight, placement) for name, head in heads.items()}
+                {name: HeadModule(head, spec, output_weight, placement, fast) for name, head in heads.items()}
             )
 
     @classmethod
@@ -169,7 +177,12 @@ class Transformer(nn.Module):
 
 def model_probes(job: Job) -> dict[FastPath, Probe]:
     """All the model's fast paths that suit a job, each with its start-up check."""
-    return attention_probes(job)
+    probes = attention_probes(job)
+    if job.tuned_for_gpu and job.training:  # an evaluation is over before compiling would pay
+        probes[FastPath.COMPILED_LAYERS] = partial(elementwise.compare_with_plain, job)
+        if predicts_tokens(job.spec):
+            probes[FastPath.COMPILED_LOSS] = partial(softmax.compare_with_plain, job)
+    return probes
 
 
 def _exchange_memory(hidden: Tensor, batch: Batch, layer: int) -> Tensor:

@@ -71,11 +71,15 @@ class Recorder(TorchDispatchMode):
                 self._collective(name, args, inputs, result)
             return result
         outputs = _on_device(result)
-        for tensor in outputs:
-            self._track(tensor.untyped_storage(), name)
+        self.allocated(outputs, name)
         if timeline.pricing and (inputs or outputs) and not op.is_view and name not in _NO_KERNEL:
             _charge(op, name, args, kwargs, outputs)
         return result
+
+    def allocated(self, results: Any, name: str) -> None:
+        """Count the memory of the tensors among `results` until they are freed."""
+        for tensor in _on_device(results):
+            self._track(tensor.untyped_storage(), name)
 
     def _collective(self, name: str, args: Any, tensors: list[Tensor], result: Any) -> None:
         ranks = dist.ProcessGroup.unbox(_boxed(args)).size()

@@ -27,7 +27,7 @@ from ambilm.studies.planning.workload import Workload
 from ambilm.training.engine import zero
 from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.optimizer import new_state
-from rehearsal import attention, prices
+from rehearsal import attention, prices, regions
 from rehearsal.recorder import Recorder
 from rehearsal.timeline import timeline
 
@@ -145,6 +145,7 @@ def _pretend(ranks: int, recorder: Recorder) -> None:
             elif isinstance(table, set) and "cuda" in table:
                 table.add("meta")
     attention.install()
+    regions.install(recorder)
 
 
 def _made_up_rows(objective: Objective, count: int, mean: int) -> list[Example]:

@@ -10,6 +10,10 @@ import traceback
 import pytest
 import torch
 
+from ambilm.models.fast import regions
+
+COMPILE = "AMBILM_TEST_COMPILE"
+
 # Importing DeepSpeed touches the GPU, after which a forked process cannot use it.
 _CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
 _CONTEXT.set_forkserver_preload(["tests.distributed.preload"])
@@ -77,6 +81,8 @@ def _receive(pipe):
 def _main(pipe, environment, work, arguments):
     os.environ.clear()
     os.environ.update(environment)
+    if COMPILE not in os.environ:  # so that no compiler is needed: a region's code runs as it stands
+        regions.compile_region = lambda function: function
     try:
         outcome = work(*arguments)
     except Exception as error:

@@ -9,13 +9,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from ambilm.models.config import RECOMPUTED_ACTIVATIONS
 
 
-def recomputable(name: str, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def recomputable(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The activation `function`. Where it is to be recomputed, its output carries a call that does so."""
 
-    def apply(x: Tensor) -> Tensor:
-        result = function(x)
+    def apply(x: Tensor, *others: object) -> Tensor:
+        result = function(x, *others)
         if x.requires_grad and name in RECOMPUTED_ACTIVATIONS.get(x.device.type, ()):
-            vars(result)["recompute"] = functools.partial(function, x.detach())
+            vars(result)["recompute"] = functools.partial(function, x.detach(), *others)
         return result
 
     return apply

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ambilm.models.config import LOGITS_PER_CHUNK
+from ambilm.models.fast.softmax import Shard, compiled_cross_entropy, plain_cross_entropy
 from ambilm.models.heads.base import HeadTargets
 from ambilm.models.placement import Placement
 
@@ -19,11 +20,14 @@ class LMHead(nn.Module):
     Only ids below `size` are in the softmax. The rest are padding, or tokens added to an imported model.
     """
 
-    def __init__(self, weight: nn.Parameter, size: int, bias: bool, placement: Placement) -> None:
+    def __init__(
+        self, weight: nn.Parameter, size: int, bias: bool, placement: Placement, compiled: bool
+    ) -> None:
         super().__init__()
         self.weight = weight
         self.bias = nn.Parameter(torch.empty(len(weight))) if bias else None
         self.placement = placement
+        self.cross_entropy = compiled_cross_entropy if compiled else plain_cross_entropy
         self.first_id = placement.tensor_rank * len(weight)
         self.valid_rows = min(max(size - self.first_id, 0), len(weight))
 
@@ -69,8 +73,7 @@ class _CrossEntropy(torch.autograd.Function):
         differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
         rows, size = len(weight), _chunk_size(len(states), len(weight), states.device)
-        local = targets.label - lm_head.first_id
-        in_shard, local = (local >= 0) & (local < rows), local.clamp(0, rows - 1)[:, None]
+        label, shard = targets.label - lm_head.first_id, Shard(bias, lm_head.valid_rows, lm_head.all_reduce)
         losses = states.new_empty(len(states), dtype=torch.float32)
         buffer = states.new_empty(min(size, len(states)), rows)
         if differentiate:
@@ -79,23 +82,17 @@ class _CrossEntropy(torch.autograd.Function):
 
         for start in range(0, max(len(states), 1), size):
             chunk = slice(start, start + size)
-            logits = torch.mm(states[chunk], weight.T, out=buffer[: len(states[chunk])]).float()
-            if bias is not None:
-                logits += bias
-            logits[:, lm_head.valid_rows :] = -torch.inf
-            logits -= lm_head.all_reduce(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
-            label_logit = torch.where(in_shard[chunk], logits.gather(1, local[chunk])[:, 0], 0.0)
-            total, label_logit = lm_head.all_reduce(torch.stack([logits.exp_().sum(1), label_logit]))
-            losses[chunk] = total.log() - label_logit
-            if differentiate:  # scale × (softmax - one-hot)
-                scale = targets.scale[chunk]
-                logits *= (scale / total)[:, None]
-                logits.scatter_add_(1, local[chunk], (-scale * in_shard[chunk])[:, None])
-                if bias_grad is not None:
-                    bias_grad += logits.sum(0)
-                logits = logits.to(states.dtype)
-                torch.mm(logits, weight, out=states_grad[chunk])
-                weight_grad.addmm_(logits.T, states[chunk], beta=1 if start else 0)
+            logits = torch.mm(states[chunk], weight.T, out=buffer[: len(states[chunk])])
+            scale = targets.scale[chunk] if differentiate else None
+            losses[chunk], logits_grad, chunk_bias_grad = lm_head.cross_entropy(
+                logits, label[chunk], scale, shard
+            )
+            if logits_grad is not None:
+                torch.mm(logits_grad, weight, out=states_grad[chunk])
+                weight_grad.addmm_(logits_grad.T, states[chunk], beta=1 if start else 0)
+                if bias_grad is not None and chunk_bias_grad is not None:
+                    bias_grad += chunk_bias_grad
+            del logits_grad  # before the next chunk's is made
 
         if differentiate:
             ctx.grads = lm_head.all_reduce(states_grad), weight_grad, bias_grad
