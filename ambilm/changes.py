@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 
 class MayChange(IntEnum):
-    """The first occasion on which a setting may change. It may on all the later ones too.
+    """The mildest kind of restart at which a setting may change. It may at the more drastic ones too.
 
     Write it as `workers: Annotated[int, MayChange.ALWAYS]`. A field without a mark has its section's, and
     failing that `NEVER`.

@@ -72,7 +72,7 @@ class Registry(Generic[Base]):
         module_name, _, class_name = (part.strip() for part in path.partition(":"))
         if not may_import and module_name not in sys.modules:
             raise ValueError(
-                f"'{path}' is code that ambilm does not import on the word of a saved run. If you trust it, "
+                f"This run names '{path}', and importing that would run its code. If you trust it, "
                 f"import {module_name} first, or install it with an entry point in the group "
                 f"{self._plugin_group}."
             )

@@ -33,7 +33,8 @@ def describe_plan(plan: "Plan") -> str:
         lines.append(f"Hours assume {plan.utilisation:.0%} of {plan.peak_tflops:g} TFLOP/s a GPU.")
     else:
         lines.append("For hours, give --cluster a profile with peak_tflops.")
-    lines.append(f"The costs leave out {sum(len(run.evaluations) for run in plan.runs)} evaluation job(s).")
+    if evaluations := sum(len(run.evaluations) for run in plan.runs):
+        lines.append(f"The costs leave out {evaluations} evaluation job(s).")
     for axis, differences in plan.differences.items():
         if differences:
             lines.append(f"\nWhat differs between the {axis}:")

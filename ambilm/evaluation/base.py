@@ -43,7 +43,7 @@ class ResultSettings(Settings):
     """What the result is stored under in the model's run. Unset, a name made from the settings."""
 
     def refusal(self, abilities: Abilities) -> str | None:
-        """Why this makes no sense for a model with these abilities, and what does. None if it is fine."""
+        """Why a model with these abilities cannot be scored and what to use instead, or None if it can."""
         return None
 
     # The rest is not public. It is what a study asks before it queues a job, and how results are named.

@@ -36,7 +36,7 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
     from ambilm.runs.stored_model import open_model
 
     stored = open_model(model) if isinstance(model, str | Path) else model.stored
-    assert stored, "only a Predictor's model has none, and that is private"
+    assert stored, "`stored` is None only for the model inside a Predictor, which is private"
     if refusal := config.refusal(abilities_of(stored)):
         raise UserError(refusal)
     inputs = config.read_for(stored)

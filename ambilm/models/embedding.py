@@ -9,6 +9,9 @@ from ambilm.example import QUERY
 from ambilm.models.attention.positions import sinusoid
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.fast.job import Job
+from ambilm.models.fast.paths import FastPath
+from ambilm.models.fast.regions import PROBE_ROWS, Region, noise
 from ambilm.models.layer import make_norm
 
 
@@ -34,8 +37,8 @@ class Embedding(nn.Module):
         if self.query is not None:
             hidden = torch.where(batch.tokens[:, None] == QUERY, self.query, hidden)
         if self.config.positions == "sinusoidal":
-            waves = sinusoid(batch.positions, self.config.width)
-            hidden = torch.add(waves, hidden, alpha=embedding_scale(self.config)).to(hidden.dtype)
+            add = _ADD_SINUSOID.choose(FastPath.COMPILED_LAYERS in batch.fast)
+            hidden = add(hidden, batch.positions, embedding_scale(self.config))
         if self.positions is not None:
             hidden = hidden + self.positions(batch.positions)
         if self.types is not None:
@@ -44,3 +47,19 @@ class Embedding(nn.Module):
             batch.reseed(0, divided=False)
         states: Tensor = self.dropout(self.norm(hidden))
         return states[:, None]  # Megatron's layout, with a batch of one
+
+
+def _add_sinusoid(embedded: Tensor, positions: Tensor, scale: float) -> Tensor:
+    """[slots, width] and [slots] -> [slots, width], summed in fp32."""
+    return torch.add(sinusoid(positions, embedded.shape[1]), embedded, alpha=scale).to(embedded.dtype)
+
+
+_ADD_SINUSOID = Region(_add_sinusoid, varying=2)
+
+
+def compare_with_plain(job: Job) -> None:
+    config, rows = job.spec.config, PROBE_ROWS[job.device.type]
+    if config.positions == "sinusoidal":
+        positions = torch.arange(rows, device=job.device) % job.spec.max_positions
+        embedded = noise((rows, config.width), job.device, job.dtype, seed=0)
+        _ADD_SINUSOID.compare(embedded, positions, embedding_scale(config))

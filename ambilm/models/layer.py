@@ -89,13 +89,14 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
             batch.reseed(self.index + 1, 1, divided=self.config.sequence_parallel)
         if self.is_last and batch.read is not None:
             hidden = hidden.index_select(0, batch.read)
-        if self.post_norm:  # the two norms keep Megatron's names, but each follows its sublayer
-            _, hidden = self._add(attended, hidden, dropout, self.input_layernorm)
-            _, hidden = self._add(self._mlp(hidden), hidden, dropout, self.pre_mlp_layernorm)
-        else:
-            hidden, normed = self._add(attended, hidden, dropout, self.pre_mlp_layernorm)
-            hidden, _ = self._add(self._mlp(normed), hidden, dropout, None)
-        return hidden
+        # Under post-norm the two norms keep Megatron's names, but each follows its sublayer.
+        norms = (
+            (self.input_layernorm, self.pre_mlp_layernorm)
+            if self.post_norm
+            else (self.pre_mlp_layernorm, None)
+        )
+        hidden, normed = self._add(attended, hidden, dropout, norms[0])
+        return self._add(self._mlp(normed), hidden, dropout, norms[1])[0]
 
     def _mlp(self, hidden: Tensor) -> Branch:
         with selective_recomputation():
@@ -106,14 +107,18 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
                 output, bias = self.mlp(hidden)
         return output, bias
 
-    def _add(self, branch: Branch, residual: Tensor, dropout: float, norm: nn.Module | None) -> Any:
-        """Add a sublayer's output to the residual stream. Returns the sum and the `norm` of it."""
+    def _add(
+        self, branch: Branch, residual: Tensor, dropout: float, norm: nn.Module | None
+    ) -> tuple[Tensor, Tensor]:
+        """Add a sublayer's output to the residual stream. Returns it, and the next sublayer's input."""
         # The mask is drawn out here, so that compiling changes no draw.
         keep = torch.empty_like(residual, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
         inputs = branch[0], residual, keep, branch[1], dropout
         if norm is None:
-            return elementwise.add.choose(self.compiled)(*inputs), None
-        return norm(elementwise.add_then_normalise.choose(self.compiled), *inputs, self.post_norm)
+            total = elementwise.add.choose(self.compiled)(*inputs)
+            return total, total
+        total, normed = norm(elementwise.add_then_normalise.choose(self.compiled), *inputs, self.post_norm)
+        return normed if self.post_norm else total, normed
 
 
 class _Norm(nn.Module):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ambilm.example import Example, head_of
+from ambilm.models import embedding
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.probes import attention_probes
 from ambilm.models.batch import Batch
@@ -179,10 +180,15 @@ def model_probes(job: Job) -> dict[FastPath, Probe]:
     """All the model's fast paths that suit a job, each with its start-up check."""
     probes = attention_probes(job)
     if job.tuned_for_gpu and job.training:  # an evaluation is over before compiling would pay
-        probes[FastPath.COMPILED_LAYERS] = partial(elementwise.compare_with_plain, job)
+        probes[FastPath.COMPILED_LAYERS] = partial(_compare_layers, job)
         if predicts_tokens(job.spec):
             probes[FastPath.COMPILED_LOSS] = partial(softmax.compare_with_plain, job)
     return probes
+
+
+def _compare_layers(job: Job) -> None:
+    embedding.compare_with_plain(job)
+    elementwise.compare_with_plain(job)
 
 
 def _exchange_memory(hidden: Tensor, batch: Batch, layer: int) -> Tensor:

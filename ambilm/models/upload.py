@@ -6,6 +6,6 @@ from torch import Tensor
 
 
 def upload(values: ArrayLike, device: torch.device) -> Tensor:
-    """A copy from memory that is not pinned may first wait for all the work queued on a GPU."""
+    """Copy through pinned memory. From any other, the host may first wait for all the GPU's queued work."""
     host = torch.tensor(values)
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)

@@ -89,7 +89,7 @@ OPTIMIZERS = Registry[OptimizerConfig]("optimizer", OptimizerConfig, "ambilm.opt
 
 
 def inherited_keys(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a `later` config layer keeps of an `earlier` one. Naming another optimizer drops the own keys."""
+    """What a `later` config layer keeps of an `earlier` one. Another optimizer inherits only shared keys."""
     name = earlier.get("name", _DEFAULT)
     if later.get("name", name) == name:
         return earlier

@@ -30,7 +30,12 @@ from rehearsal import prices
 from rehearsal.recorder import Recorder
 from rehearsal.timeline import timeline
 
-_KINDS = {"softmax": "loss", "elementwise": "layers"}  # by module; any other is attention's
+# By a region's module. Any other is attention's.
+_KINDS = {
+    "softmax": "loss",
+    "elementwise": "layers",
+    "embedding": "layers",
+}
 _GPU = torch.device("cuda", 0)
 _H100 = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
 

@@ -113,7 +113,7 @@ def test_the_docs_page_works(package):
 def test_a_strangers_config_imports_nothing(package):
     nested = {"name": "mixture", "parts": {"a": {"objective": "my_objectives:Gap"}}}
     for values in ("my_objectives:Gap", nested):
-        with pytest.raises(UserError, match="does not import"), untrusted():
+        with pytest.raises(UserError, match="would run its code"), untrusted():
             objective_from(values)
     assert "my_objectives" not in sys.modules
     trusted = objective_from(nested)

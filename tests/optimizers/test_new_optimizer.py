@@ -170,3 +170,12 @@ def test_the_planner_and_the_reference_follow_from_the_file(toy, corpus, tmp_pat
     assert adamw.memory - other.memory == pytest.approx(4 * adamw.parameters, rel=0.05)
     page = runpy.run_path(str(ROOT / "docs/generate.py"))["page"]()
     assert "| `optimizer.rho` | number | `0.9` | The decay rate of the mean square. |" in page
+
+
+@pytest.mark.parametrize("labels", [("adam", "rms"), ("rms", "adam")])
+def test_the_plan_lists_the_keys_of_both_optimizers_in_either_order(toy, tmp_path, labels):
+    entries = {"adam": ["nxtuni"], "rms": ["nxtuni", {"optimizer.name": "rmsprop"}]}
+    study = make_study(tmp_path, objectives=[{label: entries[label]} for label in labels])
+    assert set(plan(study).differences["objectives"]) == {
+        f"optimizer.{key}" for key in ("name", "rho", "betas", "eps")
+    }

@@ -103,8 +103,12 @@ def _planned(study: Study, run: Resolved, workloads: Workloads, speed: float | N
 def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
     """Each setting that can move a result and differs between `runs`, with its value by label."""
     dumps = {label: run.config.model_dump(mode="json") for label, run in runs.items()}
-    first = next(iter(dumps.values()))
-    changes = (forbidden_changes(first, run.config, MayChange.ALWAYS) for run in runs.values())
+    # Every pair, since each optimizer has keys that the others lack.
+    changes = (
+        forbidden_changes(dump, run.config, MayChange.ALWAYS)
+        for dump in dumps.values()
+        for run in runs.values()
+    )
     # Each key is one setting, but for the objective and the corpora, which are shown whole.
     keys = {re.sub(r"^(objective|data\.sources).*", r"\1", each.key) for each in chain(*changes)}
     keys.discard("fork_from")

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 from ambilm.example import pack
+from ambilm.models import embedding
 from ambilm.models.batch import Batch
 from ambilm.models.config import LOGITS_PER_CHUNK
 from ambilm.models.fast import elementwise, regions, softmax
@@ -22,7 +23,9 @@ COMPILED = frozenset({FastPath.COMPILED_LAYERS, FastPath.COMPILED_LOSS})
 def nothing_compiled_yet():
     def forget():
         torch.compiler.reset()
-        for region in (*vars(elementwise).values(), *vars(softmax).values()):
+        for region in (
+            each for module in (elementwise, embedding, softmax) for each in vars(module).values()
+        ):
             if isinstance(region, regions.Region):
                 vars(region).pop("_compiled", None)
                 region.proven = False
