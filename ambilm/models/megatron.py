@@ -11,7 +11,6 @@ from torch import Tensor, nn
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # it warns of every optional CUDA extension that is absent
     from megatron.core import parallel_state, tensor_parallel
-    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
     from megatron.core.transformer.enums import AttnMaskType
@@ -33,7 +32,6 @@ __all__ = [
     "TransformerLayerSubmodules",
     "buffers_on_any_device",
     "fuse_gradient_accumulation",
-    "get_bias_dropout_add",
     "parallel_state",
     "tensor_parallel",
 ]
