@@ -133,8 +133,7 @@ class Engine:
 
     def close(self) -> None:
         """Free the memory, which DeepSpeed's hooks would otherwise keep."""
-        zero.wait_for_weights(next(self.model.parameters()))
-        self._engine.destroy()
+        zero.destroy(self._engine)
 
     def _batches(
         self, rows: Sequence[Example], count: int, scales: Mapping[str, float], done: int

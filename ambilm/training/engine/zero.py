@@ -121,6 +121,16 @@ def wait_for_weights(parameter: nn.Parameter) -> None:
     vars(parameter).get("wait_for_weights", lambda: None)()
 
 
+def destroy(engine: Any) -> None:
+    """Autograd's references hide the cycles through a parameter's attributes from the garbage collector."""
+    for parameter in engine.module.parameters():
+        wait_for_weights(parameter)
+        if hasattr(parameter, "main_grad"):
+            del parameter.main_grad.listener, parameter.main_grad
+        vars(parameter).pop("wait_for_weights", None)
+    engine.destroy()
+
+
 def receive_without_asking(engine: Any, next_input: Callable[[], Tensor]) -> None:
     """A pipeline would send each micro-batch's shape ahead, and the host would wait four times to read it."""
     engine._send_tensor_meta = lambda *_: None

@@ -149,13 +149,13 @@ def paths_when_one_rank_is_wrong():
     gather = dist.all_gather_into_tensor
 
     def into_a_copy(whole, *arguments, **options):
+        dist.all_gather_into_tensor = gather  # only the check's is wrong
         return gather(whole.clone(), *arguments, **options)
 
     if is_last_rank():
         accumulation.add_weight_gradient = lambda inputs, grad, total: total.add_(grad.T @ inputs)  # in bf16
         dist.all_gather_into_tensor = into_a_copy
     trainer = started()
-    dist.all_gather_into_tensor = gather
     return trainer.fast, step(trainer, rows_with(9, 9, 9, 9))[1]
 
 
