@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
 
 from ambilm.errors import UserError
 from ambilm.example import MEMORY, UNUSED, Example, Ints, Targets, head_of, join_targets, pack
 from ambilm.models.attention import flex
 from ambilm.models.attention.kv_cache import KVCache
-from ambilm.models.attention.relative import Tiling
-from ambilm.models.attention.sdpa import Pattern, Segment, split_segments
+from ambilm.models.attention.plan import AttentionPlan
 from ambilm.models.config import ModelSpec
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths
 from ambilm.models.flops import slots_read
@@ -47,30 +45,20 @@ class Batch:
     ) -> None:
         _check_ranges(example, spec)
         self.device, self.cache, self._seed, self._tensor_rank = device, cache, seed, placement.tensor_rank
-        relative = spec.config.positions == "relative"
         self.fast = fast
-        blocks = cache is None and FastPath.FLEX_ATTENTION in fast
-        multiple = (flex.BLOCK if blocks else 1) * (placement.tensor_size if placement.sequence else 1)
-        # The padding is a document of its own, which nothing sees. An empty batch gets some too.
-        if padding := -len(example) % multiple if len(example) else multiple:
+        multiple = placement.tensor_size if placement.sequence else 1
+        length = max(len(example) + -len(example) % multiple, multiple)  # an empty batch is padded too
+        if cache is None and FastPath.FLEX_ATTENTION in fast:
+            length = flex.padded_length(length, multiple)
+        if padding := length - len(example):  # a document of its own, which nothing sees
             example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=0)])
 
         self.tokens, self.positions, self.types = map(
             self._put, (example.tokens, example.positions, example.types)
         )
-        self.blocks: BlockMask | None = None
-        if cache is not None:
-            self.segments = [Segment(Pattern.DENSE, len(example), mask=self._put(cache.admit(example)))]
-        else:
-            self.segments = split_segments(
-                example, torch.device("meta") if blocks else device, dense=relative
-            )
-            if blocks and (len(self.segments) > 1 or self.segments[0].mask is not None):
-                self.blocks = flex.block_mask(example, device)
-        self.tiling: Tiling | None = None
-        if relative:
-            keys = example if cache is None else cache
-            self.tiling = Tiling(self.segments, example, keys, spec.config.heads // placement.tensor_size)
+        self.attention = AttentionPlan(
+            example, spec.config.heads // placement.tensor_size, device, fast, cache
+        )
 
         self.memory_slots = self._put(np.flatnonzero(example.tokens == MEMORY))
         self.keep = self._put(example.keep)

@@ -3,23 +3,24 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask
 
 from ambilm.example import Example
-from ambilm.models.attention import core, flex, sdpa
+from ambilm.models.attention import flex, sdpa, varlen
+from ambilm.models.upload import upload
 from rehearsal import prices
 from rehearsal.timeline import timeline
 
 
 def install() -> None:
-    suits = flex.suits
-    flex.suits = lambda config, _: suits(config, torch.device("cuda"))
     flex.block_mask = _counted_block_mask
-    core.attend_by_block = _flex
-    sdpa.scaled_dot_product_attention = functional.scaled_dot_product_attention = _sdpa
+    flex._compiled = lambda: _flex
+    sdpa.scaled_dot_product_attention = _sdpa
+    varlen.upload, varlen.flash = _remembering_upload, _flash
 
 
 class _Kernel(torch.autograd.Function):
@@ -29,7 +30,7 @@ class _Kernel(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, seconds: float, host: float
     ) -> Tensor:
-        result = query.new_empty(query.transpose(1, 2).shape).transpose(1, 2)
+        result = _by_slot(query)
         ctx.save_for_backward(query, key, value, bias, result)
         ctx.seconds, ctx.host = seconds, host
         timeline.run("attention", seconds + prices.KERNEL_FLOOR, 1, host)
@@ -39,8 +40,18 @@ class _Kernel(torch.autograd.Function):
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
         seconds = prices.ATTENTION_BACKWARD * ctx.seconds + 3 * prices.KERNEL_FLOOR
         timeline.run("attention", seconds, 3, 1.5 * ctx.host)
-        inputs = zip(ctx.saved_tensors[:4], ctx.needs_input_grad, strict=False)
-        return *(x.new_empty(x.shape) if needed else None for x, needed in inputs), None, None
+        *inputs, bias, _ = ctx.saved_tensors
+        return (
+            *map(_by_slot, inputs),
+            bias.new_empty(bias.shape) if ctx.needs_input_grad[3] else None,
+            None,
+            None,
+        )
+
+
+def _by_slot(like: Tensor) -> Tensor:
+    """The kernels lay out results and gradients as [batch, slots, heads, head width]."""
+    return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
 
 
 _block_mask = flex.block_mask
@@ -53,13 +64,31 @@ def _counted_block_mask(example: Example, device: torch.device) -> BlockMask:
     return mask
 
 
-def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
-    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+def _flex(q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, **_: Any) -> Tensor:
     width = 1 << (q.shape[3] - 1).bit_length()  # the kernel pads heads to a power of two
-    flops = 4 * vars(mask)["visible_blocks"] * flex.BLOCK**2 * width * q.shape[1]
+    flops = 4 * vars(block_mask)["visible_blocks"] * flex.BLOCK**2 * width * q.shape[1]
     seconds = flops / (prices.FLEX_FLOPS_NARROW if width <= 64 else prices.FLEX_FLOPS_WIDE)
     result: Tensor = _Kernel.apply(q, k, v, None, seconds, prices.FLEX_LAUNCH)
-    return result[0].transpose(0, 1)
+    return result
+
+
+def _remembering_upload(values: np.ndarray, device: torch.device) -> Tensor:
+    tensor = upload(values, device)
+    vars(tensor)["on_host"] = values
+    return tensor
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
+    """SDPA's own kernel, so each document has the price of an SDPA call, less the launch."""
+    *edges, _, _, _, causal = arguments
+    queries, keys = (64 * np.ceil(np.diff(vars(each)["on_host"]) / 64) for each in edges)
+    # Under a causal mask, only the last square of a document's scores is partly skipped.
+    pairs = queries * (keys - queries + queries / prices.CAUSAL_SAVING) if causal else queries * keys
+    width = 32 * math.ceil(query.shape[2] / 32)  # the sizes that the kernel is built for
+    seconds = 4 * float(pairs.sum()) * query.shape[1] * width / prices.SDPA_FLOPS
+    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+    result: Tensor = _Kernel.apply(q, k, v, None, seconds, prices.SDPA_LAUNCH)
+    return result.squeeze(0).transpose(0, 1)
 
 
 def _sdpa(

@@ -138,6 +138,6 @@ def test_xlnet_with_a_permutation_segments_and_memory(tmp_path, monkeypatch, mem
     example = Example(**vars(example) | {"keep": np.arange(memory + LENGTH)})
     recalled = {layer: states[:, 0] for layer, states in enumerate(mems or [])}
     batch = assert_same(tmp_path, reference, example, {"token": output.logits[0]}, recalled)
-    assert (len(batch.tiling.documents[0]) > 3) == (scores == 200)
+    assert (len(batch.attention._tiling.documents[0]) > 3) == (scores == 200)
     for layer, states in enumerate(output.mems):
         torch.testing.assert_close(batch.kept[layer], states[:, 0])

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ambilm.models.attention.flex import attend_by_block
 from ambilm.models.attention.positions import rotate, sinusoid
-from ambilm.models.attention.relative import attend_by_tile
-from ambilm.models.attention.sdpa import attend_by_segment
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
 
@@ -38,9 +35,7 @@ class Attention(nn.Module):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
         """All three inputs and the result are [slots, heads, head width]."""
-        if batch.blocks is not None:
-            return attend_by_block(query, key, value, batch.blocks)
-        return attend_by_segment(query, key, value, batch.segments, dropout)
+        return batch.attention.attend(query, key, value, dropout)
 
 
 class RelativeAttention(Attention):
@@ -55,12 +50,11 @@ class RelativeAttention(Attention):
         self.segment_bias = nn.Parameter(torch.empty(heads, config.head_width))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
-        assert batch.tiling is not None
-        scale, reach = self.config.head_width**-0.5, batch.tiling.reach
+        scale, reach = self.config.head_width**-0.5, batch.attention.reach
         waves = sinusoid(torch.arange(-reach, reach + 1, device=query.device), self.config.width)
         distances = linear(waves.to(query.dtype), self.position_weight * scale).unflatten(1, query.shape[1:])
         # Softmax ignores what is added to a whole row, so only the difference between the two matters.
         same, other = (self.segment_weight * scale).unbind(1)
         segment_score = ((query + self.segment_bias) * (other - same)).sum(2, keepdim=True)
         queries = query + self.content_bias, query + self.position_bias, segment_score
-        return attend_by_tile(queries, key, value, distances, batch.tiling, dropout)
+        return batch.attention.attend_relative(queries, key, value, distances, dropout)

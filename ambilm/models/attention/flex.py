@@ -1,7 +1,6 @@
 """The visibility rule as a FlexAttention block mask: one GPU kernel for a micro-batch of mixed patterns."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
 
-from ambilm.example import NEVER, Bools, Example, pack, prefix_reveal
-from ambilm.models.config import ModelConfig
+from ambilm.example import NEVER, Bools, Example
 from ambilm.models.upload import upload
 
 BLOCK = 128
@@ -46,32 +43,20 @@ def block_mask(example: Example, device: torch.device) -> BlockMask:
     return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK_SIZE=BLOCK, mask_mod=sees)
 
 
+def padded_length(slots: int, multiple: int) -> int:
+    """Whole blocks for each of `multiple` ranks. At least two, since a size of 1 is compiled separately."""
+    return max(slots + -slots % (BLOCK * multiple), max(multiple, 2) * BLOCK)
+
+
 def attend_by_block(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
     """All three inputs and the result are [slots, heads, head width]."""
-    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+    # A slice of the projection has a stride that the compiler treats as unknown. It then cannot prove loads
+    # aligned, and pipelines none of them.
+    q, k, v = (x.contiguous().transpose(0, 1)[None] for x in (query, key, value))
     grouped = q.shape[1] != k.shape[1]
     whole_blocks = {"IS_DIVISIBLE": True}  # which the compiler cannot tell of a length that varies
     result: Tensor = _compiled()(q, k, v, block_mask=mask, enable_gqa=grouped, kernel_options=whole_blocks)
-    return result[0].transpose(0, 1)
-
-
-def suits(config: ModelConfig, device: torch.device) -> bool:
-    """Whether to try FlexAttention, which has no CPU backward, dropout, tiny heads or XLNet's terms."""
-    plain = not config.attention_dropout_rate and config.head_width >= 16 and config.positions != "relative"
-    return device.type == "cuda" and plain and os.environ.get("AMBILM_FLEX_ATTENTION") != "0"
-
-
-def compare_with_dense(head_width: int, device: torch.device) -> None:
-    reveals = (prefix_reveal(2 * BLOCK + 9, BLOCK + 5), np.arange(BLOCK - 9))
-    example = pack([Example.of(np.zeros(len(reveal)), reveal=reveal) for reveal in reveals])
-    noise = torch.randn(4, len(example), 2, head_width, generator=torch.Generator().manual_seed(0))
-    *inputs, upstream = (each.requires_grad_() for each in noise.to(device, torch.bfloat16).unbind())
-    found = attend_by_block(inputs[0], inputs[1], inputs[2], block_mask(example, device))
-    q, k, v = (x.float().transpose(0, 1) for x in inputs)
-    visible = torch.from_numpy(example.visible()).to(device)
-    expected = scaled_dot_product_attention(q, k, v, visible).transpose(0, 1).to(found.dtype)
-    ours, dense = ((result, *torch.autograd.grad(result, inputs, upstream)) for result in (found, expected))
-    torch.testing.assert_close(ours, dense, atol=0.05, rtol=0.05)
+    return result.squeeze(0).transpose(0, 1)  # indexing would copy the gradient
 
 
 @functools.cache

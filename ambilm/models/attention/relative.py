@@ -5,7 +5,6 @@ No scores are kept: the backward pass computes each tile's again.
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -40,9 +39,14 @@ class Tiling:
     """
 
     def __init__(
-        self, segments: list[Segment], query_slots: Example, key_slots: Example | KVCache, heads: int
+        self,
+        segments: list[Segment],
+        query_slots: Example,
+        key_slots: Example | KVCache,
+        heads: int,
+        reach: int,
     ) -> None:
-        self.reach = int(np.ptp(key_slots.positions))
+        self.reach = reach
         """The table of distances runs from `-reach` to `reach`."""
         self.key_counts = [segment.length for segment in segments]
         self.key_counts[0] += len(key_slots) - len(query_slots)
@@ -112,6 +116,6 @@ def _attend(
     bias += bias.new_zeros(()).where(tile.visible, -torch.inf)  # unlike a fill, a sum is free going backward
     if bias.device.type in _FUSES_A_BIAS:
         q, k, v = content_query[None], key[None], value[None]
-        return sdpa(q, k, v, bias[None], dropout)[0].transpose(0, 1)
+        return sdpa(q, k, v, bias[None], dropout).squeeze(0).transpose(0, 1)
     weights = bias.baddbmm_(content_query, key.mT, alpha=key.shape[2] ** -0.5).softmax(2)
     return (functional.dropout(weights, dropout) @ value).transpose(0, 1)

@@ -34,21 +34,39 @@ class Segment:
     """For `DENSE`: [length, keys], True where a query sees a key. Later keys are seen by nothing."""
 
 
+def split_documents(example: Example) -> list[slice]:
+    """Each document's slots."""
+    starts = np.append(0, np.flatnonzero(np.diff(example.document)) + 1)
+    if len(np.unique(example.document[starts])) < len(starts):
+        raise ValueError("the slots of a document must be adjacent")
+    if (np.minimum.reduceat(example.horizon, starts) < np.minimum.reduceat(example.reveal, starts)).any():
+        raise ValueError("every slot must see at least one slot of its document")
+    return list(itertools.starmap(slice, itertools.pairwise([*starts.tolist(), len(example)])))
+
+
 def split_segments(example: Example, device: torch.device, dense: bool = False) -> list[Segment]:
     """One segment per attention call. `dense` gives every document an explicit mask."""
-    edges = [0, *(np.flatnonzero(np.diff(example.document)) + 1).tolist(), len(example)]
-    if len(np.unique(example.document[edges[:-1]])) < len(edges) - 1:
-        raise ValueError("the slots of a document must be adjacent")
     segments: list[Segment] = []
-    for start, stop in itertools.pairwise(edges):
-        reveal, horizon = example.reveal[start:stop], example.horizon[start:stop]
-        if horizon.min() < reveal.min():
-            raise ValueError("every slot must see at least one slot of its document")
-        segment = (None if dense else _recognise(reveal, horizon)) or _dense(reveal, horizon, device)
-        if segments and segment.mask is None and replace(segments[-1], count=1, mask=None) == segment:
-            segment = replace(segment, count=segments.pop().count + 1)
-        segments.append(segment)
+    for slots in split_documents(example):
+        reveal, horizon = example.reveal[slots], example.horizon[slots]
+        _append(segments, (None if dense else _recognise(reveal, horizon)) or _dense(reveal, horizon, device))
     return segments
+
+
+def unmasked_segments(example: Example, documents: list[slice]) -> list[Segment] | None:
+    """The same, or None if a document needs a mask."""
+    segments: list[Segment] = []
+    for slots in documents:
+        if (segment := _recognise(example.reveal[slots], example.horizon[slots])) is None:
+            return None
+        _append(segments, segment)
+    return segments
+
+
+def _append(segments: list[Segment], segment: Segment) -> None:
+    if segments and segment.mask is None and replace(segments[-1], count=1, mask=None) == segment:
+        segment = replace(segment, count=segments.pop().count + 1)
+    segments.append(segment)
 
 
 def _recognise(reveal: Ints, horizon: Ints) -> Segment | None:

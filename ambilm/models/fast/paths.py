@@ -12,6 +12,7 @@ class FastPath(Enum):
     """The values are what the log calls them."""
 
     FLEX_ATTENTION = "FlexAttention"
+    VARLEN_ATTENTION = "variable-length flash attention"
     BATCHED_ATTENTION = "attention batched across documents"
     TILED_ATTENTION = "attention as tiled products"
     COMPILED_LAYERS = "compiled layers"
