@@ -51,7 +51,8 @@ class Batch:
         if cache is None and FastPath.FLEX_ATTENTION in fast:
             length = flex.padded_length(length, multiple)
         if padding := length - len(example):  # a document of its own, which nothing sees
-            example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=0)])
+            positions = np.arange(padding) % spec.max_positions
+            example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=positions)])
 
         self.tokens, self.positions, self.types = map(
             self._put, (example.tokens, example.positions, example.types)

@@ -10,9 +10,11 @@ from ambilm.settings import Settings
 Precision = Literal["auto", "fp32", "bf16"]
 FastSetting = Literal["auto"] | bool
 
-# The model and the memory planner both read these two.
+# The model and the memory planner both read these.
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 """By device type: about how many logits the LM head holds at once."""
+KEYS_WITH_BIAS_KEPT = 2048
+"""Batched relative attention keeps a number per score for the backward pass, in documents up to this long."""
 RECOMPUTED_ACTIVATIONS = {"cpu": {"gelu", "gelu_tanh"}}
 """By device type: activations whose output is computed again in the backward pass, instead of being kept.
 

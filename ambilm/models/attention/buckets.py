@@ -1,22 +1,21 @@
 """Documents of similar length padded into one masked SDPA call, where a call each would leave a GPU idle."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ambilm.example import NEVER, Example, Ints
+from ambilm.example import Bools, Example, Ints
 from ambilm.models.attention.sdpa import sdpa
 from ambilm.models.upload import upload
 
 _CALL_IN_SCORES = 2**22  # a bucket takes this much padding, which costs about what one more call would
 _MOST_SCORES = 2**28  # in a call: it bounds a bias's memory, and the kernel's offsets have 32 bits
 _ALIGNMENT = 16  # of a mask's rows, or torch would copy it in every layer
-_KERNEL_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,9 @@ class Call:
     queries: Ints
     """[documents, queries]: slots."""
     keys: Ints
-    """[documents, keys]: slots."""
+    """[documents, keys]: slots. The last is always padding."""
+    bands: int
+    """The queries are interleaved: query i is of band i % `bands`."""
     horizon: Tensor
     """[documents, queries, 1]"""
     reveal: Tensor
@@ -36,53 +37,101 @@ class Call:
         return self.reveal <= self.horizon
 
 
+class _Order:
+    """Matrices of slots. `real` marks the entries that are not padding, which has each slot at most once."""
+
+    def __init__(self, blocks: list[Ints], real: list[Bools], length: int, device: torch.device) -> None:
+        slots, places = np.concatenate(blocks, None), np.flatnonzero(np.concatenate(real, None))
+        back = np.full(length, len(slots))
+        back[slots[places]] = places
+        self.shapes, self.slots = [block.shape for block in blocks], upload(slots, device)
+        self.back = upload(back, device)
+        """Each slot's place in `slots`, or one past the end if it has none."""
+
+
+class _Spread(torch.autograd.Function):
+    """Padding has no gradient, so the backward pass can pick rows too. Autograd would add them atomically."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: _Order) -> tuple[Tensor, ...]:
+        ctx.order = order
+        blocks = x.index_select(0, order.slots).split([math.prod(shape) for shape in order.shapes])
+        return tuple(
+            x.unflatten(0, shape).transpose(1, 2) for x, shape in zip(blocks, order.shapes, strict=True)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *blocks: Tensor) -> tuple[Tensor, None]:
+        return _collect([*blocks, torch.zeros_like(blocks[0][:1, :, :1])], ctx.order), None
+
+
+def _collect(blocks: list[Tensor], order: _Order) -> Tensor:
+    return torch.cat([x.transpose(1, 2).flatten(0, 1) for x in blocks]).index_select(0, order.back)
+
+
 class Buckets:
-    """A batch's calls, which every layer shares. Each has at most about `rows` queries of a document."""
+    """A batch's calls, which every layer shares. `queries` and `keys` list each document's slots.
+
+    `bands` says, given the number of queries in a call, into how many stretches to cut each document's.
+    """
 
     def __init__(
-        self, example: Example, documents: list[slice], heads: int, device: torch.device, rows: int = NEVER
+        self,
+        example: Example,
+        queries: list[Ints],
+        keys: list[Ints],
+        heads: int,
+        device: torch.device,
+        bands: Callable[[int], int] = lambda _: 1,
     ) -> None:
-        slots = [np.arange(each.start, each.stop) for each in documents]
-        # In the order of their positions, a call's queries need few of relative attention's distances.
-        queries = [own[example.positions[own].argsort(kind="stable")] for own in slots]
-        keys = [own[example.reveal[own] <= example.horizon[own].max()] for own in slots]
         self.calls: list[Call] = []
         self._bucket_of: list[int] = []
-        key_blocks, real = [], []
+        key_blocks, real_keys, real_queries = list[Ints](), [], []
         for members in _group([len(each) for each in queries], [len(each) for each in keys], heads):
-            q, real_q = _padded([queries[index] for index in members], 1)
-            k, real_k = _padded([keys[index] for index in members], _ALIGNMENT)
+            most_queries, most_keys = (max(len(each[i]) for i in members) for each in (queries, keys))
+            columns = np.arange(_ALIGNMENT * (most_keys // _ALIGNMENT + 1))
+            k, real_k = _padded([keys[i] for i in members], columns)
             reveal = upload(np.where(real_k, example.reveal[k], np.iinfo(np.int64).max)[:, None], device)
-            parts = max(round(q.shape[1] / rows), math.ceil(heads * k.size * q.shape[1] / _MOST_SCORES))
-            step = _KERNEL_ROWS * math.ceil(q.shape[1] / parts / _KERNEL_ROWS)
-            for start in range(0, q.shape[1], step):
-                part = q[:, start : start + step]
-                self.calls.append(Call(part, k, upload(example.horizon[part][:, :, None], device), reveal))
+            parts = math.ceil(
+                heads * k.size * most_queries / _MOST_SCORES
+            )  # only long documents have several
+            count = bands(len(members) * math.ceil(most_queries / parts))
+            rows = math.ceil(most_queries / parts / count)
+            for columns in np.arange(parts * count * rows).reshape(parts, count, rows):
+                q, real_q = _padded([queries[i] for i in members], columns.T.ravel())
+                self.calls.append(Call(q, k, count, upload(example.horizon[q][:, :, None], device), reveal))
                 self._bucket_of.append(len(key_blocks))
-                real.append(real_q[:, start : start + step].ravel())
+                real_queries.append(real_q)
             key_blocks.append(k)
-
-        query_order = np.concatenate([call.queries.ravel() for call in self.calls])
-        places = np.flatnonzero(np.concatenate(real))
-        self._queries = upload(query_order, device), [call.queries.shape for call in self.calls]
-        self._keys = upload(np.concatenate(key_blocks, None), device), [k.shape for k in key_blocks]
-        self._back = upload(places[query_order[places].argsort()], device)
-        self.masks: Callable[[torch.dtype], list[Tensor]] = functools.cache(
-            functools.partial(_additive_masks, self.calls)
-        )
+            real_keys.append(real_k)
+        self._queries = _Order([call.queries for call in self.calls], real_queries, len(example), device)
+        self._keys = _Order(key_blocks, real_keys, len(example), device)
+        self._masks: list[Tensor] = []
 
     def queries(self, x: Tensor) -> list[Tensor]:
         """[slots, heads, width] -> for each call, [documents, heads, queries, width]."""
-        return _spread(x, *self._queries)
+        return list(_Spread.apply(x, self._queries))
 
     def keys(self, x: Tensor) -> list[Tensor]:
         """[slots, heads, width] -> for each call, [documents, heads, keys, width]."""
-        blocks = _spread(x, *self._keys)
+        blocks = _Spread.apply(x, self._keys)
         return [blocks[bucket] for bucket in self._bucket_of]
 
     def join(self, results: list[Tensor]) -> Tensor:
         """The inverse of `queries`."""
-        return torch.cat([x.transpose(1, 2).flatten(0, 1) for x in results]).index_select(0, self._back)
+        return _collect(results, self._queries)
+
+    def masks(self, dtype: torch.dtype) -> list[Tensor]:
+        """0 or minus infinity. SDPA would convert a boolean mask, and keep the result, in every layer."""
+        if not self._masks:
+            zero = self.calls[0].reveal.new_zeros((), dtype=dtype)
+            self._masks = [zero.where(call.visible(), -torch.inf)[:, None] for call in self.calls]
+        return self._masks
+
+
+def seen_slots(example: Example, document: slice) -> Ints:
+    """Those that any query sees, which leaves out XLNet's query stream."""
+    return document.start + np.flatnonzero(example.reveal[document] <= example.horizon[document].max())
 
 
 def attend_by_bucket(query: Tensor, key: Tensor, value: Tensor, buckets: Buckets, dropout: float) -> Tensor:
@@ -107,19 +156,7 @@ def _group(queries: list[int], keys: list[int], heads: int) -> Iterator[list[int
     yield members
 
 
-def _padded(rows: list[Ints], multiple: int) -> tuple[Ints, np.ndarray]:
-    """The rows as a matrix, and which of its entries are not padding."""
-    columns = np.arange(multiple * math.ceil(max(map(len, rows)) / multiple))
+def _padded(rows: list[Ints], columns: Ints) -> tuple[Ints, Bools]:
+    """These columns of the rows, and which of the entries are not padding."""
     matrix = np.stack([row.take(columns, mode="clip") for row in rows])
     return matrix, columns < np.array([len(row) for row in rows])[:, None]
-
-
-def _spread(x: Tensor, slots: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-    blocks = x.index_select(0, slots).split([math.prod(shape) for shape in shapes])
-    return [block.unflatten(0, shape).transpose(1, 2) for block, shape in zip(blocks, shapes, strict=True)]
-
-
-def _additive_masks(calls: list[Call], dtype: torch.dtype) -> list[Tensor]:
-    """SDPA would convert a boolean mask, and keep the result, in every layer."""
-    zero = calls[0].reveal.new_zeros((), dtype=dtype)
-    return [zero.where(call.visible(), -torch.inf)[:, None] for call in calls]

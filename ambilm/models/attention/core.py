@@ -55,6 +55,9 @@ class RelativeAttention(Attention):
         distances = linear(waves.to(query.dtype), self.position_weight * scale).unflatten(1, query.shape[1:])
         # Softmax ignores what is added to a whole row, so only the difference between the two matters.
         same, other = (self.segment_weight * scale).unbind(1)
-        segment_score = ((query + self.segment_bias) * (other - same)).sum(2, keepdim=True)
-        queries = query + self.content_bias, query + self.position_bias, segment_score
+        apart = (other - same)[:, :, None]  # [heads, head width, 1]
+        position_query = query + self.position_bias  # which the backward pass keeps anyway
+        offset = (self.segment_bias - self.position_bias)[:, None] @ apart
+        segment_score = torch.baddbmm(offset, position_query.transpose(0, 1), apart).transpose(0, 1)
+        queries = query + self.content_bias, position_query, segment_score
         return batch.attention.attend_relative(queries, key, value, distances, dropout)

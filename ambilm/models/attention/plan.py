@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from ambilm.example import Example
-from ambilm.models.attention import flex, varlen
-from ambilm.models.attention.buckets import Buckets, attend_by_bucket
+from ambilm.models.attention import flex, relative_buckets, varlen
+from ambilm.models.attention.buckets import Buckets, attend_by_bucket, seen_slots
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.products import TiledDocument, attend_by_product
 from ambilm.models.attention.relative import Tiling, attend_by_tile
-from ambilm.models.attention.relative_buckets import MARGIN, RelativeBuckets, attend_by_relative_bucket
+from ambilm.models.attention.relative_buckets import RelativeBuckets, attend_by_relative_bucket
 from ambilm.models.attention.sdpa import (
     Pattern,
     Segment,
@@ -42,8 +42,7 @@ class AttentionPlan:
         self._documents = split_documents(example) if cache is None else []
         self._cache_mask = None if cache is None else upload(cache.admit(example), device)
         self._keys = example if cache is None else cache
-        margin = MARGIN if FastPath.BATCHED_ATTENTION in self._fast else 0
-        self.reach = int(np.ptp(self._keys.positions)) + margin
+        self.reach = int(np.ptp(self._keys.positions))
         """Relative attention's table of distances must run from `-reach` to `reach`."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
@@ -69,7 +68,7 @@ class AttentionPlan:
         dropout: float,
     ) -> Tensor:
         """The tensors are those of `attend_by_tile`."""
-        if FastPath.BATCHED_ATTENTION in self._fast:
+        if FastPath.BATCHED_ATTENTION in self._fast and self._relative_buckets:
             return attend_by_relative_bucket(queries, key, value, distances, self._relative_buckets, dropout)
         return attend_by_tile(queries, key, value, distances, self._tiling, dropout)
 
@@ -107,10 +106,14 @@ class AttentionPlan:
 
     @cached_property
     def _buckets(self) -> Buckets:
-        return Buckets(self._example, self._documents, self._heads, self._device)
+        queries = [np.arange(slots.start, slots.stop) for slots in self._documents]
+        keys = [seen_slots(self._example, slots) for slots in self._documents]
+        return Buckets(self._example, queries, keys, self._heads, self._device)
 
     @cached_property
-    def _relative_buckets(self) -> RelativeBuckets:
+    def _relative_buckets(self) -> RelativeBuckets | None:
+        if not relative_buckets.fits(self._example, self._documents):
+            return None
         return RelativeBuckets(self._example, self._documents, self._heads, self._device, self.reach)
 
     @cached_property

@@ -1,60 +1,83 @@
 """XLNet's relative attention on buckets of documents: SDPA, with a bias that holds its two extra terms.
 
-The bias is not kept. The backward pass makes it again, without running SDPA's forward pass a second time.
+Making that bias is bound by memory traffic, so the layouts here are chosen to move as little as possible.
 """
 
-import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.functional import embedding
+from torch.utils.checkpoint import checkpoint
 
-from ambilm.example import Example
-from ambilm.models.attention.buckets import Buckets, Call
+from ambilm.example import Example, Ints
+from ambilm.models.attention.buckets import Buckets, Call, seen_slots
 from ambilm.models.attention.sdpa import sdpa
+from ambilm.models.config import KEYS_WITH_BIAS_KEPT
 from ambilm.models.upload import upload
 
-_ROWS = 384  # n queries of a document of m keys need n + m distances, so a long one takes several calls
 _ALIGNMENT = 8  # of a product's sizes, for the tensor cores
-_HIDDEN = 32
-"""Columns of minus infinity, where a hidden pair reads its bias. With just one, a GPU's threads would queue
-for it in the backward pass."""
-MARGIN = _HIDDEN + _ALIGNMENT
-"""How far the table of distances must reach beyond the greatest."""
 
 
 class _Lookup:
-    """How one call's bias is made from its queries."""
+    """How one call's bias is made. Each query is multiplied by its band's window of the distances."""
 
     def __init__(self, example: Example, call: Call, reach: int) -> None:
-        device = call.reveal.device
-        at, key_at = example.positions[call.queries], example.positions[call.keys]
-        least, most = int((at.min(1) - key_at.max(1)).min()), int((at.max(1) - key_at.min(1)).max())
-        least -= _HIDDEN + (least - most - 1) % _ALIGNMENT
-        self.window = slice(reach + least, reach + most + 1)
-        """The rows of the table of distances that it multiplies by. The first are then overwritten."""
-        distance = upload(at[:, :, None] - least, device) - upload(key_at[:, None], device)
-        self.column = distance.where(call.visible(), upload(np.arange(key_at.shape[1]) % _HIDDEN, device))
-        """[documents, queries, keys]: an index into the window."""
-        types = np.unique(example.types[call.keys])
-        types = np.pad(types, (0, -len(types) % _ALIGNMENT), constant_values=types[0] - 1)
-        self.key_has = upload(example.types[call.keys][:, :, None] == types, device)
-        """[documents, keys, segment types]"""
-        self.query_lacks = upload(example.types[call.queries][:, :, None] != types, device)
-        self.apart = upload(example.types[call.queries][:, :, None], device) != upload(
-            example.types[call.keys][:, None], device
+        def put(values: Ints) -> Tensor:
+            return upload(values.astype(np.int32), call.reveal.device)
+
+        documents, keys = call.keys.shape
+        at = example.positions[call.queries].reshape(documents, -1, call.bands, 1)
+        key_at = example.positions[call.keys][:, None, None]
+        first = (at - key_at.max(3, keepdims=True)).min((0, 1)) - 1  # [bands, 1]. Column 0 is minus infinity.
+        width = int((at - key_at.min(3, keepdims=True) - first).max()) + 1
+        width += -width % _ALIGNMENT
+        self.windows = np.clip(reach + first + np.arange(width), 0, 2 * reach).T
+        """[window, bands]: rows of the table of distances."""
+        visible = call.visible().unflatten(1, (-1, call.bands))
+        self.column = (put(at - first) - put(key_at)) * visible
+        """[documents, rows, bands, keys]: each pair's place in the window."""
+        padding = keys - 1  # a key that is never seen, so that its gradient is zero
+        self.key = self.column.new_full((*self.column.shape[:3], width), padding)
+        """[documents, rows, bands, window]: the inverse."""
+        self.key.scatter_(3, self.column, put(np.arange(keys)).expand_as(self.column))
+
+        # Softmax ignores what is added to a whole row. So the segment term is taken relative to that of a
+        # document's last key, and only the keys of other types, which come first, have one.
+        types, key_types = (
+            example.types[call.queries][:, None, :, None],
+            example.types[call.keys][:, None, None],
         )
+        count = int((key_types != key_types[..., -1:]).sum(3).max())
+        apart = (put(types) != put(np.concatenate([key_types[..., :count], key_types[..., -1:]], 3))).char()
+        self.apart = apart[..., :-1] - apart[..., -1:]
+        """[documents, 1, queries, leading keys]: what the segment score is multiplied by."""
 
 
 class RelativeBuckets(Buckets):
     def __init__(
         self, example: Example, documents: list[slice], heads: int, device: torch.device, reach: int
     ) -> None:
-        super().__init__(example, documents, heads, device, _ROWS)
+        queries = [slots.start + example.positions[slots].argsort(kind="stable") for slots in documents]
+        keys = [_commonest_type_last(example, seen_slots(example, slots)) for slots in documents]
+        # Narrow bands need fewer distances each, but every band has to fetch its own.
+        super().__init__(example, queries, keys, heads, device, lambda rows: math.ceil(math.sqrt(rows / 128)))
         self.lookups = [_Lookup(example, call, reach) for call in self.calls]
+        self._rows = upload(np.concatenate([lookup.windows for lookup in self.lookups], None), device)
+
+    def windows(self, distances: Tensor) -> list[Tensor]:
+        """[distances, heads, width] -> for each call, [window, bands × heads, width]."""
+        rows = embedding(self._rows, distances.flatten(1))  # whose backward pass sums in fp32
+        parts = zip(rows.split([lookup.windows.size for lookup in self.lookups]), self.lookups, strict=True)
+        return [part.view(len(lookup.windows), -1, distances.shape[2]) for part, lookup in parts]
+
+
+def fits(example: Example, documents: list[slice]) -> bool:
+    """Whether no two keys of a document share a position, as the inverse lookup needs."""
+    positions = (example.positions[seen_slots(example, slots)] for slots in documents)
+    return all(len(np.unique(each)) == len(each) for each in positions)
 
 
 def attend_by_relative_bucket(
@@ -66,59 +89,57 @@ def attend_by_relative_bucket(
     dropout: float,
 ) -> Tensor:
     """The tensors are those of `attend_by_tile`."""
-    inputs = *map(buckets.queries, queries), buckets.keys(key), buckets.keys(value), buckets.lookups
+    inputs = (
+        *map(buckets.queries, queries),
+        buckets.keys(key),
+        buckets.keys(value),
+        buckets.windows(distances),
+    )
     results = []
-    for content_query, position_query, segment_score, k, v, lookup in zip(*inputs, strict=True):
-        terms = position_query, segment_score, distances[lookup.window]
-        bias = _Bias.apply(*terms, lookup)
-        with _made_again(bias, functools.partial(_bias, *(x.detach() for x in terms), lookup)):
-            results.append(sdpa(content_query, k, v, bias, dropout))
+    for call, *arguments in zip(buckets.calls, *inputs, buckets.lookups, strict=True):
+        if call.keys.shape[1] <= KEYS_WITH_BIAS_KEPT:
+            results.append(_attend(*arguments, dropout=dropout))
+        else:
+            results.append(checkpoint(_attend, *arguments, dropout=dropout, use_reentrant=False))
     return buckets.join(results)
 
 
-def _made_again(tensor: Tensor, make: Callable[[], Tensor]) -> saved_tensors_hooks:
-    """In this context, autograd saves `make` in place of `tensor`, or of a view of all of it."""
-    identity, layout = id(tensor.untyped_storage()), (tensor.shape, tensor.stride())
-
-    def pack(x: Tensor) -> Callable[[], Tensor]:
-        same = id(x.untyped_storage()) == identity and (x.shape, x.stride()) == layout
-        return make if same else x.detach().detach  # a saved output must not hold on to its own graph
-
-    return saved_tensors_hooks(pack, lambda unpack: unpack())
-
-
-def _bias(query: Tensor, segment_score: Tensor, distances: Tensor, lookup: _Lookup) -> Tensor:
-    """[documents, heads, queries, keys]. `distances` is [window, heads, width]."""
-    documents, heads = query.shape[:2]
-    by_distance = _by_head(query) @ distances.permute(1, 2, 0)  # [heads, documents × queries, window]
-    by_distance[:, :, :_HIDDEN] = -torch.inf
-    by_distance = by_distance.unflatten(1, (documents, -1)).transpose(0, 1)
-    bias = by_distance.gather(3, lookup.column[:, None].expand(-1, heads, -1, -1))
-    return bias.addcmul_(segment_score, lookup.apart[:, None])
+def _attend(*arguments: Any, dropout: float) -> Tensor:
+    content_query, position_query, segment_score, key, value, windows, lookup = arguments
+    return sdpa(
+        content_query, key, value, _Bias.apply(position_query, segment_score, windows, lookup), dropout
+    )
 
 
 class _Bias(torch.autograd.Function):
-    """Autograd would keep the product with every distance, and take more passes over the scores."""
+    """[documents, heads, queries, keys]. Autograd would keep the product with every distance, and scatter."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, segment_score: Tensor, distances: Tensor, lookup: _Lookup) -> Tensor:
-        ctx.save_for_backward(query, distances)
+    def forward(ctx: Any, query: Tensor, segment_score: Tensor, windows: Tensor, lookup: _Lookup) -> Tensor:
+        (documents, rows, bands, _), heads = lookup.column.shape, query.shape[1]
+        by_band = query.transpose(1, 2).reshape(documents * rows, bands * heads, -1).transpose(0, 1)
+        by_distance = by_band @ windows.permute(1, 2, 0)  # [bands × heads, documents × rows, window]
+        by_distance[:, :, 0].fill_(-torch.inf)
+        by_distance = by_distance.view(bands, heads, documents, rows, -1).permute(2, 1, 3, 0, 4)
+        bias = by_distance.gather(4, lookup.column[:, None].expand(-1, heads, -1, -1, -1)).flatten(2, 3)
+        bias[..., : lookup.apart.shape[3]].addcmul_(segment_score, lookup.apart)
+        ctx.save_for_backward(by_band, windows)
         ctx.lookup = lookup
-        return _bias(query, segment_score, distances, lookup)
+        return bias
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (query, distances), lookup = ctx.saved_tensors, ctx.lookup
-        documents, heads, rows, _ = upstream.shape
-        by_type = upstream.flatten(1, 2) @ lookup.key_has.to(upstream.dtype)
-        d_segment = (by_type.unflatten(1, (heads, rows)) * lookup.query_lacks[:, None]).sum(3, keepdim=True)
-        # Hidden pairs have no gradient, so the columns that they read stay zero.
-        by_distance = upstream.new_zeros(heads, documents, rows, len(distances))
-        by_distance.scatter_add_(3, lookup.column.expand(heads, -1, -1, -1), upstream.transpose(0, 1))
-        by_distance = by_distance.flatten(1, 2)
-        d_query = (by_distance @ distances.transpose(0, 1)).unflatten(1, (documents, rows)).transpose(0, 1)
-        return d_query, d_segment, (by_distance.mT @ _by_head(query)).transpose(0, 1), None
+        (by_band, windows), lookup = ctx.saved_tensors, ctx.lookup
+        (documents, rows, bands, _), heads = lookup.column.shape, upstream.shape[1]
+        d_segment = (upstream[..., : lookup.apart.shape[3]] * lookup.apart).sum(3, keepdim=True)
+        key = lookup.key.permute(2, 0, 1, 3)[:, None].expand(-1, heads, -1, -1, -1)
+        by_distance = upstream.unflatten(2, (rows, bands)).permute(3, 1, 0, 2, 4).gather(4, key)
+        by_distance = by_distance.reshape(bands * heads, documents * rows, -1)
+        d_query = (by_distance @ windows.transpose(0, 1)).transpose(0, 1)
+        d_query = d_query.reshape(documents, rows * bands, heads, -1).transpose(1, 2)
+        return d_query, d_segment, (by_distance.mT @ by_band).transpose(0, 1), None
 
 
-def _by_head(query: Tensor) -> Tensor:
-    return query.transpose(0, 1).flatten(1, 2)
+def _commonest_type_last(example: Example, slots: Ints) -> Ints:
+    types, counts = np.unique(example.types[slots], return_counts=True)
+    return slots[np.argsort(example.types[slots] == types[counts.argmax()], kind="stable")]
