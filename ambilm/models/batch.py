@@ -1,5 +1,6 @@
 """An `Example` made ready for one forward pass: tensors on the device, and a plan for attention."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from ambilm.models.attention import flex
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.plan import AttentionPlan
 from ambilm.models.config import ModelSpec
+from ambilm.models.fast.elementwise import SLOT_BLOCK
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths
 from ambilm.models.flops import slots_read
 from ambilm.models.heads.base import HeadTargets, make_head
@@ -46,13 +48,11 @@ class Batch:
         _check_ranges(example, spec)
         self.device, self.cache, self._seed, self._tensor_rank = device, cache, seed, placement.tensor_rank
         self.fast = fast
-        multiple = placement.tensor_size if placement.sequence else 1
-        length = max(len(example) + -len(example) % multiple, multiple)  # an empty batch is padded too
-        if cache is None and FastPath.FLEX_ATTENTION in fast:
-            length = flex.padded_length(length, multiple)
-        if padding := length - len(example):  # a document of its own, which nothing sees
-            positions = np.arange(padding) % spec.max_positions
-            example = pack([example, Example.of(np.zeros(padding), reveal=0, positions=positions)])
+        if padding := _padded_length(len(example), placement, fast, cache) - len(example):
+            # A document of its own, which nothing sees. It takes the pattern that needs no further kernel.
+            reveal, relative = None if example.reveal.any() else 0, spec.config.positions == "relative"
+            filler = Example.of(np.zeros(padding), reveal=reveal, positions=None if relative else 0)
+            example = pack([example, filler])
 
         self.tokens, self.positions, self.types = map(
             self._put, (example.tokens, example.positions, example.types)
@@ -69,6 +69,7 @@ class Batch:
         """XLNet's memory going out, which the forward pass fills in: layer -> [`keep` slots, width]."""
 
         read = np.union1d(slots_read(example), [0])  # at least one: Megatron cannot reshape no slots
+        read = np.pad(read, (0, -len(read) % slot_block), "edge")
         narrow = len(read) < _NARROW_BELOW * len(example) and not placement.sequence
         self.read = self._put(read) if narrow else None
         """The only slots that the last layer has to finish, or None for all."""
@@ -115,6 +116,15 @@ class Batch:
 
     def _put(self, values: Any) -> Tensor:
         return upload(values, self.device)
+
+
+def _padded_length(slots: int, placement: Placement, fast: FastPaths, cache: KVCache | None) -> int:
+    """Whole blocks on every tensor rank. An empty batch is padded too."""
+    block, least = SLOT_BLOCK if FastPath.COMPILED_LAYERS in fast else 1, 1
+    if cache is None and FastPath.FLEX_ATTENTION in fast:
+        block, least = flex.BLOCK, 2 * flex.BLOCK  # a single block would be compiled separately
+    multiple = block * (placement.tensor_size if placement.sequence else 1)
+    return multiple * math.ceil(max(slots, least) / multiple)
 
 
 def _check_ranges(example: Example, spec: ModelSpec) -> None:

@@ -43,11 +43,6 @@ def block_mask(example: Example, device: torch.device) -> BlockMask:
     return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK_SIZE=BLOCK, mask_mod=sees)
 
 
-def padded_length(slots: int, multiple: int) -> int:
-    """Whole blocks for each of `multiple` ranks. At least two, since a size of 1 is compiled separately."""
-    return max(slots + -slots % (BLOCK * multiple), max(multiple, 2) * BLOCK)
-
-
 def attend_by_block(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
     """All three inputs and the result are [slots, heads, head width]."""
     # A slice of the projection has a stride that the compiler treats as unknown. It then cannot prove loads
