@@ -48,7 +48,13 @@ class Batch:
         _check_ranges(example, spec)
         self.device, self.cache, self._seed, self._tensor_rank = device, cache, seed, placement.tensor_rank
         self.fast = fast
-        if padding := _padded_length(len(example), placement, fast, cache) - len(example):
+        slot_block = SLOT_BLOCK if FastPath.COMPILED_LAYERS in fast else 1
+        blocks = cache is None and FastPath.FLEX_ATTENTION in fast
+        multiple = (flex.BLOCK if blocks else slot_block) * (
+            placement.tensor_size if placement.sequence else 1
+        )
+        least = 2 * flex.BLOCK if blocks else 1  # a single block would be compiled separately
+        if padding := multiple * math.ceil(max(len(example), least) / multiple) - len(example):
             # A document of its own, which nothing sees. It takes the pattern that needs no further kernel.
             reveal, relative = None if example.reveal.any() else 0, spec.config.positions == "relative"
             filler = Example.of(np.zeros(padding), reveal=reveal, positions=None if relative else 0)
@@ -116,15 +122,6 @@ class Batch:
 
     def _put(self, values: Any) -> Tensor:
         return upload(values, self.device)
-
-
-def _padded_length(slots: int, placement: Placement, fast: FastPaths, cache: KVCache | None) -> int:
-    """Whole blocks on every tensor rank. An empty batch is padded too."""
-    block, least = SLOT_BLOCK if FastPath.COMPILED_LAYERS in fast else 1, 1
-    if cache is None and FastPath.FLEX_ATTENTION in fast:
-        block, least = flex.BLOCK, 2 * flex.BLOCK  # a single block would be compiled separately
-    multiple = block * (placement.tensor_size if placement.sequence else 1)
-    return multiple * math.ceil(max(slots, least) / multiple)
 
 
 def _check_ranges(example: Example, spec: ModelSpec) -> None:
