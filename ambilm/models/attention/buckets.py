@@ -110,11 +110,11 @@ class Buckets:
 
     def queries(self, x: Tensor) -> list[Tensor]:
         """[slots, heads, width] -> for each call, [documents, heads, queries, width]."""
-        return list(_Spread.apply(x, self._queries))
+        return list(_Spread.apply(x, self._queries))  # type: ignore[no-untyped-call]
 
     def keys(self, x: Tensor) -> list[Tensor]:
         """[slots, heads, width] -> for each call, [documents, heads, keys, width]."""
-        blocks = _Spread.apply(x, self._keys)
+        blocks = _Spread.apply(x, self._keys)  # type: ignore[no-untyped-call]
         return [blocks[bucket] for bucket in self._bucket_of]
 
     def join(self, results: list[Tensor]) -> Tensor:
@@ -131,7 +131,8 @@ class Buckets:
 
 def seen_slots(example: Example, document: slice) -> Ints:
     """Those that any query sees, which leaves out XLNet's query stream."""
-    return document.start + np.flatnonzero(example.reveal[document] <= example.horizon[document].max())
+    seen: Bools = example.reveal[document] <= example.horizon[document].max()
+    return np.arange(document.start, document.stop)[seen]
 
 
 def attend_by_bucket(query: Tensor, key: Tensor, value: Tensor, buckets: Buckets, dropout: float) -> Tensor:

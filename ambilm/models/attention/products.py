@@ -68,7 +68,7 @@ class TiledDocument:
 
 def attend_by_product(query: Tensor, key: Tensor, value: Tensor, documents: list[TiledDocument]) -> Tensor:
     """All three inputs and the result are [slots, heads, head width]."""
-    result: Tensor = _Attention.apply(query, key, value, documents)
+    result: Tensor = _Attention.apply(query, key, value, documents)  # type: ignore[no-untyped-call]
     return result
 
 

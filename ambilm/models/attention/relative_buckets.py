@@ -106,9 +106,8 @@ def attend_by_relative_bucket(
 
 def _attend(*arguments: Any, dropout: float) -> Tensor:
     content_query, position_query, segment_score, key, value, windows, lookup = arguments
-    return sdpa(
-        content_query, key, value, _Bias.apply(position_query, segment_score, windows, lookup), dropout
-    )
+    bias = _Bias.apply(position_query, segment_score, windows, lookup)  # type: ignore[no-untyped-call]
+    return sdpa(content_query, key, value, bias, dropout)
 
 
 class _Bias(torch.autograd.Function):

@@ -7,7 +7,7 @@ from itertools import product
 
 from ambilm.distributed.layout import ParallelConfig, check_layout, guess_micro_batch, layouts
 from ambilm.errors import UserError
-from ambilm.models.config import LOGITS_PER_CHUNK, RECOMPUTED_ACTIVATIONS, ModelSpec
+from ambilm.models.config import KEYS_WITH_BIAS_KEPT, LOGITS_PER_CHUNK, RECOMPUTED_ACTIVATIONS, ModelSpec
 from ambilm.models.parameters import layer_parameter_specs, parameter_specs, stage_layers
 from ambilm.runs.config import RunConfig
 from ambilm.studies.planning.workload import Workload
@@ -79,6 +79,8 @@ def memory_per_rank(
         whole += 2 * model.width * (1 / width if hardware.gpu else 1)
     if model.positions == "relative":
         split += 2 * model.width  # the queries with their biases, and the table of distances
+        if hardware.gpu and config.train.fast_paths is not False:  # padded copies, and a bias for each score
+            split += 2 * model.width + model.heads * min(workload.seq_len + needs.memory, KEYS_WITH_BIAS_KEPT)
     elif model.attention_dropout_rate and not hardware.gpu:
         split += 3 * model.heads * row  # no fused kernel, so the scores are kept
     layer = whole + split / parallel.tensor
