@@ -6,7 +6,7 @@ OLDEST ?= .venv-oldest
 OLDEST_TESTS ?= tests/evaluation/zeroshot/test_harness.py tests/finetuning/test_metrics.py tests/io \
 	tests/pipelines/corpus tests/pipelines/prepare tests/pipelines/readers tests/studies/report tests/test_interface.py
 
-.PHONY: demo test test-slow test-oldest image-test lint docs
+.PHONY: demo test test-slow test-oldest gpu-check image-test lint docs
 
 demo: $(READY)
 	$(BIN)/ambilm demo --out demo
@@ -20,6 +20,10 @@ test-slow: $(READY)
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest tests/test_end_to_end.py
 	$(OLDEST)/bin/pytest -m "not slow" $(OLDEST_TESTS)
+
+# PARTS="kernels resume" runs only those.
+gpu-check: $(READY)
+	$(BIN)/python benchmarks/gpu_check.py $(PARTS)
 
 image-test: $(READY)
 	docker/build-local.sh localhost/ambilm:cpu

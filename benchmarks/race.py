@@ -83,6 +83,12 @@ class Race:
                     for runner in heat[1:]:
                         runner.entrant.beside += beside
 
+    def time_alone(self, entrant: Entrant) -> str:
+        """Measure one entrant by itself, and return all that it printed."""
+        with closing(_Runner(entrant, self.warmup)) as runner:
+            self._heat([runner])
+            return runner.output()
+
     def _heat(self, runners: Sequence["_Runner"]) -> list[list[Line]]:
         """Take turns until the slowest has made its steps. Alone, the one turn lasts that long."""
         starts, products = {runner: len(runner.lines()) for runner in runners}, []
@@ -147,12 +153,15 @@ class _Runner:
         time.sleep(seconds)
         while True:
             if any(each.poll() is not None for each in self._processes):
-                sys.exit(f"{self.entrant.name} ended early:\n{self._log.read_text()[-3000:]}")
+                sys.exit(f"{self.entrant.name} ended early:\n{self.output()[-3000:]}")
             if len(self.lines()) >= steps:
                 break
             time.sleep(0.1)
         _each(self._family() if steps else family, psutil.Process.suspend)
         self._turns.append((began, time.time()))
+
+    def output(self) -> str:
+        return self._log.read_text(errors="replace")
 
     def lines(self) -> list[Line]:
         return self._run.metrics()

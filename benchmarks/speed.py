@@ -46,6 +46,9 @@ class Bench:
         self.arguments, self.folder, self.world = arguments, folder, join()
         self.dtype, self.on_gpu = self.world.dtype("auto"), self.world.device.type == "cuda"
         self.precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+    def prepare_corpora(self) -> None:
+        folder = self.folder
         speeches = [sotu.raw(name) for name in sotu.fileids()[::4]]
         paragraphs = [line for speech in speeches for line in speech.split("\n") if line.strip()]
         for name, texts in (("long", speeches), ("short", paragraphs)):
@@ -208,6 +211,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(arguments, Path(folder))
+        bench.prepare_corpora()
         hardware = torch.cuda.get_device_name() if bench.on_gpu else f"{torch.get_num_threads()} CPU threads"
         results: Row = {"size": arguments.size, "hardware": hardware, "precision": bench.precision}
         print(f"{arguments.size}, {bench.precision}, {hardware}, torch {torch.__version__}")

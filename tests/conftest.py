@@ -6,6 +6,9 @@ import pytest
 # Test processes run side by side, and threads that wait by spinning would starve one another.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)  # never a developer's own server
+# These tests compare fp32 runs bit for bit, which CUDA's atomic sums rule out. `make gpu-check` is for GPUs.
+if not os.environ.get("AMBILM_TEST_GPUS"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import ambilm  # turns MLflow's telemetry off before any test imports MLflow
 from tests.corpora import make_corpus, make_texts, write_jsonl

@@ -109,6 +109,7 @@ def _collective() -> str:
     dist.all_reduce(values)
     if not bool((values == world.size * (world.size + 1) / 2).all()):
         raise ArithmeticError("an all-reduce gave a wrong sum")
+    dist.broadcast(values, 0)  # NCCL may sum inside an NVSwitch, which logs no connection for `transport`
     hosts = len(set(world.gather(socket.gethostname())))
     return f"{dist.get_backend()} all-reduce over {world.size} rank(s) on {hosts} host(s)"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
+from ambilm.distributed.device import claim_device
 from ambilm.distributed.launch import launched_ranks
 from ambilm.distributed.world import World, join
 from ambilm.errors import UserError
@@ -177,4 +177,4 @@ def current_world() -> World:
     """
     if launched_ranks() > 1:
         return join()
-    return World(0, 1, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return World(0, 1, claim_device())

@@ -1,5 +1,7 @@
 """The grid: layouts, stopping and going on, and where the result is kept."""
 
+import contextlib
+import io
 import json
 import os
 import shutil
@@ -12,11 +14,13 @@ import torch
 
 from ambilm.errors import Interrupted, UserError
 from ambilm.finetuning.finetune import finetune
+from ambilm.models import transformer
 from ambilm.runs.checkpoints import Checkpoint
 from ambilm.runs.folder import Run
 from ambilm.runs.tensor_store import read_tensors
 from ambilm.runs.tracking import connect, default_uri
 from ambilm.settings import dump_yaml
+from ambilm.training.engine import engine
 from ambilm.training.engine.engine import Engine
 from tests.distributed.ranks import run_ranks
 from tests.finetuning import samples
@@ -165,6 +169,24 @@ def test_the_result_reaches_the_run_and_mlflow(barely_trained, data, tmp_path):
     assert {
         f"eval/mine/{key}": value for key, value in result["metrics"].items()
     }.items() <= mirrored.data.metrics.items()
+
+
+def without_fast_paths(model, config, out):
+    """Within a rank: the setting that each model was built under, and all that was said."""
+    asked = []
+    engine.model_probes = transformer.model_probes = lambda job: asked.append(job.setting) or {}
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        finetune(model, config, out)
+    return asked, said.getvalue()
+
+
+def test_fast_paths_can_be_turned_off_in_a_grid_that_has_begun(barely_trained, data, whole, tmp_path):
+    out = shutil.copytree(whole[0], tmp_path / "out")
+    more = GRID | {"attention": "causal", "seed": [0, 1, 2]}
+    config = settings("classification", data, **more, fast_paths=False)
+    [(asked, said)] = run_ranks(1, without_fast_paths, barely_trained("nxtuni"), config, out)
+    assert asked == [False, False] and "Fast paths: none" in said and "4 of them already done" in said
+    assert config.result_name() == settings("classification", data, **more).result_name()
 
 
 @pytest.mark.slow
