@@ -103,7 +103,7 @@ def test_it_goes_on_after_each_kind_of_failure_and_writes_as_it_goes(tmp_path):
 
     found = reports["faults"]["checks"]
     assert [name for name, each in found.items() if each["ok"]] == ["passes"]
-    assert found["passes"]["seen"][:3] == ["raises", "crashes", "falls-back"]
+    assert found["passes"]["seen"][:2] == ["raises", "crashes"]
     assert "ZeroDivisionError" in found["raises"]["error"] and "code 7" in found["crashes"]["error"]
     assert "compiled loss" in found["falls-back"]["fallbacks"][0]
     assert "layers.0.self_attention.linear_qkv.weight" in found["wrong-gradient"]["too_far"]

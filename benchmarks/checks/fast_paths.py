@@ -114,7 +114,11 @@ class _Outcome:
         """Relative to `plain`: the worst loss, and the norm of each gradient's difference."""
         errors = {"loss": float(np.abs(self.losses / plain.losses - 1).max())}
         for name, gradient in plain.gradients.items():
-            errors[name] = float((self.gradients[name] - gradient).norm() / gradient.norm().clamp(min=1e-20))
+            # Each row of a matrix counts alike, or the values' gradient would hide the queries' and keys'.
+            rows = gradient.norm(dim=-1, keepdim=True)
+            scale = rows + 0.01 * rows.mean() + 1e-20
+            difference, size = (self.gradients[name] - gradient) / scale, gradient / scale
+            errors[name] = float(difference.norm() / size.norm().clamp(min=1e-20))
         return errors
 
 

@@ -182,10 +182,10 @@ def without_fast_paths(model, config, out):
 
 def test_fast_paths_can_be_turned_off_in_a_grid_that_has_begun(barely_trained, data, whole, tmp_path):
     out = shutil.copytree(whole[0], tmp_path / "out")
-    more = GRID | {"attention": "causal", "seed": [0, 1, 2]}
+    more = GRID | {"seed": [0, 1, 2]}
     config = settings("classification", data, **more, fast_paths=False)
     [(asked, said)] = run_ranks(1, without_fast_paths, barely_trained("nxtuni"), config, out)
-    assert asked == [False, False] and "Fast paths: none" in said and "4 of them already done" in said
+    assert asked == [False] * 3 and "Fast paths: none" in said and "4 of them already done" in said
     assert config.result_name() == settings("classification", data, **more).result_name()
 
 
