@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ambilm.distributed.layout import ParallelConfig
-from ambilm.models.config import LOGITS_PER_CHUNK, RECOMPUTED_ACTIVATIONS, ModelSpec
+from ambilm.models.config import KEYS_WITH_BIAS_KEPT, LOGITS_PER_CHUNK, RECOMPUTED_ACTIVATIONS, ModelSpec
 from ambilm.models.parameters import layer_parameter_specs, parameter_specs, stage_layers
 
 GIB = 2**30
@@ -32,6 +32,8 @@ class Footprint:
     """fp32 tensors per weight, such as Adam's two moments."""
     recalled: int = 0
     """Slots of XLNet's memory in each row."""
+    fast: bool = True
+    """Whether fast paths may run."""
 
     @property
     def replicas(self) -> int:
@@ -81,6 +83,9 @@ class Footprint:
             whole += 2 * model.width * (1 / width if self.gpu else 1)
         if model.positions == "relative":
             split += 2 * model.width  # the queries with their biases, and the table of distances
+            if self.gpu and self.fast:  # padded copies, and a bias for each score
+                keys = min(self.seq_len + self.recalled, KEYS_WITH_BIAS_KEPT)
+                split += 2 * model.width + model.heads * keys
         elif model.attention_dropout_rate and not self.gpu:
             split += 3 * model.heads * row  # no fused kernel, so the scores are kept
         layer = whole + split / parallel.tensor

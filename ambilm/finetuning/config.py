@@ -91,7 +91,7 @@ class FinetuneConfig(ResultSettings):
     fast_paths: Annotated[FastSetting, MayChange.ALWAYS] = "auto"
     """As `train.fast_paths`, for training and for scoring."""
     micro_batch: Annotated[PositiveInt | None, MayChange.ALWAYS] = None
-    """The most items that a rank runs at once. Unset, a guess."""
+    """The most items that a rank runs at once. Unset, sized to the memory."""
     parallel: Annotated[ParallelConfig, MayChange.ALWAYS] = Field(default_factory=ParallelConfig)
     """The parallel layout, as in pre-training."""
 

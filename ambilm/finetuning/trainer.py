@@ -54,6 +54,7 @@ class Trainer:
             global_batch=batch,
             seq_len=max(map(resolved.task.slots, self.rows)),
             optimizer_states=len(self.optimizer.initial_state()),
+            fast=config.fast_paths is not False,
         )
         self.engine = Engine(
             resolved.spec,

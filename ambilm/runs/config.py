@@ -165,6 +165,7 @@ class RunConfig(Settings):
             seq_len=seq_len,
             optimizer_states=len(self.optimizer.initial_state()),
             recalled=self.objective.needs().memory,
+            fast=self.train.fast_paths is not False,
         )
 
     def model_spec(self, vocab_size: int, seq_len: int, output_size: int | None = None) -> ModelSpec:
