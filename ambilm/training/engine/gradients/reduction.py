@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ambilm.distributed.mesh import DeviceMesh
 from ambilm.models.transformer import Transformer
+from ambilm.training.engine.gradients.buckets import Bucket
 from ambilm.training.engine.optimizer import is_layer_matrix
-from ambilm.training.engine.zero import Bucket
 
 
 class OverlappedReduction:

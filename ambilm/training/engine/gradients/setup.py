@@ -10,8 +10,8 @@ from ambilm.distributed.mesh import DeviceMesh
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import FastPath, Probe
 from ambilm.models.transformer import Transformer
-from ambilm.training.engine import zero
 from ambilm.training.engine.gradients.accumulation import accumulate_in_fp32, compare_with_fp32_product
+from ambilm.training.engine.gradients.buckets import expose_buckets, replace_reduction
 from ambilm.training.engine.gradients.reduction import OverlappedReduction, compare_with_all_reduce
 
 
@@ -33,10 +33,10 @@ def gradient_probes(job: Job, parallel: ParallelConfig, mesh: DeviceMesh) -> dic
 
 def manage_gradients(engine: Any, model: Transformer, mesh: DeviceMesh) -> None:
     """For an engine that `has_fp32_sums`."""
-    buckets, direct = zero.expose_buckets(engine), FastPath.DIRECT_ACCUMULATION in model.fast
+    buckets, direct = expose_buckets(engine), FastPath.DIRECT_ACCUMULATION in model.fast
     if FastPath.OVERLAPPED_REDUCTION in model.fast:
         reduction = OverlappedReduction(model, buckets, mesh, engine.is_gradient_accumulation_boundary)
-        zero.replace_reduction(engine, reduction.after_backward, reduction.update, reduction.wait_for_weights)
+        replace_reduction(engine, reduction.after_backward, reduction.update, reduction.wait_for_weights)
         accumulate_in_fp32(model, direct, reduction.added)
     else:
         accumulate_in_fp32(model, direct, lambda _: None)
