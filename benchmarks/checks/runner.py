@@ -85,6 +85,7 @@ def _messages(
     try:
         while ours.poll(max(deadline - time.monotonic(), 0)):
             if (message := ours.recv()) is None:
+                process.join(5)
                 return
             yield message
         raise TimeoutError
@@ -93,7 +94,7 @@ def _messages(
         raise ChildProcessError(f"the process ended with code {process.exitcode}") from None
     finally:
         with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(process.pid).children(recursive=True):
+            for child in psutil.Process(process.pid).children(recursive=True) if process.is_alive() else ():
                 with suppress(psutil.NoSuchProcess):
                     child.kill()
         process.kill()
@@ -130,4 +131,3 @@ def _work(
             findings |= {"ok": False, "fallbacks": fallbacks}
         pipe.send((name, findings | {"seconds": round(time.monotonic() - began, 1)}))
     pipe.send(None)
-    time.sleep(60)  # until it is killed, while its children can still be found
