@@ -15,14 +15,16 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 os.environ["DS_ACCELERATOR"] = "cpu"  # even beside a real GPU, and before DeepSpeed is imported
 
+from ambilm.distributed.memory import GIB, RUNTIME
 from ambilm.distributed.world import World
 from ambilm.document import Document, Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import Example, pack
 from ambilm.models.fast import paths
+from ambilm.models.flops import training_flops
 from ambilm.objectives import Context, Objective
 from ambilm.runs.config import RunConfig
-from ambilm.studies.planning.memory import GIB, Hardware, choose_layout
+from ambilm.studies.planning.memory import Hardware, choose_layout
 from ambilm.studies.planning.workload import Workload
 from ambilm.training.engine import zero
 from ambilm.training.engine.engine import Engine
@@ -41,6 +43,8 @@ class Estimate:
     peak_gib: float
     """Live tensors, without the runtime's own memory or the allocator's fragments."""
     planned_gib: float
+    """`ambilm plan`'s figure, which includes `runtime_gib`."""
+    runtime_gib: float
     peak_at: str
     step_s: float
     time: dict[str, float]
@@ -86,7 +90,7 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
                 engine.memory[lane] = dict(enumerate(states))
         engine.step(rows, 0, 1e-4)
         start, engine.marks = _mark(), []
-        result, _ = engine.step(rows, 1, 1e-4)
+        engine.step(rows, 1, 1e-4)
         end = _mark()
 
     second, third = engine.marks[1:3] if skipped else (start, start)
@@ -95,11 +99,12 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
         for key, value in end.items()
     }
     seconds = sum(spent[kind] for kind in timeline.totals)
-    flops = result.flops * config.train.global_batch / len(rows)
+    flops = sum(training_flops(spec, row) for row in rows) * config.train.global_batch / len(rows)
     return Estimate(
         mfu=round(flops / ranks / seconds / prices.PEAK_FLOPS, 4),
         peak_gib=round(recorder.peak / GIB, 2),
         planned_gib=round(layout.memory / GIB, 2),
+        runtime_gib=RUNTIME["cuda"] / GIB,
         peak_at=recorder.peak_at,
         step_s=round(seconds, 4),
         time={

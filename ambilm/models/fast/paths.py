@@ -12,6 +12,7 @@ class FastPath(Enum):
     """The values are what the log calls them."""
 
     FLEX_ATTENTION = "FlexAttention"
+    VARLEN_ATTENTION = "variable-length flash attention"
     BATCHED_ATTENTION = "attention batched across documents"
     TILED_ATTENTION = "attention as tiled products"
     COMPILED_LAYERS = "compiled layers"
@@ -27,7 +28,7 @@ PLAIN: FastPaths = frozenset()
 Probe = Callable[[], None]
 """Runs a fast path and the plain one on the same inputs, and raises if it fails or they differ.
 
-It must call no collective, since it may fail half way on one rank alone.
+It may fail half way on one rank alone, so it must call no collective after anything that can.
 """
 Gather = Callable[[str | None], list[str | None]]
 

@@ -1,11 +1,12 @@
 """The branches that only a GPU or a large model takes, brought within reach of a small model on a CPU."""
 
-import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ambilm.models.attention import flex
+from ambilm.models.attention.probes import compare_with_dense
+from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import FastPath, verified
 from ambilm.models.weights import initial_weights
 from ambilm.pipelines.corpus.corpus import Corpus
@@ -16,6 +17,8 @@ from ambilm.training.engine import deepspeed_setup, engine, zero
 from ambilm.training.pretrain import train
 from tests.corpora import make_corpus
 from tests.distributed.ranks import run_ranks
+from tests.models.attention.kernels import flex_attention as as_the_kernel_would
+from tests.models.small import small_spec
 from tests.reference import reference_training
 from tests.training.runs import assert_same, small
 
@@ -36,13 +39,6 @@ def in_plain_torch(corpus, config):
     return reference_training(initial, config.model, config.optimizer, loader.steps(), [5e-4, 1e-3])
 
 
-def as_the_kernel_would(query, key, value, block_mask, enable_gqa, **_):
-    slots = torch.arange(query.shape[2])
-    listed = np.kron(block_mask.to_dense()[0, 0], np.ones((flex.BLOCK, flex.BLOCK))) > 0
-    visible = block_mask.mask_mod(0, 0, slots[:, None], slots) & torch.from_numpy(listed)
-    return scaled_dot_product_attention(query, key, value, visible, enable_gqa=enable_gqa)
-
-
 def without_a_compiler(*_, **__):
     raise RuntimeError("Failed to find C compiler")
 
@@ -51,12 +47,15 @@ def ignoring_the_mask(query, key, value, **_):
     return scaled_dot_product_attention(query, key, value)
 
 
+def flex_probe(job):
+    return {FastPath.FLEX_ATTENTION: lambda: compare_with_dense(job, FastPath.FLEX_ATTENTION)}
+
+
 def train_by_block(config, out, kernels):
     """With a GPU, on the real kernels."""
     if not torch.cuda.is_available():
         flex._compiled = lambda: kernels[torch.distributed.get_rank()]
-        probes = {FastPath.FLEX_ATTENTION: lambda: flex.compare_with_dense(16, torch.device("cpu"))}
-        engine.model_probes = lambda _: probes
+        engine.model_probes = flex_probe
     train(config, out)
 
 
@@ -80,7 +79,9 @@ def test_block_attention_matches_plain_torch(long_rows, tmp_path, parallel, seco
 
 def test_a_kernel_that_gives_wrong_numbers_is_not_used(monkeypatch, capsys):
     monkeypatch.setattr(flex, "_compiled", lambda: ignoring_the_mask)
-    assert not verified({FastPath.FLEX_ATTENTION: lambda: flex.compare_with_dense(16, torch.device("cpu"))})
+    assert not verified(
+        flex_probe(Job(small_spec(width=64), torch.device("cpu"), torch.bfloat16, True, True))
+    )
     assert "without FlexAttention" in capsys.readouterr().err
 
 
