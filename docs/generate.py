@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from ambilm.cli.flags import field_docstring
 from ambilm.objectives import Objective
-from ambilm.objectives.registry import OBJECTIVES
+from ambilm.objectives.base import OBJECTIVES
 from ambilm.optimizers.config import OPTIMIZERS, OptimizerConfig
 from ambilm.runs.config import RunConfig
 from ambilm.settings import Settings

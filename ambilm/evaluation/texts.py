@@ -4,7 +4,6 @@ import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, PositiveInt
@@ -13,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.evaluation.base import Evaluation
 from ambilm.example import Ints
 from ambilm.io.progress import say
-from ambilm.io.storage import MissingFile, is_url, read, without_secrets
+from ambilm.io.storage import without_secrets
 from ambilm.runs.config import DataConfig
 
 if TYPE_CHECKING:
@@ -72,15 +71,19 @@ def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
 
 def _documents(model: "StoredModel", config: TextEvaluation) -> Iterator[tuple[str, Ints | None]]:
     """Each text, with its tokens if a corpus with the model's tokenizer already holds them."""
-    from ambilm.pipelines.corpus.corpus import Corpus
+    from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
     from ambilm.pipelines.readers.texts import read_texts
 
     location = _location(model, config)
-    if config.data and not _is_corpus(location):
-        reading = config.model_dump(include={"text_field", "split", "encoding"})
+    reading = config.model_dump(include={"text_field", "split", "encoding"})
+    try:
+        corpus = Corpus.open(location)
+    except NotACorpus:
+        if not config.data:
+            raise
         return ((text, None) for text in read_texts(location, **reading))
-    corpus, shown = Corpus.open(location), without_secrets(location)
-    if config.text_field or config.split or config.encoding:
+    shown = without_secrets(location)
+    if any(reading.values()):
         raise UserError(f"{shown} is a prepared corpus, so leave out --text-field, --split and --encoding.")
     if not corpus.tokens("holdout"):
         raise UserError(f"{shown} has no held-out documents. Prepare it with --holdout, or give --data FILE.")
@@ -100,17 +103,3 @@ def _location(model: "StoredModel", config: TextEvaluation) -> str:
         reason = "read several corpora" if sources else "has no corpus of its own"
         raise UserError(f"This model {reason}. Give --data: a prepared corpus, or a text or JSONL file.")
     return sources[0].path
-
-
-def _is_corpus(location: str) -> bool:
-    """A corpus that `prepare` has not finished counts too, so that it is refused rather than read as text."""
-    from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING
-
-    if not is_url(location):
-        folder = Path(location.removesuffix(f"/{MANIFEST}")).expanduser()
-        return (folder / MANIFEST).is_file() or (folder / STAGING).is_dir()
-    try:
-        read(f"{location.removesuffix(f'/{MANIFEST}').rstrip('/')}/{MANIFEST}")
-    except MissingFile:
-        return False
-    return True

@@ -4,26 +4,27 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 from safetensors import SafetensorError
 
 from ambilm import __version__
 from ambilm.errors import UserError
 from ambilm.example import Example
 from ambilm.exporting.model_card import left_out, model_card
-from ambilm.exporting.target import ExportTarget, Usage, export_target
+from ambilm.exporting.target import ExportTarget, export_target, reads_masks
 from ambilm.huggingface.files import CONFIG
 from ambilm.huggingface.pretrained import FORMAT
 from ambilm.io.atomic import sync
 from ambilm.models.heads.base import predicts_tokens
-from ambilm.objectives import Objective
-from ambilm.objectives.abilities import Abilities, Framing
+from ambilm.objectives.abilities import Abilities
+from ambilm.pipelines.tokenizer import FILES, Tokenizer
 from ambilm.runs.stored_model import StoredModel, open_model
 
 _DRAFT = ".partial-export-"
@@ -54,28 +55,24 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
     folder = Path(out).expanduser()
     _check_destination(folder, overwrite)
     stored = open_model(model)
-    objective = stored.last_objective
     try:
-        abilities = _after_tuning(stored, objective.abilities())
-        target = export_target(stored.spec, _usage(abilities))
+        target = export_target(stored.spec, _after_tuning(stored, stored.last_objective.abilities()))
     except UserError as error:
         raise UserError(f"Cannot export {model}. {error}") from None
 
-    from ambilm.exporting.shards import write_weights
-    from ambilm.exporting.tokenizer import check_tokenizer, write_tokenizer
-    from ambilm.exporting.verify import check_logits
+    from ambilm.exporting.verify import check_logits, check_tokenizer
+    from ambilm.exporting.weights import write_weights
 
     weights = stored.weights()
     with _draft(folder) as draft:
-        (draft / CONFIG).write_text(json.dumps(_config(stored, target, objective), indent=2) + "\n")
-        write_tokenizer(draft, stored.tokenizer, abilities.framing, target)
-        check_tokenizer(draft, stored.tokenizer, abilities.framing, target)
+        (draft / CONFIG).write_text(json.dumps(_config(stored, target), indent=2) + "\n")
+        _write_tokenizer(draft, stored.tokenizer, target)
+        check_tokenizer(draft, stored.tokenizer, target)
         write_weights(draft, target, weights)
-        difference = check_logits(draft, target, weights, _sample(stored, abilities.framing, target))
-        card = model_card(folder.resolve().name, stored, objective, abilities, target, difference)
+        difference = check_logits(draft, target, weights, _sample(stored, target))
+        card = model_card(folder.resolve().name, stored, target, difference)
         (draft / "README.md").write_text(card, encoding="utf-8")
-    omitted = left_out(abilities, target)
-    return Export(folder, target.architecture, abilities.attention, omitted, difference)
+    return Export(folder, target.architecture, target.abilities.attention, left_out(target), difference)
 
 
 def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
@@ -96,21 +93,13 @@ def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
     return Abilities(attention, replace(framing, summary="first" if first else "last"))
 
 
-def _usage(abilities: Abilities) -> Usage:
-    framing = abilities.framing
-    only_reads_text = abilities.left_to_right and not (abilities.filling or abilities.append_mask)
-    return Usage(
-        abilities.attention == "causal", framing.types[0], framing.summary, masks=not only_reads_text
-    )
-
-
-def _config(stored: StoredModel, target: ExportTarget, objective: Objective) -> dict[str, Any]:
+def _config(stored: StoredModel, target: ExportTarget) -> dict[str, Any]:
     """config.json. Its `ambilm` section lets ambilm read the export back with its objective."""
     vocabulary, spec = stored.tokenizer.vocabulary, target.spec
     ours: dict[str, Any] = {
         "format": FORMAT,
         "version": __version__,
-        "objective": objective.model_dump(mode="json", by_alias=True),
+        "objective": stored.last_objective.model_dump(mode="json", by_alias=True),
         "output_size": spec.output_size,
         "seq_len": stored.seq_len,
     }
@@ -129,15 +118,46 @@ def _config(stored: StoredModel, target: ExportTarget, objective: Objective) -> 
     return values
 
 
-def _sample(stored: StoredModel, framing: Framing, target: ExportTarget) -> Example:
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, target: ExportTarget) -> None:
+    """The saved tokenizer puts the same special tokens and types around a text as training did."""
+    tokenizer.save(folder)
+    backend_file, config_file = (folder / name for name in FILES)
+    backend = tokenizers.Tokenizer.from_file(str(backend_file))
+    first, second = -1, -2  # stand-ins for the texts
+
+    def template(*texts: Sequence[int]) -> list[str]:
+        ids, types, _ = target.abilities.framing.lay_out(tokenizer.vocabulary, *texts)
+        names = {first: "$A", second: "$B"}
+        pieces = zip(ids.tolist(), types.tolist(), strict=True)
+        return [f"{names.get(id) or backend.id_to_token(id)}:{type}" for id, type in pieces]
+
+    specials = {tokenizer.vocabulary.end, tokenizer.vocabulary.cls, tokenizer.vocabulary.sep}
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template([first]),
+        pair=template([first], [second]),
+        special_tokens=[(backend.id_to_token(id), id) for id in sorted(specials)],
+    )
+    backend_file.write_text(backend.to_str(), encoding="utf-8")
+
+    # GPT-2 would take segment types for token ids, and XLNet classifies from the last slot, padding or not.
+    types = ["token_type_ids"] if target.keeps_types else []
+    config = json.loads(config_file.read_bytes()) | {
+        "model_input_names": ["input_ids", *types, "attention_mask"],
+        "model_max_length": target.spec.max_positions,
+        "padding_side": "left" if target.family.pools == "last" else "right",
+    }
+    config_file.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _sample(stored: StoredModel, target: ExportTarget) -> Example:
     """The input of the check: random tokens and a mask, as a pair if the export has segment types."""
-    spec, vocabulary, usage = target.spec, stored.tokenizer.vocabulary, target.usage
+    spec, vocabulary, framing = target.spec, stored.tokenizer.vocabulary, target.abilities.framing
     count = max(min(spec.max_positions - 8, _CHECKED_TOKENS), 2)
     ids = np.random.default_rng(0).integers(spec.output_size, size=count)
-    if usage.masks:
+    if reads_masks(target.abilities):
         ids[count // 2] = vocabulary.mask
     tokens, types, _ = framing.lay_out(vocabulary, *np.array_split(ids, 2 if target.keeps_types else 1))
-    return Example.of(tokens, reveal=None if usage.causal else 0, types=types)
+    return Example.of(tokens, reveal=None if target.causal else 0, types=types)
 
 
 def _check_destination(folder: Path, overwrite: bool) -> None:

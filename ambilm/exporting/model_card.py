@@ -8,7 +8,6 @@ from ambilm import __version__
 from ambilm.exporting.target import ExportTarget
 from ambilm.huggingface.family import AUTO_CLASSES
 from ambilm.models.parameters import count_parameters
-from ambilm.objectives import Objective
 from ambilm.objectives.abilities import Abilities
 from ambilm.runs.stored_model import StoredModel
 from ambilm.settings import dump_yaml
@@ -16,17 +15,11 @@ from ambilm.settings import dump_yaml
 _TEMPLATE = Path(__file__).with_name("model_card.md.jinja")
 
 
-def model_card(
-    name: str,
-    stored: StoredModel,
-    objective: Objective,
-    abilities: Abilities,
-    target: ExportTarget,
-    difference: float,
-) -> str:
+def model_card(name: str, stored: StoredModel, target: ExportTarget, difference: float) -> str:
     """`difference` is the largest that the check found between transformers' logits and ambilm's."""
+    objective = stored.last_objective
     front = {"library_name": "transformers", "tags": ["ambilm", objective.name]}
-    if pipeline := _pipeline(abilities, target):
+    if pipeline := _pipeline(target):
         front["pipeline_tag"] = pipeline
     jinja = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     jinja.filters["thousands"] = "{:,}".format
@@ -36,27 +29,25 @@ def model_card(
         version=__version__,
         stored=stored,
         target=target,
-        config=target.source.config,
         parameters=count_parameters(target.source),
-        attention=abilities.attention,
         difference=difference,
         auto_class=AUTO_CLASSES[target.task],
-        generates=target.usage.causal and abilities.left_to_right,
-        filling=_filling(abilities),
-        left_out=left_out(abilities, target),
+        generates=target.causal and target.abilities.left_to_right,
+        filling=_filling(target.abilities),
+        left_out=left_out(target),
         notes=_notes(target),
         objective=objective.name,
         objective_yaml=dump_yaml(objective.model_dump(mode="json", by_alias=True)),
     )
 
 
-def left_out(abilities: Abilities, target: ExportTarget) -> tuple[str, ...]:
+def left_out(target: ExportTarget) -> tuple[str, ...]:
     """What the model can do in ambilm and not once exported."""
-    causal, lost = target.usage.causal, []
+    abilities, lost = target.abilities, []
     if target.predicts_tokens:
         if abilities.prefix or (abilities.filling and abilities.filling.attention == "prefix"):
             lost.append(f"Attention with a bidirectional prefix: all attention is {abilities.attention}.")
-        if not causal and (abilities.left_to_right or abilities.append_mask):
+        if not target.causal and (abilities.left_to_right or abilities.append_mask):
             lost.append("Reading and generating left to right: all attention is bidirectional.")
         if abilities.filling and not _filling(abilities):
             lost.append("Filling in masks, which was learnt under another attention or framing.")
@@ -75,11 +66,11 @@ def _filling(abilities: Abilities) -> str | None:
     return "in_place" if unordered else filling.method
 
 
-def _pipeline(abilities: Abilities, target: ExportTarget) -> str | None:
+def _pipeline(target: ExportTarget) -> str | None:
     """The transformers pipeline that gives right results with the model, if there is one."""
-    if target.task == "causal" and target.usage.causal and abilities.left_to_right:
+    if target.task == "causal" and target.causal and target.abilities.left_to_right:
         return "text-generation"
-    if target.task == "masked" and _filling(abilities) == "in_place":
+    if target.task == "masked" and _filling(target.abilities) == "in_place":
         return "fill-mask"
     return {"class": "text-classification", "backbone": "feature-extraction"}.get(target.task)
 

@@ -7,19 +7,7 @@ from ambilm.errors import UserError
 from ambilm.huggingface.family import FAMILIES, Family
 from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.models.heads.base import predicts_tokens, pretraining_heads
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What the objective decides about a model's inputs."""
-
-    causal: bool
-    segment: int
-    """The segment type of a single text. For a class without types, it is added to the embeddings."""
-    summary: str
-    """The slot that a classifier reads."""
-    masks: bool
-    """Whether inputs hold the mask token."""
+from ambilm.objectives import Abilities
 
 
 @dataclass(frozen=True)
@@ -27,7 +15,8 @@ class ExportTarget:
     """A transformers class, and the model as that class holds it."""
 
     family: Family
-    usage: Usage
+    abilities: Abilities
+    """They decide the exported model's attention, and the special tokens around its input."""
     source: ModelSpec
     """The model, with only the heads that are exported, the main one first."""
     spec: ModelSpec
@@ -36,6 +25,10 @@ class ExportTarget:
     """A key of `family.classes`."""
     left_out: tuple[str, ...]
     """A sentence for each part of the model that the class has no place for."""
+
+    @property
+    def causal(self) -> bool:
+        return self.abilities.attention == "causal"
 
     @property
     def predicts_tokens(self) -> bool:
@@ -57,23 +50,25 @@ class ExportTarget:
         return added and self.predicts_tokens
 
     def config(self) -> dict[str, Any]:
-        values = self.family.write_config(self.spec.config, self.usage.causal)
+        values = self.family.write_config(self.spec.config, self.causal)
         return {"architectures": [self.architecture], **values, "vocab_size": self.spec.vocab_size}
 
 
-def export_target(spec: ModelSpec, usage: Usage) -> ExportTarget:
+def export_target(spec: ModelSpec, abilities: Abilities) -> ExportTarget:
     """Raises `UserError` with the reason if no class computes the model."""
-    family = _choose_family(spec, usage.causal)
-    hf_config = ModelConfig.parse(family.read_config(family.write_config(spec.config, usage.causal)))
-    kept = _heads_kept(spec, usage, family)
+    causal, framing = abilities.attention == "causal", abilities.framing
+    family = _choose_family(spec, causal)
+    hf_config = ModelConfig.parse(family.read_config(family.write_config(spec.config, causal)))
+    kept = _heads_kept(spec, family, causal, framing.summary)
     source = spec.model_copy(update={"heads": {name: spec.heads[name] for name in kept}})
     left_out = [f"The {name} head." for name in spec.heads if name not in kept]
 
     folds_types = spec.config.segment_types > 0 and not hf_config.segment_types
     if folds_types and spec.config.segment_types > 1:
-        left_out.append(f"Segment types: every token is read as type {usage.segment}, that of a single text.")
+        single = framing.types[0]
+        left_out.append(f"Segment types: every token is read as type {single}, that of a single text.")
     # Without an output bias, only an output row of its own keeps an added mask token from being predicted.
-    hides_mask = spec.output_size < spec.vocab_size and usage.masks and not hf_config.output_bias
+    hides_mask = spec.output_size < spec.vocab_size and reads_masks(abilities) and not hf_config.output_bias
     # With rotary positions the segment type is folded into the token embedding, but not into the output.
     if hides_mask or (folds_types and hf_config.positions == "rotary"):
         hf_config = hf_config.model_copy(update={"tied_output": False})
@@ -83,11 +78,16 @@ def export_target(spec: ModelSpec, usage: Usage) -> ExportTarget:
     elif kept[0] != "token":
         task = "class"
     else:
-        task = "masked" if not usage.causal and "masked" in family.classes else "causal"
+        task = "masked" if not causal and "masked" in family.classes else "causal"
     converted = source.model_copy(
         update={"config": hf_config, "query_stream": hf_config.positions == "relative"}
     )
-    return ExportTarget(family, usage, source, converted, task, tuple(left_out))
+    return ExportTarget(family, abilities, source, converted, task, tuple(left_out))
+
+
+def reads_masks(abilities: Abilities) -> bool:
+    """Whether the model's inputs may hold the mask token."""
+    return bool(abilities.filling or abilities.append_mask or not abilities.left_to_right)
 
 
 def _choose_family(spec: ModelSpec, causal: bool) -> Family:
@@ -110,13 +110,16 @@ def _choose_family(spec: ModelSpec, causal: bool) -> Family:
     return family
 
 
-def _heads_kept(spec: ModelSpec, usage: Usage, family: Family) -> list[str]:
-    """A transformers model has one pooler, which serves a fine-tuned classifier or else the sentence head."""
+def _heads_kept(spec: ModelSpec, family: Family, causal: bool, summary: str) -> list[str]:
+    """A transformers model has one pooler, which serves a fine-tuned classifier or else the sentence head.
+
+    `summary` is the slot that the model's own classifier reads.
+    """
     pooling = [name for name, head in spec.heads.items() if head.kind in ("class", "regression")]
     tuned = [name for name in pooling if name not in pretraining_heads()]
-    if tuned and family.pools == usage.summary:
+    if tuned and family.pools == summary:
         return tuned[:1]
     if "token" not in spec.heads:
         return []
-    paired = "sentence" in pooling and family.pools == "first" and not usage.causal
+    paired = "sentence" in pooling and family.pools == "first" and not causal
     return ["token", "sentence"] if paired else ["token"]

@@ -21,10 +21,12 @@ from ambilm.models.config import HeadConfig
 from ambilm.models.heads.base import predicts_tokens
 from ambilm.models.transformer import Transformer
 from ambilm.models.weights import Weights
+from ambilm.pipelines.tokenizer import Tokenizer
 
 TOLERANCE = 1e-3
 """The largest difference allowed, as a share of the largest logit."""
 _PROBE = "probe"
+_TEXTS = ("The old dog sees a bird.", "It hears the river")
 
 
 class Mismatch(AmbilmError):
@@ -33,6 +35,21 @@ class Mismatch(AmbilmError):
             f"The export failed its check with transformers {transformers.__version__}, so nothing was "
             f"written: {finding}."
         )
+
+
+def check_tokenizer(folder: Path, tokenizer: Tokenizer, target: ExportTarget) -> None:
+    """Raise `Mismatch` unless transformers encodes a text and a pair as training did."""
+    framing = target.abilities.framing
+    with _quietly():
+        hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        for texts in (_TEXTS[:1], _TEXTS):
+            ids, types, _ = framing.lay_out(tokenizer.vocabulary, *map(tokenizer.encode, texts))
+            expected = (ids.tolist(), types.tolist() if target.keeps_types else None)
+            found = hf_tokenizer(*texts)
+            if (found["input_ids"], found.get("token_type_ids")) != expected:
+                raise Mismatch(
+                    f"the tokenizer gives {dict(found)} for {texts}, not the ids and types {expected}"
+                )
 
 
 def check_logits(folder: Path, target: ExportTarget, weights: Weights, text: Example) -> float:
@@ -52,7 +69,7 @@ def check_logits(folder: Path, target: ExportTarget, weights: Weights, text: Exa
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
     """Without transformers' progress bars, and its reports on the tensors that are another class's."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -107,7 +124,7 @@ def _our_logits(target: ExportTarget, weights: Weights, example: Example) -> dic
 
 def _load(folder: Path, task: str) -> Any:
     auto = getattr(transformers, AUTO_CLASSES[task])
-    with quietly():
+    with _quietly():
         model, report = auto.from_pretrained(folder, trust_remote_code=False, output_loading_info=True)
     # A bare BERT always has a pooler, which its hidden states do not pass through.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):

@@ -18,7 +18,7 @@ class Progress:
 
     def __init__(self, title: str, total: int | None, *, done: int = 0, quiet: bool = False) -> None:
         self._title, self._total, self._quiet = title, total, quiet
-        self._first = self._done = done
+        self._first = self.done = done
         self._began = self._printed = time.monotonic()
         self._note = ""
         self._bar = None
@@ -42,18 +42,18 @@ class Progress:
 
     def advance(self, count: int = 1, note: str | None = None) -> None:
         """Count more work as done. In a log file, a `note` always gets its line."""
-        self._done += count
+        self.done += count
         self._note = note or self._note
         now = time.monotonic()
         if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=self._done, status=self._status(now))
+            self._bar.update(self._bar.task_ids[0], completed=self.done, status=self._status(now))
         elif not self._quiet and (note or now - self._printed >= _SECONDS_BETWEEN_LINES):
             self._printed = now
             say(f"{self._title} {self._status(now)}")
 
     def _status(self, now: float) -> str:
         if self._total is None:
-            return f"{self._done:,}  {self._note}".rstrip()
-        pace = (now - self._began) / max(self._done - self._first, 1)
-        eta = timedelta(seconds=round(pace * max(self._total - self._done, 0)))
-        return "  ".join(filter(None, (f"{self._done:,}/{self._total:,}", self._note, f"ETA {eta}")))
+            return f"{self.done:,}  {self._note}".rstrip()
+        pace = (now - self._began) / max(self.done - self._first, 1)
+        eta = timedelta(seconds=round(pace * max(self._total - self.done, 0)))
+        return "  ".join(filter(None, (f"{self.done:,}/{self._total:,}", self._note, f"ETA {eta}")))

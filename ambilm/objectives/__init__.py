@@ -1,8 +1,7 @@
 """Objectives: pure functions from a document to an `Example`. They need only numpy."""
 
 from ambilm.objectives.abilities import Abilities, Filling, Framing
-from ambilm.objectives.base import Context, Needs, Objective
-from ambilm.objectives.registry import OBJECTIVES, AnyObjective, objective_from
+from ambilm.objectives.base import OBJECTIVES, AnyObjective, Context, Needs, Objective, objective_from
 
 __all__ = [
     "OBJECTIVES",

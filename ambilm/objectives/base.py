@@ -1,18 +1,22 @@
-"""What every objective is: settings, and a pure function from a document to an `Example`."""
+"""What every objective is: settings, and a pure function from a document to an `Example`.
+
+The registry at the end turns a config section into an objective, and back.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import PlainSerializer, PlainValidator, model_validator
 
 from ambilm.changes import non_default
 from ambilm.document import Document, Row, Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import Example, Floats
 from ambilm.objectives.abilities import Abilities
+from ambilm.registry import Registry
 from ambilm.settings import Settings
 
 
@@ -41,6 +45,16 @@ class Needs:
     """The most `MEMORY` slots in a row. Any at all need the stream packing."""
     isolation: bool = True
     """Whether the documents of a row must not attend to one another."""
+
+
+class Cursor(NamedTuple):
+    """Where one lane of the batch stands in its block. The last two fields matter only with memory."""
+
+    row: int
+    steps_in_block: int
+    """How many of the rows just before this one the lane has read."""
+    may_reverse: bool
+    """True for half of the lanes, and the same all through a block."""
 
 
 class Objective(Settings):
@@ -84,20 +98,9 @@ class Objective(Settings):
         raise UserError(f"The objective {self.name} asks for memory, which only xlnet can have.")
 
     def _window(
-        self,
-        stream: Document,
-        index: int,
-        steps_in_block: int,
-        seq_len: int,
-        context: Context,
-        rng: np.random.Generator,
-        may_reverse: bool,
+        self, stream: Document, cursor: Cursor, seq_len: int, context: Context, rng: np.random.Generator
     ) -> Example:
-        """With memory, in place of `example`: the row for window `index` of `stream`, a whole block's text.
-
-        The lane has just read the `steps_in_block` windows before it. `may_reverse` is true for half of the
-        lanes, and does not change within a block.
-        """
+        """With memory, in place of `example`: window `cursor.row` of `stream`, a whole block's text."""
         raise NotImplementedError
 
     @model_validator(mode="before")
@@ -122,3 +125,37 @@ class ActiveObjective:
     objective: Objective
     progress: float
     """From 0 to 1 within its phase of a schedule, or within the run."""
+
+
+OBJECTIVES = Registry[Objective](
+    "objective", Objective, "ambilm.objectives", plugin_group="ambilm.objectives"
+)
+
+
+def objective_from(values: str | Mapping[str, Any] | Objective) -> Objective:
+    """The objective that a name or a config section describes. Mistakes raise `UserError`."""
+    return _Section.parse({"objective": values}, "the objective").objective
+
+
+def _validate(values: object) -> Objective:
+    if isinstance(values, Objective):
+        if OBJECTIVES.get(values.name) is not type(values):
+            raise ValueError(f"'{values.name}' names another class than {type(values).__name__}.")
+        return values
+    if isinstance(values, str):
+        values = {"name": values}
+    if not isinstance(values, Mapping) or not isinstance(values.get("name"), str):
+        raise ValueError("give a name, as in `hybpre`, or a section with one, as in `{name: hybpre}`.")
+    return OBJECTIVES.get(values["name"]).model_validate(values)
+
+
+def _serialise(objective: Objective) -> dict[str, Any]:
+    return objective.model_dump(mode="json", by_alias=True)
+
+
+AnyObjective = Annotated[Objective, PlainValidator(_validate), PlainSerializer(_serialise)]
+"""The type of a config field that holds any objective, and is saved with all of its parameters."""
+
+
+class _Section(Settings):
+    objective: AnyObjective

@@ -113,21 +113,20 @@ class Tokenizer:
         backend.train_from_iterator(texts, trainer)
         return cls(backend)
 
-    def save(self, folder: str | Path, *, wrap: bool = False) -> None:
+    def save(self, folder: str | Path) -> None:
         """Write files that `AutoTokenizer` loads.
 
         The tokenizer's own post-processing template is kept. Without one, a pair of texts becomes
-        `cls A sep B sep`, and a single text gets no special tokens. With `wrap`, which encoder models need,
-        a single text becomes `cls A sep`, and `token_type_ids` are returned.
+        `cls A sep B sep`, and a single text gets no special tokens.
         """
         cls, sep = self._roles["cls"], self._roles["sep"]
         ours = processors.TemplateProcessing(
-            single=[cls, "$A", sep] if wrap else ["$A"],
+            single=["$A"],
             pair=[cls, "$A", sep, "$B:1", f"{sep}:1"],
             special_tokens=list({cls: self.vocabulary.cls, sep: self.vocabulary.sep}.items()),
         )
-        self._backend.post_processor = ours if wrap or self._template is None else self._template
-        types = ["token_type_ids"] if wrap or self._roles["cls"] == "[CLS]" else []
+        self._backend.post_processor = ours if self._template is None else self._template
+        types = ["token_type_ids"] if self._roles["cls"] == "[CLS]" else []
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             **{f"{role}_token": name for role, name in sorted(self._roles.items())},

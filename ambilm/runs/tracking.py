@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 _KEY_FILE, _KEY_TAG = ".tracking-key", "ambilm.key"
 _SECONDS_BETWEEN_SYNCS = 5.0
 _SECONDS_FOR_LAST_SYNC = {"local": 120.0, "remote": 15.0}
-_PER_REQUEST = 900
 
 
 def default_uri(folder: Path) -> str:
@@ -114,9 +113,13 @@ class _Mirror:
             self._run_id, self._sent = self._open_run(client), 0
             self._on_server = self._history(client)
             points = _evaluation_points(self.run)
+        from mlflow.entities import Metric
+
         lines = self.run.metrics(self._sent)  # parsing all of a long run would hold up its training
         points += [point for line in lines for point in _points(line)]
-        self._send(client, [point for point in points if self._needs_sending(point)])
+        new = filter(self._needs_sending, points)
+        metrics = [Metric(key, value, int(1000 * at), step) for key, value, step, at in new]
+        client.log_batch(self._run_id, metrics, synchronous=True)  # it divides them into requests
         if status == "RUNNING":
             client.update_run(self._run_id, status)
         elif status:
@@ -151,13 +154,6 @@ class _Mirror:
         if (on_server := self._on_server.get((key, step))) is None:
             return True
         return key not in _SPEEDS and not math.isclose(on_server, value, rel_tol=1e-4)
-
-    def _send(self, client: "MlflowClient", points: list["_Point"]) -> None:
-        from mlflow.entities import Metric
-
-        metrics = [Metric(key, value, int(1000 * at), step) for key, value, step, at in points]
-        for start in range(0, len(metrics), _PER_REQUEST):
-            client.log_batch(self._run_id, metrics[start : start + _PER_REQUEST], synchronous=True)
 
 
 _Point = tuple[str, float, int, float]  # key, value, step, time

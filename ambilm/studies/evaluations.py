@@ -3,15 +3,14 @@
 The method is an evaluation or fine-tuning. The rest of `studies` asks an entry, and need not know which.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from ambilm.distributed.layout import check_layout
 from ambilm.errors import UserError, suggest
-from ambilm.evaluation.base import EVALUATIONS, Evaluation, ResultSettings
+from ambilm.evaluation.base import EVALUATIONS, Evaluation
 from ambilm.evaluation.results import Result
 from ambilm.evaluation.run import evaluate
 from ambilm.finetuning.config import FinetuneConfig
@@ -25,28 +24,44 @@ _FINETUNE = "finetune"
 
 
 @dataclass(frozen=True)
-class Entry(ABC):
+class Entry:
     label: str
     method: str
     values: Mapping[str, Any]
     """Its settings, as the study's file has them."""
-    config: ResultSettings
+    config: Evaluation | FinetuneConfig
     shown: tuple[str, ...]
     """The metrics that the report draws. Empty means the headline."""
 
-    saves: ClassVar[bool] = False
-    """Whether its job saves when it is told to stop, and carries on when it is started again."""
+    @property
+    def saves(self) -> bool:
+        """Whether its job saves when it is told to stop, and carries on when it is started again."""
+        return isinstance(self.config, FinetuneConfig)
 
-    @abstractmethod
-    def run(self, model: Path, nproc: int) -> Result: ...
+    def run(self, model: Path, nproc: int) -> Result:
+        if isinstance(self.config, Evaluation):
+            return evaluate(model, self.config, nproc=nproc)
+        from ambilm.finetuning.finetune import finetune
 
-    @abstractmethod
+        return finetune(model, self.config, nproc=nproc)
+
     def read_inputs(self, without_second_model: bool) -> None:
         """Read its files as its job will, so that a bad one is refused before any training."""
+        if isinstance(self.config, Evaluation):
+            unset = {str(self.config.second_model_key): None} if without_second_model else {}
+            self.config.model_copy(update=unset).read()
+        else:
+            from ambilm.finetuning.splits import read_splits
+
+            read_splits(self.config, say)
 
     def ranks(self, model: ModelConfig, node_ranks: int | None, nproc: int | None) -> int:
         """How many processes its job gets. `node_ranks` is None without a cluster."""
-        return node_ranks or 1
+        if isinstance(self.config, Evaluation):
+            return node_ranks or 1
+        ranks = node_ranks or nproc or self.config.parallel.model_ranks
+        check_layout(self.config.parallel, model, ranks)
+        return ranks
 
     def second_model(self) -> str | None:
         """The other model that it uses, if any: a path, a Hugging Face name, or an objective of the study."""
@@ -69,37 +84,6 @@ class Entry(ABC):
         return found
 
 
-class _EvaluationEntry(Entry):
-    config: Evaluation
-
-    def run(self, model: Path, nproc: int) -> Result:
-        return evaluate(model, self.config, nproc=nproc)
-
-    def read_inputs(self, without_second_model: bool) -> None:
-        unset = {str(self.config.second_model_key): None} if without_second_model else {}
-        self.config.model_copy(update=unset).read()
-
-
-class _FinetuneEntry(Entry):
-    config: FinetuneConfig
-    saves = True
-
-    def run(self, model: Path, nproc: int) -> Result:
-        from ambilm.finetuning.finetune import finetune
-
-        return finetune(model, self.config, nproc=nproc)
-
-    def read_inputs(self, without_second_model: bool) -> None:
-        from ambilm.finetuning.splits import read_splits
-
-        read_splits(self.config, say)
-
-    def ranks(self, model: ModelConfig, node_ranks: int | None, nproc: int | None) -> int:
-        ranks = node_ranks or nproc or self.config.parallel.model_ranks
-        check_layout(self.config.parallel, model, ranks)
-        return ranks
-
-
 def parse_entry(label: str, entry: Mapping[str, Any]) -> Entry:
     values = dict(entry)
     method, shown = str(values.pop("method", label)), values.pop("show", [])
@@ -108,7 +92,7 @@ def parse_entry(label: str, entry: Mapping[str, Any]) -> Entry:
     settings, source = {**values, "name": label}, f"the evaluation '{label}'"
     metrics = tuple(map(str, shown if isinstance(shown, list) else [shown]))
     if method == _FINETUNE:
-        return _FinetuneEntry(label, method, values, FinetuneConfig.parse(settings, source), metrics)
+        return Entry(label, method, values, FinetuneConfig.parse(settings, source), metrics)
     try:
         evaluation = EVALUATIONS.get(method)
     except ValueError as error:
@@ -116,7 +100,7 @@ def parse_entry(label: str, entry: Mapping[str, Any]) -> Entry:
             raise UserError(f"In {source}: {error}") from None
         advice = suggest(method, [*known, _FINETUNE])
         raise UserError(f"The evaluation '{label}' needs a `method`. {advice}") from None
-    return _EvaluationEntry(label, method, values, evaluation.parse(settings, source), metrics)
+    return Entry(label, method, values, evaluation.parse(settings, source), metrics)
 
 
 def stored_entry(file: Path, stored: Mapping[str, Any]) -> Entry:

@@ -16,7 +16,6 @@ from typer.testing import CliRunner
 from ambilm.cli.main import app
 from ambilm.errors import AmbilmError, UserError
 from ambilm.example import NEVER, QUERY, Example, Targets
-from ambilm.exporting import shards
 from ambilm.exporting.export import export
 from ambilm.finetuning.items import Item
 from ambilm.finetuning.tasks import Setup, task_class
@@ -303,7 +302,7 @@ def test_nothing_is_overwritten_unasked(tmp_path, monkeypatch):
     (out / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="--overwrite"):
         export(source, out)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr("ambilm.exporting.weights.SHARD_BYTES", 50_000)
     done = CliRunner().invoke(app, ["export", str(source), "--out", str(out), "--overwrite", "--json"])
     assert json.loads(done.stdout)["architecture"] == "GPT2LMHeadModel"
     assert {"notes.txt", "model.safetensors.index.json"} <= contents(out).keys()

@@ -118,7 +118,7 @@ def test_counted_offsets_give_the_boundaries_that_the_librarys_offsets_give():
 
 
 def test_saving_keeps_identity(tokenizer: Tokenizer, tmp_path: Path):
-    tokenizer.save(tmp_path / "tokenizer", wrap=True)
+    tokenizer.save(tmp_path / "tokenizer")
     for path in (tmp_path, tmp_path / "tokenizer", tmp_path / "tokenizer" / "tokenizer.json"):
         loaded = Tokenizer.load(str(path))
         assert (loaded.fingerprint, loaded.vocabulary) == (tokenizer.fingerprint, tokenizer.vocabulary)
@@ -144,15 +144,14 @@ def test_only_missing_tokens_are_added_and_saved_limits_are_off(tmp_path: Path):
     assert (bert.vocabulary.size, bert.token(bert.vocabulary.end)) == (bert.original_size, "[SEP]")
 
 
-@pytest.mark.parametrize("wrap", [False, True])
-def test_transformers_loads_the_saved_files(tokenizer: Tokenizer, tmp_path: Path, wrap: bool):
+def test_transformers_loads_the_saved_files(tokenizer: Tokenizer, tmp_path: Path):
     from transformers import AutoTokenizer
 
-    tokenizer.save(tmp_path, wrap=wrap)
+    tokenizer.save(tmp_path)
     stock, v = AutoTokenizer.from_pretrained(tmp_path), tokenizer.vocabulary
     a, b = tokenizer.encode("the cat").tolist(), tokenizer.encode("singing").tolist()
     assert (len(stock), stock.eos_token_id, stock.mask_token_id) == (v.size, v.end, v.mask)
-    assert stock("the cat").input_ids == ([v.cls, *a, v.sep] if wrap else a)
+    assert stock("the cat").input_ids == a
     pair = stock("the cat", "singing", return_token_type_ids=True)
     assert pair.input_ids == [v.cls, *a, v.sep, *b, v.sep]
     assert pair.token_type_ids == [0] * (len(a) + 2) + [1] * (len(b) + 1)

@@ -3,9 +3,8 @@
 import numpy as np
 
 from ambilm.objectives.abilities import Abilities
-from ambilm.objectives.base import Context
+from ambilm.objectives.base import OBJECTIVES, Context
 from ambilm.objectives.rearrangement import NO_MASKS, Choice, Rearranged
-from ambilm.objectives.registry import OBJECTIVES
 
 
 @OBJECTIVES.register("gpt2")

@@ -14,8 +14,7 @@ from pydantic import Field, model_validator
 from ambilm.document import Document
 from ambilm.example import Example
 from ambilm.objectives.abilities import Abilities, combine
-from ambilm.objectives.base import ActiveObjective, Context, Needs, Objective
-from ambilm.objectives.registry import OBJECTIVES, AnyObjective
+from ambilm.objectives.base import OBJECTIVES, ActiveObjective, AnyObjective, Context, Needs, Objective
 from ambilm.objectives.validation import draw
 from ambilm.settings import Settings
 

@@ -14,9 +14,8 @@ from pydantic import Field, model_validator
 from ambilm.document import Document
 from ambilm.example import Example
 from ambilm.objectives.abilities import Abilities
-from ambilm.objectives.base import ActiveObjective, Context, Needs, Objective
+from ambilm.objectives.base import OBJECTIVES, ActiveObjective, AnyObjective, Context, Needs, Objective
 from ambilm.objectives.combined.mixture import joint_needs, prefixed, refuse_memory
-from ambilm.objectives.registry import OBJECTIVES, AnyObjective
 from ambilm.objectives.validation import draw
 from ambilm.settings import Settings
 

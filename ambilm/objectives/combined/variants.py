@@ -11,10 +11,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ambilm.objectives.abilities import Abilities, Filling
-from ambilm.objectives.base import Context
+from ambilm.objectives.base import OBJECTIVES, Context
 from ambilm.objectives.masking import Masked, choose_tokens, random_index
 from ambilm.objectives.rearrangement import NO_MASKS, Choice, Rearranged
-from ambilm.objectives.registry import OBJECTIVES
 
 _KEYS = ("mask_rate", "attention", "predict", "causal_rate")
 _TABLE = {

@@ -9,9 +9,8 @@ from pydantic import Field, model_validator
 from ambilm.document import Document
 from ambilm.example import Example, Ints, Targets
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities, Filling
-from ambilm.objectives.base import Context, Needs
+from ambilm.objectives.base import OBJECTIVES, Context, Needs
 from ambilm.objectives.masking import Cloze, boundaries, choose_tokens, mask_count, ranges
-from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.segments import sentence_pair, word_starts
 
 

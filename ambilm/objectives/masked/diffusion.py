@@ -5,9 +5,8 @@ import numpy as np
 from ambilm.document import Document
 from ambilm.example import Example, Targets
 from ambilm.objectives.abilities import LM_FRAMING, Abilities, Filling
-from ambilm.objectives.base import Context, Objective
+from ambilm.objectives.base import OBJECTIVES, Context, Objective
 from ambilm.objectives.masking import choose_tokens, random_index
-from ambilm.objectives.registry import OBJECTIVES
 
 
 @OBJECTIVES.register("diffusion")

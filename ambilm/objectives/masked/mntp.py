@@ -6,9 +6,8 @@ from pydantic import Field
 from ambilm.document import Document
 from ambilm.example import Example, Targets
 from ambilm.objectives.abilities import LM_FRAMING, Abilities, Filling
-from ambilm.objectives.base import Context
+from ambilm.objectives.base import OBJECTIVES, Context
 from ambilm.objectives.masking import Cloze, choose_tokens, mask_count
-from ambilm.objectives.registry import OBJECTIVES
 
 
 @OBJECTIVES.register("mntp")

@@ -13,10 +13,9 @@ from ambilm.document import Document, Vocabulary
 from ambilm.example import Example, Floats, Ints, Targets
 from ambilm.models.heads.base import BOUNDARY_OFFSETS
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities
-from ambilm.objectives.base import Context
+from ambilm.objectives.base import OBJECTIVES, Context
 from ambilm.objectives.masked.bert import encoder_abilities
 from ambilm.objectives.masking import Cloze, boundaries, choose_spans, choose_tokens, ranges, weighted_indices
-from ambilm.objectives.registry import OBJECTIVES
 
 
 @OBJECTIVES.register("spanbert")

@@ -10,11 +10,10 @@ from pydantic import Field, model_validator
 from ambilm.document import Document
 from ambilm.example import Example, Targets, prefix_reveal
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities
-from ambilm.objectives.base import Context, Needs, Objective
+from ambilm.objectives.base import OBJECTIVES, Context, Needs, Objective
 from ambilm.objectives.combined.mixture import Blend
 from ambilm.objectives.masked.bert import Paired, encoder_abilities
 from ambilm.objectives.masking import choose_spans, mask_count
-from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.segments import excerpt, split_in_two
 from ambilm.settings import Settings
 

@@ -18,7 +18,7 @@ from ambilm.document import SPECIAL_SLOTS, Document
 from ambilm.errors import UserError
 from ambilm.example import MEMORY, NEVER, QUERY, Bools, Example, Ints, Targets
 from ambilm.objectives.abilities import Abilities, Filling, Framing
-from ambilm.objectives.base import Context, Needs
+from ambilm.objectives.base import OBJECTIVES, Context, Cursor, Needs
 from ambilm.objectives.masking import (
     Masked,
     boundaries,
@@ -29,7 +29,6 @@ from ambilm.objectives.masking import (
     ranges,
     weighted_indices,
 )
-from ambilm.objectives.registry import OBJECTIVES
 from ambilm.objectives.segments import (
     backwards,
     excerpt,
@@ -84,14 +83,7 @@ class XLNet(Masked):
             raise UserError(f"XLNet's memory needs a --seq-len of {SHORTEST_WINDOW} or more, not {seq_len}.")
 
     def _window(
-        self,
-        stream: Document,
-        index: int,
-        steps_in_block: int,
-        seq_len: int,
-        context: Context,
-        rng: np.random.Generator,
-        may_reverse: bool,
+        self, stream: Document, cursor: Cursor, seq_len: int, context: Context, rng: np.random.Generator
     ) -> Example:
         """A window starts half a row after the one before, and its first half is kept as the next memory.
 
@@ -99,13 +91,13 @@ class XLNet(Masked):
         over, with memory reset, and does not leave its lane idle. It does so only once, or a nearly empty
         block would be learnt by heart.
         """
-        reverse = self.bidirectional_data and may_reverse
+        reverse = self.bidirectional_data and cursor.may_reverse
         stride, width = seq_len // 2, seq_len - SPECIAL_SLOTS
         windows = 1 + max(0, math.ceil((len(stream) - width) / stride))
-        if index >= 2 * windows:
+        if cursor.row >= 2 * windows:
             return Example.of([])
-        index %= windows
-        memory = min(min(steps_in_block, index) * stride, self.memory_length)
+        index = cursor.row % windows
+        memory = min(min(cursor.steps_in_block, index) * stride, self.memory_length)
         if reverse:
             stream = backwards(stream)
         start = index * stride

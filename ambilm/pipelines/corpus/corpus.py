@@ -22,7 +22,6 @@ from ambilm.pipelines.corpus.manifest import (
     TOKENIZER,
     UNIGRAM,
     Manifest,
-    Packing,
     Split,
     index_name,
     shard_name,
@@ -32,15 +31,19 @@ if TYPE_CHECKING:
     from ambilm.pipelines.tokenizer import Tokenizer
 
 
+class NotACorpus(UserError):
+    """Nothing was ever prepared at this location, though it may hold raw text."""
+
+
 class Corpus:
     """Opening reads only the manifest. Every later read is verified by a checksum that leads back to it."""
 
     def __init__(self, location: str, manifest: Manifest) -> None:
         self.location, self.manifest = location, manifest
-        self.seq_len = manifest.seq_len
-        self.packing: Packing = manifest.packing
-        self.rows_per_block = manifest.rows_per_block
-        self.vocabulary = manifest.vocabulary
+        self.name = storage.without_secrets(location)
+        """The location without credentials, for messages."""
+        self.seq_len, self.packing = manifest.seq_len, manifest.packing
+        self.rows_per_block, self.vocabulary = manifest.rows_per_block, manifest.vocabulary
         self.fingerprint = manifest.fingerprint()
         """Equal for corpora with the same content, wherever they lie."""
         # The number of each shard's first block, and then the number of blocks in the split.
@@ -55,8 +58,8 @@ class Corpus:
         root = str(location).removesuffix(f"/{MANIFEST}")
         root = root.rstrip("/") if storage.is_url(root) else str(Path(root).expanduser().absolute())
         shown = storage.without_secrets(root)
-        if not storage.is_url(root) and Path(root).is_file():
-            raise UserError(f"{shown} is a file, not a prepared corpus. Make one with `ambilm prepare`.")
+        if not storage.is_url(root) and Path(root).exists() and not Path(root).is_dir():
+            raise NotACorpus(f"{shown} is a file, not a prepared corpus. Make one with `ambilm prepare`.")
         try:
             data = storage.read(f"{root}/{MANIFEST}")
         except storage.MissingFile:
@@ -65,7 +68,7 @@ class Corpus:
                     f"The preparation of {shown} is not finished. Run `ambilm prepare` again with the same "
                     "arguments, and without --part, to finish it."
                 ) from None
-            raise UserError(
+            raise NotACorpus(
                 f"There is no prepared corpus at {shown} (no {MANIFEST}). Make one with `ambilm prepare`."
             ) from None
         return cls(root, Manifest.from_json(data, f"{shown}/{MANIFEST}"))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 
 from ambilm.errors import UserError
-from ambilm.io.storage import without_secrets
 from ambilm.pipelines.corpus.corpus import Corpus
 
 
@@ -32,18 +31,17 @@ class CorpusMix:
 
 
 def _check_mixable(corpus: Corpus, weight: float, first: Corpus) -> None:
-    where, where_first = without_secrets(corpus.location), without_secrets(first.location)
     if not 0 < weight < math.inf:
-        raise UserError(f"The weight of {where} must be above 0, not {weight}.")
+        raise UserError(f"The weight of {corpus.name} must be above 0, not {weight}.")
     if corpus.manifest.tokenizer != first.manifest.tokenizer:
         raise UserError(
-            f"{where_first} and {where} have different tokenizers, so they cannot be mixed. "
+            f"{first.name} and {corpus.name} have different tokenizers, so they cannot be mixed. "
             "Prepare both with the same --tokenizer."
         )
     if corpus.seq_len != first.seq_len:
         raise UserError(
-            f"{where_first} has rows of {first.seq_len} tokens and {where} of "
+            f"{first.name} has rows of {first.seq_len} tokens and {corpus.name} of "
             f"{corpus.seq_len}, so they cannot be mixed. Prepare both with the same --seq-len."
         )
     if not corpus.blocks("train"):
-        raise UserError(f"{where} has no training rows. Prepare it with a smaller --holdout.")
+        raise UserError(f"{corpus.name} has no training rows. Prepare it with a smaller --holdout.")

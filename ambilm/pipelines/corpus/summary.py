@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ambilm.io.storage import without_secrets
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.manifest import SPLITS, Packing
 
@@ -50,7 +49,7 @@ def inspect(location: str | Path) -> Summary:
     )
     slots = (train.blocks + holdout.blocks) * corpus.rows_per_block * corpus.seq_len
     return Summary(
-        location=without_secrets(corpus.location),
+        location=corpus.name,
         documents=train.documents + holdout.documents,
         tokens=train.tokens + holdout.tokens,
         skipped=corpus.manifest.skipped,

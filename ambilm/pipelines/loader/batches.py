@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ambilm.example import Example
+from ambilm.objectives.base import Cursor
 from ambilm.pipelines.corpus.block import Block, untar
 from ambilm.pipelines.loader.masker import Masker
 from ambilm.pipelines.loader.order import Order, Turn
@@ -52,6 +53,7 @@ class BatchStream:
         blocks: dict[BlockId, Block] = {}
         for number, steps, turn, needed in self._turns():
             blocks = {block_id: blocks[block_id] for block_id in needed if block_id in blocks}
+            may_reverse = [(lane + number) % 2 == 1 for lane in self._lanes]
             for step in steps:
                 at = step % self._order.turn_steps
                 block_ids = list(zip(turn.corpus[at].tolist(), turn.block[at].tolist(), strict=True))
@@ -63,12 +65,10 @@ class BatchStream:
                 # Making the generators in one go is twice as fast as making each between two rows.
                 seeds = np.array([(self._order.seed, step, lane) for lane in self._lanes], np.uint32)
                 rngs = [np.random.default_rng(seed) for seed in seeds]
-                places = zip(block_ids, turn.row[at].tolist(), turn.steps_in_block[at].tolist(), strict=True)
-                rows, progress, mask = [], step / self._steps.stop, self._masker.training_row
-                for lane, rng, ((corpus, block), row, earlier) in zip(self._lanes, rngs, places, strict=True):
-                    may_reverse = (lane + number) % 2 == 1
-                    rows.append(mask(corpus, blocks[corpus, block], row, rng, progress, earlier, may_reverse))
-                yield rows
+                cursors = map(Cursor, turn.row[at].tolist(), turn.steps_in_block[at].tolist(), may_reverse)
+                progress, mask = step / self._steps.stop, self._masker.training_row
+                lanes = zip(block_ids, cursors, rngs, strict=True)
+                yield [mask(key[0], blocks[key], cursor, rng, progress) for key, cursor, rng in lanes]
 
     def without_torch(self) -> Iterator[list[Example]]:
         """The same batches as the loader's, with the standard library's `tarfile` in webdataset's place."""

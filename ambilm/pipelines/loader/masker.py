@@ -10,8 +10,7 @@ import numpy as np
 from ambilm.document import Row
 from ambilm.errors import UserError
 from ambilm.example import Example, pack
-from ambilm.io.storage import without_secrets
-from ambilm.objectives import Context, Objective
+from ambilm.objectives.base import Context, Cursor, Objective
 from ambilm.objectives.combined.mixture import prefixed
 from ambilm.objectives.validation import built_in, check_terms, draw
 from ambilm.pipelines.corpus.block import Block
@@ -28,7 +27,7 @@ def check_compatible(data: CorpusMix, objective: Objective, isolate_documents: b
         for corpus in data.corpora:
             if corpus.packing != "stream":
                 raise UserError(
-                    f"XLNet's memory needs continuous text, but {without_secrets(corpus.location)} is packed "
+                    f"XLNet's memory needs continuous text, but {corpus.name} is packed "
                     "by document. Prepare it with `--packing stream`, or set objective.memory=false."
                 )
         objective._check_memory(data.seq_len)
@@ -53,22 +52,15 @@ class Masker:
         return [replace(shape, rows=2 * shape.rows - 1) for shape in shapes] if self._has_memory else shapes
 
     def training_row(
-        self,
-        corpus: int,
-        block: Block,
-        row: int,
-        rng: np.random.Generator,
-        progress: float,
-        steps_in_block: int,
-        may_reverse: bool,
+        self, corpus: int, block: Block, cursor: Cursor, rng: np.random.Generator, progress: float
     ) -> Example:
-        """Row `row` of a block of corpus number `corpus`. The last two arguments matter only with memory."""
+        """The row at `cursor` in a block of corpus number `corpus`, masked."""
         shared = self._contexts[corpus]
         context = Context(shared.vocabulary, block, shared.unigram, progress)
         if not self._has_memory:
-            return self._mask(self._objective, block.row(row), context, rng)
+            return self._mask(self._objective, block.row(cursor.row), context, rng)
         text, seq_len = block.stream(context.vocabulary.end), self.data.seq_len
-        return self._objective._window(text, row, steps_in_block, seq_len, context, rng, may_reverse)
+        return self._objective._window(text, cursor, seq_len, context, rng)
 
     def holdout(self, rows: int, share: tuple[int, int] = (0, 1), progress: float = 0.0) -> list[Example]:
         """Every `share[1]`th of the first `rows` held-out rows, starting with number `share[0]`.

@@ -14,6 +14,7 @@ import numpy as np
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import Progress, say
 from ambilm.pipelines.corpus.block import Table
+from ambilm.pipelines.corpus.manifest import STAGING
 from ambilm.pipelines.prepare.spill import DOCUMENT, FlaggedTokens, Spill, tokenise, write_spill
 from ambilm.pipelines.readers.rows import Reading, Skipped, Trace
 from ambilm.pipelines.readers.sources import SourceFile
@@ -30,17 +31,28 @@ _MEGABYTE = 1_000_000
 
 @dataclass(frozen=True)
 class Part:
-    """Share `index` of `count`: whole files or, if there are fewer files than parts, rows of every file."""
+    """Share `index` of `count` of the sources, in the preparation of the corpus `out`."""
 
+    out: Path
     index: int
     count: int
 
-    def files(self, sources: Sequence[SourceFile]) -> Sequence[SourceFile]:
-        return sources[self.index :: self.count] if len(sources) >= self.count else sources
+    @property
+    def folder(self) -> Path:
+        return self.out / STAGING / f"part-{self.index}-of-{self.count}"
 
-    def rows(self, sources: Sequence[SourceFile]) -> tuple[int, int]:
-        """The first row that this part takes from each of its files, and the step to the next."""
-        return (0, 1) if len(sources) >= self.count else (self.index, self.count)
+    def has_work(self) -> bool:
+        """Whether it has finished at least one spill file."""
+        return _spill_path(self.folder, 0).with_suffix(".json").exists()
+
+    def share(self, sources: list[SourceFile]) -> tuple[list[SourceFile], tuple[int, int]]:
+        """Its files, with the first row that it takes from each and the step to the next.
+
+        Parts take whole files or, if there are fewer files than parts, some rows of every file.
+        """
+        if len(sources) >= self.count:
+            return sources[self.index :: self.count], (0, 1)
+        return sources, (self.index, self.count)
 
 
 @dataclass(frozen=True)
@@ -72,17 +84,14 @@ class _Batch:
     """Bytes of the sources read so far."""
 
 
+_Tokenised = tuple[_Batch, Table, FlaggedTokens]
+
+
 def tokenise_part(
-    folder: Path,
-    part: Part,
-    sources: Sequence[SourceFile],
-    reading: Reading,
-    tokenizer: Tokenizer,
-    workers: int,
-    quiet: bool,
-) -> list[tuple[Spill, Receipt]]:
-    """Bring `folder` up to date with the part's sources, and return its spill files."""
-    files, rows = part.files(sources), part.rows(sources)
+    part: Part, sources: list[SourceFile], reading: Reading, tokenizer: Tokenizer, workers: int, quiet: bool
+) -> list[Spill]:
+    """Bring the part's folder up to date with its share of the sources, and return its spill files."""
+    folder, (files, rows) = part.folder, part.share(sources)
     stamps = _stamps(files, rows)
     receipts = _valid_receipts(folder, stamps, reading)
     source, row = (receipts[-1].source, receipts[-1].row) if receipts else (0, 0)
@@ -95,22 +104,12 @@ def tokenise_part(
         batches = _batches(files, rows, reading, source, row)
         results = map_in_order(partial(_tokenise, tokenizer), batches, workers)
         with closing(results), Progress(title, total or None, done=done, quiet=quiet) as progress:
-            _spill(folder, receipts, results, stamps, progress, done)
-    return [(Spill(_spill_path(folder, n), receipt.documents), receipt) for n, receipt in enumerate(receipts)]
-
-
-def has_work(folder: Path) -> bool:
-    """Whether the part in `folder` has finished at least one spill file."""
-    return _spill_path(folder, 0).with_suffix(".json").exists()
+            _spill(folder, receipts, results, stamps, progress)
+    return [Spill(_spill_path(folder, n), each.documents, each.skipped) for n, each in enumerate(receipts)]
 
 
 def _spill(
-    folder: Path,
-    receipts: list[Receipt],
-    results: Iterator[tuple[_Batch, Table, FlaggedTokens]],
-    stamps: Sequence[str],
-    progress: Progress,
-    shown: int,
+    folder: Path, receipts: list[Receipt], results: Iterator[_Tokenised], stamps: list[str], bar: Progress
 ) -> None:
     """Collect tokenised batches into spill files of `SPILL_TOKENS`, adding a receipt for each."""
     held: list[tuple[Table, FlaggedTokens]] = []
@@ -133,8 +132,7 @@ def _spill(
             write_atomically(path.with_suffix(".json"), json.dumps(asdict(receipt)))
             receipts.append(receipt)
             held, documents, tokens, skipped, bad = [], 0, 0, 0, 0
-        progress.advance(batch.read // _MEGABYTE - shown)
-        shown = batch.read // _MEGABYTE
+        bar.advance(batch.read // _MEGABYTE - bar.done)
     if any(seen[kind] > most for kind, most in _NAMED.items()):
         say(f"Skipped {seen[True]:,} bad rows and {seen[False]:,} empty ones in all.")
 
@@ -165,7 +163,7 @@ def _batches(
     yield replace(batch, source=len(files), row=0, read=before)
 
 
-def _tokenise(tokenizer: Tokenizer, batch: _Batch) -> tuple[_Batch, Table, FlaggedTokens]:
+def _tokenise(tokenizer: Tokenizer, batch: _Batch) -> _Tokenised:
     return replace(batch, texts=[]), *tokenise(tokenizer, batch.texts)
 
 

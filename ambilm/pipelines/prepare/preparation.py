@@ -25,8 +25,8 @@ from ambilm.pipelines.corpus.block import dump_array
 from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING, TOKENIZER, UNIGRAM, Manifest, Packing
 from ambilm.pipelines.corpus.summary import Summary, inspect
 from ambilm.pipelines.prepare import staging
-from ambilm.pipelines.prepare.parts import Part, Receipt, has_work, tokenise_part
-from ambilm.pipelines.prepare.shard_writer import ShardOptions, write_shards
+from ambilm.pipelines.prepare.parts import Part, tokenise_part
+from ambilm.pipelines.prepare.shard_writer import ShardOptions, ShardWriter
 from ambilm.pipelines.prepare.spill import Spill
 from ambilm.pipelines.readers.rows import Format, Reading, Trace, Unit
 from ambilm.pipelines.readers.sources import SourceFile, find_sources
@@ -78,20 +78,17 @@ def prepare(
             f"--{key.replace('_', '-')}": value for key, value in asdict(reading).items() if key != "skip_bad"
         },
     }
-    created, share = not out.exists(), Part(*part) if part else None
+    created, share = not out.exists(), Part(out, *part) if part else None
     try:
         with staging.lock(out, share):
             try:
                 parts = _parts_to_run(out, share, overwrite)
-                folders = [staging.part_folder(out, each) for each in parts]
-                for folder in folders:
-                    staging.start_or_resume(folder, plan, overwrite)
-                loaded = loaded or _trained_tokenizer(folders, files, reading, size, quiet)
-                spills = [
-                    spill
-                    for each, folder in zip(parts, folders, strict=True)
-                    for spill in tokenise_part(folder, each, files, reading, loaded, workers, quiet)
-                ]
+                for each in parts:
+                    staging.start_or_resume(each, plan, overwrite)
+                loaded = loaded or _trained_tokenizer(parts, files, reading, size, quiet)
+                spills = []
+                for each in parts:
+                    spills += tokenise_part(each, files, reading, loaded, workers, quiet)
                 if share:
                     return None
                 options = ShardOptions(seq_len, packing, holdout, loaded.vocabulary.size)
@@ -128,7 +125,7 @@ def _check(
 def _parts_to_run(out: Path, share: Part | None, overwrite: bool) -> list[Part]:
     """The one part asked for, or else all the parts of the preparation that is under way."""
     started = staging.started_parts(out)
-    counts = {part.count for part in started if has_work(staging.part_folder(out, part))}
+    counts = {part.count for part in started if part.has_work()}
     if share:
         if counts - {share.count} and not overwrite:
             raise UserError(
@@ -136,11 +133,11 @@ def _parts_to_run(out: Path, share: Part | None, overwrite: bool) -> list[Part]:
                 "Keep that number to resume it, or pass --overwrite to start again."
             )
         for stale in (part for part in started if part.count != share.count):
-            shutil.rmtree(staging.part_folder(out, stale), ignore_errors=True)
+            shutil.rmtree(stale.folder, ignore_errors=True)
         return [share]
     count = max(counts, default=1)
-    parts = [Part(index, count) for index in range(count)]
-    if counts and (missing := [str(p.index) for p in parts if not has_work(staging.part_folder(out, p))]):
+    parts = [Part(out, index, count) for index in range(count)]
+    if counts and (missing := [str(p.index) for p in parts if not p.has_work()]):
         say(f"Of {count} parts, these have not run and are done here first: {', '.join(missing)}.")
     return parts
 
@@ -164,14 +161,14 @@ def _size_to_train(tokenizer: object) -> int:
 
 
 def _trained_tokenizer(
-    folders: Sequence[Path], files: Sequence[SourceFile], reading: Reading, size: int, quiet: bool
+    parts: Sequence[Part], files: Sequence[SourceFile], reading: Reading, size: int, quiet: bool
 ) -> Tokenizer:
     """Training is deterministic, so parts that each train their own agree. The merge checks that they did."""
-    saved = [folder / TOKENIZER for folder in folders if has_work(folder)]
+    saved = [part.folder / TOKENIZER for part in parts if part.has_work()]
     if len({(folder / FILES[0]).read_bytes() for folder in saved}) > 1:
         raise UserError(
             "The parts trained different tokenizers, so the sources changed between them. "
-            f"Delete {folders[0].parent} and start again."
+            f"Delete {parts[0].folder.parent} and start again."
         )
     if saved:
         tokenizer = Tokenizer.load(saved[0])
@@ -181,9 +178,9 @@ def _trained_tokenizer(
         tokenizer = Tokenizer.train(_sample(files, reading), size)
         if tokenizer.vocabulary.size < size:
             say(f"The text is enough for only {tokenizer.vocabulary.size:,} of the {size:,} tokens.")
-    for folder in folders:
-        if not has_work(folder):
-            tokenizer.save(folder / TOKENIZER)
+    for part in parts:
+        if not part.has_work():
+            tokenizer.save(part.folder / TOKENIZER)
     return tokenizer
 
 
@@ -203,16 +200,11 @@ def _sample(files: Sequence[SourceFile], reading: Reading) -> Iterator[str]:
 
 
 def _merge(
-    out: Path,
-    spills: Sequence[tuple[Spill, Receipt]],
-    tokenizer: Tokenizer,
-    options: ShardOptions,
-    workers: int,
-    quiet: bool,
+    out: Path, spills: Sequence[Spill], tokenizer: Tokenizer, options: ShardOptions, workers: int, quiet: bool
 ) -> Path:
     """Pack the spills into a complete corpus inside the staging folder, and return where."""
-    skipped = sum(receipt.skipped for _, receipt in spills)
-    filled = [spill for spill, _ in spills if spill.documents]
+    skipped = sum(spill.skipped for spill in spills)
+    filled = [spill for spill in spills if spill.documents]
     if not filled:
         shutil.rmtree(out / STAGING)
         raise UserError(f"The sources hold no text ({skipped:,} rows were skipped), so there is no corpus.")
@@ -221,23 +213,24 @@ def _merge(
     folder = out / STAGING / f"merge-{checksum(json.dumps(inputs).encode()).hex()}"
     for stale in set(folder.parent.glob("merge-*")) - {folder}:
         shutil.rmtree(stale)
-    packed = write_shards(filled, folder, options, workers, quiet)
-    if unknown := int(packed.counts[list(tokenizer.vocabulary.special)].sum()):
-        share = unknown / packed.counts.sum()
+    writer = ShardWriter(filled, folder, options)
+    shards, counts = writer.write(workers, quiet)
+    if unknown := int(counts[list(tokenizer.vocabulary.special)].sum()):
+        share = unknown / counts.sum()
         say(f"The tokenizer cannot spell some text: {unknown:,} training tokens ({share:.2%}) are unknown.")
     tokenizer.save(folder / TOKENIZER)
-    write_atomically(folder / UNIGRAM, dump_array(packed.counts))
+    write_atomically(folder / UNIGRAM, dump_array(counts))
     names = [UNIGRAM, *(f"{TOKENIZER}/{name}" for name in FILES)]
     manifest = Manifest(
         seq_len=options.seq_len,
         packing=options.packing,
-        rows_per_block=packed.rows_per_block,
+        rows_per_block=writer.rows_per_block,
         skipped=skipped,
         tokenizer=tokenizer.fingerprint,
         vocabulary=tokenizer.vocabulary,
         checksums={name: checksum((folder / name).read_bytes()).hex() for name in names},
-        train=tuple(packed.shards["train"]),
-        holdout=tuple(packed.shards["holdout"]),
+        train=tuple(shards["train"]),
+        holdout=tuple(shards["holdout"]),
     )
     write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
     return folder

@@ -37,9 +37,18 @@ class Spill:
 
     path: Path
     documents: int
+    skipped: int
+    """How many rows of the sources gave no document while this file was being filled."""
 
     def table(self) -> Table:
         return np.fromfile(self.path, DOCUMENT, self.documents)
+
+    def offsets(self, keys: Ints) -> Ints:
+        """[keys, 2]: how many of the file's documents, and of its tokens, have at most each key."""
+        table = self.table()
+        documents = np.searchsorted(table["key"], keys, side="right")
+        tokens = np.concatenate([[0], np.cumsum(table["length"], dtype=np.int64)])
+        return np.stack([documents, tokens[documents]], axis=1)
 
 
 def tokenise(tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[Table, FlaggedTokens]:
@@ -71,16 +80,8 @@ def write_spill(path: Path, batches: Sequence[tuple[Table, FlaggedTokens]]) -> N
     sync(path)
 
 
-def spill_offsets(spill: Spill, keys: Ints) -> Ints:
-    """[keys, 2]: how many of the file's documents, and of its tokens, come before each key."""
-    table = spill.table()
-    documents = np.searchsorted(table["key"], keys, side="right")
-    tokens = np.concatenate([[0], np.cumsum(table["length"], dtype=np.int64)])
-    return np.stack([documents, tokens[documents]], axis=1)
-
-
 def read_slices(spills: Sequence[Spill], start: Ints, end: Ints) -> tuple[Table, FlaggedTokens]:
-    """The documents of each file between two of its `spill_offsets`. `start` and `end` are [files, 2]."""
+    """The documents of each file between two of its `offsets`. `start` and `end` are [files, 2]."""
     filled = np.concatenate([[[0, 0]], np.cumsum(end - start, axis=0)])
     table, tokens = np.empty(filled[-1, 0], DOCUMENT), np.empty(filled[-1, 1], "<u4")
     for place in np.flatnonzero(end[:, 0] > start[:, 0]).tolist():

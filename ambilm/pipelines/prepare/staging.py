@@ -12,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.io.atomic import sync, write_atomically
 from ambilm.io.locks import holder, locked
 from ambilm.pipelines.corpus.manifest import FORMAT, MANIFEST, SPLITS, STAGING, TOKENIZER, UNIGRAM
-from ambilm.pipelines.prepare.parts import Part, has_work
+from ambilm.pipelines.prepare.parts import Part
 from ambilm.settings import require_format
 
 _PLAN = "plan.json"
@@ -22,20 +22,17 @@ def check_destination(out: Path, overwrite: bool) -> None:
     """Only a corpus is ever replaced, and only when asked."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give --out a new or empty folder.")
-    if _holds_corpus(out):
+    # Other tools write a manifest.json too. A damaged one is ours if the rest of the layout is.
+    if (out / MANIFEST).is_file() and (out / UNIGRAM).is_file():
         if not overwrite:
             raise UserError(f"{out} already holds a corpus. Choose another --out, or pass --overwrite.")
     elif out.is_dir() and any(out.iterdir()) and not (out / STAGING).is_dir():
         raise UserError(f"{out} holds files that are not a corpus. Give --out a new or empty folder.")
 
 
-def part_folder(out: Path, part: Part) -> Path:
-    return out / STAGING / f"part-{part.index}-of-{part.count}"
-
-
 def started_parts(out: Path) -> list[Part]:
     names = (re.fullmatch(r"part-(\d+)-of-(\d+)", path.name) for path in (out / STAGING).glob("part-*"))
-    return [Part(int(name[1]), int(name[2])) for name in names if name]
+    return [Part(out, int(name[1]), int(name[2])) for name in names if name]
 
 
 @contextmanager
@@ -50,9 +47,10 @@ def lock(out: Path, part: Part | None) -> Iterator[None]:
         yield
 
 
-def start_or_resume(folder: Path, plan: Mapping[str, Any], overwrite: bool) -> None:
-    """Set up a part's `folder` for the arguments in `plan`, keeping earlier work if it had the same ones."""
-    if has_work(folder):
+def start_or_resume(part: Part, plan: Mapping[str, Any], overwrite: bool) -> None:
+    """Set up a part's folder for the arguments in `plan`, keeping earlier work if it had the same ones."""
+    folder = part.folder
+    if part.has_work():
         saved = json.loads((folder / _PLAN).read_bytes())
         require_format(saved.get("format"), FORMAT, folder / _PLAN)
         # What was read without a fallback encoding needed none, unless rows were skipped for lack of it.
@@ -61,7 +59,7 @@ def start_or_resume(folder: Path, plan: Mapping[str, Any], overwrite: bool) -> N
         changed = [key for key in plan if saved.get(key) != plan[key]]
         if changed and not overwrite:
             raise UserError(
-                f"{folder.parent.parent} holds an unfinished preparation with other {changed[0]} "
+                f"{part.out} holds an unfinished preparation with other {changed[0]} "
                 f"({saved.get(changed[0])}). Repeat that to resume it, or pass --overwrite to start again."
             )
         if changed:
@@ -90,13 +88,8 @@ def publish(packed: Path, out: Path) -> None:
 
 def remove_if_empty(out: Path, created: bool) -> None:
     """After a failure that saved no work, leave things as they were found."""
-    if not any(has_work(part_folder(out, part)) for part in started_parts(out)):
+    if not any(part.has_work() for part in started_parts(out)):
         shutil.rmtree(out / STAGING, ignore_errors=True)
         if created:
             with suppress(OSError):
                 out.rmdir()
-
-
-def _holds_corpus(out: Path) -> bool:
-    """Other tools write a manifest.json too. A damaged one is ours if the rest of the layout is."""
-    return (out / MANIFEST).is_file() and (out / UNIGRAM).is_file()

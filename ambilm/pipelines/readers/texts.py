@@ -3,27 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from ambilm.errors import UserError
 from ambilm.io.storage import is_url
 from ambilm.pipelines.readers import rows
 from ambilm.pipelines.readers.archives import Unpacker
 from ambilm.pipelines.readers.columnar import read_dataset
-from ambilm.pipelines.readers.rows import Format, Reading, Record, Request, Skipped, Trace, Unit
+from ambilm.pipelines.readers.rows import Reading, Record, Request, Skipped, Trace
 from ambilm.pipelines.readers.sources import SourceFile, find_sources
 from ambilm.pipelines.readers.streams import Stream, fetch
 
 
-def read_texts(
-    sources: str | Path | Sequence[str | Path],
-    *,
-    text_field: str | None = None,
-    split: Unit | None = None,
-    format: Format | None = None,
-    encoding: str | None = None,
-) -> Iterator[str]:
-    """The documents that `prepare` would find, in order. Empty ones are left out; a bad row is an error."""
-    reading, trace = Reading(text_field, split, format, encoding), Trace()
+def read_texts(sources: str | Path | Sequence[str | Path], **options: Any) -> Iterator[str]:
+    """The documents that `prepare` would find with these `Reading` options. A bad row is an error."""
+    reading, trace = Reading(**options), Trace()
     files = find_sources([sources] if isinstance(sources, str | Path) else sources)
     items = (item for file in files for item in read_source(file, reading, trace, flags=False))
     return (item for item in items if isinstance(item, str))
@@ -34,17 +28,15 @@ def read_records(
     *,
     fields: Sequence[str] = (),
     columns: Sequence[str] | None = None,
-    quoted: bool | None = None,
     encoding: str | None = None,
 ) -> Iterator[Record]:
     """The rows of a CSV, TSV, JSON, JSONL or Parquet source. A bad row is an error.
 
     Every row must have `fields`, which also find a header beneath a title. `columns` names the cells of a
-    table that has no header. `quoted=False` makes quotation marks ordinary text, as in GLUE's files; by
-    default a TSV file's content decides.
+    table that has no header.
     """
     names = None if columns is None else tuple(columns)
-    request = Request(Reading(encoding=encoding), Trace(), tuple(fields), columns=names, quoted=quoted)
+    request = Request(Reading(encoding=encoding), Trace(), tuple(fields), columns=names)
     for source in find_sources([path]):
         for row in _rows(source, request):
             if isinstance(row, Record):

@@ -6,6 +6,7 @@ import pytest
 
 from ambilm.example import MEMORY, QUERY
 from ambilm.objectives import Context, objective_from
+from ambilm.objectives.base import Cursor
 from tests.objectives.samples import (
     CLS,
     FIRST,
@@ -85,7 +86,7 @@ def windows(length, seq_len, count, memory_length, reverse=False):
     xlnet = objective_from(values)
     stream, rng = replace(make_document(length), ends=False), np.random.default_rng(length)
     context = Context(VOCABULARY)
-    return [xlnet._window(stream, k, k, seq_len, context, rng, reverse) for k in range(count)]
+    return [xlnet._window(stream, Cursor(k, k, reverse), seq_len, context, rng) for k in range(count)]
 
 
 def test_memory_at_the_papers_sizes():

@@ -1,25 +1,54 @@
-"""Weight conversion: making a transformers architecture compute what a slightly different one does."""
+"""The exported weights, converted so that a slightly different architecture computes the same function."""
 
+import json
 import math
+from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ambilm.exporting.target import ExportTarget
-from ambilm.huggingface.tensors import join_qkv, split_qkv
+from ambilm.huggingface.files import INDEX, SAFETENSORS
+from ambilm.huggingface.tensors import join_qkv, split, split_qkv
+from ambilm.io.progress import Progress
 from ambilm.models.attention.positions import sinusoid
 from ambilm.models.embedding import embedding_scale
 from ambilm.models.parameters import parameter_specs
-from ambilm.models.weights import LazyWeights, Weights
+from ambilm.models.weights import Weights
 
+SHARD_BYTES = 2 * 10**9
 _NEVER_PREDICTED = -1e4  # a bias that fp16 can hold
 _GELU_IS_LINEAR_ABOVE = 5.0
 _TRANSFORM = "heads.token.transform"
 
 
-def convert_weights(target: ExportTarget, weights: Weights) -> Weights:
-    """The parameters of `target.spec`, from those of `target.source`."""
-    return LazyWeights(parameter_specs(target.spec), _Conversion(target, weights).fetch)
+def write_weights(folder: Path, target: ExportTarget, weights: Weights) -> None:
+    """Write safetensors files, holding one file's worth of tensors at a time."""
+    conversion, spec = _Conversion(target, weights), target.spec
+    links = target.family.links(spec)
+    weight_map: dict[str, str] = {}
+    shards = split_state_dict_into_shards_factory(
+        conversion.parameter_specs,
+        get_storage_size=lambda parameter: 4 * math.prod(parameter.shape),  # in fp32
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    with Progress("Writing", len(links), quiet=not shards.is_sharded) as progress:
+        for file, names in shards.filename_to_tensors.items():
+            tensors: dict[str, Tensor] = {}
+            for name in names:
+                link = links[name]
+                tensors |= split(link, conversion.fetch(name), spec.config)
+                if link.twin and not spec.config.tied_output:
+                    tensors[link.twin] = tensors[link.theirs[0]].clone()
+                progress.advance()
+            save_file(tensors, folder / file, {"format": "pt"})
+            weight_map |= dict.fromkeys(tensors, file)
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": weight_map}
+        (folder / (SAFETENSORS + INDEX)).write_text(json.dumps(index, indent=2) + "\n")
 
 
 class _Conversion:
@@ -31,6 +60,7 @@ class _Conversion:
         self.parameter_specs = parameter_specs(self.spec)
 
     def fetch(self, name: str) -> Tensor:
+        """One parameter of `target.spec`, made from those of `target.source`."""
         tensor = self._parameter(name)
         last_norm = f"{_TRANSFORM}.norm." if self.theirs.head_transform else "final_norm."
         if name.startswith(last_norm) and self.theirs.tied_output and self.target.predicts_tokens:
@@ -71,7 +101,7 @@ class _Conversion:
     def _folded_segment_type(self) -> Tensor | float:
         """For a class without segment types: a single text's type embedding, [width], to add to a table."""
         if self.ours.segment_types and not self.theirs.segment_types:
-            return self.weights["embedding.types.weight"][self.target.usage.segment]
+            return self.weights["embedding.types.weight"][self.target.abilities.framing.types[0]]
         return 0.0
 
     def _hide_added_tokens(self, output: Tensor) -> Tensor:
