@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import ambilm
 from ambilm.cli.flags import Model, Precision, flags_of, with_flags
@@ -38,9 +38,7 @@ def generate(
 
 @commands.command()
 def export(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A run folder, a checkpoint, or a Hugging Face name or folder.")
-    ],
+    model: Model,
     out: Annotated[str, Option(metavar="DIR", help="The folder to write.")],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export in DIR.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,

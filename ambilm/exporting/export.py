@@ -76,7 +76,10 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
 
 
 def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
-    """Fine-tuning chooses its own attention, and may add a token to read the result from."""
+    """The pre-training objective's `abilities`, as fine-tuning left them if the model was fine-tuned.
+
+    Fine-tuning chooses its own attention, and may add a token to read the result from.
+    """
     if not (tuned := stored.finetuned):
         return abilities
     attention, framing = tuned["attention"], abilities.framing

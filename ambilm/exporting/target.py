@@ -111,9 +111,9 @@ def _choose_family(spec: ModelSpec, causal: bool) -> Family:
 
 
 def _heads_kept(spec: ModelSpec, family: Family, causal: bool, summary: str) -> list[str]:
-    """A transformers model has one pooler, which serves a fine-tuned classifier or else the sentence head.
+    """The names of the heads to export, the main one first. `summary` is the slot that a classifier reads.
 
-    `summary` is the slot that the model's own classifier reads.
+    A transformers model has one pooler, which serves a fine-tuned classifier or else the sentence head.
     """
     pooling = [name for name, head in spec.heads.items() if head.kind in ("class", "regression")]
     tuned = [name for name in pooling if name not in pretraining_heads()]

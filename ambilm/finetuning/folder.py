@@ -24,7 +24,7 @@ Outcomes = dict[Trial, dict[str, Any]]
 
 
 def best_trial(outcomes: Outcomes, task: TaskSpec) -> Trial:
-    """A tie is broken in a way that does not depend on which trial ran first."""
+    """The trial with the best headline metric. A tie goes by the settings, not by which ran first."""
     return min(outcomes, key=lambda trial: (task.sort_key(outcomes[trial]["metrics"][task.headline]), trial))
 
 

@@ -118,13 +118,13 @@ def _f1_by_class(given: Array, right: Array) -> tuple[Array, Array]:
 
 
 def _binary_f1(given: Array, right: Array) -> Array:
-    """GLUE's: that of the class `1`."""
+    """[samples]: the F1 of the class `1`, as GLUE reports it."""
     classes, scores = _f1_by_class(given, right)
     return np.asarray(np.nansum(scores[:, classes == "1"], axis=1))
 
 
 def _correlations(correlate: Callable[[Array, Array], Any], given: Array, right: Array) -> list[float]:
-    """A constant has no correlation, and scores 0."""
+    """[samples]: the correlation of predictions and answers. Where either is constant, it counts as 0."""
     samples = ((given[sample], right[sample]) for sample in _samples(len(given)))
     return [correlate(x, y).statistic if np.ptp(x) and np.ptp(y) else 0.0 for x, y in samples]
 

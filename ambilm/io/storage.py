@@ -74,7 +74,7 @@ def with_retries(action: Callable[[], bytes], location: str, retries: int) -> by
 
 
 def _may_be_temporary(error: BaseException) -> bool:
-    """Each filesystem has its own errors for a dropped connection, so the lasting ones are listed instead."""
+    """Whether a retry may help. Filesystems' errors for a dropped connection vary, so most count."""
     lasting = isinstance(error, FileNotFoundError | PermissionError | UserError)
     return isinstance(error, Exception) and not (lasting or getattr(error, "status", 0) in (401, 403, 416))
 

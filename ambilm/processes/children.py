@@ -87,7 +87,10 @@ class FreshContext(SpawnContext):
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Children inherit the mask. So does multiprocessing's resource tracker, which SIGUSR1 would kill."""
+    """Block the stop signals in this thread, so that children started within begin with them blocked.
+
+    One such child is multiprocessing's resource tracker, which SIGUSR1 would kill.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         resource_tracker.ensure_running()  # its first call unblocks two of the three

@@ -81,7 +81,10 @@ def preset_names() -> list[str]:
 
 
 def _is_whole(model: object) -> bool:
-    """A run's own config.yaml is, so resuming from it does not need the starting model any more."""
+    """Whether a `model` section sets every key, so that `init_from` need not be opened to fill it in.
+
+    A run's own config.yaml does, so a run still resumes after its starting model has gone.
+    """
     return not isinstance(model, Mapping) or model.keys() >= ModelConfig.model_fields.keys()
 
 

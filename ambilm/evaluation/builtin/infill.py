@@ -137,7 +137,7 @@ class Gap:
         return int(self.tokens[self.at])
 
     def filled(self, token: int) -> Passage:
-        """The tokens before the gap are equally likely whatever fills it, so they are given, not scored."""
+        """The text with `token` in the gap. What comes before it is the same for all, so it is not scored."""
         return Passage(np.concatenate([self.tokens[: self.at], [token], self.tokens[self.at + 1 :]]), self.at)
 
 

@@ -126,7 +126,10 @@ def _cut_document(
 def _cut_stream(
     tokens: Ints, tokenizer: "Tokenizer", window: int, stride: int, limit: int | None
 ) -> list[_Unit]:
-    """With no start token, a window's first token has no context. It is scored only if windows overlap."""
+    """Cut a stream into at most `limit` windows, each one sample for the standard error.
+
+    With no start token, a window's first token has no context. It is scored only if windows overlap.
+    """
     starts = range(0, max(len(tokens) - window + stride, 1), stride)[:limit]
     overlap = max(window - stride, 1)
     passages = [Passage(tokens[start : start + window], overlap if start else 1) for start in starts]
@@ -136,7 +139,7 @@ def _cut_stream(
 
 
 def _scored_bytes(passage: Passage, tokenizer: "Tokenizer") -> int:
-    """A character whose bytes are split between the given and the scored tokens counts as scored."""
+    """The UTF-8 length of the scored tokens' text, including a character that starts in a given token."""
     given = tokenizer.decode(passage.tokens[: passage.first]).rstrip("\ufffd")
     return max(len(tokenizer.decode(passage.tokens).encode()) - len(given.encode()), 1)
 

@@ -3,7 +3,6 @@
 import re
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Self
@@ -19,18 +18,12 @@ from ambilm.objectives.validation import draw
 from ambilm.settings import Settings
 
 
-class Blend(Objective):
-    """Masks each document with one of several objectives, drawn by its share, which also weights its loss."""
+class Composite(Objective):
+    """An objective that is made of others. Each part's loss terms are prefixed with its label."""
 
     @abstractmethod
     def weighted(self) -> list[tuple[str, Objective, float]]:
-        """Each part's label, objective and share. The shares add up to 1."""
-
-    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
-        parts = self.weighted()
-        edges = list(accumulate(share for _, _, share in parts[:-1]))
-        label, objective, _ = parts[bisect_right(edges, rng.random())]
-        return prefixed(f"{label}/", draw(objective, document, context, rng))
+        """Each part's label, its objective, and the weight of its loss."""
 
     def terms(self) -> dict[str, float]:
         return {
@@ -40,7 +33,31 @@ class Blend(Objective):
         }
 
     def needs(self) -> Needs:
-        return joint_needs(objective for _, objective, _ in self.weighted())
+        """What satisfies all the parts. None has memory: see `_refuse_memory`."""
+        needs = [objective.needs() for _, objective, _ in self.weighted()]
+        return Needs(
+            segment_types=max(need.segment_types for need in needs),
+            query_stream=any(need.query_stream for need in needs),
+            isolation=any(need.isolation for need in needs),
+        )
+
+    def _refuse_memory(self, whole: str) -> None:
+        for _, objective, _ in self.weighted():
+            if objective.needs().memory:
+                raise ValueError(
+                    f"{objective.name} with memory reads the corpus in an order of its own, so it cannot be "
+                    f"part of a {whole}. Set its `memory: false`."
+                )
+
+
+class Blend(Composite):
+    """Masks each document with one of its parts, drawn by its weight. The weights add up to 1."""
+
+    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
+        parts = self.weighted()
+        edges = list(accumulate(share for _, _, share in parts[:-1]))
+        label, objective, _ = parts[bisect_right(edges, rng.random())]
+        return prefixed(f"{label}/", draw(objective, document, context, rng))
 
     def abilities(self) -> Abilities:
         # The heaviest part decides attention and framing. A tie goes to the encoder, so export keeps it one.
@@ -73,7 +90,7 @@ class Mixture(Blend):
         for label in self.parts:
             if not re.fullmatch(r"[\w-]+", label, re.ASCII):
                 raise ValueError(f"the label '{label}' names metrics, so use only letters, digits, _ and -.")
-        refuse_memory((part.objective for part in self.parts.values()), "mixture")
+        self._refuse_memory("mixture")
         return self
 
     def weighted(self) -> list[tuple[str, Objective, float]]:
@@ -92,22 +109,3 @@ class Mixture(Blend):
 def prefixed(prefix: str, example: Example) -> Example:
     """`example` with `prefix` before the name of each loss term."""
     return replace(example, targets={prefix + term: targets for term, targets in example.targets.items()})
-
-
-def joint_needs(objectives: Iterable[Objective]) -> Needs:
-    """What satisfies all of `objectives`. None has memory: see `refuse_memory`."""
-    needs = [objective.needs() for objective in objectives]
-    return Needs(
-        segment_types=max(need.segment_types for need in needs),
-        query_stream=any(need.query_stream for need in needs),
-        isolation=any(need.isolation for need in needs),
-    )
-
-
-def refuse_memory(objectives: Iterable[Objective], whole: str) -> None:
-    for objective in objectives:
-        if objective.needs().memory:
-            raise ValueError(
-                f"{objective.name} with memory reads the corpus in an order of its own, so it cannot be part "
-                f"of a {whole}. Set its `memory: false`."
-            )

@@ -14,8 +14,8 @@ from pydantic import Field, model_validator
 from ambilm.document import Document
 from ambilm.example import Example
 from ambilm.objectives.abilities import Abilities
-from ambilm.objectives.base import OBJECTIVES, ActiveObjective, AnyObjective, Context, Needs, Objective
-from ambilm.objectives.combined.mixture import joint_needs, prefixed, refuse_memory
+from ambilm.objectives.base import OBJECTIVES, ActiveObjective, AnyObjective, Context, Objective
+from ambilm.objectives.combined.mixture import Composite, prefixed
 from ambilm.objectives.validation import draw
 from ambilm.settings import Settings
 
@@ -28,7 +28,7 @@ class Phase(Settings):
 
 
 @OBJECTIVES.register("schedule")
-class Schedule(Objective):
+class Schedule(Composite):
     """The terms of phase k are prefixed `phasek/`, and have no targets outside it."""
 
     phases: list[Phase] = Field(min_length=1)
@@ -39,7 +39,7 @@ class Schedule(Objective):
         total = sum(phase.share for phase in self.phases)
         if not math.isclose(total, 1, abs_tol=1e-6):
             raise ValueError(f"the shares of the phases must add up to 1, not {total:g}.")
-        refuse_memory((phase.objective for phase in self.phases), "schedule")
+        self._refuse_memory("schedule")
         return self
 
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
@@ -47,15 +47,8 @@ class Schedule(Objective):
         example = draw(phase.objective, document, replace(context, progress=phase.progress), rng)
         return prefixed(phase.prefix, example)
 
-    def terms(self) -> dict[str, float]:
-        return {
-            _prefix(index) + term: weight
-            for index, phase in enumerate(self.phases)
-            for term, weight in phase.objective.terms().items()
-        }
-
-    def needs(self) -> Needs:
-        return joint_needs(phase.objective for phase in self.phases)
+    def weighted(self) -> list[tuple[str, Objective, float]]:
+        return [(f"phase{number}", phase.objective, 1.0) for number, phase in enumerate(self.phases, 1)]
 
     def abilities(self) -> Abilities:
         """Those of the last phase: a model soon unlearns what it no longer practises."""
@@ -76,11 +69,7 @@ class Schedule(Objective):
         now = _exact(progress)
         index = min(bisect_right(edges, now), len(self.phases)) - 1
         within = (now - edges[index]) / (edges[index + 1] - edges[index])
-        return ActiveObjective(_prefix(index), self.phases[index].objective, float(within))
-
-
-def _prefix(index: int) -> str:
-    return f"phase{index + 1}/"
+        return ActiveObjective(f"phase{index + 1}/", self.phases[index].objective, float(within))
 
 
 @lru_cache

@@ -91,7 +91,7 @@ class Block(Sequence[Document]):
         return self._unpack(self._row_edges[index], self._row_edges[index + 1])
 
     def rows(self) -> list[Row]:
-        """The last block of a shard may end in empty rows."""
+        """Every row, as `row` gives it. The last block of a shard may end in empty rows."""
         return [self.row(index) for index in range(len(self._row_edges) - 1)]
 
     def stream(self, end: int) -> Document:

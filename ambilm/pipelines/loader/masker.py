@@ -47,7 +47,10 @@ class Masker:
         self._has_memory = objective.needs().memory > 0
 
     def corpus_shapes(self) -> list[CorpusShape]:
-        """With memory, a block is read in windows that overlap by half, so it lasts nearly twice as long."""
+        """Each corpus's blocks, rows per block and weight, from which the data order is computed.
+
+        With memory, a block is read in windows that overlap by half, so it has nearly twice as many rows.
+        """
         shapes = [CorpusShape(c.blocks("train"), c.rows_per_block, share) for c, share in self.data.weighted]
         return [replace(shape, rows=2 * shape.rows - 1) for shape in shapes] if self._has_memory else shapes
 

@@ -143,7 +143,10 @@ def _parts_to_run(out: Path, share: Part | None, overwrite: bool) -> list[Part]:
 
 
 def _describe_sources(names: Sequence[str]) -> str:
-    """What was asked for, not what was found: a file may be fixed or removed before the work resumes."""
+    """The sources as the user named them, which a resumed preparation must repeat.
+
+    The files that they match are left out, so that one may be fixed or removed before the work resumes.
+    """
     full = [
         without_secrets(n) if is_url(n) or n.startswith("hf:") else str(Path(n).absolute()) for n in names
     ]
@@ -163,7 +166,10 @@ def _size_to_train(tokenizer: object) -> int:
 def _trained_tokenizer(
     parts: Sequence[Part], files: Sequence[SourceFile], reading: Reading, size: int, quiet: bool
 ) -> Tokenizer:
-    """Training is deterministic, so parts that each train their own agree. The merge checks that they did."""
+    """The tokenizer that the parts have already trained, or else a new one, saved in each part's folder.
+
+    Training is deterministic, so parts that each train their own agree. The merge checks that they did.
+    """
     saved = [part.folder / TOKENIZER for part in parts if part.has_work()]
     if len({(folder / FILES[0]).read_bytes() for folder in saved}) > 1:
         raise UserError(

@@ -89,7 +89,7 @@ def _columns(names: list[str], place: str, request: Request) -> list[str]:
 
 
 def _as_text(fields: dict[str, Any]) -> dict[str, Any]:
-    """Older writers store strings as bytes. Those that are not UTF-8 stay bytes, and are refused later."""
+    """Decode the strings that older writers store as bytes. Any that is not UTF-8 is refused later."""
     for key, value in fields.items():
         if isinstance(value, bytes):
             with suppress(UnicodeDecodeError):

@@ -134,7 +134,10 @@ def read_scores(study: Study, states: Sequence[JobStatus]) -> list[Score]:
 
 
 def _directions_of_old_result(names: Sequence[str]) -> dict[str, Any]:
-    """The first release stored no directions, and its report went by these words. Its results still do."""
+    """`higher_is_better` and `log_scale` for a result of the first release, which stored neither.
+
+    They are guessed from the metrics' names, as that release's report did.
+    """
     lower = re.compile("perplexity|bits_per|loss|rmse")
     return {
         "higher_is_better": {name: not lower.search(name) for name in names},
@@ -143,7 +146,10 @@ def _directions_of_old_result(names: Sequence[str]) -> dict[str, Any]:
 
 
 def _refuse_foreign(study: Study, cell: Cell, record: Mapping[str, Any]) -> None:
-    """`ambilm eval infill RUN` stores its result as `infill`, which may be a label of the study too."""
+    """Refuse a result that has one of the study's labels, but was made by hand with other settings.
+
+    `ambilm eval infill RUN` stores its result as `infill`, which may be a label of the study too.
+    """
     wanted = study.evaluations[record["name"]].config.settings()
     if record.get("settings", wanted).keys() != wanted.keys():
         raise UserError(

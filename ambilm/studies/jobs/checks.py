@@ -100,8 +100,7 @@ def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) 
             raise UserError(
                 "There is no sbatch here. Submit from the cluster's login node, or leave out --cluster."
             )
-        for script in {slurm.resources(script): script for script in scripts}.values():
-            slurm.check_request(script)
+        slurm.check_requests(scripts)
 
 
 def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
@@ -132,7 +131,10 @@ def _open_inputs(study: Study, label: str) -> None:
 
 
 def _check_fork_point(study: Study, trunk: Resolved, ending: Resolved, due: Sequence[Job]) -> None:
-    """An ending that was added late may need a checkpoint that its trunk does not keep."""
+    """Refuse an ending that forks from a checkpoint which its trunk neither has nor will keep.
+
+    That can happen when the ending is added to the study after the trunk has started.
+    """
     step, job = ending.first_step, study.job(trunk.cell)
     paths, wanted = checkpoint_paths(trunk.cell.run), checkpoint_path(trunk.cell.run, step)
     if job in due:

@@ -65,7 +65,10 @@ def render_script(job: Job, cluster: Cluster, nodes: int, mounts: Sequence[Path]
 
 
 def check_syntax(script: str) -> None:
-    """`sbatch --test-only` does not read the shell code, of which only the set-up lines can be wrong."""
+    """Refuse a script that bash cannot parse, which `sbatch --test-only` would not notice.
+
+    Only the profile's `setup` lines can be at fault, since ambilm writes the rest.
+    """
     result = subprocess.run(["bash", "-n"], input=script, capture_output=True, text=True)
     if result.returncode or result.stderr:
         raise UserError(f"The profile's `setup` lines are not valid bash: {result.stderr.strip()}")

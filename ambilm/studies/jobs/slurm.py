@@ -1,7 +1,6 @@
 """SLURM's commands, each with a time limit. `sacct` is used where it works and never needed."""
 
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -45,14 +44,12 @@ def available() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def check_request(script: str) -> None:
-    """Have SLURM check a script's resources, account and partition without queueing it."""
-    _call("sbatch", "--test-only", *_options(script), stdin=script)
-
-
-def resources(script: str) -> tuple[str, ...]:
-    """What a script asks for. Scripts that agree in this need `check_request` just once."""
-    return tuple(line for line in _header(script) if not re.match(r"#SBATCH .?--(job-name|output)=", line))
+def check_requests(scripts: Collection[str]) -> None:
+    """Have SLURM check resources, account and partition without queueing, once for each distinct request."""
+    own = ("--job-name=", "--output=")
+    distinct = {tuple(word for word in _options(each) if not word.startswith(own)): each for each in scripts}
+    for script in distinct.values():
+        _call("sbatch", "--test-only", *_options(script), stdin=script)
 
 
 def enqueue(script: str, after: Collection[str]) -> str:
@@ -86,11 +83,7 @@ def look_up(ids: Collection[str]) -> dict[str, Queued]:
 
 def _options(script: str) -> list[str]:
     """The script's own options. Variables such as SBATCH_PARTITION outrank them, but not a command line."""
-    return [shlex.split(line)[1] for line in _header(script)]
-
-
-def _header(script: str) -> list[str]:
-    return script.partition("\n\n")[0].splitlines()[1:]
+    return [shlex.split(line)[1] for line in script.partition("\n\n")[0].splitlines()[1:]]
 
 
 def _accounted(ids: Collection[str]) -> dict[str, Queued]:
