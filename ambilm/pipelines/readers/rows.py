@@ -70,6 +70,8 @@ class Request:
     """Whether only the text is wanted. Then a file may be plain text, and other columns are left unread."""
     columns: tuple[str, ...] | None = None
     """The names of a table that has no header."""
+    quoted: bool | None = None
+    """Whether quotation marks enclose a table's cells. None: yes in CSV, and by the content in TSV."""
     flags: bool = False
     """Whether the command has the flags of `prepare`, so that messages may suggest them."""
 

@@ -67,7 +67,7 @@ def read(text: TextStream, name: str, request: Request, tabs: bool) -> Iterator[
         if any(line.strip() for line in top[: max(header.lines - 1, 0)]):
             notice = f"Taking line {header.lines} of {name} as its header, and what is above as a title."
             request.trace.note("title", notice)
-        quoted = {"csv": True, "tsv": False}.get(request.reading.format or "")
+        quoted = {"csv": True, "tsv": False}.get(request.reading.format or "", request.quoted)
         body = chain(top[header.lines :], lines)
         if quoted is None and (header.separator == "\t" or (tabs and header.separator == _ONE_COLUMN)):
             parsed = _parse_tsv(body, header, name, request)

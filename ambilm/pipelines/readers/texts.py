@@ -16,7 +16,10 @@ from ambilm.pipelines.readers.streams import Stream, fetch
 
 
 def read_texts(sources: str | Path | Sequence[str | Path], **options: Any) -> Iterator[str]:
-    """The documents that `prepare` would find with these `Reading` options. A bad row is an error."""
+    """The documents that `prepare` would find with these `Reading` options, without the empty ones.
+
+    A bad row is an error.
+    """
     reading, trace = Reading(**options), Trace()
     files = find_sources([sources] if isinstance(sources, str | Path) else sources)
     items = (item for file in files for item in read_source(file, reading, trace, flags=False))
@@ -28,15 +31,17 @@ def read_records(
     *,
     fields: Sequence[str] = (),
     columns: Sequence[str] | None = None,
+    quoted: bool | None = None,
     encoding: str | None = None,
 ) -> Iterator[Record]:
     """The rows of a CSV, TSV, JSON, JSONL or Parquet source. A bad row is an error.
 
     Every row must have `fields`, which also find a header beneath a title. `columns` names the cells of a
-    table that has no header.
+    table that has no header. `quoted=False` makes quotation marks ordinary text, as in GLUE's files; by
+    default a TSV file's content decides.
     """
     names = None if columns is None else tuple(columns)
-    request = Request(Reading(encoding=encoding), Trace(), tuple(fields), columns=names)
+    request = Request(Reading(encoding=encoding), Trace(), tuple(fields), columns=names, quoted=quoted)
     for source in find_sources([path]):
         for row in _rows(source, request):
             if isinstance(row, Record):

@@ -237,14 +237,14 @@ def test_a_long_cell_is_whole(read, name: str):
 def test_records_carry_their_place_and_match_names_loosely(tmp_path: Path):
     path = tmp_path / "dev.tsv"
     path.write_text('Exported\ttoday\nAnswer Key\tLabel\n"a\t007\n\nb"\t1\n')
-    first, second = read_records(path, fields=["answer_key"])
+    first, second = read_records(path, fields=["answer_key"], quoted=False)
     assert (first["answer_key"], first.text("label"), second.place) == ('"a', "007", f"{path}, line 5")
     with pytest.raises(
         UserError, match=r"line 3: there is no field 'gold'\. The fields are: 'Answer Key', 'La"
     ):
         first["gold"]
     path.write_text('x\t\t"Hi, there"\ny\t*\tBye\n')
-    rows = read_records(path, columns=["source", "mark", "sentence"])
+    rows = read_records(path, columns=["source", "mark", "sentence"], quoted=False)
     assert [(row.line, row["sentence"]) for row in rows] == [(1, '"Hi, there"'), (2, "Bye")]
     path.write_text('{"a": [1], "b": 2}\n{"a": []}\n')
     assert [row["a"] for row in read_records(path)] == [[1], []]
