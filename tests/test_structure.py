@@ -14,6 +14,7 @@ from tests.paths import ROOT
 
 # fsspec imports it when it meets an s3:// URL.
 USED_THROUGH_ANOTHER = {"s3fs"}
+STANDARD = {*sys.stdlib_module_names, "compression"}  # that one from Python 3.14
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +36,10 @@ def test_every_import_is_a_declared_dependency_and_every_dependency_is_imported(
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     extras = [lines for name, lines in setup["options.extras_require"].items() if name != "dev"]
-    declared = set(map(canonical, " ".join([setup["options"]["install_requires"], *extras]).split()))
+    lines = "\n".join([setup["options"]["install_requires"], *extras]).splitlines()
+    declared = {canonical(line) for line in lines if line}
     providers = packages_distributions()
-    outside = {
-        name for name in graph.modules if name.partition(".")[0] not in {"ambilm", *sys.stdlib_module_names}
-    }
+    outside = {name for name in graph.modules if name.partition(".")[0] not in {"ambilm", *STANDARD}}
     provided_by = {name: set(map(canonical, providers.get(name, ()))) for name in outside}
     assert {name for name, candidates in provided_by.items() if not candidates & declared} == set()
     assert declared - set().union(*provided_by.values()) == USED_THROUGH_ANOTHER

@@ -91,11 +91,16 @@ def test_an_ending_cannot_be_added_where_the_trunk_kept_nothing(study, corpus, t
 def test_mlflow_has_one_parent_with_the_report_and_a_child_for_each_run(study):
     written = report(study)
     client = tracking.connect(tracking_uri(study))
-    runs = {run.info.run_name: run for run in client.search_runs([tracking.experiment_id(client, "ambilm")])}
+    runs = {
+        run.info.run_name: run
+        for run in client.search_runs([client.get_experiment_by_name("ambilm").experiment_id])
+    }
     parent = runs["study"].info.run_id
     assert runs["study"].info.status == "FAILED"
     assert {each.path for each in client.list_artifacts(parent)} == {file.name for file in written.files}
-    assert len(client.search_runs([tracking.experiment_id(client, "ambilm")])) == 1 + len(study.cells)
+    assert len(client.search_runs([client.get_experiment_by_name("ambilm").experiment_id])) == 1 + len(
+        study.cells
+    )
     for cell in study.cells:
         child = runs[cell.name]
         assert (child.data.tags["mlflow.parentRunId"], child.data.tags["objective"]) == (
@@ -112,7 +117,7 @@ def test_a_study_can_be_sent_to_another_store_later(file, study, tmp_path):
     parent = json.loads(command("sync", file, "--tracking-uri", uri, "--json").stdout)["run_id"]
     client = tracking.connect(uri)
     children = client.search_runs(
-        [tracking.experiment_id(client, "ambilm")], f"tags.mlflow.parentRunId = '{parent}'"
+        [client.get_experiment_by_name("ambilm").experiment_id], f"tags.mlflow.parentRunId = '{parent}'"
     )
     assert {each.info.run_name for each in children} == {cell.name for cell in study.cells}
 
