@@ -36,7 +36,7 @@ class Change(NamedTuple):
         return f"{self.key}: was {self.before}, now {self.now}"
 
 
-def free_keys(section: type[BaseModel], occasion: MayChange) -> set[str]:
+def changeable_keys(section: type[BaseModel], occasion: MayChange) -> set[str]:
     """The fields of `section` itself that may change on this occasion."""
     return {name for name, field in section.model_fields.items() if _mark(field, MayChange.NEVER) <= occasion}
 

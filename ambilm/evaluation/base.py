@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_origin
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from ambilm.changes import MayChange, free_keys
+from ambilm.changes import MayChange, changeable_keys
 from ambilm.evaluation.results import Scores
 from ambilm.io.storage import is_url, without_secrets
 from ambilm.models.config import Precision
@@ -66,7 +66,7 @@ class ResultSettings(Settings):
 
     def settings(self) -> dict[str, Any]:
         """The values that differ from their defaults and can move the result."""
-        free = free_keys(type(self), MayChange.ALWAYS)
+        free = changeable_keys(type(self), MayChange.ALWAYS)
         values = self.model_dump(mode="json", exclude_defaults=True, exclude=free)
         for key, path in self.input_locations().items():
             if key in values:  # one file must give one result name, from whichever folder it is named

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ambilm.changes import MayChange, free_keys
+from ambilm.changes import MayChange, changeable_keys
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError
 from ambilm.finetuning.config import FinetuneConfig
@@ -82,5 +82,5 @@ def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dic
     else:
         model = str(Path(start.name).resolve()) if Path(start.name).exists() else start.name
     # The data is compared by its content, so its files may move.
-    fixed = config.model_dump(mode="json", exclude=free_keys(FinetuneConfig, MayChange.ON_RESUME))
+    fixed = config.model_dump(mode="json", exclude=changeable_keys(FinetuneConfig, MayChange.ON_RESUME))
     return fixed | {"model": model, "data": splits.digest()}

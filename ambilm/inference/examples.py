@@ -7,7 +7,7 @@ import numpy as np
 
 from ambilm.document import Vocabulary
 from ambilm.example import NEVER, QUERY, Example, Ints, Targets, prefix_reveal
-from ambilm.inference.methods import Kind, cloze_framing, default_filling, default_prefix, stepping
+from ambilm.inference.methods import Kind, cloze_framing, default_filling, default_prefix, next_token_method
 from ambilm.objectives import Abilities, Filling
 
 TERM = "token"
@@ -25,7 +25,7 @@ class ExampleBuilder:
 
     @property
     def appends_masks(self) -> bool:
-        return stepping(self.abilities) == "append_mask"
+        return next_token_method(self.abilities) == "append_mask"
 
     def with_start_token(self) -> "ExampleBuilder":
         """To score a text's first token too, even if the model is usually prompted with no start token."""
@@ -49,7 +49,7 @@ class ExampleBuilder:
         share = default_prefix(self.abilities) if r_bidir is None else r_bidir
         framing, prefix = cloze_framing(self.abilities, share), round(share * given)
         types = np.zeros(1, np.int64)
-        if stepping(self.abilities) == "next_token":
+        if next_token_method(self.abilities) == "next_token":
             # The start token counts towards the prefix, which leaves the last given token causal. That is
             # as in training, where no bidirectional position predicts the next token.
             slots, n_bidir = np.concatenate([self.start_tokens, tokens]), prefix
@@ -66,7 +66,7 @@ class ExampleBuilder:
         """Examples that predict each token from `first` on, given only those on its left."""
         whole, labels = self.read(tokens, first, r_bidir), tokens[first:]
         at = np.arange(len(whole) - len(labels), len(whole))
-        match stepping(self.abilities):
+        match next_token_method(self.abilities):
             case "next_token":
                 yield replace(_first_slots(whole, len(whole) - 1), targets={TERM: Targets.of(at - 1, labels)})
             case "query":

@@ -13,7 +13,7 @@ from ambilm.example import NEVER, QUERY, Example, Ints, Targets, pack
 from ambilm.inference.batching import rng_for
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM
-from ambilm.inference.methods import Stepping
+from ambilm.inference.methods import NextTokenMethod
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.transformer import Transformer
 
@@ -45,7 +45,7 @@ class TextGenerator:
     segment: int = 0
     stop: int | None = None
 
-    def extend(self, prompts: Sequence[Example], method: Stepping) -> list[Ints]:
+    def extend(self, prompts: Sequence[Example], method: NextTokenMethod) -> list[Ints]:
         """Continue the prompts as one batch. Greedy choice and sampling are a beam search of width one."""
         width = self.config.beams
         limits = [self._room(prompt, method == "next_token") for prompt in prompts]
@@ -112,7 +112,7 @@ class TextGenerator:
             hidden = np.delete(hidden, now)
         return tokens
 
-    def _predict(self, beams: Sequence[_Beam], cache: KVCache, method: Stepping) -> Tensor:
+    def _predict(self, beams: Sequence[_Beam], cache: KVCache, method: NextTokenMethod) -> Tensor:
         """[beams, vocabulary]: the log-probability of each beam's next token."""
         asked = [beam.pending for beam in beams]
         if method != "next_token":
@@ -129,7 +129,7 @@ class TextGenerator:
         position, reveal = example.positions.max() + 1, example.horizon.max() + 1
         return Example.of([token], reveal=reveal, positions=position, types=self.segment)
 
-    def _with_probe(self, example: Example, method: Stepping) -> Example:
+    def _with_probe(self, example: Example, method: NextTokenMethod) -> Example:
         """Append the slot at which the next token is predicted: UniLM's mask, or XLNet's query."""
         probe = self._after(example, QUERY if method == "query" else self.vocabulary.mask)
         if method == "query":

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 Kind = Literal["exact", "bound", "pseudo"]
 """A true likelihood, a lower bound on one, or each token's probability given all the others."""
-Stepping = Literal["next_token", "append_mask", "query"]
+NextTokenMethod = Literal["next_token", "append_mask", "query"]
 """Where the next token is predicted: at the last token, an appended mask (UniLM), or a query (XLNet)."""
 
 KINDS: dict[Kind, str] = {
@@ -28,7 +28,7 @@ def abilities_of(model: "StoredModel") -> Abilities:
     return model.last_objective.abilities()
 
 
-def stepping(abilities: Abilities) -> Stepping | None:
+def next_token_method(abilities: Abilities) -> NextTokenMethod | None:
     """How the model predicts a token from those on its left alone, if it can."""
     if abilities.left_to_right:
         return "next_token"
@@ -39,7 +39,7 @@ def stepping(abilities: Abilities) -> Stepping | None:
 
 def kinds(abilities: Abilities) -> list[Kind]:
     """The kinds of likelihood that the model can give, best first."""
-    able = (stepping(abilities), abilities.diffusion, abilities.filling)
+    able = (next_token_method(abilities), abilities.diffusion, abilities.filling)
     return [kind for kind, ability in zip(KINDS, able, strict=True) if ability]
 
 
@@ -60,14 +60,14 @@ def refuse_kind(abilities: Abilities, kind: Kind | None) -> str | None:
 
 def refuse_prefix(abilities: Abilities, r_bidir: Sequence[float]) -> str | None:
     """Why the model cannot go on left to right after a partly bidirectional prefix. None if it can."""
-    if any(r_bidir) and not (abilities.prefix or _reads_a_source(abilities)):
+    if any(r_bidir) and not (abilities.prefix or _writes_after_bidirectional_prompt(abilities)):
         return "This model never read a bidirectional prefix before going on left to right. Use --r-bidir 0."
     return None
 
 
 def default_prefix(abilities: Abilities) -> float:
     """The default `r_bidir` of a prompt: 1 if training always read prompts bidirectionally, otherwise 0."""
-    return float(_reads_a_source(abilities) and not abilities.append_mask_causal)
+    return float(_writes_after_bidirectional_prompt(abilities) and not abilities.append_mask_causal)
 
 
 def cloze_framing(abilities: Abilities, r_bidir: float) -> Framing | None:
@@ -75,16 +75,16 @@ def cloze_framing(abilities: Abilities, r_bidir: float) -> Framing | None:
     return abilities.append_mask if r_bidir else abilities.append_mask_causal or abilities.append_mask
 
 
-def _reads_a_source(abilities: Abilities) -> bool:
+def _writes_after_bidirectional_prompt(abilities: Abilities) -> bool:
     """Whether it learnt to write after a bidirectional text: as UniLM's seq2seq task does, or XLNet."""
-    method, framing = stepping(abilities), abilities.append_mask
+    method, framing = next_token_method(abilities), abilities.append_mask
     seq2seq = method == "append_mask" and framing is not None and framing.types[0] != framing.types[1]
     return seq2seq or method == "query"
 
 
 def refuse_filling(abilities: Abilities, r_bidir: Sequence[float]) -> str | None:
     if abilities.filling is None:
-        instead = " Use --scoring full --candidates MASKED_MODEL." if stepping(abilities) else ""
+        instead = " Use --scoring full --candidates MASKED_MODEL." if next_token_method(abilities) else ""
         return f"This model never learnt to fill a mask.{instead}"
     attention, default = abilities.filling.attention, default_filling(abilities)
     if attention != "prefix" and any(share != default for share in r_bidir):

@@ -17,7 +17,13 @@ from ambilm.inference.batching import batches
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM, ExampleBuilder
 from ambilm.inference.generation import TextGenerator
-from ambilm.inference.methods import Stepping, abilities_of, refuse_filling, refuse_prefix, stepping
+from ambilm.inference.methods import (
+    NextTokenMethod,
+    abilities_of,
+    next_token_method,
+    refuse_filling,
+    refuse_prefix,
+)
 from ambilm.io.progress import say
 from ambilm.io.text import is_unicode
 from ambilm.models.config import Precision
@@ -98,7 +104,7 @@ class LanguageModel:
         prompts: Sequence[Example],
         config: GenerationConfig,
         *,
-        method: Stepping | Literal["diffusion"] | None = None,
+        method: NextTokenMethod | Literal["diffusion"] | None = None,
         segment: int | None = None,
         stop: int | None = None,
     ) -> list[Ints]:
@@ -130,8 +136,8 @@ class LanguageModel:
         """The text that `tokens` add to `context`. Decoded alone, they could lose their leading space."""
         return self.tokenizer.decode(np.append(context, tokens))[len(self.tokenizer.decode(context)) :]
 
-    def _writing_method(self) -> Stepping | Literal["diffusion"]:
-        if method := stepping(self.abilities):
+    def _writing_method(self) -> NextTokenMethod | Literal["diffusion"]:
+        if method := next_token_method(self.abilities):
             return method
         if self.abilities.diffusion:
             return "diffusion"

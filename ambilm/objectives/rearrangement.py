@@ -61,7 +61,10 @@ def rearrange(row: Row, vocabulary: Vocabulary, choices: Sequence[Choice]) -> Ex
     slots, zeros, unmasked = np.arange(total), np.zeros(total, np.int64), np.ones(total, bool)
     ramp = np.concatenate([zeros, slots])  # every `prefix_reveal` is a slice of this
     orders: list[Ints] = []  # for each document, the positions of its unmasked tokens and then of its masks
-    pieces, reveals, predicting, starts, cut_off, start = [end], [], [], [], [], 0
+    pieces = [end]  # of the row's text
+    reveals, starts, start = [], [], 0  # each document's reveal order, and its first slot
+    predicting = []  # each document's slots that have a target
+    cut_off = []  # the last slot of each document that goes on in another row
     for document, n, (masked, n_bidir, n_predict) in zip(row, sizes, choices, strict=True):
         stop, first = start + n, total - max(n_bidir - 1, 0)
         pieces += document.tokens, end  # the `</s>` that ends one document also opens the next

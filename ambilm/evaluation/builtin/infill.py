@@ -18,7 +18,7 @@ from ambilm.evaluation.texts import Text, TextEvaluation, read_documents
 from ambilm.example import Ints, pack
 from ambilm.inference.batching import batches, map_across_ranks, rng_for
 from ambilm.inference.examples import TERM
-from ambilm.inference.methods import abilities_of, refuse_filling, refuse_prefix, stepping
+from ambilm.inference.methods import abilities_of, next_token_method, refuse_filling, refuse_prefix
 from ambilm.inference.scoring import Passage, Scorer, choose_window
 from ambilm.io.progress import Progress, say
 from ambilm.objectives import Abilities
@@ -57,7 +57,7 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
     def refusal(self, abilities: Abilities) -> str | None:
         if self.scoring == "direct":
             return refuse_filling(abilities, self.r_bidir)
-        if stepping(abilities) is None:
+        if next_token_method(abilities) is None:
             return "Full-sequence scoring reads left to right, and this model cannot. Use --scoring direct."
         if self.candidates is None and abilities.filling is None:
             return "This model cannot propose candidates. Name a masked model with --candidates MODEL."

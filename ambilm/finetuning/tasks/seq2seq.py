@@ -18,7 +18,7 @@ from ambilm.finetuning.items import Item
 from ambilm.finetuning.tasks.base import Predictions, Rows, Task
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM, with_queries
-from ambilm.inference.methods import Stepping, stepping
+from ambilm.inference.methods import NextTokenMethod, next_token_method
 from ambilm.models.config import HeadConfig
 from ambilm.models.heads.base import pretraining_heads
 from ambilm.objectives.abilities import Framing
@@ -89,11 +89,11 @@ class Seq2Seq(Task[_Features]):
         return Example.of(tokens, reveal=reveal, types=types)
 
     @property
-    def _method(self) -> Stepping:
+    def _method(self) -> NextTokenMethod:
         """As in pre-training. A model that never wrote text learns the way that is nearest to its own."""
         filling = self.abilities.filling
         fills_at_mask = filling is not None and filling.method != "previous"
-        return stepping(self.abilities) or ("append_mask" if fills_at_mask else "next_token")
+        return next_token_method(self.abilities) or ("append_mask" if fills_at_mask else "next_token")
 
     @property
     def _framing(self) -> Framing:

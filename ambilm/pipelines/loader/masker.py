@@ -66,7 +66,7 @@ class Masker:
         return self._objective._window(text, cursor, seq_len, context, rng)
 
     def holdout(self, rows: int, share: tuple[int, int] = (0, 1), progress: float = 0.0) -> list[Example]:
-        """Every `share[1]`th of the first `rows` held-out rows, starting with number `share[0]`.
+        """One replica's part of the first `rows` held-out rows. `share` is (its index, how many there are).
 
         Masks depend only on the row. Under a mixture, an example holds the row once for each part, masked
         as that part alone would mask it, so that no term depends on the luck of the draw. Under a schedule,
@@ -115,11 +115,11 @@ def _held_out(corpus: Corpus, context: Context) -> Iterator[tuple[Row, Context, 
 def _pack_as_one_document(examples: Sequence[Example]) -> Example:
     """Each example also sees all of those before it, and positions count on from one to the next."""
     row, lengths = pack(examples), [len(example) for example in examples]
-    ranks = np.repeat(np.cumsum([0, *(example.horizon.max() + 1 for example in examples[:-1])]), lengths)
+    offsets = np.repeat(np.cumsum([0, *(example.horizon.max() + 1 for example in examples[:-1])]), lengths)
     return replace(
         row,
         positions=row.positions + np.repeat(np.cumsum([0, *lengths[:-1]]), lengths),
         document=np.zeros(len(row), np.int64),
-        reveal=row.reveal + ranks,
-        horizon=row.horizon + ranks,
+        reveal=row.reveal + offsets,
+        horizon=row.horizon + offsets,
     )

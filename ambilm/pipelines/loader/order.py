@@ -95,6 +95,7 @@ class Order:
         """
         if len(self.corpora) == 1:
             visits = self.global_batch
+            # Turns start at multiples of `visits`, modulo the blocks: 0, 4 and 2 for 4 visits of 6 blocks.
             latest_start = corpus.blocks - math.gcd(visits, corpus.blocks)
         else:
             share = corpus.weight / sum(other.weight for other in self.corpora)
