@@ -81,7 +81,10 @@ def preset_names() -> list[str]:
 
 
 def _is_whole(model: object) -> bool:
-    """A run's own config.yaml is, so resuming from it does not need the starting model any more."""
+    """Whether a `model` section sets every key, so that `init_from` need not be opened to fill it in.
+
+    A run's own config.yaml does, so a run still resumes after its starting model has gone.
+    """
     always_stored = ModelConfig.model_fields.keys() - {"attention_dropout"}  # older files lack that key
     return not isinstance(model, Mapping) or model.keys() >= always_stored
 

@@ -10,8 +10,7 @@ import numpy as np
 from ambilm.document import Row
 from ambilm.errors import UserError
 from ambilm.example import Example, pack
-from ambilm.io.storage import without_secrets
-from ambilm.objectives import Context, Objective
+from ambilm.objectives.base import Context, Cursor, Objective
 from ambilm.objectives.combined.mixture import prefixed
 from ambilm.objectives.validation import built_in, check_terms, draw
 from ambilm.pipelines.corpus.block import Block
@@ -28,7 +27,7 @@ def check_compatible(data: CorpusMix, objective: Objective, isolate_documents: b
         for corpus in data.corpora:
             if corpus.packing != "stream":
                 raise UserError(
-                    f"XLNet's memory needs continuous text, but {without_secrets(corpus.location)} is packed "
+                    f"XLNet's memory needs continuous text, but {corpus.name} is packed "
                     "by document. Prepare it with `--packing stream`, or set objective.memory=false."
                 )
         objective._check_memory(data.seq_len)
@@ -48,30 +47,26 @@ class Masker:
         self._has_memory = objective.needs().memory > 0
 
     def corpus_shapes(self) -> list[CorpusShape]:
-        """With memory, a block is read in windows that overlap by half, so it lasts nearly twice as long."""
+        """Each corpus's blocks, rows per block and weight, from which the data order is computed.
+
+        With memory, a block is read in windows that overlap by half, so it has nearly twice as many rows.
+        """
         shapes = [CorpusShape(c.blocks("train"), c.rows_per_block, share) for c, share in self.data.weighted]
         return [replace(shape, rows=2 * shape.rows - 1) for shape in shapes] if self._has_memory else shapes
 
     def training_row(
-        self,
-        corpus: int,
-        block: Block,
-        row: int,
-        rng: np.random.Generator,
-        progress: float,
-        steps_in_block: int,
-        may_reverse: bool,
+        self, corpus: int, block: Block, cursor: Cursor, rng: np.random.Generator, progress: float
     ) -> Example:
-        """Row `row` of a block of corpus number `corpus`. The last two arguments matter only with memory."""
+        """The row at `cursor` in a block of corpus number `corpus`, masked."""
         shared = self._contexts[corpus]
         context = Context(shared.vocabulary, block, shared.unigram, progress)
         if not self._has_memory:
-            return self._mask(self._objective, block.row(row), context, rng)
+            return self._mask(self._objective, block.row(cursor.row), context, rng)
         text, seq_len = block.stream(context.vocabulary.end), self.data.seq_len
-        return self._objective._window(text, row, steps_in_block, seq_len, context, rng, may_reverse)
+        return self._objective._window(text, cursor, seq_len, context, rng)
 
     def holdout(self, rows: int, share: tuple[int, int] = (0, 1), progress: float = 0.0) -> list[Example]:
-        """Every `share[1]`th of the first `rows` held-out rows, starting with number `share[0]`.
+        """One replica's part of the first `rows` held-out rows. `share` is (its index, how many there are).
 
         Masks depend only on the row. Under a mixture, an example holds the row once for each part, masked
         as that part alone would mask it, so that no term depends on the luck of the draw. Under a schedule,
@@ -120,11 +115,11 @@ def _held_out(corpus: Corpus, context: Context) -> Iterator[tuple[Row, Context, 
 def _pack_as_one_document(examples: Sequence[Example]) -> Example:
     """Each example also sees all of those before it, and positions count on from one to the next."""
     row, lengths = pack(examples), [len(example) for example in examples]
-    ranks = np.repeat(np.cumsum([0, *(example.horizon.max() + 1 for example in examples[:-1])]), lengths)
+    offsets = np.repeat(np.cumsum([0, *(example.horizon.max() + 1 for example in examples[:-1])]), lengths)
     return replace(
         row,
         positions=row.positions + np.repeat(np.cumsum([0, *lengths[:-1]]), lengths),
         document=np.zeros(len(row), np.int64),
-        reveal=row.reveal + ranks,
-        horizon=row.horizon + ranks,
+        reveal=row.reveal + offsets,
+        horizon=row.horizon + offsets,
     )

@@ -3,27 +3,24 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from ambilm.errors import UserError
 from ambilm.io.storage import is_url
 from ambilm.pipelines.readers import rows
 from ambilm.pipelines.readers.archives import Unpacker
 from ambilm.pipelines.readers.columnar import read_dataset
-from ambilm.pipelines.readers.rows import Format, Reading, Record, Request, Skipped, Trace, Unit
+from ambilm.pipelines.readers.rows import Reading, Record, Request, Skipped, Trace
 from ambilm.pipelines.readers.sources import SourceFile, find_sources
 from ambilm.pipelines.readers.streams import Stream, fetch
 
 
-def read_texts(
-    sources: str | Path | Sequence[str | Path],
-    *,
-    text_field: str | None = None,
-    split: Unit | None = None,
-    format: Format | None = None,
-    encoding: str | None = None,
-) -> Iterator[str]:
-    """The documents that `prepare` would find, in order. Empty ones are left out; a bad row is an error."""
-    reading, trace = Reading(text_field, split, format, encoding), Trace()
+def read_texts(sources: str | Path | Sequence[str | Path], **options: Any) -> Iterator[str]:
+    """The documents that `prepare` would find with these `Reading` options, without the empty ones.
+
+    A bad row is an error.
+    """
+    reading, trace = Reading(**options), Trace()
     files = find_sources([sources] if isinstance(sources, str | Path) else sources)
     items = (item for file in files for item in read_source(file, reading, trace, flags=False))
     return (item for item in items if isinstance(item, str))
