@@ -97,7 +97,8 @@ class Footprint:
         if not self.gpu and not parallel.recompute:
             activations *= _HEAP_HOLES
         logits = min(rows * row * spec.vocab_size / parallel.tensor, LOGITS_PER_CHUNK[self._device])
-        head = logits * (4 + 2 * self.bf16) if stage == parallel.pipeline - 1 else 0
+        weight_sum = 4 * self.bf16 * spec.vocab_size * model.width / parallel.tensor  # over the chunks
+        head = logits * (4 + 2 * self.bf16) + weight_sum if stage == parallel.pipeline - 1 else 0
         return activations + head + self.share * self.recalled * layers * model.width * width
 
     def _state(self, stage: int) -> float:

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +13,12 @@ from ambilm.models.attention import relative
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.batch import Batch
 from ambilm.models.config import LOGITS_PER_CHUNK, HeadConfig
+from ambilm.models.fast.paths import PLAIN, FastPath
 from ambilm.models.flops import training_flops
+from ambilm.models.heads.lm_head import LMHead
 from ambilm.models.megatron import TransformerLayer
 from ambilm.models.parameters import count_parameters, parameter_specs
+from ambilm.models.placement import Placement
 from ambilm.models.transformer import Transformer
 from ambilm.models.weights import initial_weights
 from tests.models.small import ARCHITECTURES, random_weights, small_model, small_spec, text
@@ -153,3 +157,18 @@ def test_ids_and_positions_out_of_range_are_refused():
         small_model().losses(Example.of([5, 101]))
     with pytest.raises(UserError, match="at most 64 positions"):
         small_model("bert").losses(text(65))
+
+
+@pytest.mark.parametrize("fast", [PLAIN, frozenset({FastPath.DIRECT_ACCUMULATION})], ids=["plain", "direct"])
+def test_the_loss_sums_its_chunks_gradients_in_fp32(fast, monkeypatch):
+    """Of 600 equal terms, a bf16 sum would drop all after about the 256th."""
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 128 * 8)
+    generator, count = torch.Generator().manual_seed(0), 8 * 600
+    weight = torch.nn.Parameter(0.1 * torch.randn(128, 32, generator=generator).bfloat16())
+    states = torch.randn(1, 32, generator=generator).bfloat16().repeat(count, 1)
+    targets = SimpleNamespace(label=torch.full((count,), 7), scale=torch.ones(count))
+    LMHead(weight, 128, False, Placement.whole(), fast)(states, targets)[0].backward()
+
+    exact = weight.detach().float().requires_grad_()
+    functional.cross_entropy(states.float() @ exact.T, targets.label, reduction="sum").backward()
+    torch.testing.assert_close(weight.grad.float(), exact.grad, rtol=0.03, atol=0)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ambilm.models.config import LOGITS_PER_CHUNK
+from ambilm.models.fast.fp32_sums import add_gradient, add_weight_gradient
+from ambilm.models.fast.paths import FastPath, FastPaths
 from ambilm.models.fast.softmax import Shard, compiled_cross_entropy, plain_cross_entropy
 from ambilm.models.heads.base import HeadTargets
 from ambilm.models.placement import Placement
@@ -21,13 +23,14 @@ class LMHead(nn.Module):
     """
 
     def __init__(
-        self, weight: nn.Parameter, size: int, bias: bool, placement: Placement, compiled: bool
+        self, weight: nn.Parameter, size: int, bias: bool, placement: Placement, fast: FastPaths
     ) -> None:
         super().__init__()
         self.weight = weight
         self.bias = nn.Parameter(torch.empty(len(weight))) if bias else None
         self.placement = placement
-        self.cross_entropy = compiled_cross_entropy if compiled else plain_cross_entropy
+        self.cross_entropy = compiled_cross_entropy if FastPath.COMPILED_LOSS in fast else plain_cross_entropy
+        self.direct = FastPath.DIRECT_ACCUMULATION in fast
         self.first_id = placement.tensor_rank * len(weight)
         self.valid_rows = min(max(size - self.first_id, 0), len(weight))
 
@@ -56,6 +59,28 @@ def _chunk_size(targets: int, rows: int, device: torch.device) -> int:
     return 8 * max(math.ceil(targets / chunks / 8), 1)
 
 
+class _WeightGradient:
+    """The gradient of the weight, [rows, width]. Several chunks' are summed in fp32, and rounded once."""
+
+    def __init__(self, weight: Tensor, chunked: bool, direct: bool) -> None:
+        self._result, self._direct, self._started = torch.empty_like(weight), direct, False
+        in_bf16 = weight.dtype == torch.bfloat16
+        self._total = torch.zeros_like(weight, dtype=torch.float32) if chunked and in_bf16 else None
+
+    def add(self, states: Tensor, logits_grad: Tensor) -> None:
+        """One chunk's [targets, width] and [targets, rows]."""
+        if self._total is None:
+            self._result.addmm_(logits_grad.T, states, beta=int(self._started))
+        elif self._direct:
+            add_weight_gradient(states, logits_grad, self._total)
+        else:
+            add_gradient(torch.mm(logits_grad.T, states, out=self._result), self._total)
+        self._started = True
+
+    def result(self) -> Tensor:
+        return self._result if self._total is None else self._result.copy_(self._total)
+
+
 class _CrossEntropy(torch.autograd.Function):
     """Computes the gradients in `forward`, a chunk of targets at a time, while that chunk's logits exist.
 
@@ -77,7 +102,10 @@ class _CrossEntropy(torch.autograd.Function):
         losses = states.new_empty(len(states), dtype=torch.float32)
         buffer = states.new_empty(min(size, len(states)), rows)
         if differentiate:
-            states_grad, weight_grad = torch.empty_like(states), torch.empty_like(weight)
+            states_grad, weight_grad = (
+                torch.empty_like(states),
+                _WeightGradient(weight, len(states) > size, lm_head.direct),
+            )
             bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
 
         for start in range(0, max(len(states), 1), size):
@@ -89,13 +117,13 @@ class _CrossEntropy(torch.autograd.Function):
             )
             if logits_grad is not None:
                 torch.mm(logits_grad, weight, out=states_grad[chunk])
-                weight_grad.addmm_(logits_grad.T, states[chunk], beta=1 if start else 0)
+                weight_grad.add(states[chunk], logits_grad)
                 if bias_grad is not None and chunk_bias_grad is not None:
                     bias_grad += chunk_bias_grad
             del logits_grad  # before the next chunk's is made
 
         if differentiate:
-            ctx.grads = lm_head.all_reduce(states_grad), weight_grad, bias_grad
+            ctx.grads = lm_head.all_reduce(states_grad), weight_grad.result(), bias_grad
         ctx.mark_non_differentiable(losses)
         return losses @ targets.scale, losses
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ambilm.models.config import HeadConfig, ModelConfig, ModelSpec
-from ambilm.models.fast.paths import FastPath, FastPaths
+from ambilm.models.fast.paths import FastPaths
 from ambilm.models.heads.base import HeadTargets, make_head
 from ambilm.models.heads.lm_head import LMHead
 from ambilm.models.layer import ACTIVATIONS, make_norm
@@ -30,9 +30,7 @@ class HeadModule(nn.Module):
         if self.head.predicts_tokens:
             assert output_weight is not None
             has_bias = declared.pop("decoder.bias", None) is not None
-            self.decoder = LMHead(
-                output_weight, spec.output_size, has_bias, placement, FastPath.COMPILED_LOSS in fast
-            )
+            self.decoder = LMHead(output_weight, spec.output_size, has_bias, placement, fast)
         if built != {name: each.shape for name, each in declared.items()}:
             raise TypeError(f"the {config.kind} head builds {built}, unlike its parameter_specs()")
 

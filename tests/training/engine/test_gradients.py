@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 from ambilm.errors import Interrupted
+from ambilm.models.fast import fp32_sums
 from ambilm.models.fast.paths import FastPath
 from ambilm.models.weights import initial_weights
 from ambilm.runs.folder import Run
 from ambilm.training.engine import deepspeed_setup, engine
-from ambilm.training.engine.gradients import accumulation
 from ambilm.training.engine.state import load_weights
 from ambilm.training.engine.zero import read_state, wait_for_weights
 from ambilm.training.pretrain import train
@@ -30,7 +30,7 @@ def as_a_large_model():
     """There are many buckets and pieces. The model's own fast paths, which may compile, stay off."""
     engine.model_probes = lambda _: {}
     deepspeed_setup._BUCKET = dict.fromkeys(deepspeed_setup._BUCKET, 5_000)
-    accumulation._PIECE["cpu"] = 1_000
+    fp32_sums._PIECE["cpu"] = 1_000
 
 
 def train_large(config, out, stop_in=None):
@@ -153,7 +153,7 @@ def paths_when_one_rank_is_wrong():
         return gather(whole.clone(), *arguments, **options)
 
     if is_last_rank():
-        accumulation.add_weight_gradient = lambda inputs, grad, total: total.add_(grad.T @ inputs)  # in bf16
+        fp32_sums.add_weight_gradient = lambda inputs, grad, total: total.add_(grad.T @ inputs)  # in bf16
         dist.all_gather_into_tensor = into_a_copy
     trainer = started()
     return trainer.fast, step(trainer, rows_with(9, 9, 9, 9))[1]

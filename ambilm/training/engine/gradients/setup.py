@@ -7,10 +7,11 @@ import torch
 
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.distributed.mesh import DeviceMesh
+from ambilm.models.fast.fp32_sums import compare_with_fp32_product
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import FastPath, Probe
 from ambilm.models.transformer import Transformer
-from ambilm.training.engine.gradients.accumulation import accumulate_in_fp32, compare_with_fp32_product
+from ambilm.training.engine.gradients.accumulation import accumulate_in_fp32
 from ambilm.training.engine.gradients.buckets import expose_buckets, replace_reduction
 from ambilm.training.engine.gradients.reduction import OverlappedReduction, compare_with_all_reduce
 
