@@ -10,10 +10,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ambilm.diagnostics.doctor import doctor
+from ambilm.diagnostics.synthetic import synthetic_corpus
 from ambilm.distributed.launch import launcher_variables, order_cuda_streams
-from ambilm.errors import AmbilmError
+from ambilm.errors import AmbilmError, exit_on_error
 from ambilm.io.atomic import write_atomically
-from ambilm.io.progress import say
 from ambilm.runs.presets import load_config
 from ambilm.settings import read_yaml
 from ambilm.training.pretrain import train
@@ -34,6 +34,10 @@ def _examine(file: Path, run: Path) -> None:
 
     import torch
 
+    from ambilm.distributed.world import join
+
+    # Here and not on the login node, since writing shards imports torch.
+    join().on_rank0(lambda: synthetic_corpus(Path(config.data.sources[0].path), **settings["corpus"]))
     if torch.cuda.is_available():  # the bandwidth's buffer is no part of training's peak
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -41,9 +45,5 @@ def _examine(file: Path, run: Path) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with exit_on_error():
         _examine(Path(sys.argv[1]), Path(sys.argv[2]))
-    except AmbilmError as error:
-        if not error.told:
-            say(f"error: {error}")
-        sys.exit(error.exit_code)

@@ -14,7 +14,6 @@ from pathlib import Path
 from statistics import median
 
 from ambilm.diagnostics.check import Check, merged
-from ambilm.diagnostics.synthetic import synthetic_corpus
 from ambilm.errors import Interrupted, UserError
 from ambilm.io.progress import Progress, say
 from ambilm.io.units import in_bytes
@@ -28,7 +27,7 @@ from ambilm.studies.jobs import slurm
 from ambilm.studies.jobs.checks import check_nodes_can_start
 from ambilm.studies.jobs.script import check_syntax, render_script
 from ambilm.studies.jobs.status import state_from_log
-from ambilm.studies.planning.plan import PlannedRun, plan
+from ambilm.studies.planning.plan import PlannedRun, plan_run
 from ambilm.studies.planning.resolve import resolve
 from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.study import Study, load_study
@@ -60,8 +59,9 @@ def examine_cluster(
     folder = _new_folder()
     try:
         study = _study(folder, size, nodes * cluster.node_ranks)
-        (planned,) = plan(study, cluster).runs
-        (run,) = resolve(study, cluster, Workloads(study.config, needs_data=True)).values()
+        workloads = Workloads(study.config, needs_data=False, warn=False)  # the job writes its own corpus
+        (run,) = resolve(study, cluster, workloads).values()
+        planned = plan_run(study, run, workloads, cluster)
         job = _DoctorJob(study.name, run.cell.run, TRAIN)
         mounts = [folder, *(Path(path).absolute() for path in paths if Path(path).exists())]
         script = render_script(job, cluster, nodes, mounts, saves=False)
@@ -72,6 +72,7 @@ def examine_cluster(
         raise
     settings = {
         "run": run.config.model_dump(mode="json"),
+        "corpus": study.config.assume.model_dump(),
         "paths": list(map(str, paths)),
         "tracking_uri": uri,
     }
@@ -118,7 +119,6 @@ def _study(folder: Path, size: str, ranks: int) -> Study:
     config = load_config(size, data=str(folder / "data"), overrides={"train.steps": _STEPS})
     shape = AssumedCorpus(seq_len=64, vocab_size=2048) if size == "tiny" else AssumedCorpus()
     seq_len = min(shape.seq_len, config.model.max_positions or shape.seq_len)
-    synthetic_corpus(folder / "data", seq_len, shape.vocab_size)
     settings = {
         "train": {"steps": _STEPS, "global_batch": max(config.train.global_batch, ranks)},
         "train.log_every": 1,
@@ -128,7 +128,7 @@ def _study(folder: Path, size: str, ranks: int) -> Study:
     values = {
         "out": str(folder),
         "data": str(folder / "data"),
-        "assume": {"seq_len": seq_len, "vocab_size": shape.vocab_size},  # for `plan`, once the data is gone
+        "assume": {"seq_len": seq_len, "vocab_size": shape.vocab_size},
         "sizes": {"trial": size},
         "objectives": {config.objective.name: {}},
         "set": settings,

@@ -9,6 +9,7 @@ from statistics import median
 import pytest
 
 from ambilm.diagnostics.doctor import doctor
+from ambilm.diagnostics.synthetic import synthetic_corpus
 from ambilm.errors import UserError
 from ambilm.io.units import in_bytes
 from ambilm.pipelines.corpus.corpus import Corpus
@@ -89,7 +90,7 @@ def scripts(monkeypatch, tmp_path):
     queued = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(commands, "available", lambda: True)
-    monkeypatch.setattr(commands, "check_request", lambda _: None)
+    monkeypatch.setattr(commands, "check_requests", lambda _: None)
     monkeypatch.setattr(commands, "enqueue", lambda script, _: queued.append(script) or "7")
     monkeypatch.setattr(commands, "look_up", lambda _: {})
     return queued
@@ -106,10 +107,15 @@ def test_on_gpus_it_asks_for_a_short_job_of_a_real_size(
     assert not check.ok and "left no log" in check.detail
     assert f"--nodes={nodes}\n" in scripts[0] and "--time=00:30:00\n" in scripts[0]
     (file,) = tmp_path.glob("runs/*/jobs/*/train.yaml")
-    settings = read_yaml(file)["run"]
-    corpus = Corpus.open(settings["data"]["sources"][0]["path"])
-    assert settings["model"]["width"] == width and corpus.tokens("train") > 400_000
-    assert corpus.unigram().shape == (50_258,)
+    settings = read_yaml(file)
+    assert settings["run"]["model"]["width"] == width
+    assert settings["corpus"] == {"seq_len": 1024, "vocab_size": 50_258}
+
+
+def test_the_jobs_corpus_has_the_shape_that_was_planned(tmp_path):
+    synthetic_corpus(tmp_path / "data", seq_len=1024, vocab_size=50_258)
+    corpus = Corpus.open(tmp_path / "data")
+    assert corpus.tokens("train") > 400_000 and corpus.unigram().shape == (50_258,)
 
 
 @pytest.mark.parametrize(

@@ -58,12 +58,11 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
     """Needs neither SLURM nor the data, though FLOPs are closer with the data. Evaluations are not costed."""
     workloads = Workloads(study.config, needs_data=False)
     runs = list(resolve(study, cluster, workloads, nproc).values())
-    speed = cluster.peak_tflops * 1e12 * cluster.utilisation if cluster and cluster.peak_tflops else None
     first = runs[0].cell
     by_size = {run.cell.size: run for run in runs if run.cell.objective == first.objective}
     by_objective = {run.cell.objective: run for run in runs if run.cell.size == first.size}
     return Plan(
-        runs=[_planned(study, run, workloads, speed) for run in runs],
+        runs=[plan_run(study, run, workloads, cluster) for run in runs],
         peak_tflops=cluster.peak_tflops if cluster else None,
         utilisation=cluster.utilisation if cluster else None,
         assumed_corpus=not all(run.workload.data for run in runs),
@@ -71,7 +70,8 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
     )
 
 
-def _planned(study: Study, run: Resolved, workloads: Workloads, speed: float | None) -> PlannedRun:
+def plan_run(study: Study, run: Resolved, workloads: Workloads, cluster: Cluster | None) -> PlannedRun:
+    speed = cluster.peak_tflops * 1e12 * cluster.utilisation if cluster and cluster.peak_tflops else None
     config, cell, own_steps = run.config, run.cell, run.steps - run.first_step
     parameters, flops = count_parameters(run.workload.spec), own_steps * workloads.flops_per_step(config)
     milestones = {*config.checkpoint.milestones}

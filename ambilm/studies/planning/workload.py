@@ -38,7 +38,8 @@ class Workload:
 class Workloads:
     """Opens each corpus and samples each objective once. Unless it `needs_data`, a corpus may be missing."""
 
-    def __init__(self, study: StudyConfig, *, needs_data: bool) -> None:
+    def __init__(self, study: StudyConfig, *, needs_data: bool, warn: bool = True) -> None:
+        self._warn = warn
         self._assumed = None if needs_data else study.assume
         self._lanes = _LANES["budget" if study.match == "flops" else "estimate"]
         self._open = cache(self._open_now)
@@ -73,10 +74,11 @@ class Workloads:
         except UserError as error:
             if not self._assumed:
                 raise
-            say(
-                f"warning: {error} Assuming full rows of {self._assumed.seq_len:,} slots and a vocabulary of "
-                f"{self._assumed.vocab_size:,} (see `assume` in the study file)."
-            )
+            if self._warn:
+                say(
+                    f"warning: {error} Assuming full rows of {self._assumed.seq_len:,} slots and a "
+                    f"vocabulary of {self._assumed.vocab_size:,} (see `assume` in the study file)."
+                )
             return None
         return CorpusMix(corpora)
 
