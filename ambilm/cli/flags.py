@@ -34,7 +34,7 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 _PANELS = {
     **dict.fromkeys(("text_field", "text_fields", "label_field", "split", "encoding"), READING),
-    **dict.fromkeys(("name", "precision", "batch_tokens"), RUNNING),
+    **dict.fromkeys(("name", "precision", "fast_paths", "batch_tokens"), RUNNING),
 }
 
 

@@ -13,7 +13,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from ambilm.changes import MayChange, changeable_keys
 from ambilm.evaluation.results import Scores
 from ambilm.io.storage import is_url, without_secrets
-from ambilm.models.config import Precision
+from ambilm.models.config import FastSetting, Precision
 from ambilm.objectives import Abilities
 from ambilm.registry import Registry
 from ambilm.settings import Settings
@@ -98,6 +98,8 @@ class Evaluation(ResultSettings):
 
     precision: Precision = "fp32"
     """The precision in which the model is loaded. bf16 is faster and less repeatable."""
+    fast_paths: Annotated[FastSetting, MayChange.ALWAYS] = "auto"
+    """As `train.fast_paths`. Unless it is false, a GPU also takes the products of an fp32 model in TF32."""
 
     def read(self) -> Any:
         """Read and check the inputs for `score`, raising `UserError` for a bad one.

@@ -41,15 +41,28 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
         raise UserError(refusal)
     inputs = config.read_for(stored)
 
-    from ambilm.inference.model import load_stored
+    from ambilm.inference.model import current_world, load_stored
+    from ambilm.models.fast.tf32 import tf32_products
 
-    if isinstance(model, str | Path):
-        model = load_stored(stored, config.precision)
-    elif "precision" in config.model_fields_set and model.dtype != model.world.dtype(config.precision):
-        raise UserError("This model is already loaded in another precision. Give `precision` to `load`.")
-    scores, dtype = config.score_sweep(model, inputs), str(model.dtype).removeprefix("torch.")
+    tf32 = config.fast_paths is not False and current_world().device.type == "cuda"
+    with tf32_products(tf32):  # while loading too, so that the attention that is checked is the one that runs
+        if isinstance(model, str | Path):
+            model = load_stored(stored, config.precision, config.fast_paths)
+        else:
+            _check_loaded(model, config)
+        scores, dtype = config.score_sweep(model, inputs), str(model.dtype).removeprefix("torch.")
+    if tf32 and dtype == "float32":
+        dtype = "tensorfloat32"
     name, settings = config.result_name(), config.settings()
     result = make_result(name, config.registered_name(), stored, scores, dtype=dtype, settings=settings)
     if model.world.is_main:
         store_result(result, stored)
     return result
+
+
+def _check_loaded(model: "LanguageModel", config: Evaluation) -> None:
+    """Refuse a setting that could only have taken effect in `load`."""
+    if "precision" in config.model_fields_set and model.dtype != model.world.dtype(config.precision):
+        raise UserError("This model is already loaded in another precision. Give `precision` to `load`.")
+    if config.fast_paths != "auto" and config.fast_paths != bool(model.transformer.fast):
+        raise UserError("This model is already loaded with other fast paths. Give `fast_paths` to `load`.")

@@ -26,7 +26,7 @@ from ambilm.inference.methods import (
 )
 from ambilm.io.progress import say
 from ambilm.io.text import is_unicode
-from ambilm.models.config import Precision
+from ambilm.models.config import FastSetting, Precision
 from ambilm.models.transformer import Transformer
 from ambilm.objectives import Abilities
 from ambilm.pipelines.tokenizer import Tokenizer
@@ -163,16 +163,17 @@ class LanguageModel:
             raise UserError(f"The text has {len(tokens)} tokens, and the model reads {room}. Shorten it.")
 
 
-def load(model: str | Path, precision: Precision = "fp32") -> LanguageModel:
+def load(model: str | Path, precision: Precision = "fp32", fast_paths: FastSetting = "auto") -> LanguageModel:
     """A run's newest checkpoint, one checkpoint, or a Hugging Face name or folder."""
-    return load_stored(open_model(model), precision)
+    return load_stored(open_model(model), precision, fast_paths)
 
 
-def load_stored(stored: StoredModel, precision: Precision) -> LanguageModel:
+def load_stored(stored: StoredModel, precision: Precision, fast_paths: FastSetting) -> LanguageModel:
     """Read the weights of a model that is already open, onto this rank's device."""
     abilities, world = abilities_of(stored), current_world()
     tune_allocator(frugal=False)
-    transformer = Transformer.whole(stored.spec, stored.weights(), world.device, world.dtype(precision))
+    dtype = world.dtype(precision)
+    transformer = Transformer.whole(stored.spec, stored.weights(), world.device, dtype, fast_paths)
     return LanguageModel(transformer, stored.tokenizer, abilities, world=world, stored=stored)
 
 

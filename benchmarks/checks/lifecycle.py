@@ -4,7 +4,7 @@ import functools
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +17,7 @@ from ambilm.runs.folder import Run
 from ambilm.runs.tensor_store import read_tensors
 from checks.short_runs import Checks, Findings, Layer, Setup, fast_paths_of, rounded, write_lines
 
-if TYPE_CHECKING:
-    from ambilm.inference.model import LanguageModel
-
-_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}  # in nats a token. TF32 would pass the first.
+_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}  # in nats a token. The first allows for TF32.
 _TEXT = "The Congress of the United States has the power to lay and collect taxes."
 
 
@@ -102,34 +99,32 @@ def _pretrained(setup: Setup, *layers: Layer) -> Path:
     return setup.train(setup.config(*layers, train=settings, optimizer={"lr": 1e-3, "warmup": 0.2})).path
 
 
-def _with_plain(setup: Setup, objective: str, precision: Any = "fp32") -> list["LanguageModel"]:
-    """A model as `load` gives it, and the same in fp32 on the plain path."""
-    from ambilm.inference.model import LanguageModel
-    from ambilm.models.transformer import Transformer
-
-    model = ambilm.load(_pretrained(setup, objective), precision)
-    plain = Transformer.whole(model.spec, model.stored.weights(), model.world.device, fast_paths=False)
-    return [model, LanguageModel(plain, model.tokenizer, model.abilities, stored=model.stored)]
+def _scored(setup: Setup, objective: str, config: ambilm.Evaluation, precision: str = "fp32") -> list[Any]:
+    """The result as a user gets it, and that in true fp32 on the plain path."""
+    changes = {"precision": precision}, {"fast_paths": False}
+    return [
+        ambilm.evaluate(_pretrained(setup, objective), config.model_copy(update=each)) for each in changes
+    ]
 
 
 def _perplexity(setup: Setup, objective: str, config: ambilm.PerplexityConfig, precision: str) -> Findings:
-    found, plain = (
-        ambilm.evaluate(model, config)["perplexity"] for model in _with_plain(setup, objective, precision)
-    )
+    found, plain = (result["perplexity"] for result in _scored(setup, objective, config, precision))
     error = abs(np.log(found / plain))
     return {"ok": bool(error < _TOLERANCE[precision]), "perplexity": rounded(found), "error": rounded(error)}
 
 
 def _infill(setup: Setup) -> Findings:
     config = ambilm.InfillConfig(limit=16, gaps=8)
-    found, plain = (ambilm.evaluate(model, config)["metrics"] for model in _with_plain(setup, "mskbi"))
+    found, plain = (result["metrics"] for result in _scored(setup, "mskbi", config))
     # A near tie may turn a gap or two of the 128.
     close = all(np.isclose(found[name], plain[name], rtol=0.01, atol=0.02) for name in plain)
     return {"ok": close, **{name: rounded(value) for name, value in found.items()}}
 
 
 def _generation(setup: Setup) -> Findings:
-    found, plain = (model.generate(_TEXT[:20], max_tokens=8) for model in _with_plain(setup, "hybpre"))
+    run = _pretrained(setup, "hybpre")
+    models = ambilm.load(run), ambilm.load(run, fast_paths=False)
+    found, plain = (model.generate(_TEXT[:20], max_tokens=8) for model in models)
     return {"ok": found == plain, "text": found}
 
 

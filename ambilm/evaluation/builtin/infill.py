@@ -87,7 +87,7 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
         from ambilm.inference.model import load_stored
 
         texts, second = inputs
-        proposer = load_stored(second, self.precision) if second else model
+        proposer = load_stored(second, self.precision, self.fast_paths) if second else model
         builder, full = model.builder.with_start_token(), self.scoring == "full"
         window = choose_window(proposer, self.window, proposer.builder.overhead("pseudo"))
         if full:
