@@ -45,6 +45,7 @@ from .studies.jobs.status import status as status
 from .studies.jobs.submit import submit as submit
 from .studies.jobs.tracking import sync as sync
 from .studies.planning.plan import plan as plan
+from .studies.prefetch import prefetch as prefetch
 from .studies.report.report import report as report
 from .studies.study import load_study as load_study
 from .training.pretrain import train as train

@@ -1,9 +1,13 @@
 """The ways in which a command ends early without a bug, each with its exit code."""
 
 import difflib
+import errno
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)  # faults of a disk, and not of the input
 
 
 class AmbilmError(Exception):
@@ -20,6 +24,17 @@ class UserError(AmbilmError):
     """Bad input. The message names the cause and the fix."""
 
     exit_code = 2
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        # Only a traceback shows a note, so only a caller in Python sees it.
+        flags = dict.fromkeys(re.findall(r"(?<![\w-])--([a-z][a-z-]*)", re.sub("`.*?`", "", str(self))))
+        if names := [f"--{flag} is `{flag.replace('-', '_')}`" for flag in flags]:
+            self.add_note(f"In Python, {', '.join(names)}.")
+
+
+class Outage(UserError):
+    """A server does not answer. A run that has read from it before saves and stops, to be started again."""
 
 
 class Diverged(AmbilmError):
@@ -39,10 +54,20 @@ def exit_on_error() -> Iterator[None]:
     """Around a whole program: an `AmbilmError` ends it with its message and exit code, and no traceback."""
     try:
         yield
-    except AmbilmError as error:
+    except (AmbilmError, OSError) as raised:
+        if not (error := raised if isinstance(raised, AmbilmError) else from_os_error(raised)):
+            raise
         if not error.told:
             print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+
+
+def from_os_error(error: BaseException) -> AmbilmError | None:
+    """A message for a file that is missing or cannot be written. None for any other error, which is a bug."""
+    if not (isinstance(error, OSError) and (error.filename or error.errno in _PASSING)):
+        return None
+    name = re.sub(r"/\.([^/]+)\.[0-9a-f]{32}$", r"/\1", str(error.filename or "a file"))  # not its draft's
+    return (AmbilmError if error.errno in _PASSING else UserError)(f"Cannot use {name}: {error.strerror}.")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ torch and other slow imports to their functions.
 """
 
 import importlib
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,8 @@ from ambilm.errors import suggest
 Base = TypeVar("Base")
 Registered = TypeVar("Registered", bound=type)
 
+TRUST = "AMBILM_TRUST"
+"""The variable that lists, with commas, the modules that a stored run may have imported."""
 _may_import = ContextVar("may_import", default=True)
 
 
@@ -70,11 +73,11 @@ class Registry(Generic[Base]):
 
     def _load(self, path: str, may_import: bool) -> type[Base]:
         module_name, _, class_name = (part.strip() for part in path.partition(":"))
-        if not may_import and module_name not in sys.modules:
+        trusted = module_name in sys.modules or module_name in os.environ.get(TRUST, "").split(",")
+        if not (may_import or trusted):
             raise ValueError(
                 f"This run names '{path}', and importing that would run its code. If you trust it, "
-                f"import {module_name} first, or install it with an entry point in the group "
-                f"{self._plugin_group}."
+                f"set {TRUST}={module_name} in the environment, or in Python import {module_name} first."
             )
         try:
             module = importlib.import_module(module_name)
@@ -93,7 +96,7 @@ class Registry(Generic[Base]):
 
 @contextmanager
 def untrusted() -> Iterator[None]:
-    """For reading what a stranger may have written: `module:Class` works only if it is imported already."""
+    """For reading what a stranger may have written: `module:Class` works only if imported or in `TRUST`."""
     previous = _may_import.set(False)
     try:
         yield

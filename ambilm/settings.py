@@ -1,23 +1,24 @@
 """Frozen, strict settings, and the YAML and JSON that they are written in."""
 
-import io
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from ambilm.errors import UserError, suggest
+from ambilm.io.storage import without_secrets
 from ambilm.io.text import read_text
+from ambilm.io.yaml import MOST_CHARACTERS, parse_yaml
 
 
 class Settings(BaseModel):
     """A config section. Docstrings under its fields become the configuration reference."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, coerce_numbers_to_str=True
+    )
 
     @classmethod
     def parse(cls, values: object, source: str = "the config") -> Self:
@@ -53,23 +54,15 @@ def _describe(mistake: Mapping[str, Any]) -> str:
     key = ".".join(map(str, mistake["loc"]))
     message: str = mistake["msg"].removeprefix("Value error, ")
     if mistake["type"] not in ("value_error", "missing"):
-        message += f" (got {mistake['input']!r})"
+        message += f" (got {without_secrets(repr(mistake['input'])):.200})"
     return f"{key}: {message}" if key else message
-
-
-def parse_yaml(text: str, source: str) -> Any:
-    """YAML 1.2, where `1e-4` is a number, `12:00:00` and `no` are text, and a repeated key is an error."""
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"Bad YAML in {source}{line}: {error.problem}.") from None
-    except (YAMLError, RecursionError, ValueError) as error:
-        raise UserError(f"Bad YAML in {source}: {error}.") from None
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping that a YAML file holds. An empty file is an empty mapping."""
+    path = path.expanduser()
+    if path.is_file() and path.stat().st_size > 4 * MOST_CHARACTERS:  # a corpus named by mistake, perhaps
+        raise UserError(f"{path} is too long to be settings: the limit is {MOST_CHARACTERS:,} characters.")
     values = parse_yaml(read_text(path), str(path))
     if not isinstance(values, dict | None):
         raise UserError(f"{path} must hold `key: value` lines, not a {type(values).__name__}.")
@@ -86,13 +79,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-def dump_yaml(values: Mapping[str, Any]) -> str:
-    """Block-style YAML with the keys in their given order."""
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.default_flow_style = False
-    writer.representer.sort_base_mapping_type_on_output = False
-    writer.dump(dict(values), text)
-    return text.getvalue()
+def read_record(path: Path, newest: int, keys: Collection[str], fix: str) -> dict[str, Any]:
+    """A JSON object that ambilm stored, of a format up to `newest`. If it is damaged, `fix` is the advice."""
+    try:
+        values = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is damaged ({error}). {fix}") from None
+    require_format(values.get("format") if isinstance(values, dict) else None, newest, path)
+    if missing := [key for key in keys if key not in values]:
+        raise UserError(f"{path} is damaged: it has no `{missing[0]}`. {fix}")
+    return dict(values)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`ambilm plan`, `submit`, `status`, `cancel`, `report` and `sync`."""
+"""`ambilm plan`, `prefetch`, `submit`, `status`, `cancel`, `report` and `sync`."""
 
 import json
 from dataclasses import asdict
@@ -51,24 +51,42 @@ def submit(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the scripts, and start nothing.")] = False,
     nproc: Processes = None,
     jobs: Annotated[int, Option(help="Without --cluster: jobs that run at once.")] = 1,
+    only: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="A run, size, objective or evaluation, and what it needs. Repeat it for more.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Start what a study lacks: on SLURM with --cluster, or else on this machine."""
     study, cluster = _load(file, profile)
-    started = ambilm.submit(study, cluster, dry_run=dry_run, nproc=nproc, jobs=jobs)
+    started = ambilm.submit(study, cluster, dry_run=dry_run, nproc=nproc, jobs=jobs, only=only or ())
     if as_json:
         print(json.dumps(list(map(asdict, started))))
     elif started and dry_run:
         print(("\n" if cluster else "").join(each.script for each in started), end="")
     elif started and cluster:
-        print("\n".join(f"{each.slurm_id}  {each.run}  {each.task}" for each in started))
+        print("\n".join(f"{each.slurm_id or 'later'}  {each.run}  {each.task}" for each in started))
     if not started:
         say("Nothing to start: every job is done or under way.")
     elif not dry_run and not cluster:
         states = ambilm.status(study)
         say(describe_status(study, states))
-        if any(each.state not in ("done", "not applicable") for each in states):
+        asked = {(each.run, each.task) for each in started}
+        if any(each.state != "done" for each in states if (each.run, each.task) in asked):
             raise AmbilmError("Some jobs did not finish. Submitting again starts only those.")
+
+
+@commands.command()
+def prefetch(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
+    """Download the models, data sets and tasks that a study needs, for nodes without internet."""
+    names = ambilm.prefetch(_load(file, profile)[0])
+    text = (
+        f"In the Hugging Face cache: {', '.join(names)}" if names else "The study needs nothing from the hub."
+    )
+    print(json.dumps(names) if as_json else text)
 
 
 @commands.command()
@@ -106,7 +124,7 @@ def sync(
     as_json: AsJson = False,
 ) -> None:
     """Send MLflow whatever it lacks of a study or a run."""
-    run_id = ambilm.sync(_load(target, None)[0] if target.is_file() else target, tracking_uri)
+    run_id = ambilm.sync(_load(target, None)[0] if target.expanduser().is_file() else target, tracking_uri)
     print(json.dumps({"run_id": run_id}) if as_json else f"The MLflow run {run_id} is up to date.")
 
 

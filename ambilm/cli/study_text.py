@@ -59,7 +59,7 @@ def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:
             counts = Counter(other.state for other in states if other.run == each.run and other.task != TRAIN)
             evaluations = ", ".join(f"{count} {name}" for name, count in counts.items())
             rows.append([each.run, state, step, eta, each.slurm_id or "", evaluations])
-        if each.state == "failed":
+        if each.state in ("failed", "stale") or (each.state == "held" and each.task != TRAIN):
             problems += ["", f"{each.run} {each.task}: {each.detail}"]
             if each.log:
                 problems.append(f"  log: {each.log}")

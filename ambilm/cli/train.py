@@ -27,9 +27,15 @@ def train(
     ] = None,
 ) -> None:
     """Pre-train a model, or resume one."""
+    from ambilm.errors import error_prefix
+    from ambilm.registry import untrusted
     from ambilm.runs.folder import Run
     from ambilm.runs.presets import load_config, parse_overrides
 
-    stored = [Run(out).config_file] if Run(out).exists() else []
-    config = load_config(*(layers or stored), data=data, overrides=parse_overrides(assignments or []))
+    run, overrides = Run.at(out), parse_overrides(assignments or [])
+    if layers or not run.exists():
+        config = load_config(*(layers or ()), data=data, overrides=overrides)
+    else:
+        with untrusted(), error_prefix(f"In {run.config_file}"):
+            config = load_config(run.settings(), data=data, overrides=overrides)
     ambilm.train(config, out, nproc=nproc)

@@ -23,7 +23,7 @@ from ambilm.distributed.launch import launcher_variables
 from ambilm.errors import UserError
 from ambilm.io.storage import without_secrets
 from ambilm.io.units import in_bytes
-from ambilm.runs import tracking
+from ambilm.runs.mlflow_store import connect
 
 if TYPE_CHECKING:
     from ambilm.distributed.world import World
@@ -148,5 +148,5 @@ def _tracking(uri: str | None) -> str:
     if not uri:
         return "no server is set (MLFLOW_TRACKING_URI), so runs log to an mlflow.db beside them"
     # Not /health, which answers even when the server refuses this host name.
-    tracking.connect(uri).search_experiments(max_results=1)
+    connect(uri).search_experiments(max_results=1)
     return f"{without_secrets(uri)} answers"

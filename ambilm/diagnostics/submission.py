@@ -17,9 +17,9 @@ from ambilm.diagnostics.check import Check, merged
 from ambilm.errors import Interrupted, UserError
 from ambilm.io.progress import Progress, say
 from ambilm.io.units import in_bytes
+from ambilm.io.yaml import dump_yaml
 from ambilm.processes.signals import stop_requests
 from ambilm.runs.presets import load_config
-from ambilm.settings import dump_yaml
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import AssumedCorpus
 from ambilm.studies.job import TRAIN, Job

@@ -89,6 +89,11 @@ class Footprint:
         elif model.attention_dropout_rate and not self.gpu:
             split += 3 * model.heads * row  # no fused kernel, so the scores are kept
         layer = whole + split / parallel.tensor
+        # Without a GPU's fast paths, XLNet's streams need a mask with a byte for each pair of slots.
+        masked = (spec.query_stream or model.positions == "relative") and not (self.gpu and self.fast)
+        pairs = rows * row * (self.seq_len + self.recalled) * masked
+        if masked and model.positions != "relative":
+            layer += self.seq_len + self.recalled  # SDPA keeps the mask in every layer, as numbers
 
         layers = len(stage_layers(model.layers, stage, parallel.pipeline))
         in_flight = min(parallel.pipeline - stage, math.ceil(self.share / rows))
@@ -99,7 +104,7 @@ class Footprint:
         logits = min(rows * row * spec.vocab_size / parallel.tensor, LOGITS_PER_CHUNK[self._device])
         weight_sum = 4 * self.bf16 * spec.vocab_size * model.width / parallel.tensor  # over the chunks
         head = logits * (4 + 2 * self.bf16) + weight_sum if stage == parallel.pipeline - 1 else 0
-        return activations + head + self.share * self.recalled * layers * model.width * width
+        return activations + pairs + head + self.share * self.recalled * layers * model.width * width
 
     def _state(self, stage: int) -> float:
         """The weights, and in fp32 the gradients' sums, the master weights and the optimizer's state."""

@@ -6,9 +6,9 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_origin
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from ambilm.changes import MayChange, changeable_keys
 from ambilm.evaluation.results import Scores
@@ -42,11 +42,22 @@ class ResultSettings(Settings):
     name: Annotated[str | None, MayChange.ALWAYS] = Field(None, pattern=_RESULT_NAME)
     """What the result is stored under in the model's run. Unset, a name made from the settings."""
 
+    _in_study: bool = PrivateAttr(False)
+
     def refusal(self, abilities: Abilities) -> str | None:
         """Why a model with these abilities cannot be scored and what to use instead, or None if it can."""
         return None
 
     # The rest is not public. It is what a study asks before it queues a job, and how results are named.
+
+    @property
+    def in_study(self) -> bool:
+        """Whether a study's job runs it. No result with other settings may then replace its own."""
+        return self._in_study
+
+    def for_study(self) -> Self:
+        (copy := self.model_copy())._in_study = True
+        return copy
 
     def longest_input(self) -> int | None:
         """The tokens that the model must be able to read at once, if a setting fixes that."""
@@ -55,6 +66,14 @@ class ResultSettings(Settings):
     def reads_holdout(self) -> bool:
         """Whether it reads the held-out split of the corpus that the model was trained on."""
         return False
+
+    def missing_package(self) -> str | None:
+        """What this Python lacks in order to run it, as a message."""
+        return None
+
+    def uses_hub(self) -> bool:
+        """Whether it reads from the Hugging Face cache, which a container must then see."""
+        return any(location.startswith("hf:") for location in self.input_locations().values())
 
     def second_model_refusal(self, name: str, abilities: Abilities) -> str | None:
         """As `refusal`, for the model that `second_model_key` names."""

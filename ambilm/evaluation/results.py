@@ -1,13 +1,14 @@
 """What an evaluation measures, and the JSON object that is made of it and stored."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ambilm.errors import UserError
+from ambilm.evaluation.provenance import Provenance, Settled
 from ambilm.io.progress import say
 from ambilm.runs.folder import EVALUATION_FORMAT
 
@@ -96,7 +97,18 @@ def as_numbers(metrics: Mapping[str, Metric]) -> dict[str, float]:
     return {key: float(number) for key, number in numbers.items() if number is not None}
 
 
-def make_result(name: str, evaluation: str, model: "StoredModel", scores: Scores, **more: Any) -> Result:
+def make_result(
+    name: str,
+    evaluation: str,
+    model: "StoredModel",
+    config: Settled,
+    made: Provenance,
+    scores: Scores,
+    **more: Any,
+) -> Result:
+    more |= {"settings": config.settings(), "provenance": asdict(made)}
+    if config.in_study:
+        more["in_study"] = True
     result = {
         "format": EVALUATION_FORMAT,
         "name": name,
@@ -114,14 +126,32 @@ def make_result(name: str, evaluation: str, model: "StoredModel", scores: Scores
     return result | dict(scores.details) | more
 
 
-def store_result(result: Result, model: "StoredModel") -> None:
-    """Keep a result in the run that `model` belongs to, if any, and in MLflow. A failure only warns."""
+def check_replaces(name: str, made: Provenance, config: Settled, model: "StoredModel") -> None:
+    """Before the work: refuse to put a result with other settings in the place of one of a study's."""
+    old = model.checkpoint and model.run and model.run.evaluation(name, model.checkpoint.step)
+    protected = old and old.get("in_study") and not config.in_study
+    if old and protected and (change := Provenance.stored(old, config).other_settings(made)):
+        raise UserError(f"A study keeps its result '{name}' in this run, with {change}. Give another --name.")
+
+
+def store_result(result: Result, config: Settled, model: "StoredModel") -> None:
+    """Keep a result in the run that `model` belongs to, if any, and in MLflow. A failure only warns.
+
+    It overwrites only a repeat of itself. Any other result of that name is moved aside.
+    """
     from ambilm.runs.tracking import mirror_once
 
     if not (model.checkpoint and (run := model.run)):
         return
+    name, step = result["name"], model.checkpoint.step
     try:
-        file = run.record_evaluation(result["name"], model.checkpoint.step, result)
+        old = run.evaluation(name, step) or {}
+        if old and (change := Provenance.stored(old, config).difference(Provenance.stored(result, config))):
+            kept = run.retire_result(name, step)
+            say(f"warning: the earlier result '{name}' was made with {change}. It is now {kept}")
+        elif old.get("in_study"):
+            result["in_study"] = True
+        file = run.record_evaluation(name, step, result)
     except OSError as error:
         say(f"warning: cannot store the result in {run.path} ({error.strerror}), so keep this output.")
         return

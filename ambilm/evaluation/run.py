@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.base import Evaluation
-from ambilm.evaluation.results import Result, make_result, store_result
+from ambilm.evaluation.provenance import Provenance
+from ambilm.evaluation.results import Result, check_replaces, make_result, store_result
 from ambilm.inference.methods import abilities_of
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
     assert stored, "`stored` is None only for the model inside a Predictor, which is private"
     if refusal := config.refusal(abilities_of(stored)):
         raise UserError(refusal)
+    name, made = config.result_name(), Provenance.for_model(stored, config)
+    check_replaces(name, made, config, stored)
     inputs = config.read_for(stored)
 
     from ambilm.inference.model import current_world, load_stored
@@ -53,10 +56,9 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
         scores, dtype = config.score_sweep(model, inputs), str(model.dtype).removeprefix("torch.")
     if tf32 and dtype == "float32":
         dtype = "tensorfloat32"
-    name, settings = config.result_name(), config.settings()
-    result = make_result(name, config.registered_name(), stored, scores, dtype=dtype, settings=settings)
+    result = make_result(name, config.registered_name(), stored, config, made, scores, dtype=dtype)
     if model.world.is_main:
-        store_result(result, stored)
+        store_result(result, config, stored)
     return result
 
 

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -11,12 +11,17 @@ from pydantic import Field, PositiveInt
 from ambilm.errors import UserError
 from ambilm.evaluation.base import Evaluation
 from ambilm.example import Ints
+from ambilm.inference.batching import batches
 from ambilm.io.progress import say
 from ambilm.io.storage import without_secrets
 from ambilm.runs.config import DataConfig
 
 if TYPE_CHECKING:
+    from ambilm.pipelines.corpus.corpus import Corpus
     from ambilm.runs.stored_model import StoredModel
+
+_CHUNK_TOKENS = 2**22
+_READING = {"text_field", "split", "encoding"}
 
 
 class TextEvaluation(Evaluation):
@@ -45,19 +50,32 @@ class TextEvaluation(Evaluation):
 @dataclass(frozen=True)
 class Text:
     tokens: Ints
-    size: int
-    """In bytes of UTF-8."""
+    size: int | None
+    """In bytes of UTF-8. None for a corpus's tokens, which one rank alone then decodes."""
 
 
-def read_documents(model: "StoredModel", config: TextEvaluation) -> list[Text]:
-    """The first `limit` documents that have any tokens."""
-    texts = (
-        Text(model.tokenizer.encode(text) if tokens is None else tokens, len(text.encode()))
-        for text, tokens in _documents(model, config)
-    )
-    if not (found := list(itertools.islice((text for text in texts if len(text.tokens)), config.limit))):
+Documents = Callable[[], Iterator[list[Text]]]
+"""Each call goes through them again, in lists of about `_CHUNK_TOKENS`."""
+
+
+def read_documents(model: "StoredModel", config: TextEvaluation) -> Documents:
+    """The first `limit` documents that have any tokens.
+
+    A held-out split is streamed. Raw text is read now, so that a bad row is refused before any scoring.
+    """
+
+    def texts() -> Iterator[Text]:
+        if corpus and corpus.manifest.tokenizer == model.tokenizer.fingerprint:
+            found = (Text(each.tokens, None) for each in corpus.documents("holdout"))
+        else:
+            strings = _strings(model, config, corpus)
+            found = (Text(model.tokenizer.encode(text), len(text.encode())) for text in strings)
+        return itertools.islice((text for text in found if len(text.tokens)), config.limit)
+
+    held = None if (corpus := _corpus(model, config)) else list(texts())
+    if held == []:
         raise UserError(f"There is no text to evaluate on in {without_secrets(_location(model, config))}.")
-    return found
+    return lambda: batches(held or texts(), lambda text: len(text.tokens), _CHUNK_TOKENS)
 
 
 def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
@@ -65,41 +83,66 @@ def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
 
     Each line keeps its newline, a blank line becomes empty, and two more newlines go between lines.
     """
-    lines = (line for text, _ in _documents(model, config) for line in io.StringIO(text))
+    lines = (line for text in _strings(model, config, _corpus(model, config)) for line in io.StringIO(text))
     return model.tokenizer.encode("\n\n".join("" if line.isspace() else line for line in lines))
 
 
-def _documents(model: "StoredModel", config: TextEvaluation) -> Iterator[tuple[str, Ints | None]]:
-    """Each text, with its tokens if a corpus with the model's tokenizer already holds them."""
-    from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
+def _strings(model: "StoredModel", config: TextEvaluation, corpus: "Corpus | None") -> Iterator[str]:
     from ambilm.pipelines.readers.texts import read_texts
 
+    if corpus is None:
+        return read_texts(_location(model, config), **config.model_dump(include=_READING))
+    tokenizer = corpus.tokenizer()
+    return (tokenizer.decode(each.tokens) for each in corpus.documents("holdout"))
+
+
+def _corpus(model: "StoredModel", config: TextEvaluation) -> "Corpus | None":
+    """The prepared corpus whose held-out split is meant. None for raw text."""
+    from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
+
     location = _location(model, config)
-    reading = config.model_dump(include={"text_field", "split", "encoding"})
     try:
         corpus = Corpus.open(location)
     except NotACorpus:
         if not config.data:
-            raise
-        return ((text, None) for text in read_texts(location, **reading))
+            moved = f"The corpus that this model was trained on is no longer at {without_secrets(location)}"
+            raise UserError(f"{moved}. Give --data its new place.") from None
+        return None
+    _refuse_replaced(model, corpus)
     shown = without_secrets(location)
-    if any(reading.values()):
+    if any(config.model_dump(include=_READING).values()):
         raise UserError(f"{shown} is a prepared corpus, so leave out --text-field, --split and --encoding.")
     if not corpus.tokens("holdout"):
         raise UserError(f"{shown} has no held-out documents. Prepare it with --holdout, or give --data FILE.")
-    tokenizer = corpus.tokenizer()
-    if not (same := tokenizer.fingerprint == model.tokenizer.fingerprint):
+    if corpus.manifest.tokenizer != model.tokenizer.fingerprint:
         effect = "its text is decoded and encoded anew"
         say(f"warning: {shown} has another tokenizer than the model, so {effect}.")
-    return ((tokenizer.decode(d.tokens), d.tokens if same else None) for d in corpus.documents("holdout"))
+    return corpus
 
 
 def _location(model: "StoredModel", config: TextEvaluation) -> str:
     """`data`, or else the one corpus that the model was trained on."""
     if config.data:
         return config.data
-    trained = model.checkpoint.record.config.get("data", {}) if model.checkpoint else {}
-    if len(sources := DataConfig.parse(trained).sources) != 1:
+    if len(sources := _training_sources(model)) != 1:
         reason = "read several corpora" if sources else "has no corpus of its own"
         raise UserError(f"This model {reason}. Give --data: a prepared corpus, or a text or JSONL file.")
-    return sources[0].path
+    return sources[0]
+
+
+def _training_sources(model: "StoredModel") -> list[str]:
+    """Where its corpora were last seen. A run's config is newer than its checkpoints' copies of it."""
+    settings = (
+        model.run.settings() if model.run else model.checkpoint.record.config if model.checkpoint else {}
+    )
+    return [source.path for source in DataConfig.parse(settings.get("data", {})).sources]
+
+
+def _refuse_replaced(model: "StoredModel", corpus: "Corpus") -> None:
+    """Another preparation in the same place holds out other documents, perhaps ones that were trained on."""
+    trained_on = model.checkpoint and model.checkpoint.record.data
+    if trained_on and corpus.name in _training_sources(model) and not corpus.is_among(trained_on):
+        raise UserError(
+            f"{corpus.name} has been prepared again since this model was trained on it, so its held-out text "
+            "may have been trained on. Give --data the original corpus, or text that the model has not seen."
+        )

@@ -4,14 +4,13 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 from safetensors import SafetensorError
 
 from ambilm import __version__
@@ -19,17 +18,17 @@ from ambilm.errors import UserError
 from ambilm.example import Example
 from ambilm.exporting.model_card import left_out, model_card
 from ambilm.exporting.target import ExportTarget, export_target, reads_masks
-from ambilm.huggingface.files import CONFIG
+from ambilm.exporting.tokenizer import framed, token_ids, with_end, write_tokenizer
+from ambilm.huggingface.files import CONFIG, GENERATION_CONFIG
 from ambilm.huggingface.pretrained import FORMAT
 from ambilm.io.atomic import sync
 from ambilm.models.heads.base import predicts_tokens
 from ambilm.objectives.abilities import Abilities
-from ambilm.pipelines.tokenizer import FILES, Tokenizer
 from ambilm.runs.stored_model import StoredModel, open_model
 
 _DRAFT = ".partial-export-"
 _EXPORTED = re.compile(
-    r"README\.md|(tokenizer_)?config\.json|tokenizer\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"README\.md|(tokenizer_|generation_)?config\.json|tokenizer\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _CHECKED_TOKENS = 64
 
@@ -66,8 +65,10 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
     weights = stored.weights()
     with _draft(folder) as draft:
         (draft / CONFIG).write_text(json.dumps(_config(stored, target), indent=2) + "\n")
-        _write_tokenizer(draft, stored.tokenizer, target)
-        check_tokenizer(draft, stored.tokenizer, target)
+        if generation := _generation_config(stored, target):
+            (draft / GENERATION_CONFIG).write_text(json.dumps(generation, indent=2) + "\n")
+        write_tokenizer(draft, stored, target)
+        check_tokenizer(draft, stored, target)
         write_weights(draft, target, weights)
         difference = check_logits(draft, target, weights, _sample(stored, target))
         card = model_card(folder.resolve().name, stored, target, difference)
@@ -108,9 +109,9 @@ def _config(stored: StoredModel, target: ExportTarget) -> dict[str, Any]:
     }
     if tuned := stored.finetuned:
         ours["finetuned"] = dict(tuned)
-    # A padding id would stop the gradient of that token's embedding, and here it may be the end token's.
-    tokens = {"bos_token_id": vocabulary.end, "eos_token_id": vocabulary.end, "pad_token_id": None}
-    values = {**target.config(), **tokens, "dtype": "float32", "ambilm": ours}
+    if stored.spec.imported:
+        ours["imported"] = stored.spec.imported.model_dump()
+    values = {**target.config(), **token_ids(stored, target), "dtype": "float32", "ambilm": ours}
     if target.family.needs_mask_token_id:
         values["mask_token_id"] = vocabulary.mask
     if target.task == "class":
@@ -121,45 +122,24 @@ def _config(stored: StoredModel, target: ExportTarget) -> dict[str, Any]:
     return values
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, target: ExportTarget) -> None:
-    """The saved tokenizer puts the same special tokens and types around a text as training did."""
-    tokenizer.save(folder)
-    backend_file, config_file = (folder / name for name in FILES)
-    backend = tokenizers.Tokenizer.from_file(str(backend_file))
-    first, second = -1, -2  # stand-ins for the texts
-
-    def template(*texts: Sequence[int]) -> list[str]:
-        ids, types, _ = target.abilities.framing.lay_out(tokenizer.vocabulary, *texts)
-        names = {first: "$A", second: "$B"}
-        pieces = zip(ids.tolist(), types.tolist(), strict=True)
-        return [f"{names.get(id) or backend.id_to_token(id)}:{type}" for id, type in pieces]
-
-    specials = {tokenizer.vocabulary.end, tokenizer.vocabulary.cls, tokenizer.vocabulary.sep}
-    backend.post_processor = tokenizers.processors.TemplateProcessing(
-        single=template([first]),
-        pair=template([first], [second]),
-        special_tokens=[(backend.id_to_token(id), id) for id in sorted(specials)],
-    )
-    backend_file.write_text(backend.to_str(), encoding="utf-8")
-
-    # GPT-2 would take segment types for token ids, and XLNet classifies from the last slot, padding or not.
-    types = ["token_type_ids"] if target.keeps_types else []
-    config = json.loads(config_file.read_bytes()) | {
-        "model_input_names": ["input_ids", *types, "attention_mask"],
-        "model_max_length": target.spec.max_positions,
-        "padding_side": "left" if target.family.pools == "last" else "right",
-    }
-    config_file.write_text(json.dumps(config, indent=2) + "\n")
+def _generation_config(stored: StoredModel, target: ExportTarget) -> dict[str, Any] | None:
+    """An imported model's own, with any token that training has given another role."""
+    if not (stored.spec.imported and (values := stored.spec.imported.generation) and target.task == "causal"):
+        return None
+    if stored.foreign:
+        return values
+    ends = with_end(sorted(stored.spec.imported.stop_tokens), stored.tokenizer.vocabulary.end)
+    return values | {"bos_token_id": token_ids(stored, target)["bos_token_id"], "eos_token_id": ends}
 
 
 def _sample(stored: StoredModel, target: ExportTarget) -> Example:
     """The input of the check: random tokens and a mask, as a pair if the export has segment types."""
-    spec, vocabulary, framing = target.spec, stored.tokenizer.vocabulary, target.abilities.framing
+    spec, vocabulary = target.spec, stored.tokenizer.vocabulary
     count = max(min(spec.max_positions - 8, _CHECKED_TOKENS), 2)
     ids = np.random.default_rng(0).integers(spec.output_size, size=count)
     if reads_masks(target.abilities):
         ids[count // 2] = vocabulary.mask
-    tokens, types, _ = framing.lay_out(vocabulary, *np.array_split(ids, 2 if target.keeps_types else 1))
+    tokens, types = framed(stored, target, *np.array_split(ids, 2 if target.keeps_types else 1))
     return Example.of(tokens, reveal=None if target.causal else 0, types=types)
 
 

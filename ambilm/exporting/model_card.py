@@ -7,10 +7,10 @@ import jinja2
 from ambilm import __version__
 from ambilm.exporting.target import ExportTarget
 from ambilm.huggingface.family import AUTO_CLASSES
+from ambilm.io.yaml import dump_yaml
 from ambilm.models.parameters import count_parameters
 from ambilm.objectives.abilities import Abilities
 from ambilm.runs.stored_model import StoredModel
-from ambilm.settings import dump_yaml
 
 _TEMPLATE = Path(__file__).with_name("model_card.md.jinja")
 

@@ -16,12 +16,13 @@ from torch.nn.functional import one_hot, pad
 from ambilm.errors import AmbilmError
 from ambilm.example import NEVER, QUERY, Example, Targets
 from ambilm.exporting.target import ExportTarget
+from ambilm.exporting.tokenizer import framed
 from ambilm.huggingface.family import AUTO_CLASSES
 from ambilm.models.config import HeadConfig
 from ambilm.models.heads.base import predicts_tokens
 from ambilm.models.transformer import Transformer
 from ambilm.models.weights import Weights
-from ambilm.pipelines.tokenizer import Tokenizer
+from ambilm.runs.stored_model import StoredModel
 
 TOLERANCE = 1e-3
 """The largest difference allowed, as a share of the largest logit."""
@@ -37,13 +38,12 @@ class Mismatch(AmbilmError):
         )
 
 
-def check_tokenizer(folder: Path, tokenizer: Tokenizer, target: ExportTarget) -> None:
+def check_tokenizer(folder: Path, stored: StoredModel, target: ExportTarget) -> None:
     """Raise `Mismatch` unless transformers encodes a text and a pair as training did."""
-    framing = target.abilities.framing
     with _quietly():
         hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         for texts in (_TEXTS[:1], _TEXTS):
-            ids, types, _ = framing.lay_out(tokenizer.vocabulary, *map(tokenizer.encode, texts))
+            ids, types = framed(stored, target, *map(stored.tokenizer.encode, texts))
             expected = (ids.tolist(), types.tolist() if target.keeps_types else None)
             found = hf_tokenizer(*texts)
             if (found["input_ids"], found.get("token_type_ids")) != expected:

@@ -22,6 +22,8 @@ class TaskSpec:
     """The same, for the label."""
     classes: tuple[str, ...] = ()
     """Unset, those of the training data."""
+    hub_classes: tuple[str, ...] = ()
+    """The classes that the labels 0, 1 and so on stand for on the hub, where the publisher spells them."""
     columns: tuple[str, ...] | None = None
     """The columns of a file that has no header."""
     dev: Mapping[str, str] = field(default_factory=lambda: {"": "dev|val|valid|validation"})
@@ -50,23 +52,39 @@ _OWN_TEXTS = (*_OWN_PAIRS, ("text",), _SENTENCE)
 _COLA_METRICS = {"matthews": metrics.matthews} | _ACCURACY
 _COLA_COLUMNS = ("source", "label", "mark", "sentence")
 _MNLI_CLASSES = ("contradiction", "entailment", "neutral")
-_MNLI_DEV = {"": "dev_matched", "mismatched/": "dev_mismatched"}
+_NLI, _HUB_NLI = ("premise", "hypothesis"), ("entailment", "neutral", "contradiction")
+_MNLI_DEV = {"": "dev_matched|validation_matched", "mismatched/": "dev_mismatched|validation_mismatched"}
+_SOURCES = (("source",), ("instruction",), ("input",))
 
 TASKS = {
     "cola": TaskSpec("classification", _COLA_METRICS, (_SENTENCE,), classes=_BINARY, columns=_COLA_COLUMNS),
     "sst2": TaskSpec("classification", _ACCURACY, (_SENTENCE,), classes=_BINARY),
-    "mrpc": TaskSpec("classification", _WITH_F1, (("#1 String", "#2 String"),), ("Quality",), _BINARY),
-    "qqp": TaskSpec("classification", _WITH_F1, (("question1", "question2"),), ("is_duplicate",), _BINARY),
-    "stsb": TaskSpec("regression", _CORRELATIONS, (_PAIR,), ("score",)),
-    "mnli": TaskSpec("classification", _ACCURACY, (_PAIR,), ("gold_label",), _MNLI_CLASSES, dev=_MNLI_DEV),
-    "qnli": TaskSpec("classification", _ACCURACY, (("question", "sentence"),), classes=_ENTAILMENT),
-    "rte": TaskSpec("classification", _ACCURACY, (_PAIR,), classes=_ENTAILMENT),
+    "mrpc": TaskSpec(
+        "classification", _WITH_F1, (("#1 String", "#2 String"), _PAIR), ("Quality", "label"), _BINARY
+    ),
+    "qqp": TaskSpec(
+        "classification", _WITH_F1, (("question1", "question2"),), ("is_duplicate", "label"), _BINARY
+    ),
+    "stsb": TaskSpec("regression", _CORRELATIONS, (_PAIR,), ("score", "label")),
+    "mnli": TaskSpec(
+        "classification",
+        _ACCURACY,
+        (_PAIR, _NLI),
+        ("gold_label", "label"),
+        _MNLI_CLASSES,
+        _HUB_NLI,
+        dev=_MNLI_DEV,
+    ),
+    "qnli": TaskSpec(
+        "classification", _ACCURACY, (("question", "sentence"),), ("label",), _ENTAILMENT, _ENTAILMENT
+    ),
+    "rte": TaskSpec("classification", _ACCURACY, (_PAIR, _NLI), ("label",), _ENTAILMENT, _ENTAILMENT),
     "wnli": TaskSpec("classification", _ACCURACY, (_PAIR,), classes=_BINARY),
-    "classification": TaskSpec("classification", _BY_CLASS, _OWN_TEXTS),
+    "classification": TaskSpec("classification", _BY_CLASS, _OWN_TEXTS, ("label", "gold_label")),
     "regression": TaskSpec("regression", _WITH_RMSE, _OWN_TEXTS, ("label", "score")),
     "choice": TaskSpec("choice", _ACCURACY),
     "qa": TaskSpec("qa", {"f1": metrics.answer_f1, "exact_match": metrics.answer_match}),
-    "seq2seq": TaskSpec("seq2seq", _WITH_MATCH, (("source",), ("input",)), ("target", "output")),
+    "seq2seq": TaskSpec("seq2seq", _WITH_MATCH, _SOURCES, ("target", "output", "response")),
 }
 _ALIASES = {"race": "choice", "multiplechoice": "choice", "squad": "qa"}
 

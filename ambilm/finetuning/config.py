@@ -1,7 +1,7 @@
 """What to fine-tune on, and the grid of trials. Nothing here imports torch."""
 
 import itertools
-from typing import Annotated, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 class FinetuneConfig(ResultSettings):
     """A task and a grid: every `attention` × `lr` × `batch` × `seed` is one trial."""
 
-    input_files = ("data", "dev")
+    input_files: ClassVar[tuple[str, ...]] = ("data", "dev")
 
     task: str
     """cola, sst2, mrpc, qqp, stsb, mnli, qnli, rte or wnli; or for your own data classification, regression,

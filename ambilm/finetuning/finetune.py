@@ -33,7 +33,7 @@ def _finetune(model: str | Path, config: FinetuneConfig, out: str | Path | None)
             start = open_model(model)
             check_layout(config.parallel, start.spec.config, launched_ranks())
             order_cuda_streams(config.parallel.tensor)
-            resolved = resolve_finetune(start, config, _folder(start, config, out))
+            resolved = resolve_finetune(start, config, _folder(start, config, out), chosen=out is not None)
         except AmbilmError as error:
             error.told |= not is_main_rank()  # every rank comes to the same refusal
             raise

@@ -13,7 +13,7 @@ from ambilm.finetuning.config import Trial
 from ambilm.finetuning.tasks.base import Predictions
 from ambilm.io.atomic import write_atomically
 from ambilm.runs.checkpoints import Checkpoint, DamagedCheckpoint
-from ambilm.settings import require_format
+from ambilm.settings import read_record
 
 FORMAT = 1
 MODEL = "model"
@@ -60,15 +60,21 @@ class Folder:
             if any(not path.name.startswith(".") for path in self.path.glob("*")):
                 raise UserError(f"{self.path} is not empty, and holds no fine-tuning. Choose another --out.")
             return
-        before, outcomes = _read(self.path / _MANIFEST), self.outcomes()
-        if not outcomes and not any(self.path.glob("paused-*")):
-            return
-        if key := next((key for key, value in identity.items() if before.get(key) != value), None):
-            change = {"model": "another model", "data": "other data"}.get(key, f"{key}={before.get(key)}")
+        if key := self.conflict(identity):
+            changes = {"model": "another model", "weights": "another model", "data": "other data"}
+            change = changes.get(key, f"{key}={_read(self.path / _MANIFEST).get(key)}")
             raise UserError(f"{self.path} holds trials with {change}. Choose another --out.")
-        if left_out := sorted(outcomes.keys() - set(trials)):
+        if left_out := sorted(self.outcomes().keys() - set(trials)):
             problem = f"{self.path} holds the trial {left_out[0].name}, which this grid leaves out"
             raise UserError(f"{problem}. A grid can only grow: include it, or choose another --out.")
+
+    def conflict(self, identity: Mapping[str, Any]) -> str | None:
+        """The first key of `identity` that the trials here do not share."""
+        if not ((self.path / _MANIFEST).exists() and (self.outcomes() or any(self.path.glob("paused-*")))):
+            return None
+        before = _read(self.path / _MANIFEST)
+        ignored = "model" if "weights" in before else "weights"
+        return next((key for key in identity if key != ignored and before.get(key) != identity[key]), None)
 
     def begin(self, identity: Mapping[str, Any]) -> None:
         _write(self.path / _MANIFEST, identity)
@@ -118,9 +124,7 @@ def _write(file: Path, values: Mapping[str, Any]) -> None:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    try:
-        values = dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError):
-        raise UserError(f"{file} is damaged. Remove it, and run the command again.") from None
-    require_format(values.pop("format", None), FORMAT, file)
+    keys = () if file.name == _MANIFEST else (*Trial._fields, "metrics")
+    values = read_record(file, FORMAT, keys, "Remove it, and run the command again.")
+    del values["format"]
     return values

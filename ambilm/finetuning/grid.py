@@ -44,7 +44,7 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
 
         result = world.on_rank0(lambda: _conclude(resolved))
     if world.is_main:
-        store_result(result, resolved.start)
+        store_result(result, resolved.config, resolved.start)
     return result
 
 
@@ -60,7 +60,9 @@ def _conclude(resolved: ResolvedFinetune) -> Result:
         "out": str(folder.path),
     }
     scores = Scores(metrics, details, stderr_by=resolved.dev[""].stderr_by, kind="finetuned")
-    result = make_result(config.result_name(), "finetune", resolved.start, scores, settings=config.settings())
+    result = make_result(
+        config.result_name(), "finetune", resolved.start, config, resolved.provenance, scores
+    )
     folder.conclude(result, [*map(split_name, resolved.dev)])
     return result
 

@@ -3,17 +3,32 @@
 import math
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS, TaskSpec
+from ambilm.io.progress import say
 from ambilm.pipelines.readers.rows import Record, no_field
 from ambilm.pipelines.readers.texts import read_records
 
 LETTERS = string.ascii_uppercase
 _NO_FIELD = "there is no field"
+_NO_LABEL = {"-1", "-1.0", "-"}
+_NLI_CLASSES = TASKS["mnli"].classes
+_WITH_INSTRUCTION = ("input", "context")
+_INPUT_FIELDS = (
+    "instruction",
+    "system",
+    "prompt",
+    "input",
+    "context",
+    "passage",
+    "question",
+    "title",
+    "hypothesis",
+)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -42,6 +57,9 @@ class ItemReader:
     text_fields: tuple[str, ...] = ()
     label_field: str | None = None
     encoding: str | None = None
+    tell: Callable[[str], object] = say
+    """Where warnings go."""
+    instructions: bool = True
 
     def read(self, path: str, *, labelled: bool = True) -> list[Item]:
         """With `labelled=False` the file may have no labels at all, though not just some."""
@@ -53,6 +71,7 @@ class ItemReader:
             items = list(self._table(path, spec, labelled))
         if not items:
             raise UserError(f"There are no items in {path}.")
+        items = self._without_hidden_labels(items, path, labelled)
         if labelled and (empty := next((item for item in items if not any(item.texts)), None)):
             raise UserError(f"{empty.place}: it has no text. Remove it.")  # a spreadsheet's total, perhaps
         bare = [item for item in items if not item.answers]
@@ -60,9 +79,45 @@ class ItemReader:
             raise UserError(f"{bare[0].place}: it has no label or answer. Give it one, or remove it.")
         return _with_numbers(items) if spec.kind == "regression" and not bare else items
 
+    def _without_hidden_labels(self, items: list[Item], path: str, labelled: bool) -> list[Item]:
+        """The hub writes -1 for a label that is withheld or was never agreed, and SNLI's publishers a dash.
+
+        Among classes that count from 0, those rows are left out. Among others, -1 is a class like any other.
+        """
+        kind = TASKS[self.task].kind
+        marks = _NO_LABEL if kind in ("classification", "choice") else _NO_LABEL - {"-"}
+        hidden = [item.answers[:1] in [(mark,) for mark in marks] for item in items]
+        if kind in ("qa", "seq2seq") or not any(hidden):
+            return items
+        if all(hidden):
+            if labelled:
+                raise UserError(
+                    f"Every label in {path} is -1, which means that it is hidden. Use another split."
+                )
+            return [replace(item, answers=()) for item in items]
+        others = {
+            item.answers[0] for item, out in zip(items, hidden, strict=True) if item.answers and not out
+        }
+        dashes = {item.answers[0] for item, out in zip(items, hidden, strict=True) if out} == {"-"}
+        certain = kind == "choice" or TASKS[self.task].classes or (dashes and others <= set(_NLI_CLASSES))
+        if kind == "regression" or not (
+            certain or (not dashes and {"0", "1", "2"} <= others and "-2" not in others)
+        ):
+            if kind == "classification" and others == {"0", "1"} and not dashes:
+                self.tell(f"warning: the label -1 in {path} is a class. If it means none, remove those rows.")
+            return items
+        if not labelled:  # every row needs its prediction
+            self.tell(
+                f"warning: {sum(hidden):,} rows of {path} have the label -1 or -, so there are no metrics."
+            )
+            return [replace(item, answers=()) for item in items]
+        self.tell(f"warning: leaving out {sum(hidden):,} rows of {path} whose label, -1 or -, means none.")
+        return [item for item, out in zip(items, hidden, strict=True) if not out]
+
     def _table(self, path: str, spec: TaskSpec, labelled: bool) -> Iterator[Item]:
         names, records = self._open(path, spec)
         candidates, label = (self.label_field,) if self.label_field else spec.label, None
+        numbered = {str(index): name for index, name in enumerate(spec.hub_classes)}
         for record in records:
             label = label or next((name for name in candidates if name in record), None)
             if label is None and labelled:
@@ -74,12 +129,17 @@ class ItemReader:
             else:
                 answers = record.texts(label) if several else [record.text(label)]
             texts = tuple(record.text(name).strip() for name in names)
-            yield Item(record.place, texts, tuple(filter(None, map(str.strip, answers))), id=_id(record))
+            if names == ("instruction",) and not self.text_fields:  # Alpaca's layout, and Dolly's
+                more = (record.text(key).strip() for key in _WITH_INSTRUCTION if record.get(key))
+                texts = ("\n\n".join(filter(None, (*texts, *more))),)
+            answers = [numbered.get(each.strip(), each.strip()) for each in answers]
+            yield Item(record.place, texts, tuple(filter(None, answers)), id=_id(record))
 
     def _open(self, path: str, spec: TaskSpec) -> tuple[tuple[str, ...], Iterator[Record]]:
         """The names of the text columns, found by trying each known set of them, and the file's rows."""
         ways: list[tuple[tuple[str, ...], tuple[str, ...] | None]]
         ways = [(names, None) for names in ((self.text_fields,) if self.text_fields else spec.texts)]
+        ways = [way for way in ways if self.instructions or self.text_fields or way[0] != ("instruction",)]
         ways += [(spec.texts[0], spec.columns)] if spec.columns else []
         missing = None
         for names, columns in ways:
@@ -91,8 +151,16 @@ class ItemReader:
                     raise
                 missing = error if missing is None or names == ("text",) else missing
             else:
+                if first and not self.text_fields and self.task == spec.kind:
+                    self._warn_of_unread(first, names)
                 return names, chain([first] if first else [], records)
         raise UserError(f"{missing}{self._advice}")
+
+    def _warn_of_unread(self, record: Record, names: tuple[str, ...]) -> None:
+        """A guess at the text's column must not hide another that is part of the input."""
+        read = {*names, self.label_field, *(_WITH_INSTRUCTION if names == ("instruction",) else ())}
+        if unread := [key for key in _INPUT_FIELDS if key not in read and record.get(key)]:
+            self.tell(f"warning: {record.file} has '{unread[0]}', which is not read.{self._advice}")
 
     @property
     def _advice(self) -> str:
@@ -149,6 +217,8 @@ def _choice(record: Record, place: str, name: str | None) -> Item:
         return Item(place, texts, options=options, id=name)
     letters, given = LETTERS[: len(options)], record.text(key).strip()
     spellings = {spelling: letter for i, letter in enumerate(letters) for spelling in (letter, str(i))}
+    if given in _NO_LABEL:
+        return Item(place, texts, (given,), options, id=name)
     if given.upper() not in spellings:
         allowed = f"a letter from A to {letters[-1]}, or a number from 0 to {len(options) - 1}"
         raise UserError(f"{place}: the answer '{given[:40]}' must be {allowed}.")

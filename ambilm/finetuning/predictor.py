@@ -54,7 +54,9 @@ class Predictor:
     def predict_file(self, data: str | Path, encoding: str | None = None) -> dict[str, Any]:
         """For a file like the training data: `predictions`, what was `truncated`, and any `metrics`."""
         setup = self._task.setup
-        source = ItemReader(setup.task, setup.text_fields, setup.label_field, encoding)
+        source = ItemReader(
+            setup.task, setup.text_fields, setup.label_field, encoding, instructions=setup.instructions
+        )
         encoded = self._encode(source.read(str(data), labelled=False))
         predictions, metrics = self._model.evaluate(encoded)
         unit = encoded.stderr_by

@@ -3,18 +3,21 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ambilm.changes import MayChange, changeable_keys
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError
+from ambilm.evaluation.provenance import Provenance
+from ambilm.evaluation.results import check_replaces
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.splits import Splits, draw, read_splits
 from ambilm.finetuning.tasks import Encoded, Setup, Task, task_class
 from ambilm.io.progress import say
+from ambilm.io.storage import checksum
 from ambilm.models.config import ModelSpec
 from ambilm.objectives import Objective
 from ambilm.runs.stored_model import StoredModel
@@ -37,6 +40,7 @@ class ResolvedFinetune:
     folder: Folder
     identity: dict[str, Any]
     """The model, data and settings that all the trials in one folder must share."""
+    provenance: Provenance
 
     @property
     def splits(self) -> dict[str, Encoded[Any]]:
@@ -47,17 +51,21 @@ def split_name(prefix: str) -> str:
     return f"dev-{prefix.rstrip('/')}" if prefix else "dev"
 
 
-def resolve_finetune(start: StoredModel, config: FinetuneConfig, folder: Folder) -> ResolvedFinetune:
+def resolve_finetune(
+    start: StoredModel, config: FinetuneConfig, folder: Folder, chosen: bool = True
+) -> ResolvedFinetune:
+    """Unless the user has `chosen` the folder, one with another model's trials is left for a new one."""
     tell = say if is_main_rank() else lambda message: None
     most = start.spec.max_positions
     if config.max_length and config.max_length > most:
         raise UserError(f"{start.name} reads at most {most} tokens. Lower --max-length, or leave it out.")
     if config.task == "seq2seq" and "token" not in start.spec.heads:
         raise UserError(f"{start.name} has no head that predicts tokens. Use a pre-trained language model.")
+    check_replaces(config.result_name(), made := Provenance.for_model(start, config), config, start)
     objective, splits = start.last_objective, read_splits(config, tell)
-    passed_on = config.model_dump(include=set(Setup.model_fields) - {"max_length"})
+    passed_on = config.model_dump(include=set(Setup.model_fields) - {"max_length", "instructions"})
     length = config.max_length or start.seq_len
-    setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length)
+    setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length, instructions=True)
     task = task_class(config.task)(setup, start.tokenizer, objective.abilities()).fitted(splits.train)
     changes = {
         "config": start.spec.config.model_copy(update={"dropout": config.dropout, "attention_dropout": None}),
@@ -68,7 +76,10 @@ def resolve_finetune(start: StoredModel, config: FinetuneConfig, folder: Folder)
     train = task.encode(draw(splits.train, config.limit))
     dev = {prefix: task.encode(items) for prefix, items in splits.dev.items()}
     identity = _identity(start, config, splits)
-    resolved = ResolvedFinetune(config, start, objective, spec, task, train, dev, folder, identity)
+    if not chosen and folder.conflict(identity) in ("model", "weights", *["data"] * config.in_study):
+        suffix = checksum(f"{identity['weights']} {identity['data']}".encode()).hex()[:8]
+        folder = replace(folder, path=folder.path.with_name(f"{folder.path.name}-{suffix}"))
+    resolved = ResolvedFinetune(config, start, objective, spec, task, train, dev, folder, identity, made)
     for name, split in resolved.splits.items():
         for warning in split.warnings(name, task.setup):
             tell(warning)
@@ -76,11 +87,16 @@ def resolve_finetune(start: StoredModel, config: FinetuneConfig, folder: Folder)
     return resolved
 
 
-def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dict[str, Any]:
+def _model_identity(start: StoredModel) -> dict[str, str]:
+    """`weights` decides. A folder of the first release has only `model`."""
     if start.checkpoint:
         model = hashlib.sha256(json.dumps(start.checkpoint.record.files).encode()).hexdigest()[:32]
     else:
         model = str(Path(start.name).resolve()) if Path(start.name).exists() else start.name
+    return {"model": model, "weights": start.weights_digest()}
+
+
+def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dict[str, Any]:
     # The data is compared by its content, so its files may move.
     fixed = config.model_dump(mode="json", exclude=changeable_keys(FinetuneConfig, MayChange.ON_RESUME))
-    return fixed | {"model": model, "data": splits.digest()}
+    return fixed | _model_identity(start) | {"data": splits.digest()}

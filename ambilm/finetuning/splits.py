@@ -34,7 +34,7 @@ class Splits:
 
 def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits:
     """Without a dev file, some training items are held out. Notes and warnings go to `tell`."""
-    source = ItemReader(config.task, config.text_fields, config.label_field, config.encoding)
+    source = ItemReader(config.task, config.text_fields, config.label_field, config.encoding, tell)
     train_file, dev_files = _find_files(config)
     train, dev = source.read(train_file), {prefix: source.read(file) for prefix, file in dev_files.items()}
     if not dev:

@@ -1,5 +1,6 @@
 """The files of a Hugging Face checkpoint, in a folder or on the hub. Only reading a tensor imports torch."""
 
+import hashlib
 import pickle
 import pickletools
 import re
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 SAFETENSORS = "model.safetensors"
 INDEX = ".index.json"
+_SAMPLES, _SAMPLE_BYTES = 512, 2**15
 _PICKLED = "pytorch_model.bin"
 
 
@@ -54,6 +57,19 @@ class Files:
                 return {tensor: path for path in self._shards(index) for tensor in _names(path)}
         hint = "" if self._folder else " Check the connection."
         raise UserError(f"{self.name} has neither {SAFETENSORS} nor {_PICKLED}, whole or in shards.{hint}")
+
+    def digest(self) -> str:
+        """Of samples from all over the weights' files. Any training changes them."""
+        digest = hashlib.sha256()
+        for path in sorted(set(self.tensors.values())):
+            with path.open("rb") as file:
+                for start in range(0, size := path.stat().st_size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    file.seek(start)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()[:32]
+
+    def generation_config(self) -> dict[str, Any]:
+        return read_json(path) if (path := self._find(GENERATION_CONFIG)) else {}
 
     def read(self, name: str) -> "Tensor":
         path = self.tensors[name]

@@ -1,7 +1,7 @@
 """A Hugging Face checkpoint as one of ambilm's models."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from ambilm.errors import UserError
 from ambilm.huggingface.family import FAMILIES, Family, Json, Link, Unsupported
 from ambilm.huggingface.files import CONFIG, Files
 from ambilm.io.progress import say
-from ambilm.models.config import HeadConfig, ModelConfig, ModelSpec
+from ambilm.models.config import HeadConfig, Imported, ModelConfig, ModelSpec
 from ambilm.models.heads.base import pretraining_heads
 from ambilm.models.parameters import parameter_specs
 from ambilm.settings import require_format
@@ -73,6 +73,28 @@ class Pretrained:
     exported: Mapping[str, Any]
     """The `ambilm` section that `export` adds to a config.json. Empty for anyone else's model."""
     _source: _StoredTensors
+
+    @property
+    def files(self) -> Files:
+        return self._source.files
+
+    def imported(self, end: int, leading: Sequence[int]) -> Imported | None:
+        """`end` and `leading` are its tokenizer's. None for the export of a model trained from scratch."""
+        source = f"the configs of {self.files.name}"
+        if self.exported:
+            return Imported.parse(values, source) if (values := self.exported.get("imported")) else None
+        config, causal = self.files.config(), "masked" not in self._source.family.classes
+        causal &= self.spec.config.positions != "relative"
+        if causal and len(leading) > 1:
+            say(f"warning: {self.files.name} has {len(leading)} start tokens. Training uses the first.")
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        values = {
+            "end_token": end,
+            "start_token": leading[0] if causal and leading and leading[0] != end else None,
+            "token_ids": {key: config[key] for key in keys if config.get(key) not in (None, -1)},
+            "generation": self.files.generation_config(),
+        }
+        return Imported.parse(values, source)
 
     def weights(self) -> "Weights":
         """Every parameter of `spec` in fp32, each read when it is asked for."""

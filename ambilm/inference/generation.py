@@ -36,14 +36,14 @@ class _Beam:
 
 @dataclass(frozen=True)
 class TextGenerator:
-    """New tokens get the segment type `segment`. The only special token that can be chosen is `stop`,
-    which ends a text and is left out of it."""
+    """New tokens get the segment type `segment`. The only special tokens that can be chosen are the `stops`,
+    which end a text and are left out of it."""
 
     transformer: Transformer
     vocabulary: Vocabulary
     config: GenerationConfig
     segment: int = 0
-    stop: int | None = None
+    stops: frozenset[int] = frozenset()
 
     def extend(self, prompts: Sequence[Example], method: NextTokenMethod) -> list[Ints]:
         """Continue the prompts as one batch. Greedy choice and sampling are a beam search of width one."""
@@ -62,9 +62,9 @@ class TextGenerator:
                 for rank, (row, token) in enumerate(self._candidates(scores[mine], rngs[prompt])):
                     beam, score = beams[mine[row]], float(scores[mine[row], token])
                     tokens = (*beam.tokens, token)
-                    if token == self.stop or len(tokens) == limits[prompt]:
+                    if token in self.stops or len(tokens) == limits[prompt]:
                         if rank < width:  # Finished texts compete by their mean, or the shortest would win.
-                            written = beam.tokens if token == self.stop else tokens
+                            written = beam.tokens if token in self.stops else tokens
                             finished[prompt].append((score / len(tokens), written))
                     elif len(going) < width:
                         pending = self._after(beam.pending, token)
@@ -94,7 +94,7 @@ class TextGenerator:
             return replace(whole, tokens=shown, targets={TERM: Targets.of(hidden, tokens[hidden])})
 
         tokens = self.unmask(whole.tokens, n + added, ask)[n:]
-        return tokens[: np.append(tokens == self.stop, True).argmax()]
+        return tokens[: np.append(np.isin(tokens, list(self.stops)), True).argmax()]
 
     def unmask(self, tokens: Ints, hidden: Ints, ask: Callable[[Ints, Ints], Example]) -> Ints:
         """Fill the indices `hidden` of `tokens`, an equal share in each forward pass.
@@ -140,16 +140,16 @@ class TextGenerator:
     def _allowed(self, logits: Tensor) -> Tensor:
         """[rows, vocabulary] log-probabilities, with -inf for special tokens and the vocabulary's padding."""
         scores, size = logits.log_softmax(1), logits.shape[1]
-        banned = [token for token in self.vocabulary.special if token != self.stop and token < size]
+        banned = [token for token in self.vocabulary.special if token not in self.stops and token < size]
         scores[:, banned] = scores[:, self.vocabulary.size :] = -torch.inf
         return scores
 
     def _candidates(self, scores: Tensor, rng: np.random.Generator) -> list[tuple[int, int]]:
-        """(beam, token) pairs from `scores` [beams, vocabulary], best first: one sample, or else two for
-        each beam, so that enough go on even if every beam's best token is `stop`."""
+        """(beam, token) pairs from `scores` [beams, vocabulary], best first: one sample, or else some more for
+        each beam, so that enough go on even if every beam's best token ends it."""
         config = self.config
         if not config.temperature:
-            best = scores.flatten().topk(min(2 * config.beams, scores.numel()))
+            best = scores.flatten().topk(min((1 + max(len(self.stops), 1)) * config.beams, scores.numel()))
             return [divmod(place, scores.shape[1]) for place in best.indices[best.values > -np.inf].tolist()]
         ranked, tokens = scores[0].sort(descending=True, stable=True)
         probabilities = ((ranked[: config.top_k] - ranked[0]) / config.temperature).softmax(0).numpy()

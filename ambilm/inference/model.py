@@ -35,6 +35,7 @@ from ambilm.runs.stored_model import StoredModel, open_model
 
 # Prompts are packed into one sequence, so the attention mask grows with the square of a batch's tokens.
 _TOKENS_PER_BATCH = 2048
+_BOOKKEEPING = re.compile(r"_token_id$|^_|^transformers_version$|cache|^output_")  # keys that choose no token
 
 
 class LanguageModel:
@@ -60,6 +61,10 @@ class LanguageModel:
         start_tokens = tokenizer.leading_tokens() if own_way else (tokenizer.vocabulary.end,)
         self.builder = ExampleBuilder(abilities, tokenizer.vocabulary, start_tokens)
 
+    def encode(self, text: str) -> Ints:
+        """A prompt's tokens. An imported model's markers, such as `<|im_start|>`, are read as its tokens."""
+        return self.tokenizer.encode(text, markers=self.spec.imported is not None)
+
     def generate(self, text: str, **settings: Any) -> str:
         """`text` with its masks filled, or if it has none, continued. `settings` are `GenerationConfig`'s."""
         config = GenerationConfig.parse(settings, "these settings")
@@ -71,6 +76,9 @@ class LanguageModel:
             generator = TextGenerator(self.transformer, self.tokenizer.vocabulary, config)
             filled = generator.unmask(tokens, hidden, partial(self.builder.hide, r_bidir=config.r_bidir))
             return self.tokenizer.decode(filled)
+        own = self.spec.imported.generation if self.spec.imported else {}
+        if unused := [key for key in own if not _BOOKKEEPING.search(key) and own[key]]:
+            say(f"warning: only the settings given here apply, and not the model's own {', '.join(unused)}.")
         prompt = self.prompt(tokens, config.r_bidir)
         written = self.complete([prompt], config)[0]
         if len(written) < config.max_tokens and len(prompt) + len(written) >= self.spec.max_positions:
@@ -118,9 +126,12 @@ class LanguageModel:
             segment = int(prompts[0].types[-1]) if method == "append_mask" and prompts else 0
             if (framing := self.abilities.append_mask) and segment == framing.types[0]:
                 segment = framing.types[1]  # in UniLM's seq2seq task, the target has a type of its own
-        if stop is None:
-            stop = vocabulary.sep if method == "append_mask" else vocabulary.end
-        generator = TextGenerator(self.transformer, vocabulary, config, segment, stop)
+        stops = (
+            {stop} if stop is not None else {vocabulary.sep if method == "append_mask" else vocabulary.end}
+        )
+        if stop is None and method == "next_token" and self.spec.imported:
+            stops |= self.spec.imported.stop_tokens
+        generator = TextGenerator(self.transformer, vocabulary, config, segment, frozenset(stops))
         if method == "diffusion":
             if config.beams > 1:
                 raise UserError("A diffusion model has no beam search. Sample with --temperature instead.")
@@ -150,9 +161,9 @@ class LanguageModel:
             raise UserError("The text is not valid Unicode. Pass it as UTF-8.")
         names = {self.tokenizer.token(self.tokenizer.vocabulary.mask), "<mask>", "[MASK]"}
         *closed, last = re.split("|".join(map(re.escape, sorted(names))), text)
-        parts = [np.append(self.tokenizer.encode(part.rstrip()), 0) for part in closed]
+        parts = [np.append(self.encode(part.rstrip()), 0) for part in closed]
         hidden = np.cumsum([*map(len, parts)], dtype=np.int64) - 1
-        return np.concatenate([*parts, self.tokenizer.encode(last)]), hidden
+        return np.concatenate([*parts, self.encode(last)]), hidden
 
     def _check_filling(self, tokens: Ints, r_bidir: float | None) -> None:
         if self.abilities.filling is None:

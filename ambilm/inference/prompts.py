@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from ambilm.pipelines.tokenizer import Tokenizer
 
 
-def encode_pair(tokenizer: "Tokenizer", context: str, continuation: str) -> Passage:
+def encode_pair(tokenizer: "Tokenizer", context: str, continuation: str, markers: bool = False) -> Passage:
     """Encode both as one text. A token that spans the join is scored, as is a space that ends `context`."""
-    whole = tokenizer.encode(context + continuation)
-    given = tokenizer.encode(context.rstrip())[: len(whole)]
+    whole = tokenizer.encode(context + continuation, markers)
+    given = tokenizer.encode(context.rstrip(), markers)[: len(whole)]
     first = int(np.append(whole[: len(given)] != given, True).argmax())
     return Passage(whole, first if continuation else len(whole))
 
@@ -42,7 +42,9 @@ class PromptScorer:
         return [found[pair] for pair in pairs]
 
     def _passages(self, context: str, continuation: str) -> list[Passage]:
-        passage = encode_pair(self.model.tokenizer, context, continuation)
+        passage = encode_pair(
+            self.model.tokenizer, context, continuation, self.model.spec.imported is not None
+        )
         given, scored = np.split(passage.tokens, [passage.first])
         if self._scorer.kind == "exact":
             given = self.model.builder.nonempty_context(given)

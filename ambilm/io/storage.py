@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ambilm.errors import UserError
+from ambilm.errors import Outage, UserError
 
 _BACKOFF = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
 """Seconds before each retry of a remote read. Together they let a run outlast an outage of a minute."""
@@ -108,7 +108,8 @@ def read(
         cause = without_secrets(str(error)) or type(error).__name__
         fix = "" if isinstance(error, _Corrupt) else ". Check the location, the connection and your access"
         tried = f" in {attempts} attempts" if attempts > 1 else ""
-        raise UserError(f"Cannot read {name}{tried}: {cause}{fix}.") from None
+        passing = is_url(url) and _may_be_temporary(error) and not isinstance(error, _Corrupt)
+        raise (Outage if passing else UserError)(f"Cannot read {name}{tried}: {cause}{fix}.") from None
 
 
 def _fetch(url: str, span: tuple[int, int] | None) -> bytes:

@@ -60,9 +60,12 @@ class Batch:
             filler = Example.of(np.zeros(padding), reveal=reveal, positions=None if relative else 0)
             example = pack([example, filler])
 
-        self.tokens, self.positions, self.types = map(
-            self._put, (example.tokens, example.positions, example.types)
+        tokens = (
+            spec.imported.with_own_start(example.tokens, example.positions)
+            if spec.imported
+            else example.tokens
         )
+        self.tokens, self.positions, self.types = map(self._put, (tokens, example.positions, example.types))
         self.attention = AttentionPlan(
             example, spec.config.heads // placement.tensor_size, device, fast, cache
         )

@@ -1,10 +1,12 @@
 """What a model is, in plain numbers. Nothing here imports torch."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ambilm.changes import MayChange
+from ambilm.example import Ints
 from ambilm.settings import Settings
 
 Precision = Literal["auto", "fp32", "bf16"]
@@ -25,15 +27,15 @@ Autograd keeps their input anyway, so this halves the MLP's memory. On a CPU the
 class ModelConfig(Settings):
     """The architecture. The defaults are the shared backbone on which objectives are compared."""
 
-    layers: PositiveInt
+    layers: PositiveInt = Field(le=1024)
     """Transformer layers."""
-    width: PositiveInt
+    width: PositiveInt = Field(le=2**16)
     """The size of a hidden state."""
-    heads: PositiveInt
+    heads: PositiveInt = Field(le=1024)
     """Attention heads."""
     kv_heads: PositiveInt | None = None
     """Key and value heads, for grouped-query attention. Unset, as many as `heads`."""
-    mlp_width: PositiveInt | None = None
+    mlp_width: PositiveInt | None = Field(None, le=2**20)
     """The MLP's inner size. Unset, 4 × `width`; for `swiglu` two thirds of that, up to a multiple of 64."""
     activation: Literal["gelu", "gelu_tanh", "relu", "swiglu"] = "gelu"
     """The MLP's activation."""
@@ -45,11 +47,11 @@ class ModelConfig(Settings):
     """Added to the variance in every norm."""
     positions: Literal["sinusoidal", "learned", "rotary", "relative"] = "sinusoidal"
     """`sinusoidal` scales token embeddings by √width. `relative` is XLNet's attention, segments included."""
-    max_positions: Annotated[PositiveInt | None, MayChange.WITH_INIT_FROM] = None
+    max_positions: Annotated[PositiveInt | None, MayChange.WITH_INIT_FROM] = Field(None, le=2**24)
     """The longest text that the model reads. Unset, the corpus's sequence length."""
-    rotary_base: PositiveFloat = 10_000.0
+    rotary_base: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 10_000.0
     """The base of the rotary frequencies."""
-    segment_types: Annotated[NonNegativeInt, MayChange.WITH_INIT_FROM] = 0
+    segment_types: Annotated[NonNegativeInt, MayChange.WITH_INIT_FROM] = Field(0, le=1024)
     """Rows of the segment embedding. An objective that needs more gets more."""
     bias: Literal["all", "mlp", "none"] = "all"
     """Which linear maps inside a layer have a bias."""
@@ -111,16 +113,39 @@ class HeadConfig(Settings):
     classes: PositiveInt = 1
 
 
+class Imported(Settings):
+    """What a Hugging Face model says beside its architecture. It is kept through training, and exported."""
+
+    end_token: int
+    start_token: int | None = None
+    """Set if it starts a text with a token of its own, where ambilm's causal models have `end_token`."""
+    token_ids: dict[str, int | list[int]] = Field(default_factory=dict)
+    """The `bos_token_id`, `eos_token_id` and `pad_token_id` of its config.json."""
+    generation: dict[str, Any] = Field(default_factory=dict)
+    """Its generation_config.json."""
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        ids = self.generation.get("eos_token_id", self.token_ids.get("eos_token_id"))
+        return {ids} if isinstance(ids, int) else set(ids or ())
+
+    def with_own_start(self, tokens: Ints, positions: Ints) -> Ints:
+        if self.start_token is None:
+            return tokens
+        return np.where((positions == 0) & (tokens == self.end_token), self.start_token, tokens)
+
+
 class ModelSpec(Settings):
     """An architecture fitted to a vocabulary and a set of heads: all that is needed to build the model."""
 
     config: ModelConfig
-    vocab_size: PositiveInt
+    vocab_size: PositiveInt = Field(le=2**24 + 2)
     output_size: PositiveInt
     """Only ids below this are predicted, so a token added to an imported model leaves its scores alone."""
     heads: dict[str, HeadConfig]
     query_stream: bool = False
     """Whether it has XLNet's second stream, whose `QUERY` slots start from a learned vector."""
+    imported: Imported | None = None
 
     @property
     def max_positions(self) -> int:

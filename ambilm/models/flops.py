@@ -6,6 +6,9 @@ the count is the same in every layout.
 """
 
 import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -17,18 +20,37 @@ from ambilm.models.parameters import layer_parameter_specs
 _FLOPS_PER_MULTIPLY_ADD = 6  # two operations, once forward and twice backward
 
 
-def training_flops(spec: ModelSpec, example: Example, pairs: int | None = None) -> int:
-    """`pairs` is `visible_pairs(example)`, for a caller that asks about one example many times."""
+@dataclass
+class Work:
+    """All that the FLOPs of some examples depend on, so that the examples need not be kept."""
+
+    slots: int = 0
+    pairs: int = 0
+    read: int = 0
+    targets: Counter[str] = field(default_factory=Counter)
+    """By head."""
+
+    def add(self, example: Example) -> Self:
+        self.slots += len(example)
+        self.pairs += visible_pairs(example)
+        self.read += len(slots_read(example))
+        for term, targets in example.targets.items():
+            self.targets[head_of(term)] += len(targets)
+        return self
+
+
+def training_flops(spec: ModelSpec, example: Example | Work) -> int:
+    work = example if isinstance(example, Work) else Work().add(example)
     config = spec.config
     layer = layer_parameter_specs(config)
     sizes = {n: math.prod(p.shape) for n, p in layer.items() if "linear_" in n and n.endswith("weight")}
     qkv = sizes.pop("self_attention.linear_qkv.weight")
     after_attention = sum(sizes.values())  # the output projection and the MLP
     per_pair = (3 if config.positions == "relative" else 2) * config.width  # scores, distances, values
-    multiply_adds = config.layers * (qkv * len(example) + per_pair * (pairs or visible_pairs(example)))
-    multiply_adds += after_attention * ((config.layers - 1) * len(example) + len(slots_read(example)))
-    for term, targets in example.targets.items():
-        multiply_adds += len(targets) * make_head(spec.heads[head_of(term)]).multiply_adds(spec)
+    multiply_adds = config.layers * (qkv * work.slots + per_pair * work.pairs)
+    multiply_adds += after_attention * ((config.layers - 1) * work.slots + work.read)
+    for head, count in work.targets.items():
+        multiply_adds += count * make_head(spec.heads[head]).multiply_adds(spec)
     return _FLOPS_PER_MULTIPLY_ADD * multiply_adds
 
 

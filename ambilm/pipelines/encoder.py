@@ -18,6 +18,7 @@ from ambilm.pipelines.boundaries import find_boundaries
 
 _SEGMENT = 1 << 18
 """A text of more characters is encoded in segments, since `tokenizers` needs over 100 bytes for each."""
+_LONGEST_SEGMENT = 1 << 20
 _CUT = re.compile(r"(?<=\S)\s|(?<=\w)[，。,.]")
 """Where a segment may end: before white space or punctuation."""
 _BETWEEN = "\n\n"
@@ -55,7 +56,7 @@ class Encoder:
         )
 
     def ids(self, text: str) -> Ints:
-        encodings = self._backend.encode_batch_fast(list(self._segments(text)))
+        encodings = (self._backend.encode_batch_fast([segment])[0] for segment in self._segments(text))
         return np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
 
     def with_offsets(self, text: str) -> tuple[Ints, Ints]:
@@ -125,20 +126,30 @@ class Encoder:
         return begun, begun + inside
 
     def _segments(self, text: str) -> Iterator[str]:
-        """Split a long text, only at places where a trial shows that the cut changes no token."""
+        """Split a long text, at places where a trial shows that the cut changes no token."""
         if not is_unicode(text):
             raise UserError(f"The text that begins {text[:40]!a} holds bytes that are not UTF-8.")
-        start, search = 0, _SEGMENT
-        while search < len(text) and (cut := _CUT.search(text, search)):
-            at = cut.start()
-            left, right = text[max(at - 256, 0) : at], text[at : at + 256]
-            one, other, both = self._backend.encode_batch_fast([left, right, left + right])
-            if one.ids + other.ids == both.ids:
-                yield text[start:at]
-                start, search = at, at + _SEGMENT
-            else:
-                search = at + _SEGMENT // 16
+        start = 0
+        while len(text) - start > _SEGMENT and (at := self._next_cut(text, start)):
+            yield text[start:at]
+            start = at
         yield text[start:]
+
+    def _next_cut(self, text: str, start: int) -> int | None:
+        search, stop = start + _SEGMENT, start + _LONGEST_SEGMENT
+        while cut := _CUT.search(text, search, stop):
+            if self._changes_no_token(text, cut.start()):
+                return cut.start()
+            search = cut.start() + _SEGMENT // 16
+        if len(text) <= stop:
+            return None
+        # Text with no break, such as DNA, is cut inside a word. At worst, a token then differs there.
+        return next((at for at in range(stop - 256, stop) if self._changes_no_token(text, at)), stop)
+
+    def _changes_no_token(self, text: str, at: int) -> bool:
+        left, right = text[max(at - 256, 0) : at], text[at : at + 256]
+        one, other, both = self._backend.encode_batch_fast([left, right, left + right])
+        return bool(one.ids + other.ids == both.ids)
 
 
 def _hide_special_tokens(spec: dict[str, Any], special: Collection[int]) -> None:

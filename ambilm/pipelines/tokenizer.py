@@ -3,10 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,12 +19,14 @@ from ambilm.document import Document, Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import Ints
 from ambilm.io.atomic import write_atomically
-from ambilm.io.text import read_text
 from ambilm.pipelines.encoder import Encoded, Encoder
-from ambilm.settings import read_json, require_format
+from ambilm.pipelines.tokenizer_files import FILES, read_tokenizer
+from ambilm.settings import require_format
 
 FORMAT = 1
-FILES = ("tokenizer.json", "tokenizer_config.json")
+_KEPT_KEYS = ("chat_template", "additional_special_tokens", "extra_special_tokens", "truncation_side")
+"""Of tokenizer_config.json: ambilm has no use for these, and passes them on to an export."""
+_LONG_RUN = re.compile(r"\w{1024}|\W{1024}")
 _TRAINED_SPECIALS = ("<s>", "<pad>", "</s>", "<mask>")
 SMALLEST = 256 + len(_TRAINED_SPECIALS)
 LARGEST = 1 << 24
@@ -49,7 +51,7 @@ class Tokenizer:
     """
 
     def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any] | None = None) -> None:
-        """`backend` is modified in place. `config` is the content of tokenizer_config.json."""
+        """`backend` may be modified. `config` is the content of tokenizer_config.json."""
         config = config or {}
         backend.no_truncation()
         backend.no_padding()
@@ -62,12 +64,16 @@ class Tokenizer:
         roles = _find_roles(backend, config)
         end = roles.setdefault("eos", roles.get("sep", "</s>"))
         roles = {"mask": "<mask>", "cls": end, "sep": end, "bos": roles.get("cls", end), "pad": end} | roles
+        if len(set(backend.get_vocab().values())) < size and None in map(backend.token_to_id, roles.values()):
+            backend = _with_gaps_filled(backend)
         marked = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
         for name in dict.fromkeys([roles["mask"], *roles.values()]):
             if name not in marked:
                 lstrip = name == roles["mask"]  # as in RoBERTa: a mask stands for a word and its space
                 backend.add_special_tokens([AddedToken(name, special=True, normalized=False, lstrip=lstrip)])
         self._backend, self._roles = backend, roles
+        self._kept = {key: config[key] for key in _KEPT_KEYS if config.get(key)}
+        self.pad = backend.token_to_id(roles["pad"])
         self._template = backend.post_processor if backend.num_special_tokens_to_add(is_pair=True) else None
         added = backend.get_added_tokens_decoder()
         ids = {token.content: id for id, token in sorted(added.items()) if token.special}
@@ -83,17 +89,7 @@ class Tokenizer:
     @classmethod
     def load(cls, name_or_path: str | Path) -> Self:
         """From a hub name, a tokenizer.json, or a folder that holds one, itself or under tokenizer/."""
-        path = _locate(str(name_or_path))
-        config: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if path.with_name(name).is_file():
-                config |= read_json(path.with_name(name))
-        serialised = read_text(path)
-        try:
-            backend = tokenizers.Tokenizer.from_str(serialised)
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"{path} is not a Hugging Face tokenizer.json: {error}.") from None
-        return cls(backend, config)
+        return cls(*read_tokenizer(str(name_or_path)))
 
     @classmethod
     def train(cls, texts: Iterable[str], size: int) -> Self:
@@ -110,7 +106,7 @@ class Tokenizer:
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        backend.train_from_iterator(texts, trainer)
+        backend.train_from_iterator(_short_words(texts), trainer)
         return cls(backend)
 
     def save(self, folder: str | Path) -> None:
@@ -132,6 +128,7 @@ class Tokenizer:
             **{f"{role}_token": name for role, name in sorted(self._roles.items())},
             "model_input_names": ["input_ids", *types, "attention_mask"],
             "clean_up_tokenization_spaces": False,
+            **self._kept,
             "ambilm": {"format": FORMAT, "original_size": self.original_size},
         }
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -148,8 +145,9 @@ class Tokenizer:
             digest.update(b"" if stage is None else stage.__getstate__())  # the stage as JSON
         return digest.hexdigest()[:32]
 
-    def encode(self, text: str) -> Ints:
-        return self._encoder.ids(text)
+    def encode(self, text: str, markers: bool = False) -> Ints:
+        """With `markers`, a special token's spelling is read as that token, as transformers does."""
+        return (self._marker_encoder if markers else self._encoder).ids(text)
 
     def encode_with_offsets(self, text: str) -> tuple[Ints, Ints]:
         """Ids [tokens] and their character spans [tokens, 2]. A span may include the space before a word."""
@@ -187,6 +185,12 @@ class Tokenizer:
     def _encoder(self) -> Encoder:
         return Encoder(self._backend.to_str(), frozenset(self.vocabulary.special))
 
+    @cached_property
+    def _marker_encoder(self) -> Encoder:
+        return Encoder(
+            self._backend.to_str(), {id for id in self.vocabulary.special if id >= self.original_size}
+        )
+
 
 def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:
     """Role -> special token, such as "eos" -> "</s>". Roles that the tokenizer lacks are left out."""
@@ -207,28 +211,19 @@ def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dic
     return roles
 
 
-def _locate(name: str) -> Path:
-    """The tokenizer.json for a path or a hub name. From the hub, its config is downloaded beside it."""
-    path = Path(name).expanduser()
-    for candidate in (path, path / FILES[0], path / "tokenizer" / FILES[0]):
-        if candidate.is_file():
-            return candidate
-    convert = "Older formats convert with AutoTokenizer.from_pretrained(OLD).save_pretrained(NEW)."
-    if path.is_dir():
-        raise UserError(f"The folder {name} holds no tokenizer.json. {convert}")
-    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        fix = "Give a tokenizer.json, its folder or a hub name."
-        raise UserError(f"There is no tokenizer at '{name}'. {fix}")
+def _with_gaps_filled(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """The library numbers a new token by counting, so an unused id would give it that of a real word."""
+    spec, used = json.loads(backend.to_str()), set(backend.get_vocab(with_added_tokens=True).values())
+    own = set(spec["model"]["vocab"].values())
+    spec["model"]["vocab"] |= {f"<unused {id}>": id for id in range(max(used)) if id not in used}
+    spec["model"]["vocab"] |= {
+        each["content"]: each["id"] for each in spec["added_tokens"] if each["id"] not in own
+    }
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
 
-    try:
-        with suppress(EntryNotFoundError):
-            hf_hub_download(name, FILES[1])
-        return Path(hf_hub_download(name, FILES[0]))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise UserError(
-            f"The tokenizer '{name}' is not a path here, and the Hugging Face hub gave no tokenizer.json for "
-            f"it ({type(error).__name__}). Check the name and the connection, or give a path. {convert}"
-        ) from error
+def _short_words(texts: Iterable[str]) -> Iterator[str]:
+    """The texts, cut inside any very long word. Training takes time in the square of a word's length."""
+    for text in texts:
+        edges = [0, *(run.end() for run in _LONG_RUN.finditer(text)), len(text)]
+        yield from (text[start:stop] for start, stop in pairwise(edges))

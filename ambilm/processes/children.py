@@ -21,7 +21,7 @@ from multiprocessing.context import SpawnContext, SpawnProcess
 from types import ModuleType
 from typing import Any, TypeVar
 
-from ambilm.errors import AmbilmError, Interrupted, UserError
+from ambilm.errors import AmbilmError, Interrupted, UserError, from_os_error
 from ambilm.processes.signals import STOP_SIGNALS, on_stop_signals
 
 T = TypeVar("T")
@@ -151,8 +151,9 @@ def _answer(call: Callable[[], object], pipe: "Connection[Any, Any]") -> None:
     except AmbilmError as error:
         error.told, outcome = False, error  # the parent prints it
     except (Exception, KeyboardInterrupt) as error:
-        traceback.print_exc()
-        outcome = AmbilmError(f"{multiprocessing.current_process().name} failed: {error!r}")
+        if not (outcome := from_os_error(error)):
+            traceback.print_exc()
+            outcome = AmbilmError(f"{multiprocessing.current_process().name} failed: {error!r}")
     sys.stdout.flush()
     pipe.send(outcome)
 

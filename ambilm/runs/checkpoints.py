@@ -16,6 +16,8 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 
 from ambilm.errors import UserError
+from ambilm.io.atomic import write_atomically
+from ambilm.io.storage import checksum
 from ambilm.models.config import ModelSpec
 from ambilm.runs.folder import Run
 from ambilm.settings import require_format
@@ -69,26 +71,53 @@ class CheckpointRecord(BaseModel, frozen=True, defer_build=True):
         """The budget that the run had when it wrote this."""
         return int(self.config["train"]["steps"])
 
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.parse(self.model, f"the model of the checkpoint at step {self.step}")
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.total_steps
+
+    @property
+    def weights_digest(self) -> str:
+        """Names these very weights, wherever they lie and whatever has become of the optimizer's files."""
+        files = {name: facts for name, facts in self.files.items() if name.startswith("model")}
+        return checksum(json.dumps(files, sort_keys=True).encode()).hex()
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        try:
+            values = json.loads(file.read_bytes())
+            require_format(values.get("format"), FORMAT, file)
+            return cls.model_validate(values | {"files": values["files"]})
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedCheckpoint(file.parent, f"{file.name}: {error}.") from None
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     record: CheckpointRecord
+    cleared: frozenset[str] = frozenset()
+    """The files that only training needs, and that have been deleted."""
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Check that every file is there at its full size. `verify` reads them."""
-        try:
-            values = json.loads((path / RECORD).read_bytes())
-            require_format(values.get("format"), FORMAT, path / RECORD)
-            record = CheckpointRecord.model_validate(values)
-            for name in values["files"]:
-                size, _ = record.files[name]
-                if (found := (path / name).stat().st_size) != size:
-                    raise DamagedCheckpoint(path, f"{name} has {found} of its {size} bytes.")
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamagedCheckpoint(path, f"{error}.") from None
-        return cls(path, record)
+        """Check that the files are there at their full size. `verify` reads them."""
+        record, cleared = CheckpointRecord.read(path / RECORD), set()
+        for name, (size, _) in record.files.items():
+            if not (path / name).is_file():
+                if not name.startswith(("optimizer", "memory")):
+                    raise DamagedCheckpoint(path, f"{name} is missing.")
+                cleared.add(name)
+            elif (found := (path / name).stat().st_size) != size:
+                raise DamagedCheckpoint(path, f"{name} has {found} of its {size} bytes.")
+        return cls(path, record, frozenset(cleared))
+
+    @property
+    def resumable(self) -> bool:
+        return not self.cleared
 
     @property
     def step(self) -> int:
@@ -100,6 +129,8 @@ class Checkpoint:
 
     def verify(self, names: Collection[str]) -> None:
         for name in names:
+            if name in self.cleared:
+                raise DamagedCheckpoint(self.path, f"{name}, which training needs, is missing.")
             if describe_file(self.path / name) != self.record.files[name]:
                 raise DamagedCheckpoint(self.path, f"{name} does not match its checksum.")
 
@@ -122,6 +153,20 @@ def complete_checkpoints(run: Run) -> list[Checkpoint]:
     return found
 
 
+def last_saved(run: Run) -> CheckpointRecord | None:
+    """The record of the furthest checkpoint that the run has saved, even if its tensors have gone since."""
+    records = []
+    for file in (*(path / RECORD for path in checkpoint_paths(run)[-2:]), run.saved_file):
+        with suppress(DamagedCheckpoint):  # whoever opens that checkpoint names the damage
+            records.append(CheckpointRecord.read(file))
+    return max(records, key=lambda record: record.step, default=None)
+
+
+def note_saved(run: Run, path: Path) -> None:
+    """Keep the record of the checkpoint at `path`, so that it is known later that there was one."""
+    write_atomically(run.saved_file, (path / RECORD).read_bytes())
+
+
 def describe_file(path: Path) -> tuple[int, int]:
     """Its size and CRC-32."""
     size = checksum = 0
@@ -132,9 +177,10 @@ def describe_file(path: Path) -> tuple[int, int]:
 
 
 def prune(run: Run, keep: int, milestones: Collection[int]) -> None:
-    """Keep the newest `keep` complete checkpoints, the `milestones`, and any that was saved as one."""
+    """Keep the newest `keep` complete checkpoints, the milestones, and any that ended a budget."""
     for checkpoint in complete_checkpoints(run)[:-keep]:
-        if checkpoint.step not in milestones and not checkpoint.record.milestone:
+        record = checkpoint.record
+        if not (checkpoint.step in milestones or record.milestone or record.finished):
             shutil.rmtree(checkpoint.path.rename(draft_path(checkpoint.path)))
 
 

@@ -31,7 +31,7 @@ class DataSource(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, value: Any) -> Any:
-        return {"path": str(value)} if isinstance(value, str | Path) else value
+        return {"path": str(value)} if isinstance(value, str | Path | int | float) else value
 
 
 class DataConfig(Settings):
@@ -54,7 +54,7 @@ class TrainConfig(Settings):
     """The budget in optimizer steps. Setting it replaces `tokens`."""
     tokens: Annotated[PositiveInt | None, MayChange.ON_RESUME] = None
     """The budget in tokens: steps × `global_batch` × sequence length. Setting it replaces `steps`."""
-    global_batch: PositiveInt = 512
+    global_batch: PositiveInt = Field(512, le=2**20)
     """Rows per step, over all ranks."""
     micro_batch: Annotated[PositiveInt | None, MayChange.ALWAYS] = None
     """The most rows that a rank runs at once. It changes only dropout's draws. Unset, sized to the memory."""

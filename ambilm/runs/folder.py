@@ -3,20 +3,22 @@
 import json
 import re
 import time
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
+from ambilm.io.lines import lines_backwards, spread_lines
 from ambilm.io.locks import locked
 from ambilm.io.progress import say
 from ambilm.runs.config import FORMAT
-from ambilm.settings import read_yaml, require_format
+from ambilm.settings import read_record, read_yaml, require_format
 
 EVALUATION_FORMAT = 1
+EARLIER, REPLACED = "earlier", "replaced"
 PEER_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|communicator was aborted|ncclRemoteError")
 """What the other ranks report after one has died. It is a symptom, and never the cause."""
 
@@ -26,6 +28,11 @@ class Run:
     """A run folder, which need not exist yet. docs/training.md lists its files."""
 
     path: Path
+
+    @classmethod
+    def at(cls, path: str | Path) -> Self:
+        """From a path as a user gave it."""
+        return cls(Path(path).expanduser().absolute())
 
     @property
     def config_file(self) -> Path:
@@ -43,47 +50,93 @@ class Run:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def results(self) -> Path:
+        return self.path / "evaluations"
+
+    @property
+    def saved_file(self) -> Path:
+        """A copy of the newest checkpoint's record, which outlives the checkpoints."""
+        return self.path / "saved.json"
+
+    def earlier(self, steps: int) -> "Run":
+        """Where the run is kept as it was with a budget of `steps`, once it goes back to train longer."""
+        return Run(self.path / EARLIER / f"{steps}-steps")
+
     def exists(self) -> bool:
         return self.config_file.is_file()
 
     def settings(self) -> dict[str, Any]:
         """The resolved config as plain values, so that reading it imports no custom objective."""
-        values = read_yaml(self.config_file)
-        require_format(values.get("format"), FORMAT, self.config_file)
-        return values
+        return read_run_settings(self.config_file)
 
-    def metrics(self, start: int = 0) -> list[dict[str, Any]]:
-        """The whole lines of `metrics.jsonl`, from number `start`. A kill may have cut the last one short."""
-        lines = self.metrics_file.read_text().split("\n")[start:-1] if self.metrics_file.is_file() else []
-        try:
-            return [json.loads(line) for line in lines]
-        except json.JSONDecodeError as error:
-            line = error.doc[:80]
-            raise UserError(f"{self.metrics_file} has a damaged line: {line!r}. Remove it.") from None
+    def metrics(self) -> list[dict[str, Any]]:
+        """All of `metrics.jsonl`, which is megabytes for a long run."""
+        return list(self.metrics_backwards())[::-1]
+
+    def metrics_backwards(self) -> Iterator[dict[str, Any]]:
+        """From the last line, reading only as far as it is asked to."""
+        return (_metrics_line(line, self.metrics_file) for _, line in lines_backwards(self.metrics_file))
+
+    def spread_metrics(self, count: int) -> list[dict[str, Any]]:
+        """At most about `count` lines, from the first to the last."""
+        return [_metrics_line(line, self.metrics_file) for line in spread_lines(self.metrics_file, count)]
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with self.metrics_file.open("a") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the lines after `step`, which a resumed run writes again."""
-        kept = [line for line in self.metrics() if line["step"] <= step]
-        write_atomically(self.metrics_file, "".join(json.dumps(line) + "\n" for line in kept))
+        """Move the lines after `step`, which a resumed run writes again, to `dropped_metrics`."""
+        dropped, size = [], 0
+        for start, line in lines_backwards(self.metrics_file):
+            if _metrics_line(line, self.metrics_file)["step"] <= step:
+                size = start + len(line)
+                break
+            dropped.append(line)
+        if dropped:
+            self.logs.mkdir(exist_ok=True)
+            before = self._dropped_file.read_bytes() if self._dropped_file.exists() else b""
+            write_atomically(self._dropped_file, before + b"".join(reversed(dropped)))
+        with self.metrics_file.open("ab") as file:
+            file.truncate(size)
+
+    def dropped_metrics(self) -> Iterator[dict[str, Any]]:
+        """The lines of attempts that were cut short after their last checkpoint, the latest first."""
+        return (_metrics_line(line, self._dropped_file) for _, line in lines_backwards(self._dropped_file))
+
+    @property
+    def _dropped_file(self) -> Path:
+        return self.logs / "dropped-metrics.jsonl"
+
+    def result_file(self, name: str, step: int) -> Path:
+        return self.results / f"{re.sub(r'[^A-Za-z0-9_.=-]', '_', name)}-step-{step}.json"
 
     def record_evaluation(self, name: str, step: int, result: Mapping[str, Any]) -> Path:
         """Store a result, whose `metrics` maps names to numbers, replacing that of the same name and step."""
-        file = self.path / "evaluations" / f"{re.sub(r'[^A-Za-z0-9_.=-]', '_', name)}-step-{step}.json"
-        file.parent.mkdir(exist_ok=True)
+        self.results.mkdir(exist_ok=True)
         record = {**result, "format": EVALUATION_FORMAT, "name": name, "step": step}
-        write_atomically(file, json.dumps(record, indent=2) + "\n")
+        write_atomically(file := self.result_file(name, step), json.dumps(record, indent=2) + "\n")
         return file
 
+    def evaluation(self, name: str, step: int) -> dict[str, Any] | None:
+        return _read_result(file) if (file := self.result_file(name, step)).is_file() else None
+
     def evaluations(self) -> list[dict[str, Any]]:
-        records = []
-        for file in sorted(self.path.joinpath("evaluations").glob("*.json")):
-            records.append(json.loads(file.read_text()))
-            require_format(records[-1].get("format"), EVALUATION_FORMAT, file)
-        return records
+        return list(map(_read_result, sorted(self.results.glob("*.json"))))
+
+    def has_results(self) -> bool:
+        return any(self.results.glob("*.json"))
+
+    def move_results(self, after: int, folder: Path) -> None:
+        """Those of the steps `after` this one, whose weights the run no longer leads to."""
+        for file in self.results.glob("*-step-*.json"):
+            if (step := file.stem.rpartition("-")[2]).isdigit() and int(step) > after:
+                _move(file, folder)
+
+    def retire_result(self, name: str, step: int) -> Path:
+        """Keep a result out of the way of the one that replaces it."""
+        return _move(self.result_file(name, step), self.results / REPLACED)
 
     def log(self, message: str) -> None:
         """Tell the user, and keep what was said."""
@@ -102,7 +155,7 @@ class Run:
 
     def first_error(self) -> str | None:
         """The earliest error of the latest attempt, passing over those that only say that a peer was lost."""
-        messages = [file.read_text() for file in sorted(self.logs.glob("error-*.txt"))]
+        messages = [file.read_text(errors="replace") for file in sorted(self.logs.glob("error-*.txt"))]
         return min(messages, key=lambda message: bool(PEER_LOST.search(message)), default=None)
 
     def archive_errors(self) -> None:
@@ -114,3 +167,37 @@ class Run:
         """Be the only job in this folder."""
         refusal = f"{self.path} is in use by {{holder}}. Stop it, or choose another --out."
         return locked(self.path / ".lock", refusal)
+
+
+def read_run_settings(file: Path) -> dict[str, Any]:
+    """A whole run config that ambilm wrote. Its last section shows whether the file was cut short."""
+    values = read_yaml(file)
+    if values:
+        require_format(values.get("format"), FORMAT, file)
+    if not (
+        isinstance(tracking := values.get("tracking"), dict) and "tags" in tracking and "train" in values
+    ):
+        raise UserError(f"{file} is damaged: some of its keys are missing. Restore it.")
+    return values
+
+
+def _metrics_line(line: bytes, file: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(values := json.loads(line), dict) and isinstance(values.get("step"), int):
+            return values
+    raise UserError(f"{file} has a damaged line: {line[:80].decode(errors='replace')!r}. Remove it.")
+
+
+def _read_result(file: Path) -> dict[str, Any]:
+    fix = "Restore it, or remove it and evaluate again."
+    record = read_record(file, EVALUATION_FORMAT, ("name", "step", "metrics"), fix)
+    if not isinstance(record["metrics"], dict):
+        raise UserError(f"{file} is damaged: its metrics have no names. {fix}")
+    return record
+
+
+def _move(file: Path, folder: Path) -> Path:
+    """Under its own name, unless that is taken."""
+    folder.mkdir(parents=True, exist_ok=True)
+    name = f"{time.time_ns()}-{file.name}" if (folder / file.name).exists() else file.name
+    return file.rename(folder / name)

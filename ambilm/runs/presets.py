@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError, suggest
+from ambilm.io.yaml import parse_yaml
 from ambilm.models.config import ModelConfig
 from ambilm.objectives import OBJECTIVES, Objective, objective_from
 from ambilm.optimizers.config import inherited_keys
 from ambilm.runs.config import FORMAT, RunConfig
-from ambilm.settings import parse_yaml, read_yaml, require_format
+from ambilm.settings import read_yaml, require_format
 
 _PRESETS = Path(__file__).parent.parent / "presets"
 
@@ -100,7 +101,7 @@ def _read_layer(layer: str | Path) -> Mapping[str, Any]:
         return preset
     if isinstance(layer, str) and (layer in OBJECTIVES.names() or _names_a_class(layer)):
         return {"objective": layer}
-    if not (path := Path(layer)).is_file():
+    if not (path := Path(layer).expanduser()).is_file():
         raise UserError(f"'{layer}' is neither a preset nor a file. {suggest(str(layer), preset_names())}")
     values = read_yaml(path)
     require_format(values.get("format", FORMAT), FORMAT, path)

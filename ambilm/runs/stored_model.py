@@ -11,7 +11,14 @@ from ambilm.models.config import ModelSpec
 from ambilm.objectives import Objective, objective_from
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.registry import untrusted
-from ambilm.runs.checkpoints import RECORD, Checkpoint, checkpoint_paths, complete_checkpoints
+from ambilm.runs.checkpoints import (
+    RECORD,
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_paths,
+    complete_checkpoints,
+    last_saved,
+)
 from ambilm.runs.folder import Run
 
 if TYPE_CHECKING:
@@ -27,6 +34,8 @@ class StoredModel:
     tokenizer: Tokenizer
     objective_settings: Mapping[str, Any]
     weights: Callable[[], "Weights"]
+    weights_digest: Callable[[], str]
+    """Equal for the same stored weights, wherever they lie."""
     seq_len: int
     """The length of its training rows. It may have positions beyond that, which it has never practised."""
     finetuned: Mapping[str, Any]
@@ -66,6 +75,7 @@ def open_model(name: str | Path) -> StoredModel:
             Tokenizer.load(checkpoint.path / "tokenizer"),
             record.config["objective"],
             lambda: _weights(checkpoint),
+            lambda: record.weights_digest,
             seq_len=record.seq_len or spec.max_positions,
             finetuned=record.finetuned or {},
             checkpoint=checkpoint,
@@ -76,7 +86,9 @@ def open_model(name: str | Path) -> StoredModel:
     pretrained = open_pretrained(str(name))
     tokenizer = Tokenizer.load(str(name))
     spec = pretrained.spec
-    spec = spec.model_copy(update={"vocab_size": max(spec.vocab_size, tokenizer.vocabulary.size)})
+    imported = pretrained.imported(tokenizer.vocabulary.end, tokenizer.leading_tokens())
+    size = max(spec.vocab_size, tokenizer.vocabulary.size)
+    spec = spec.model_copy(update={"vocab_size": size, "imported": imported})
 
     def with_added_tokens() -> "Weights":
         from ambilm.models.weights import initial_weights
@@ -89,6 +101,7 @@ def open_model(name: str | Path) -> StoredModel:
         tokenizer,
         pretrained.objective,
         with_added_tokens,
+        pretrained.files.digest,
         seq_len=pretrained.exported.get("seq_len", spec.max_positions),
         finetuned=pretrained.exported.get("finetuned", {}),
         foreign=not pretrained.exported,
@@ -97,13 +110,22 @@ def open_model(name: str | Path) -> StoredModel:
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
     """The checkpoint at `path`, or a run's newest complete one. None if `path` is neither."""
-    run = Run(path)
+    run = Run(path := path.expanduser())
     if (path / RECORD).exists() or path in checkpoint_paths(Run(path.parent.parent)):
         return Checkpoint.open(path)
     if not run.exists():
         return None
     if not (found := complete_checkpoints(run)):
+        if paths := checkpoint_paths(run):
+            Checkpoint.open(paths[-1])  # which names the damage
+        if last_saved(run) or run.has_results():
+            raise UserError(f"The run {path} has saved before, but {run.checkpoints} is now empty or gone.")
         raise UserError(f"The run {path} has no complete checkpoint yet.")
+    if found[-1].path != (newest := checkpoint_paths(run)[-1]):
+        try:
+            Checkpoint.open(newest)
+        except DamagedCheckpoint as error:
+            say(f"warning: {error}")
     if found[-1].step < (steps := run.settings()["train"]["steps"]):
         say(f"warning: {path} is unfinished; using its checkpoint at step {found[-1].step} of {steps}.")
     return found[-1]

@@ -10,6 +10,7 @@ from ambilm.runs.config import DataSource
 from ambilm.settings import Settings
 
 FORMAT = 1
+_MOST_RUNS = 10_000
 
 
 def _check_label(label: str) -> str:
@@ -59,9 +60,9 @@ _Axis = Annotated[
 class AssumedCorpus(Settings):
     """What `plan` and `--dry-run` take the corpus to be where it cannot be read."""
 
-    seq_len: int = Field(1024, ge=8)
+    seq_len: int = Field(1024, ge=8, le=2**17)
     """Slots in a row."""
-    vocab_size: int = Field(50_258, ge=8)
+    vocab_size: int = Field(50_258, ge=8, le=2**24)
     """The default is GPT-2's vocabulary with a mask token."""
 
 
@@ -96,6 +97,11 @@ class StudyConfig(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        runs = (
+            len(self.sizes) * (len(self.objectives) + sum(map(len, self.endings.values()))) * len(self.seeds)
+        )
+        if runs > _MOST_RUNS:
+            raise ValueError(f"it has {runs:,} runs, and the limit is {_MOST_RUNS:,}")
         if len(self.seeds) != len({*self.seeds}):
             raise ValueError("a seed is there twice")
         if strays := self.endings.keys() - self.objectives.keys():

@@ -4,22 +4,25 @@ Job scripts that are already stored call it by this name and with these argument
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError, exit_on_error
+from ambilm.registry import TRUST
 from ambilm.runs.folder import Run
 from ambilm.settings import read_yaml
 from ambilm.studies.evaluations import stored_entry
 
 
 def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
-    entry = stored_entry(file, read_yaml(file))
+    entry = stored_entry(file, stored := read_yaml(file))
+    os.environ[TRUST] = ",".join([os.environ.get(TRUST, ""), *stored.get(TRUST, ())])
     result = entry.run(run.path, nproc)
     if is_main_rank():
         print(json.dumps(result))
-        if not any(each["name"] == entry.label for each in run.evaluations()):
+        if (run.evaluation(entry.label, result["step"]) or {}).get("provenance") != result["provenance"]:
             raise UserError(f"The result could not be stored in {run.path}.")
 
 

@@ -3,7 +3,7 @@
 The method is an evaluation or fine-tuning. The rest of `studies` asks an entry, and need not know which.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ambilm.finetuning.config import FinetuneConfig
 from ambilm.io.progress import say
 from ambilm.io.storage import is_url
 from ambilm.models.config import ModelConfig
+from ambilm.registry import TRUST
 from ambilm.settings import require_format
 
 FORMAT = 1
@@ -38,12 +39,17 @@ class Entry:
         """Whether its job saves when it is told to stop, and carries on when it is started again."""
         return isinstance(self.config, FinetuneConfig)
 
+    @property
+    def evaluation_name(self) -> str:
+        """What its results have under `evaluation`."""
+        return self.config.registered_name() if isinstance(self.config, Evaluation) else _FINETUNE
+
     def run(self, model: Path, nproc: int) -> Result:
         if isinstance(self.config, Evaluation):
-            return evaluate(model, self.config, nproc=nproc)
+            return evaluate(model, self.config.for_study(), nproc=nproc)
         from ambilm.finetuning.finetune import finetune
 
-        return finetune(model, self.config, nproc=nproc)
+        return finetune(model, self.config.for_study(), nproc=nproc)
 
     def read_inputs(self, without_second_model: bool) -> None:
         """Read its files as its job will, so that a bad one is refused before any training."""
@@ -55,11 +61,12 @@ class Entry:
 
             read_splits(self.config, say)
 
-    def ranks(self, model: ModelConfig, node_ranks: int | None, nproc: int | None) -> int:
-        """How many processes its job gets. `node_ranks` is None without a cluster."""
+    def ranks(self, model: ModelConfig, given: int | None, nproc: int | None) -> int:
+        """How many processes its job gets. `given` is the profile's number, and None without a cluster."""
         if isinstance(self.config, Evaluation):
-            return node_ranks or 1
-        ranks = node_ranks or nproc or self.config.parallel.model_ranks
+            return given or 1
+        least = self.config.parallel.model_ranks
+        ranks = max(given, least) if given else nproc or least
         check_layout(self.config.parallel, model, ranks)
         return ranks
 
@@ -67,10 +74,14 @@ class Entry:
         """The other model that it uses, if any: a path, a Hugging Face name, or an objective of the study."""
         return self.values.get(key) if (key := self.config.second_model_key) else None
 
-    def stored(self, second_model: Path | None = None) -> dict[str, Any]:
-        """What its job's settings file holds. `second_model` is the run that an objective's label meant."""
+    def stored(self, second_model: Path | None = None, modules: Collection[str] = ()) -> dict[str, Any]:
+        """What its job's settings file holds. `second_model` is the run that an objective's label meant.
+
+        The job may import the `modules` of the user's own objectives, since the study file names them.
+        """
         resolved = {str(self.config.second_model_key): str(second_model)} if second_model else {}
-        return {"format": FORMAT, "method": self.method, **self.values, **resolved}
+        trusted = {TRUST: sorted(modules)} if modules else {}
+        return {"format": FORMAT, "method": self.method, **self.values, **resolved, **trusted}
 
     def paths(self) -> list[Path]:
         """The local files and folders that it reads. A pattern stands for the folder that it starts in."""
@@ -105,6 +116,6 @@ def parse_entry(label: str, entry: Mapping[str, Any]) -> Entry:
 
 def stored_entry(file: Path, stored: Mapping[str, Any]) -> Entry:
     """The inverse of `Entry.stored`, for the content of a job's settings file."""
-    values = dict(stored)
+    values = {key: value for key, value in stored.items() if key != TRUST}
     require_format(values.pop("format", None), FORMAT, file)
     return parse_entry(file.stem, values)

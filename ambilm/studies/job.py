@@ -3,17 +3,19 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.locks import Holder, holder, locked
 from ambilm.runs.folder import Run
-from ambilm.settings import require_format
+from ambilm.settings import read_record
 
 FORMAT = 1
 TRAIN = "train"
+OWN, REPORT = ".study", "report"
+"""`OWN` stands in for the run's name in a job that belongs to the whole study, as the report does."""
 ATTEMPT = "=== job"
 """Opens each attempt's part of a log."""
 
@@ -26,6 +28,8 @@ class Receipt:
     host: str | None = None
     pid: int | None = None
     cancelled: bool = False
+    folder: str | None = None
+    """The study's, so that a copy of it does not take the original's jobs for its own."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,11 @@ class Job:
         """The exit code of each attempt since the job was submitted, one to a line."""
         return self._file("exits")
 
+    @property
+    def stalls_file(self) -> Path:
+        """The same, since the last attempt that saved a checkpoint."""
+        return self._file("stalls")
+
     def is_called(self, name: str) -> bool:
         """Whether SLURM's job of this name is this one. The study may have been renamed since."""
         return name.endswith(f"/{self.run_name}/{self.task}")
@@ -67,6 +76,8 @@ class Job:
     def command(self, nproc: int = 1) -> list[str]:
         """A module for `python -m`, and its arguments."""
         settings, run = str(self.settings_file), str(self.run.path)
+        if self.run_name == OWN:
+            return ["ambilm", self.task, settings]
         if self.task == TRAIN:
             command, ranks = ["ambilm", "train", settings, "--out", run], ["--nproc", str(nproc)]
         else:
@@ -74,24 +85,29 @@ class Job:
         return command + ranks if nproc > 1 else command
 
     def exits(self) -> list[int]:
-        return list(map(int, self.exits_file.read_text().split())) if self.exits_file.is_file() else []
+        try:
+            return list(map(int, self.exits_file.read_bytes().split())) if self.exits_file.is_file() else []
+        except ValueError:
+            raise UserError(f"{self.exits_file} is damaged. Remove it.") from None
 
     def receipt(self) -> Receipt | None:
         if not (file := self._file("json")).is_file():
             return None
-        values = json.loads(file.read_text())
-        require_format(values.pop("format", None), FORMAT, file)
-        return Receipt(**values)
+        values = read_record(file, FORMAT, (), "Make sure that its job is not running, and remove it.")
+        receipt = Receipt(**{each.name: values[each.name] for each in fields(Receipt) if each.name in values})
+        original = Path(receipt.folder or self._folder, file.relative_to(self._folder))
+        return None if original.exists() and not original.samefile(file) else receipt
 
     def record(self, receipt: Receipt) -> None:
-        write_atomically(self._file("json"), json.dumps({"format": FORMAT, **asdict(receipt)}) + "\n")
+        values = {"format": FORMAT, **asdict(receipt), "folder": str(self._folder)}
+        write_atomically(self._file("json"), json.dumps(values) + "\n")
 
     def reset(self, settings: str) -> None:
         """Prepare a new submission. The old log moves aside, or `status` would report its errors again."""
         self.log.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.settings_file, settings)
-        self.exits_file.unlink(missing_ok=True)
-        self._file("json").unlink(missing_ok=True)
+        for file in (self.exits_file, self.stalls_file, self._file("json")):
+            file.unlink(missing_ok=True)
         if self.log.exists():
             with (self.log.parent / f"earlier {self.log.name}").open("ab") as earlier:
                 earlier.write(self.log.read_bytes())
@@ -99,8 +115,12 @@ class Job:
         if self.task == TRAIN:
             self.run.archive_errors()
 
+    @property
+    def _folder(self) -> Path:
+        return self.run.path.parent
+
     def _file(self, suffix: str) -> Path:
-        return self.run.path.parent.joinpath("jobs", self.run_name, f"{self.task}.{suffix}")
+        return self._folder.joinpath("jobs", self.run_name, f"{self.task}.{suffix}")
 
 
 def recorded_jobs(study: str, folder: Path) -> list[Job]:

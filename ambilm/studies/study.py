@@ -1,5 +1,7 @@
 """A study file, expanded into its runs and their jobs. This reads neither data nor results."""
 
+import fnmatch
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,14 +9,14 @@ from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
-from ambilm.errors import UserError, error_prefix
+from ambilm.errors import UserError, error_prefix, suggest
 from ambilm.runs.config import RunConfig
 from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config, undotted
 from ambilm.settings import flatten, read_yaml, require_format
 from ambilm.studies.config import FORMAT, Layer, StudyConfig
 from ambilm.studies.evaluations import Entry, parse_entry
-from ambilm.studies.job import TRAIN, Job
+from ambilm.studies.job import OWN, TRAIN, Job
 
 _DECIDED_BY_THE_STUDY = {"train.seed": "seeds", "fork_from": "endings"}
 
@@ -56,6 +58,13 @@ class Study:
     def job(self, cell: Cell, task: str = TRAIN) -> Job:
         return Job(self.name, cell.run, task)
 
+    def job_called(self, run: str, task: str) -> Job:
+        return Job(self.name, Run(self.folder / run), task)
+
+    def own_job(self, task: str) -> Job:
+        """One that belongs to no run, such as the report."""
+        return self.job_called(OWN, task)
+
     def matched_to(self, cell: Cell) -> Cell | None:
         """The run whose FLOPs decide this one's steps, if any: the first of its size."""
         first = next(each for each in self.cells if each.size == cell.size)
@@ -66,6 +75,33 @@ class Study:
         if first := self.matched_to(cell):
             return f"{first.objective} at {first.config.train.steps or first.config.train.tokens}"
         return None
+
+    def matched_budget_grew(self, cell: Cell, before: str | None) -> bool:
+        """Whether `matched_budget` is now a larger one of the same objective than `before`."""
+        (was, _, old), (now, _, new) = (
+            (each or "").partition(" at ") for each in (before, self.matched_budget(cell))
+        )
+        return bool(was) and was == now and int(new) > int(old)
+
+    def select(self, patterns: Sequence[str]) -> set[Job]:
+        """The jobs that any pattern names by run, size, objective or task, and those that they need."""
+        names = {
+            (cell.name, task): (cell.name, cell.size, cell.objective, task, f"{cell.name}/{task}")
+            for cell, task in self.tasks()
+        }
+        for pattern in patterns:
+            if not any(fnmatch.filter(each, pattern) for each in names.values()):
+                known = {name for each in names.values() for name in each[1:4]}
+                raise UserError(f"--only {pattern} matches no job of the study. {suggest(pattern, known)}")
+        chosen: set[Job] = set()
+        for cell, task in reversed(list(self.tasks())):
+            job, named = (
+                self.job(cell, task),
+                any(fnmatch.filter(names[cell.name, task], p) for p in patterns),
+            )
+            if job in chosen or (named and not self.refusal(cell, task)):
+                chosen |= {job, *self.prerequisites(cell, task)}
+        return chosen
 
     def tasks(self) -> Iterator[tuple[Cell, str]]:
         """Every job, whether it applies or not, after its prerequisites."""
@@ -84,7 +120,9 @@ class Study:
     def evaluation_settings(self, cell: Cell, task: str) -> dict[str, Any]:
         """What the job of one evaluation is given."""
         second = self.second_run(cell, task)
-        return self.evaluations[task].stored(second.run.path if second else None)
+        objectives = [each.config.objective.model_dump_json() for each in (cell, second) if each]
+        modules = {module for each in objectives for module in re.findall(r'"name":"([\w.]+):\w+"', each)}
+        return self.evaluations[task].stored(second.run.path if second else None, modules)
 
     def refusal(self, cell: Cell, task: str) -> str | None:
         """Why this evaluation makes no sense for this run, if it does not."""
@@ -95,6 +133,9 @@ class Study:
 
 def load_study(path: str | Path) -> Study:
     """Read a study file and check the settings of every run and evaluation in it."""
+    if (run := Run.at(path)).exists():
+        where = f"Its progress is in {run.metrics_file} and its scores in {run.results}"
+        raise UserError(f"{path} is a single run, and this needs a study's YAML file. {where}.")
     values = read_yaml(Path(path))
     require_format(values.get("format", FORMAT), FORMAT, path)
     config = StudyConfig.parse({"name": Path(path).stem} | values, str(path))

@@ -1,17 +1,19 @@
 """The training loop. It knows nothing of objectives or layouts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from ambilm.errors import Diverged, Interrupted
+from ambilm.errors import Diverged, Interrupted, Outage
+from ambilm.example import Example
 from ambilm.io.atomic import sync
-from ambilm.io.progress import Progress
+from ambilm.io.progress import Progress, say
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.processes.allocator import HeapTrimmer
-from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord, Counters, checkpoint_path, prune
+from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord, Counters, checkpoint_path, note_saved, prune
 from ambilm.runs.folder import Run
 from ambilm.training.engine.engine import Engine
 from ambilm.training.metrics import Meter, loss_fields
@@ -29,6 +31,7 @@ class Loop:
         self.fast = engine.fast | self.saver.fast
         """All the fast paths that run."""
         self.start = origin.step if origin else 0
+        self._outage = False
         self.meter = Meter(self.world, origin.record.counters if origin else Counters())
         self.loader = Loader(
             resolved.data,
@@ -46,9 +49,9 @@ class Loop:
         config, steps, meter, saver = self.config, self.resolved.steps, self.meter, self.saver
         progress = Progress("step", steps, done=self.start, quiet=not self.world.is_main)
         trim_heap = HeapTrimmer()
-        self.engine.flags = lambda: (stop_requested(), saver.busy())
+        self.engine.flags = lambda: (stop_requested() or self._outage, saver.busy())
         with progress, closing(saver), closing(self.loader.steps(self.start)) as batches:
-            for step, rows in enumerate(meter.waiting_for(batches), self.start + 1):
+            for step, rows in enumerate(meter.waiting_for(self._one_ahead(batches)), self.start + 1):
                 lr = config.optimizer.learning_rate(step - 1, steps)
                 outcome, grad_norm = self.engine.step(rows, step - 1, lr)
                 skipped = not math.isfinite(grad_norm)
@@ -90,13 +93,32 @@ class Loop:
                 if validate or save:
                     meter.restart_clock()
 
+    def _one_ahead(self, batches: Iterator[list[Example]]) -> Iterator[list[Example]]:
+        """Each batch once the next is in hand, so that an outage is known in time for all ranks to save."""
+        rows = next(batches, None)
+        while rows is not None:
+            try:
+                following = next(batches, None)
+            except Outage as error:
+                say(f"warning: {error} The run saves and stops after this step.")
+                following, self._outage = None, True
+            yield rows
+            rows = following
+
     def _validate(self, step: int) -> dict[str, Any]:
         """The `val_loss` fields. The data-parallel replicas divide the held-out rows."""
         if not self.config.train.validate_rows:
             return {}
         replicas = self.engine.mesh.replicas
         share, reached = (replicas.rank(), replicas.size()), (step - 1) / self.resolved.steps
-        outcome = self.engine.evaluate(self.loader.holdout(self.config.train.validate_rows, share, reached))
+        try:
+            rows: list[Example] | None = self.loader.holdout(self.config.train.validate_rows, share, reached)
+        except Outage as error:
+            say(f"warning: {error} There is no val_loss at step {step}.")
+            rows = None
+        if any(self.world.gather(rows is None)):
+            return {}
+        outcome = self.engine.evaluate(rows or [])
         return loss_fields("val_loss", outcome) if outcome.terms else {}
 
     def _record(self, line: dict[str, Any]) -> str:
@@ -118,8 +140,11 @@ class Loop:
             data=self.resolved.data.identity(),
         )
         self.world.on_rank0(lambda: sync(self.folder.metrics_file))
-        prune_older = partial(prune, self.folder, self.config.checkpoint.keep, self.resolved.milestones)
-        self.saver.save(checkpoint_path(self.folder, step), record, then=prune_older)
+        self.saver.save(path := checkpoint_path(self.folder, step), record, then=partial(self._saved, path))
+
+    def _saved(self, path: Path) -> None:
+        note_saved(self.folder, path)
+        prune(self.folder, self.config.checkpoint.keep, self.resolved.milestones)
 
 
 _DIVERGED = (

@@ -8,15 +8,15 @@ from typing import Any
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.distributed.layout import check_layout
 from ambilm.errors import UserError
-from ambilm.io.storage import without_secrets
 from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.masker import check_compatible
-from ambilm.runs.checkpoints import Checkpoint, complete_checkpoints
+from ambilm.runs.checkpoints import Checkpoint, checkpoint_path, last_saved
 from ambilm.runs.config import DataSource, RunConfig
 from ambilm.runs.folder import Run
 from ambilm.runs.stored_model import StoredModel, find_checkpoint, open_model
+from ambilm.training.restart import plateau_step, restart_point
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class ResolvedConfig:
     start: StoredModel | None = None
     """What `init_from` names. Both this and `fork` are None once the run has a checkpoint of its own."""
     fork: Checkpoint | None = None
+    plateau: int | None = None
+    """The step that the run goes back to, because its budget has grown."""
 
     @property
     def steps(self) -> int:
@@ -41,19 +43,31 @@ class ResolvedConfig:
         return {*self.config.checkpoint.milestones, *before_decay}
 
     def check_resumes(self, checkpoint: Checkpoint) -> None:
+        self.check_same_run(checkpoint)
+        cut_short = checkpoint.step == self.steps != checkpoint.record.total_steps
+        if checkpoint.step > self.steps or cut_short:
+            raise UserError(f"{checkpoint.path} leaves nothing of a budget of {self.steps} steps. Raise it.")
+
+    def check_same_run(self, checkpoint: Checkpoint) -> None:
+        """That only its record exists is enough."""
         changes = forbidden_changes(checkpoint.record.config, self.config, MayChange.ON_RESUME)
+        changes = [each for each in changes if not (each.key == "fork_from" and self._same_parent(each))]
         if changes := self._by_content(changes, checkpoint):
             raise UserError(
                 f"{checkpoint.path.parent.parent} was started with other settings:{_listed(changes)}\n"
                 "Give the same ones to resume it, or choose another --out."
             )
-        cut_short = checkpoint.step == self.steps != checkpoint.record.total_steps
-        if checkpoint.step > self.steps or cut_short:
-            raise UserError(f"{checkpoint.path} leaves nothing of a budget of {self.steps} steps. Raise it.")
+
+    def _same_parent(self, change: Change) -> bool:
+        """The parent's folder may have moved. Only a fork that starts again may name another of its steps."""
+        before, now = (Path(path or "").parts[-3:] for path in (change.before, change.now))
+        return before[:2] == now[:2] and len(now) == 3 and (before == now or self.plateau == 0)
 
     def _check_forks(self, parent: Checkpoint) -> None:
         if changes := self._by_content(self.config.changes_in_a_fork(parent.record.config), parent):
             raise UserError(f"A fork must keep these settings of {parent.path}:{_listed(changes)}")
+        if not parent.resumable:
+            raise UserError(f"{parent.path} has no optimizer state. Use init_from to take its weights.")
         if parent.step >= self.steps:
             raise UserError(
                 f"{parent.path} is at step {parent.step}, which leaves none of {self.steps} steps."
@@ -68,8 +82,13 @@ class ResolvedConfig:
         return changes if before == now else [*changes, Change("data.sources", before, now)]
 
 
-def resolve_config(config: RunConfig, run: Run, processes: int) -> ResolvedConfig:
-    """Make every check that needs no process group, for a job of `processes` ranks. It writes nothing."""
+def resolve_config(
+    config: RunConfig, run: Run, processes: int, parent_is_due: bool = False
+) -> ResolvedConfig:
+    """Make every check that needs no process group, for a job of `processes` ranks. It writes nothing.
+
+    With `parent_is_due`, `fork_from` is not opened, since a study has yet to train it.
+    """
     check_layout(config.parallel, config.model, processes)
     if config.train.global_batch < (replicas := processes // config.parallel.model_ranks):
         raise UserError(
@@ -80,16 +99,21 @@ def resolve_config(config: RunConfig, run: Run, processes: int) -> ResolvedConfi
     check_compatible(data, config.objective, config.data.isolate_documents)
     config = _resolve(config, data)
 
-    latest = next(reversed(complete_checkpoints(run)), None)
+    plateau = plateau_step(run, steps := config.train.total_steps(data.seq_len))
+    latest = restart_point(run, steps, plateau)
     start = open_model(config.init_from) if config.init_from and not latest else None
-    fork = _find_fork(config.fork_from) if config.fork_from and not latest else None
+    fork = _find_fork(config.fork_from) if config.fork_from and not (latest or parent_is_due) else None
     if start:
         _check_start(start, config.model, data)
     origin = latest or start or fork
     sizes = (origin.spec.vocab_size, origin.spec.output_size) if origin else (data.vocabulary.size, None)
-    resolved = ResolvedConfig(config, data, config.model_spec(sizes[0], data.seq_len, sizes[1]), start, fork)
+    spec = config.model_spec(sizes[0], data.seq_len, sizes[1])
+    spec = spec.model_copy(update={"imported": origin and origin.spec.imported})
+    resolved = ResolvedConfig(config, data, spec, start, fork, plateau)
     if latest:
         resolved.check_resumes(latest)
+    elif plateau == 0 and (record := last_saved(run)):
+        resolved.check_same_run(Checkpoint(checkpoint_path(run, record.step), record))
     if fork:
         resolved._check_forks(fork)
     if late := [step for step in config.checkpoint.milestones if step > resolved.steps]:
@@ -97,14 +121,16 @@ def resolve_config(config: RunConfig, run: Run, processes: int) -> ResolvedConfi
     return resolved
 
 
+def sources_of(data: CorpusMix) -> tuple[DataSource, ...]:
+    """As a run's config stores them."""
+    return tuple(DataSource(path=corpus.name, weight=weight) for corpus, weight in data.weighted)
+
+
 def _resolve(config: RunConfig, data: CorpusMix) -> RunConfig:
     budget = {"steps": config.train.total_steps(data.seq_len), "tokens": None}
-    sources = tuple(
-        DataSource(path=without_secrets(corpus.location), weight=weight) for corpus, weight in data.weighted
-    )
     changes: dict[str, Any] = {
         "train": config.train.model_copy(update=budget),
-        "data": config.data.model_copy(update={"sources": sources}),
+        "data": config.data.model_copy(update={"sources": sources_of(data)}),
     }
     return config.model_copy(update=changes)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.distributed.launch import count_ranks, launch, launched_ranks, order_cuda_streams
+from ambilm.errors import Interrupted, Outage
+from ambilm.io.storage import without_secrets
 from ambilm.processes.signals import stop_requests
 from ambilm.runs.config import RunConfig
 from ambilm.runs.folder import Run
@@ -16,10 +18,16 @@ def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, An
 
     With `nproc`, start that many ranks on this machine. Under torchrun or srun, call it on every rank.
     """
-    run = Run(Path(out).absolute())
-    if nproc > 1:  # refuse a mistake before starting any process
-        resolve_config(config, run, count_ranks(nproc))
-    return launch(partial(_train, config, run), nproc)
+    run = Run.at(out)
+    try:
+        if nproc > 1:  # refuse a mistake before starting any process
+            resolve_config(config, run, count_ranks(nproc))
+        return launch(partial(_train, config, run), nproc)
+    except Outage as error:
+        known = [source["path"] for source in run.settings()["data"]["sources"]] if run.exists() else []
+        if known != [without_secrets(source.path).rstrip("/") for source in config.data.sources]:
+            raise  # the address has never worked, and may be wrong
+        raise Interrupted(f"{error}\nRun it again once the server answers.") from None
 
 
 def _train(config: RunConfig, run: Run) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,24 +14,34 @@ from ambilm.distributed.world import World
 from ambilm.errors import AmbilmError, Interrupted, UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
+from ambilm.io.yaml import dump_yaml
 from ambilm.models.fast.paths import describe
 from ambilm.models.parameters import count_parameters
 from ambilm.models.weights import initial_weights
 from ambilm.processes.allocator import tune_allocator
 from ambilm.runs import tracking
-from ambilm.runs.checkpoints import Checkpoint, DamagedCheckpoint, checkpoint_paths, remove_drafts
-from ambilm.runs.folder import Run
-from ambilm.settings import dump_yaml
+from ambilm.runs.checkpoints import (
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_paths,
+    last_saved,
+    note_saved,
+    remove_drafts,
+)
+from ambilm.runs.folder import REPLACED, Run
 from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.state import load_checkpoint, load_weights
 from ambilm.training.loop import Loop
 from ambilm.training.preflight import ResolvedConfig
+from ambilm.training.restart import keep_shorter_run
 from ambilm.training.setup import rank_setup
 
 
 def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bool]) -> dict[str, Any]:
     """Train until the run ends or `stop_requested()` on any rank. Return the last line of metrics."""
     with rank_setup(run, resolved.config.parallel) as (world, heartbeat), contextlib.ExitStack() as stack:
+        if resolved.plateau is not None:
+            world.on_rank0(partial(_go_back, run, resolved.plateau))
         latest = _latest_valid_checkpoint(run, world)
         if latest:
             resolved.check_resumes(latest)
@@ -53,7 +64,20 @@ def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bo
             heartbeat()
             tune_allocator(frugal=resolved.config.parallel.recompute)
             loop.run(stop_requested, heartbeat)
-        return world.on_rank0(lambda: run.metrics()[-1])
+        return world.on_rank0(lambda: _last_line(run))
+
+
+def _go_back(run: Run, plateau: int) -> None:
+    kept = keep_shorter_run(run, plateau)
+    point = f"step {plateau}" if plateau else "its parent"
+    run.log(f"The budget has grown, so the run goes on from {point}, before the rate decayed.")
+    run.log(f"The shorter run and its scores are now in {kept.path}")
+
+
+def _last_line(run: Run) -> dict[str, Any]:
+    if line := next(run.metrics_backwards(), None):
+        return line
+    raise UserError(f"The run has finished, but {run.metrics_file} is empty or missing. Restore it.")
 
 
 def _latest_valid_checkpoint(run: Run, world: World) -> Checkpoint | None:
@@ -74,15 +98,17 @@ def _latest_valid_checkpoint(run: Run, world: World) -> Checkpoint | None:
     if damage:
         world.fail(
             UserError(
-                f"{damage[0][1]} No earlier checkpoint is sound. Remove {run.checkpoints} to start over."
+                f"{damage[0][1]} No earlier checkpoint is sound. Restore one, or train in another folder."
             )
         )
     return None
 
 
 def _verified(checkpoint: Checkpoint, world: World) -> Checkpoint:
-    """The ranks divide the files among them."""
-    world.on_each_rank(lambda: checkpoint.verify(list(checkpoint.record.files)[world.rank :: world.size]))
+    """The ranks divide the files among them. A finished model may have been cleared of its optimizer's."""
+    spared = checkpoint.cleared if checkpoint.record.finished else ()
+    names = [name for name in checkpoint.record.files if name not in spared]
+    world.on_each_rank(lambda: checkpoint.verify(names[world.rank :: world.size]))
     return checkpoint
 
 
@@ -128,8 +154,13 @@ def _prepare_folder(run: Run, resolved: ResolvedConfig, latest: Checkpoint | Non
         tracking.forget(run)  # the folder starts over as another run
     write_atomically(run.config_file, dump_yaml(settings))
     remove_drafts(run)
-    run.rewind_metrics(latest.step if latest else 0)
-    if not latest:
+    run.rewind_metrics(step := latest.step if latest else 0)
+    if (lost := last_saved(run)) and lost.step > step:
+        run.log(f"warning: the checkpoint of step {lost.step} is gone. Going back to step {step}.")
+    run.move_results(step, run.results / REPLACED)
+    if latest:
+        note_saved(run, latest.path)
+    else:
         resolved.data.tokenizer().save(run.path / "tokenizer")
 
 

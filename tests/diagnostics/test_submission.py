@@ -12,9 +12,10 @@ from ambilm.diagnostics.doctor import doctor
 from ambilm.diagnostics.synthetic import synthetic_corpus
 from ambilm.errors import UserError
 from ambilm.io.units import in_bytes
+from ambilm.io.yaml import dump_yaml
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.runs.folder import Run
-from ambilm.settings import dump_yaml, read_yaml
+from ambilm.settings import read_yaml
 from ambilm.studies.cluster import load_cluster
 from ambilm.studies.jobs import slurm as commands
 from tests.paths import ROOT

@@ -14,12 +14,12 @@ import torch
 
 from ambilm.errors import Interrupted, UserError
 from ambilm.finetuning.finetune import finetune
+from ambilm.io.yaml import dump_yaml
 from ambilm.models import transformer
 from ambilm.runs.checkpoints import Checkpoint
 from ambilm.runs.folder import Run
+from ambilm.runs.mlflow_store import connect, default_uri
 from ambilm.runs.tensor_store import read_tensors
-from ambilm.runs.tracking import connect, default_uri
-from ambilm.settings import dump_yaml
 from ambilm.training.engine import engine
 from ambilm.training.engine.engine import Engine
 from tests.distributed.ranks import run_ranks
@@ -164,7 +164,7 @@ def test_the_result_reaches_the_run_and_mlflow(barely_trained, data, tmp_path):
     result = finetune(run.path, settings("classification", data, epochs=1, name="mine", max_length=8))
     assert result in run.evaluations() and (run.path / "finetune" / "mine" / "model").is_dir()
     assert result["truncated"]["dev"]["text"] > 0
-    client = connect(default_uri(tmp_path))
+    client = connect(default_uri(tmp_path, tmp_path))
     (mirrored,) = client.search_runs([client.get_experiment_by_name("ambilm").experiment_id])
     assert {
         f"eval/mine/{key}": value for key, value in result["metrics"].items()

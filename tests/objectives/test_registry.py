@@ -10,6 +10,7 @@ import pytest
 
 from ambilm.errors import UserError
 from ambilm.example import NEVER, Example, Targets
+from ambilm.io.yaml import dump_yaml, parse_yaml
 from ambilm.objectives import OBJECTIVES, AnyObjective, Context, Objective, objective_from
 from ambilm.objectives.validation import check_terms, draw
 from ambilm.pipelines.corpus.corpus import Corpus
@@ -17,7 +18,7 @@ from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.preview.show import show
 from ambilm.registry import untrusted
-from ambilm.settings import Settings, dump_yaml, parse_yaml
+from ambilm.settings import Settings
 from tests.corpora import make_corpus
 from tests.objectives.samples import VOCABULARY, draws, leaks, make_document
 from tests.objectives.test_every_objective import CASES

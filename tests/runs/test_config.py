@@ -4,9 +4,9 @@ import pytest
 
 from ambilm.distributed.launch import first_host, launcher_variables
 from ambilm.errors import UserError
+from ambilm.io.yaml import dump_yaml, parse_yaml
 from ambilm.optimizers.adamw import AdamW
 from ambilm.runs.presets import load_config, parse_overrides, preset_names
-from ambilm.settings import dump_yaml, parse_yaml
 from ambilm.training.pretrain import train
 from tests.training.runs import small
 

@@ -4,8 +4,8 @@ import json
 import subprocess
 import sys
 
+from ambilm.io.yaml import dump_yaml
 from ambilm.runs import checkpoints
-from ambilm.settings import dump_yaml
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.study import load_study
 

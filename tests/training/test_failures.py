@@ -10,9 +10,9 @@ import time
 import pytest
 
 from ambilm.errors import AmbilmError, Diverged, UserError
+from ambilm.io.yaml import dump_yaml
 from ambilm.runs.checkpoints import complete_checkpoints
 from ambilm.runs.folder import Run
-from ambilm.settings import dump_yaml
 from ambilm.training.pretrain import train
 from tests.distributed.ranks import Ranks, run_ranks
 from tests.training.runs import before_step, is_last_rank, small, tensors, trained

@@ -17,6 +17,7 @@ from lm_eval.tasks import TaskManager
 
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.benchmarks.squad_shim import squad_metrics_importable
+from ambilm.evaluation.benchmarks.task_names import is_task_file
 from ambilm.evaluation.results import Metric, Scores
 from ambilm.inference.batching import map_across_ranks, require_same_prompts
 from ambilm.inference.config import GenerationConfig
@@ -70,7 +71,7 @@ class Adapter(LM):  # type: ignore[misc]
         if options.get("do_sample"):
             sampling = {key: options[key] for key in ("temperature", "top_k", "top_p") if key in options}
             settings |= {"temperature": 1.0} | sampling
-        tokens = model.tokenizer.encode(context)[count - window :]
+        tokens = model.encode(context)[count - window :]
         config = GenerationConfig.parse(settings, "the task's generation_kwargs")
         [written] = model.complete([model.prompt(tokens, self._scorer.r_bidir)], config)
         text = model.decode_after(tokens, written)
@@ -84,7 +85,7 @@ class Adapter(LM):  # type: ignore[misc]
 def load_tasks(chosen: Sequence[str], shots: int = 0, seed: int = 0) -> Tasks:
     """Fetch the data of the `chosen` tasks, or else of the default ones."""
     names = chosen or DEFAULT_TASKS
-    named = [name for name in names if not name.endswith((".yaml", ".yml"))]
+    named = [name for name in names if not is_task_file(name)]
     manager = TaskManager(include_defaults=bool(named))  # indexing lm-eval's own tasks takes seconds
     for name in names:
         if name in named and name not in manager.all_tasks:

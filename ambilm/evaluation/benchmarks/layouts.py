@@ -1,15 +1,14 @@
-"""Multiple-choice files in their publishers' layouts, as the prompts that lm-eval makes of them."""
+"""Benchmarks in their publishers' and the hub's layouts, as the prompts that lm-eval makes of them."""
 
 import itertools
 import re
+import string
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
-
-import numpy as np
 
 from ambilm.errors import UserError
+from ambilm.evaluation.benchmarks.questions import Question, answer_of, question_of
 from ambilm.evaluation.benchmarks.squad import normalize_answer
 from ambilm.io.text import read_text
 from ambilm.pipelines.readers.rows import Record
@@ -18,41 +17,23 @@ from ambilm.pipelines.readers.texts import read_records
 _TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
-@dataclass(frozen=True)
-class Question:
-    options: Sequence[tuple[str, str]]
-    """Each option's context and continuation, which a space joins."""
-    right: Sequence[int]
-    """The indices of the options that count as right."""
-
-    def after_examples(self, solved: Sequence[Self], shots: int, rng: np.random.Generator) -> "Question":
-        """This question after `shots` random ones of `solved`, each followed by its right answer."""
-        shuffled = (solved[index] for index in rng.permutation(len(solved)))
-        examples = list(itertools.islice((each for each in shuffled if not each._gives_away(self)), shots))
-        if len(examples) < shots:
-            others = len(examples)
-            raise UserError(f"--shots is {shots}, but there are only {others} other questions to show.")
-        preamble = "".join(" ".join(each.options[each.right[0]]) + "\n\n" for each in examples)
-        return Question([(preamble + context, rest) for context, rest in self.options], self.right)
-
-    def _gives_away(self, other: "Question") -> bool:
-        """Whether the two share a context, or an option if they have no context."""
-        mine = {context or continuation for context, continuation in self.options}
-        return any((context or continuation) in mine for context, continuation in other.options)
-
-
 def read_questions(location: str) -> tuple[str, list[Question]]:
     """The name of the layout, which is recognised from the first row's fields, and the questions."""
     location = _only_file(location)
     if not (records := list(read_records(location))):
         raise UserError(f"{location} holds no questions.")
     name, parse = _recognise(records[0])
-    if name == "piqa" and "label" not in records[0]:
+    if name in ("piqa", "social_iqa") and "label" not in records[0]:
         records = _with_labels(records, Path(location).expanduser())
     return name, [question for record in records for question in parse(record)]
 
 
 def _recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Question]]]:
+    if "question.stem" in record or ("question" in record and "choices.text" in record):
+        return _science_exam(record)
+    # Any text file has a `text`, so LAMBADA is known by having nothing else, and by its name.
+    if set(record.fields) <= {"text", "domain"} and "text" in record and "lambada" in record.file.lower():
+        return "lambada", _lambada
     for name, fields, parse in _LAYOUTS:
         if all(field in record for field in fields):
             return name, parse
@@ -62,16 +43,123 @@ def _recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Questio
     )
 
 
+def _science_exam(record: Record) -> tuple[str, Callable[[Record], Iterator[Question]]]:
+    """ARC, OpenBookQA, CommonsenseQA and QASC share one layout, and each has another prompt."""
+    name = str(record.get("id", ""))
+    if "question_concept" in record or "question.question_concept" in record:
+        return "commonsense_qa", _commonsense_qa
+    if "fact2" not in record and re.fullmatch(r"[A-Z][A-Za-z&]+_\S+", name):  # the exam that it is from
+        return "arc", _arc
+    if "question.stem" in record and "fact2" not in record and re.fullmatch(r"(\d+(-\d+)?)?", name):
+        return "openbookqa", _openbookqa
+    raise UserError(
+        f"{record.place}: the id '{name}' is neither ARC's nor OpenBookQA's, so the prompt is unknown. "
+        'Write rows such as {"context": "Question: ...\\nAnswer:", "choices": ["three", "four"], "answer": 1}.'
+    )
+
+
+def _stem_and_choices(record: Record) -> tuple[str, list[str], list[str]]:
+    """The question, and the choices' labels and texts, in the publisher's JSONL or the hub's table."""
+    if "question.stem" in record:
+        labels, texts = (
+            [each.text(key) for each in record.records("question.choices")] for key in ("label", "text")
+        )
+        return record.text("question.stem"), labels, texts
+    stem = record.text("question_stem" if "question_stem" in record else "question")
+    return stem, record.texts("choices.label"), record.texts("choices.text")
+
+
+def _arc(record: Record) -> Iterator[Question]:
+    stem, labels, texts = _stem_and_choices(record)
+    yield question_of(record, f"Question: {stem}\nAnswer:", texts, "answerKey", labels)
+
+
+def _lettered(stem: str, texts: Sequence[str]) -> tuple[str, list[str]]:
+    """A prompt that lists the choices, and the letters that are then scored."""
+    letters = list(string.ascii_uppercase[: len(texts)])
+    listed = "".join(f"{letter}. {text}\n" for letter, text in zip(letters, texts, strict=False))
+    return f"{stem}\n{listed}Answer:", letters
+
+
+def _commonsense_qa(record: Record) -> Iterator[Question]:
+    stem, labels, texts = _stem_and_choices(record)
+    yield question_of(record, *_lettered(f"Question: {stem.strip()}", texts), "answerKey", labels)
+
+
+def _mmlu(record: Record) -> Iterator[Question]:
+    question = question_of(
+        record, *_lettered(record.text("question").strip(), record.texts("choices")), "answer"
+    )
+    subject = record.text("subject").replace("_", " ")
+    yield replace(
+        question, heading=f"The following are multiple choice questions (with answers) about {subject}.\n\n"
+    )
+
+
+def _boolq(record: Record) -> Iterator[Question]:
+    """The answer is a number on the hub, and true or false from the publishers."""
+    if "choices" in record or "options" in record:
+        raise UserError(
+            f"{record.place}: it has choices, so it is not BoolQ. Put its whole prompt in 'context'."
+        )
+    key = "label" if "label" in record else "answer"
+    given = record.text(key).lower()
+    record = replace(record, fields={**record.fields, key: {"false": "0", "true": "1"}.get(given, given)})
+    context = f"{record.text('passage')}\nQuestion: {record.text('question')}?\nAnswer:"
+    yield question_of(record, context, ["no", "yes"], key)
+
+
+def _copa(record: Record) -> Iterator[Question]:
+    """lm-eval's choices start with a space of their own, beside the one that joins them."""
+    if not (link := {"cause": "because", "effect": "therefore"}.get(record.text("question"))):
+        raise UserError(f"{record.place}: 'question' must be cause or effect.")
+    choices = [f" {text[:1].lower()}{text[1:]}" for text in map(record.text, ("choice1", "choice2"))]
+    yield question_of(record, f"{record.text('premise').strip()[:-1]} {link}", choices, "label")
+
+
+def _sciq(record: Record) -> Iterator[Question]:
+    context = f"{record.text('support').lstrip()}\nQuestion: {record.text('question')}\nAnswer:"
+    keys = ("distractor1", "distractor2", "distractor3", "correct_answer")
+    yield Question([(context, record.text(key)) for key in keys], [3])
+
+
+def _social_iqa(record: Record) -> Iterator[Question]:
+    context = f"Q: {record.text('context')} {record.text('question')}\nA:"
+    yield question_of(record, context, [record.text(f"answer{x}") for x in "ABC"], "label", ["1", "2", "3"])
+
+
+def _lambada(record: Record) -> Iterator[Question]:
+    context, _, word = record.text("text").rpartition(" ")
+    yield _last_word(record, context, word)
+
+
+def _continuation(record: Record) -> Iterator[Question]:
+    """llm-foundry's layout for LAMBADA. It has the same for tasks whose prompts only its configs know."""
+    if record.get("category") is not None:
+        raise UserError(f"{record.place}: rows with a 'category' need a prompt that this file does not give.")
+    yield _last_word(record, record.text("context").strip(" "), record.text("continuation").strip(" "))
+
+
+def _last_word(record: Record, context: str, word: str) -> Question:
+    if not (context.strip() and word.strip()):
+        raise UserError(f"{record.place}: it needs a context, and then a word to predict.")
+    return Question([(context, word)], [0])
+
+
 def _simple(record: Record) -> Iterator[Question]:
     """ambilm's own layout and llm-foundry's. A space is put before each choice, so typed ones are dropped."""
     context = record.text("context" if "context" in record else "query").strip(" ")
+    if "query" in record and context.startswith("Question:") and not re.search(r"\n(Answer|A):\s*$", context):
+        context = f"{context.rstrip()}\nAnswer:"  # llm-foundry adds it from its config, as for ARC and PIQA
+    if unread := next((key for key in ("question", "passage", "instruction") if record.get(key)), None):
+        raise UserError(f"{record.place}: '{unread}' would not be read. Put all of the prompt in 'context'.")
     choices = [choice.strip(" ") for choice in record.texts("choices")]
-    yield _question(record, context, choices, "answer" if "answer" in record else "gold")
+    yield question_of(record, context, choices, "answer" if "answer" in record else "gold")
 
 
 def _piqa(record: Record) -> Iterator[Question]:
     context = f"Question: {record.text('goal')}\nAnswer:"
-    yield _question(record, context, [record.text("sol1"), record.text("sol2")], "label")
+    yield question_of(record, context, [record.text("sol1"), record.text("sol2")], "label")
 
 
 def _winogrande(record: Record) -> Iterator[Question]:
@@ -79,7 +167,7 @@ def _winogrande(record: Record) -> Iterator[Question]:
     if not blank:
         raise UserError(f"{record.place}: 'sentence' has no _ for the options to fill.")
     options = [(before + record.text(option), after.strip()) for option in ("option1", "option2")]
-    yield Question(options, [_answer(record, "answer", ["1", "2"])])
+    yield Question(options, [answer_of(record, "answer", ["1", "2"])])
 
 
 def _schema(record: Record) -> Iterator[Question]:
@@ -87,24 +175,20 @@ def _schema(record: Record) -> Iterator[Question]:
     continuation = record.text("continuation").strip(" ")
     contexts = record.texts("context_options", nonempty=True)
     options = [(context.strip(" "), continuation) for context in contexts]
-    yield Question(options, [_answer(record, "gold", range(len(options)))])
+    yield Question(options, [answer_of(record, "gold", range(len(options)))])
 
 
 def _openbookqa(record: Record) -> Iterator[Question]:
     """As the publisher's JSONL, the publisher's TSV, or the hub's table."""
-    if "question.stem" in record:
-        stem, choices = record.text("question.stem"), record.records("question.choices")
-        labels, texts = ([choice.text(key) for choice in choices] for key in ("label", "text"))
-    elif "choices.text" in record:
-        stem = record.text("question_stem")
-        labels, texts = record.texts("choices.label"), record.texts("choices.text")
+    if "question.stem" in record or "choices.text" in record:
+        stem, labels, texts = _stem_and_choices(record)
     else:
         stem, listed = record.text("Question Stem").strip(), record.text("Choices").strip()
         parts = re.split(r"(?:^| )\(([A-E])\) ", listed)
         labels, texts = parts[1::2], parts[2::2]
         if len(labels) < 2 or "".join(labels) != "ABCDE"[: len(labels)]:
             raise UserError(f"{record.place}: 'Choices' must read '(A) one (B) another ...'.")
-    yield _question(record, stem, texts, "answerKey" if "answerKey" in record else "Answer Key", labels)
+    yield question_of(record, stem, texts, "answerKey" if "answerKey" in record else "Answer Key", labels)
 
 
 def _hellaswag(record: Record) -> Iterator[Question]:
@@ -112,31 +196,43 @@ def _hellaswag(record: Record) -> Iterator[Question]:
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
     context = f"{record.text('activity_label')}: {record.text('ctx_a')} {record.text('ctx_b').capitalize()}"
-    yield _question(record, plain(context), [*map(plain, record.texts("endings"))], "label")
+    yield question_of(record, plain(context), [*map(plain, record.texts("endings"))], "label")
 
 
 def _storycloze(record: Record) -> Iterator[Question]:
-    story = " ".join(record.text(f"InputSentence{number}").strip() for number in "1234")
-    endings = [record.text(f"RandomFifthSentenceQuiz{number}").strip() for number in "12"]
-    yield _question(record, story, endings, "AnswerRightEnding", ["1", "2"])
+    hub = "sentence_quiz1" in record
+    names = ("input_sentence_", "sentence_quiz", "answer_right_ending")
+    sentence, ending, answer = (
+        names if hub else ("InputSentence", "RandomFifthSentenceQuiz", "AnswerRightEnding")
+    )
+    story = " ".join(record.text(f"{sentence}{number}").strip() for number in "1234")
+    yield question_of(record, story, [record.text(f"{ending}{n}").strip() for n in "12"], answer, ["1", "2"])
 
 
 def _super_glue_record(record: Record) -> Iterator[Question]:
     """ReCoRD: each query's options are its sentence with each of the passage's entities in the blank."""
     passage = record.text("passage.text")
-    story, *highlights = passage.strip().split("\n@highlight\n")
-    context = f"{story}\n\n" + "".join(f"  - {highlight}.\n" for highlight in highlights)
     spans = [(span["start"], span["end"]) for span in record.records("passage.entities")]
     if not all(isinstance(edge, int) for edge in itertools.chain(*spans)):
         raise UserError(f"{record.place}: each entity needs whole numbers as 'start' and 'end'.")
-    entities = sorted({passage[start : end + 1] for start, end in spans})
+    entities = [passage[start : end + 1] for start, end in spans]
     for query in record.records("qas", nonempty=True):
-        answers = {normalize_answer(answer.text("text")) for answer in query.records("answers")}
-        right = [index for index, entity in enumerate(entities) if normalize_answer(entity) in answers]
-        if not right:
-            raise UserError(f"{record.place}: no answer of a query is among the passage's entities.")
-        filled = (query.text("query").replace("@placeholder", entity) for entity in entities)
-        yield Question([(context, f"  - {sentence}") for sentence in filled], right)
+        answers = [answer.text("text") for answer in query.records("answers")]
+        yield _cloze(record, passage, query.text("query"), entities, answers)
+
+
+def _hub_record(record: Record) -> Iterator[Question]:
+    passage, query = record.text("passage"), record.text("query")
+    yield _cloze(record, passage, query, record.texts("entities"), record.texts("answers"))
+
+
+def _cloze(record: Record, passage: str, query: str, entities: list[str], answers: list[str]) -> Question:
+    story, *highlights = passage.strip().split("\n@highlight\n")
+    context = f"{story}\n\n" + "".join(f"  - {highlight}.\n" for highlight in highlights)
+    entities, wanted = sorted(set(entities)), set(map(normalize_answer, answers))
+    if not (right := [index for index, entity in enumerate(entities) if normalize_answer(entity) in wanted]):
+        raise UserError(f"{record.place}: no answer of a query is among the passage's entities.")
+    return Question([(context, f"  - {query.replace('@placeholder', entity)}") for entity in entities], right)
 
 
 # Each layout's name, the fields by which it is recognised, and its parser. The first match is used.
@@ -144,41 +240,29 @@ _LAYOUTS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]
     ("piqa", ("goal", "sol1", "sol2"), _piqa),
     ("winogrande", ("sentence", "option1", "option2"), _winogrande),
     ("winogrande", ("context_options", "continuation"), _schema),
-    ("openbookqa", ("question.stem", "question.choices"), _openbookqa),
     ("openbookqa", ("question_stem", "choices"), _openbookqa),
     ("hellaswag", ("ctx_a", "endings"), _hellaswag),
     ("storycloze", ("InputSentence1",), _storycloze),
     ("record", ("passage.text", "qas"), _super_glue_record),
+    ("record", ("passage", "query", "entities"), _hub_record),
+    ("storycloze", ("sentence_quiz1",), _storycloze),
+    ("boolq", ("passage", "question", "label"), _boolq),
+    ("boolq", ("passage", "question", "answer"), _boolq),
+    ("copa", ("premise", "choice1", "choice2"), _copa),
+    ("sciq", ("distractor3", "correct_answer"), _sciq),
+    ("social_iqa", ("context", "answerA"), _social_iqa),
+    ("mmlu", ("question", "subject", "choices"), _mmlu),
+    ("last_word", ("context", "continuation"), _continuation),
     ("multiple_choice", ("context", "choices"), _simple),
     ("multiple_choice", ("query", "choices"), _simple),
 ]
 
 
-def _question(
-    record: Record, context: str, choices: Sequence[str], key: str, labels: Sequence[str] | None = None
-) -> Question:
-    if len(choices) < 2 or len(labels or choices) != len(choices):
-        raise UserError(f"{record.place}: a question needs two or more choices, and no label without one.")
-    if not all(choice.strip() for choice in choices):  # with no tokens its loss is 0, so it would always win
-        raise UserError(f"{record.place}: one of the choices is blank. Fill it in, or remove it.")
-    right = _answer(record, key, labels or range(len(choices)))
-    return Question([(context, choice) for choice in choices], [right])
-
-
-def _answer(record: Record, key: str, labels: Sequence[object]) -> int:
-    names = [*map(str, labels)]
-    label = record.text(key).strip().removesuffix(".0")  # as pandas writes a column that has a gap
-    if label not in names:
-        problem = f"'{key}' is '{label}', but must be one of {', '.join(names)}"
-        raise UserError(f"{record.place}: {problem}. A test split without answers cannot be scored.")
-    return names.index(label)
-
-
 def _with_labels(records: Sequence[Record], path: Path) -> list[Record]:
-    """PIQA's rows with a `label`, from the file of answers beside them."""
+    """PIQA's or Social IQa's rows with a `label`, from the file of answers beside them."""
     file = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
     if not file.is_file():
-        raise UserError(f"PIQA keeps its answers in {file.name}. Put that file beside {path}.")
+        raise UserError(f"This benchmark keeps its answers in {file.name}. Put that file beside {path}.")
     if len(labels := read_text(file).split()) != len(records):
         raise UserError(f"{file} has {len(labels)} answers for the {len(records)} questions of {path}.")
     pairs = zip(records, labels, strict=True)

@@ -14,7 +14,7 @@ from ambilm.evaluation.base import EVALUATIONS
 from ambilm.evaluation.likelihood import BatchedEvaluation
 from ambilm.evaluation.results import Metric, Result, Scores, merge_sweep
 from ambilm.evaluation.run import evaluate
-from ambilm.evaluation.texts import Text, TextEvaluation, read_documents
+from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents
 from ambilm.example import Ints, pack
 from ambilm.inference.batching import batches, map_across_ranks, rng_for
 from ambilm.inference.examples import TERM
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _FEW_GAPS = 100
 
-_Inputs = tuple[list[Text], "StoredModel | None"]
+_Inputs = tuple[Documents, "StoredModel | None"]
 """The documents, and the model that proposes candidates if that is a second one."""
 
 
@@ -86,36 +86,43 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
         """This sweeps `r_bidir` itself, so that candidates are proposed only once."""
         from ambilm.inference.model import load_stored
 
-        texts, second = inputs
+        documents, second = inputs
         proposer = load_stored(second, self.precision, self.fast_paths) if second else model
         builder, full = model.builder.with_start_token(), self.scoring == "full"
         window = choose_window(proposer, self.window, proposer.builder.overhead("pseudo"))
         if full:
             window = min(window, choose_window(model, self.window, builder.overhead("exact")))
-        gaps = draw_gaps(texts, window, self.gaps, self.seed)
-        if len(gaps) < _FEW_GAPS and model.world.is_main:
+        shares = self.r_bidir or [None]
+        # For each gap: its document, whether each share's guess hit, and whether any candidate did.
+        rows, count = [], 0
+        for texts in documents():
+            gaps = draw_gaps(texts, window, self.gaps, self.seed)
+            candidates = _propose(proposer, gaps, self.top_k, None, self.batch_tokens) if full else []
+            guesses = [
+                _rescore(Scorer(model, builder, "exact", self.batch_tokens, r_bidir), gaps, candidates)
+                if full
+                else _propose(model, gaps, 1, r_bidir, self.batch_tokens)
+                for r_bidir in shares
+            ]
+            by_gap = zip(gaps, *guesses, candidates or [[]] * len(gaps), strict=True)
+            rows.append(
+                np.array([(count + gap.document, *(gap.answer in g for g in each)) for gap, *each in by_gap])
+            )
+            count += len(texts)
+        owners, *hits, recalled = np.concatenate(rows).T
+        if len(owners) < _FEW_GAPS and model.world.is_main:
             fix = "Raise --gaps, or divide plain text into documents with --split."
-            say(f"warning: the accuracy rests on few gaps ({len(gaps)}). {fix}")
+            say(f"warning: the accuracy rests on few gaps ({len(owners)}). {fix}")
         # The gaps of one document are not independent, so the standard error is over documents, if it can be.
-        unit = "document" if len(texts) > 1 else "gap"
-        groups = [gap.document if unit == "document" else index for index, gap in enumerate(gaps)]
+        unit, groups = ("document", owners) if count > 1 else ("gap", np.arange(len(owners)))
 
-        def hit_rate(guesses: Sequence[Sequence[int]]) -> Metric:
-            hits = [gap.answer in tokens for gap, tokens in zip(gaps, guesses, strict=True)]
-            return Metric.mean(np.bincount(groups, hits), np.bincount(groups), higher_is_better=True)
+        def rate(hit: Ints) -> Metric:
+            return Metric.mean(np.bincount(groups, hit), np.bincount(groups), higher_is_better=True)
 
-        candidates = _propose(proposer, gaps, self.top_k, None, self.batch_tokens) if full else []
-        sweep = []
-        for r_bidir in self.r_bidir or [None]:
-            if full:
-                best = _rescore(Scorer(model, builder, "exact", self.batch_tokens, r_bidir), gaps, candidates)
-            else:
-                best = _propose(model, gaps, 1, r_bidir, self.batch_tokens)
-            sweep.append({"accuracy": hit_rate(best)})
-        metrics = merge_sweep(self.r_bidir, sweep)
+        metrics = merge_sweep(self.r_bidir, [{"accuracy": rate(each)} for each in hits])
         if full:
-            metrics["candidate_recall"] = hit_rate(candidates)
-        details = {"items": len(gaps), "documents": len(texts), "window": window}
+            metrics["candidate_recall"] = rate(recalled)
+        details = {"items": len(owners), "documents": count, "window": window}
         return Scores(metrics, details, stderr_by=unit, kind="exact" if full else "none")
 
 

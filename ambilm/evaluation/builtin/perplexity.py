@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -14,8 +15,9 @@ from ambilm.evaluation.base import EVALUATIONS
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
 from ambilm.evaluation.results import Metric, Result, Scores
 from ambilm.evaluation.run import evaluate
-from ambilm.evaluation.texts import Text, TextEvaluation, read_documents, read_stream
-from ambilm.example import Ints
+from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents, read_stream
+from ambilm.example import Floats, Ints
+from ambilm.inference.batching import map_across_ranks
 from ambilm.inference.methods import Kind
 from ambilm.inference.scoring import Passage, Scorer, choose_window, windows
 from ambilm.io.progress import say
@@ -48,42 +50,45 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
             raise ValueError("a stream has no documents, so it goes with neither --suffix nor --split.")
         return self
 
-    def read_for(self, model: "StoredModel") -> list[Text] | Ints:
+    def read_for(self, model: "StoredModel") -> Documents | Ints:
         return read_stream(model, self) if self.stream else read_documents(model, self)
 
-    def score(self, model: "LanguageModel", data: list[Text] | Ints) -> Scores:
-        scorer, tokenizer = self.scorer(model), model.tokenizer
-        kind = scorer.kind
-        if isinstance(data, list):
-            builder = model.builder.with_start_token()
-            window = choose_window(model, self.window, builder.overhead(kind))
+    def score(self, model: "LanguageModel", data: Documents | Ints) -> Scores:
+        scorer = self.scorer(model)
+        kind, tallies = scorer.kind, list[Floats]()
+        if callable(data):
+            scorer = replace(scorer, builder=model.builder.with_start_token())
+            window = choose_window(model, self.window, scorer.builder.overhead(kind))
             stride = self._stride(window, default=max(window // 2, 1))
             ahead = (window - stride) // 2 if kind == "pseudo" else 0  # it reads both sides of a token
-            units = [_cut_document(text, tokenizer, window, stride, ahead, self.suffix) for text in data]
-            unit, read = "document", sum(len(text.tokens) for text in data)
-            if len(units) == 1:  # one document gives no standard error, but its windows do
-                whole, unit = units[0], "window"
-                units = [_Unit([each], whole.size * each.scored / whole.scored) for each in whole.passages]
+            unit, read, documents = "document", 0, 0
+            for texts, following in pairwise(chain(data(), [[]])):
+                units = _cut_documents(texts, model, window, stride, ahead, self.suffix)
+                if len(units) == 1 and not (documents or following):  # its windows give the standard error
+                    whole, unit = units[0], "window"
+                    units = [
+                        _Unit([each], whole.size * each.scored / whole.scored) for each in whole.passages
+                    ]
+                tallies.append(_tally(scorer, units, len(tallies)))
+                read, documents = read + sum(len(text.tokens) for text in texts), documents + len(texts)
         else:
-            builder = replace(model.builder, start_tokens=())
-            overhead = max(builder.overhead(kind), 0)
+            scorer = replace(scorer, builder=replace(model.builder, start_tokens=()))
+            overhead = max(scorer.builder.overhead(kind), 0)
             published = model.spec.max_positions - overhead if model.foreign else None
             window = choose_window(model, self.window or published, overhead)
             stride = self._stride(window, default=window)
-            units, unit = _cut_stream(data, tokenizer, window, stride, self.limit), "window"
-            read = min(len(data), window + (len(units) - 1) * stride)
-        tokens = sum(each.scored for each in units)
-        one_pass_each = kind == "pseudo" or (kind == "exact" and builder.appends_masks)
-        if one_pass_each and tokens > _MANY_PASSES and model.world.is_main:
-            say(f"This model needs one pass for each of {tokens:,} tokens. --limit takes fewer documents.")
+            units, unit = _cut_stream(data, model.tokenizer, window, stride, self.limit), "window"
+            tallies.append(_tally(scorer, units, 0))
+            read, documents = min(len(data), window + (len(units) - 1) * stride), 1
 
-        metrics = _measure(replace(scorer, builder=builder), units)
+        nats, tokens, sizes = np.concatenate(tallies).T
+        metrics = _metrics(kind, nats, tokens, sizes)
         details = {
             "perplexity": metrics[_NAMES[kind].format("perplexity")].value,
-            "tokens": tokens,
+            "tokens": round(tokens.sum()),
             "tokens_read": read,
-            "bytes": round(sum(each.size for each in units)),
-            "documents": len(data) if isinstance(data, list) else 1,
+            "bytes": round(sizes.sum()),
+            "documents": documents,
             "window": window,
             "stride": stride,
         }
@@ -114,13 +119,19 @@ class _Unit:
         return sum(passage.scored for passage in self.passages)
 
 
-def _cut_document(
-    text: Text, tokenizer: "Tokenizer", window: int, stride: int, ahead: int, suffix: float | None
-) -> _Unit:
-    n = len(text.tokens)
-    first = n - max(round(suffix * n), 1) if suffix else 0
-    size = _scored_bytes(Passage(text.tokens, first), tokenizer) if first else text.size
-    return _Unit(windows(text.tokens, first, window, stride, ahead), size)
+def _cut_documents(
+    texts: Sequence[Text], model: "LanguageModel", window: int, stride: int, ahead: int, suffix: float | None
+) -> list[_Unit]:
+    def first(text: Text) -> int:
+        return len(text.tokens) - max(round(suffix * len(text.tokens)), 1) if suffix else 0
+
+    def size(text: Text) -> int:
+        known = None if first(text) else text.size
+        return known or _scored_bytes(Passage(text.tokens, first(text)), model.tokenizer)
+
+    sizes = map_across_ranks(model.world, texts, lambda mine: list(map(size, mine)))
+    pairs = zip(texts, sizes, strict=True)
+    return [_Unit(windows(text.tokens, first(text), window, stride, ahead), size) for text, size in pairs]
 
 
 def _cut_stream(
@@ -144,14 +155,27 @@ def _scored_bytes(passage: Passage, tokenizer: "Tokenizer") -> int:
     return max(len(tokenizer.decode(passage.tokens).encode()) - len(given.encode()), 1)
 
 
-def _measure(scorer: Scorer, units: Sequence[_Unit]) -> dict[str, Metric]:
+def _tally(scorer: Scorer, units: Sequence[_Unit], part: int) -> Floats:
+    """[units, 3]: the nats, tokens and bytes of each. A long split is scored a `part` at a time."""
+    tokens, kind = sum(each.scored for each in units), scorer.kind
+    one_pass_each = kind == "pseudo" or (kind == "exact" and scorer.builder.appends_masks)
+    if one_pass_each and tokens > _MANY_PASSES and scorer.model.world.is_main and not part:
+        say(
+            f"This model needs one pass for each of {tokens:,} tokens or more. --limit takes fewer documents."
+        )
     title = "perplexity" if scorer.r_bidir is None else f"perplexity at r_bidir {scorer.r_bidir:g}"
+    title += f", part {part + 1}" if part else ""
     scores = iter(scorer.score([passage for unit in units for passage in unit.passages], title))
-    nats = np.array([sum(next(scores).loss for _ in unit.passages) for unit in units])
-    loss = Metric.mean(nats, [unit.scored for unit in units], higher_is_better=False)
-    bits = Metric.mean(nats / math.log(2), [unit.size for unit in units], higher_is_better=False)
+    return np.array(
+        [(sum(next(scores).loss for _ in unit.passages), unit.scored, unit.size) for unit in units]
+    )
+
+
+def _metrics(kind: Kind, nats: Floats, tokens: Floats, sizes: Floats) -> dict[str, Metric]:
+    loss = Metric.mean(nats, tokens, higher_is_better=False)
+    bits = Metric.mean(nats / math.log(2), sizes, higher_is_better=False)
     value = math.exp(loss.value)
     stderr = None if loss.stderr is None else value * loss.stderr  # the delta method
     exponential = Metric(value, stderr, higher_is_better=False, log_scale=True)
     metrics = {"perplexity": exponential, "bits_per_byte": bits, "loss": loss}
-    return {_NAMES[scorer.kind].format(name): metric for name, metric in metrics.items()}
+    return {_NAMES[kind].format(name): metric for name, metric in metrics.items()}

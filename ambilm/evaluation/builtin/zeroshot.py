@@ -1,6 +1,6 @@
 """Zero-shot and few-shot benchmarks, from local files or through lm-eval."""
 
-import importlib.util
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Self
 
@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_v
 
 from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS, without_repeats
+from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
 from ambilm.evaluation.results import Metric, Result, Scores
 from ambilm.evaluation.run import evaluate
@@ -16,7 +17,7 @@ from ambilm.inference.prompts import PromptScorer
 
 if TYPE_CHECKING:
     from ambilm.evaluation.benchmarks.harness import Tasks
-    from ambilm.evaluation.benchmarks.layouts import Question
+    from ambilm.evaluation.benchmarks.questions import Question
     from ambilm.inference.model import LanguageModel
     from ambilm.runs.stored_model import StoredModel
 
@@ -55,6 +56,7 @@ class ZeroshotConfig(LikelihoodEvaluation):
         from ambilm.evaluation.benchmarks.layouts import read_questions
 
         if not self.data:
+            check_task_names(self.tasks)
             return None
         layout, questions = read_questions(self.data)
         solved = read_questions(self.shots_from)[1] if self.shots_from else questions
@@ -67,18 +69,34 @@ class ZeroshotConfig(LikelihoodEvaluation):
         return layout, questions
 
     def read_for(self, model: "StoredModel") -> "_LocalFile | Tasks":
-        if local := self.read():
+        if self.data and (local := self.read()):
             return local
-        if importlib.util.find_spec("lm_eval") is None:
-            fix = "pip install 'ambilm[zeroshot]'. Or give --data a local file."
-            raise UserError(f"These tasks need lm-eval: {fix}")
-        from ambilm.evaluation.benchmarks.harness import load_tasks
         from ambilm.inference.model import current_world
 
         tasks: Tasks = {}
         # If the download fails on one rank alone, all of them must stop.
-        current_world().on_each_rank(lambda: tasks.update(load_tasks(self.tasks, self.shots, self.seed)))
+        current_world().on_each_rank(lambda: tasks.update(self.load_tasks()))
         return tasks
+
+    def load_tasks(self) -> "Tasks":
+        if refusal := self.missing_package():
+            raise UserError(refusal)
+        from ambilm.evaluation.benchmarks.harness import load_tasks
+
+        names = [str(Path(name).expanduser()) if is_task_file(name) else name for name in self.tasks]
+        return load_tasks(names, self.shots, self.seed)
+
+    def missing_package(self) -> str | None:
+        if self.data or lm_eval_is_installed():
+            return None
+        return "These tasks need lm-eval: pip install 'ambilm[zeroshot]'. Or give --data a local file."
+
+    def input_locations(self) -> dict[str, str]:
+        files = {f"tasks[{index}]": name for index, name in enumerate(self.tasks) if is_task_file(name)}
+        return super().input_locations() | files
+
+    def uses_hub(self) -> bool:
+        return not self.data or super().uses_hub()
 
     def score(self, model: "LanguageModel", inputs: "_LocalFile | Tasks") -> Scores:
         if isinstance(inputs, dict):
@@ -86,7 +104,10 @@ class ZeroshotConfig(LikelihoodEvaluation):
 
             return score_tasks(inputs, PromptScorer(self.scorer(model)), self.limit, self.seed)
         layout, questions = inputs
-        pairs = [(context, f" {rest}") for question in questions for context, rest in question.options]
+        pairs = [(each.heading + context, f" {rest}") for each in questions for context, rest in each.options]
+        details = {"tasks": [layout], "items": len(questions)}
+        if layout in ("lambada", "last_word"):
+            return Scores(self._last_words(model, pairs), details, stderr_by="question")
         found = iter(self.log_likelihoods(model, pairs))
         hits: dict[str, list[bool]] = {"acc": [], "acc_norm": []}
         for question in questions:
@@ -95,7 +116,19 @@ class ZeroshotConfig(LikelihoodEvaluation):
             hits["acc"].append(likelihoods.argmax() in question.right)
             hits["acc_norm"].append((likelihoods / characters).argmax() in question.right)
         metrics = {name: Metric.mean(values, higher_is_better=True) for name, values in hits.items()}
-        return Scores(metrics, {"tasks": [layout], "items": len(questions)}, stderr_by="question")
+        return Scores(metrics, details, stderr_by="question")
+
+    def _last_words(self, model: "LanguageModel", pairs: list[tuple[str, str]]) -> dict[str, Metric]:
+        """As lm-eval scores LAMBADA: whether each token is the first choice, and the perplexity of a word."""
+        scores = PromptScorer(self.scorer(model)).score(pairs, greedy=True)
+        loss = Metric.mean([each.loss for each in scores], higher_is_better=False)
+        value = math.exp(loss.value)
+        return {
+            "acc": Metric.mean([bool(each.greedy) for each in scores], higher_is_better=True),
+            "perplexity": Metric(
+                value, loss.stderr and value * loss.stderr, higher_is_better=False, log_scale=True
+            ),
+        }
 
 
 def zeroshot(model: "str | Path | LanguageModel", config: ZeroshotConfig, *, nproc: int = 1) -> Result:

@@ -3,6 +3,8 @@
 No scores are kept: the backward pass computes each tile's again.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,20 +18,20 @@ from ambilm.models.attention.sdpa import Segment, sdpa
 from ambilm.models.upload import upload
 
 _SCORES_PER_TILE = {"cpu": 2**21, "cuda": 2**28}
+_PAIRS_KEPT = 2**23  # whose indices, at 9 bytes each, the layers share. Long rows' are made again in each.
 _FUSES_A_BIAS = {"cuda"}  # elsewhere, SDPA with a learned bias adds passes and always multiplies in fp32
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Adjacent queries of one document. Its tensors are [queries, keys]."""
+    """Adjacent queries of one document."""
 
     window: slice
     """The rows of the table of distances that these queries need: about half of it."""
-    distance: Tensor
-    """An index into the window."""
-    apart: Tensor
-    """Whether the two slots have different segment types."""
+    pairs: Callable[[], tuple[Tensor, Tensor]]
+    """Two of [queries, keys]: an index into the window, and whether their segment types differ."""
     visible: Tensor
+    """[queries, keys]."""
 
 
 class Tiling:
@@ -51,6 +53,7 @@ class Tiling:
         self.key_counts = [segment.length for segment in segments]
         self.key_counts[0] += len(key_slots) - len(query_slots)
         self.documents: list[list[Tile]] = []
+        self._room = _PAIRS_KEPT
         start = 0
         for segment in segments:
             assert segment.mask is not None
@@ -72,7 +75,12 @@ class Tiling:
             for values in (at - least, key_at, query_slots.types[queries], key_slots.types[keys])
         )
         window = slice(self.reach + least, self.reach + most + 1)
-        return Tile(window, i[:, None] - j, types[:, None] != key_types, visible)
+
+        def pairs() -> tuple[Tensor, Tensor]:
+            return i[:, None] - j, types[:, None] != key_types
+
+        self._room -= visible.numel()
+        return Tile(window, functools.cache(pairs) if self._room >= 0 else pairs, visible)
 
 
 def attend_by_tile(
@@ -111,8 +119,9 @@ def _attend(
     dropout: float,
 ) -> Tensor:
     """One tile. Inputs are [heads, queries or keys, width], but `distances` is [window, heads, width]."""
-    bias = (position_query @ distances.permute(1, 2, 0)).gather(2, tile.distance.expand(len(key), -1, -1))
-    bias.addcmul_(segment_score, tile.apart.to(bias.dtype))
+    distance, apart = tile.pairs()
+    bias = (position_query @ distances.permute(1, 2, 0)).gather(2, distance.expand(len(key), -1, -1))
+    bias.addcmul_(segment_score, apart.to(bias.dtype))
     bias += bias.new_zeros(()).where(tile.visible, -torch.inf)  # unlike a fill, a sum is free going backward
     if bias.device.type in _FUSES_A_BIAS:
         q, k, v = content_query[None], key[None], value[None]

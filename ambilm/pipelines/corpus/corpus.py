@@ -3,7 +3,7 @@
 import bisect
 import io
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -77,8 +77,13 @@ class Corpus:
         """A worker gets the location and the manifest, and reads the indexes that it needs by itself."""
         return type(self), (self.location, self.manifest)
 
+    def is_among(self, identity: Iterable[str]) -> bool:
+        """Whether it is one of the corpora of a `CorpusMix.identity()`."""
+        return any(self.fingerprint[:16] in each for each in identity)
+
     def tokenizer(self) -> "Tokenizer":
-        from ambilm.pipelines.tokenizer import FILES, Tokenizer
+        from ambilm.pipelines.tokenizer import Tokenizer
+        from ambilm.pipelines.tokenizer_files import FILES
 
         with tempfile.TemporaryDirectory() as folder:
             for name in FILES:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import Progress, say
 from ambilm.pipelines.corpus.block import Table
@@ -24,6 +25,7 @@ from ambilm.processes.pool import map_in_order
 
 BATCH_CHARACTERS = 1 << 18
 SPILL_TOKENS = 1 << 23
+_MOST_GROWTH = 16
 _NAMED = {True: 1000, False: 10}
 """How many skipped rows get a message of their own: unreadable ones (True), and empty ones (False)."""
 _MEGABYTE = 1_000_000
@@ -104,14 +106,22 @@ def tokenise_part(
         batches = _batches(files, rows, reading, source, row)
         results = map_in_order(partial(_tokenise, tokenizer), batches, workers)
         with closing(results), Progress(title, total or None, done=done, quiet=quiet) as progress:
-            _spill(folder, receipts, results, stamps, progress)
+            _spill(part, receipts, results, stamps, progress)
     return [Spill(_spill_path(folder, n), each.documents, each.skipped) for n, each in enumerate(receipts)]
 
 
+def spill_tokens(written: int) -> int:
+    """The size of the next spill file, after so many in all parts together.
+
+    Every shard reads a piece of every file, so in a large corpus the files grow, as the shards do.
+    """
+    return SPILL_TOKENS * min(1 + written // _MOST_GROWTH, _MOST_GROWTH)
+
+
 def _spill(
-    folder: Path, receipts: list[Receipt], results: Iterator[_Tokenised], stamps: list[str], bar: Progress
+    part: Part, receipts: list[Receipt], results: Iterator[_Tokenised], stamps: list[str], bar: Progress
 ) -> None:
-    """Collect tokenised batches into spill files of `SPILL_TOKENS`, adding a receipt for each."""
+    """Collect tokenised batches into spill files, adding a receipt for each."""
     held: list[tuple[Table, FlaggedTokens]] = []
     documents = tokens = skipped = bad = 0
     seen = dict.fromkeys(_NAMED, 0)
@@ -125,8 +135,8 @@ def _spill(
         documents, tokens = documents + kept, tokens + len(flagged)
         skipped += len(batch.skipped) + len(table) - kept
         bad += sum(skip.bad for skip in batch.skipped)
-        if tokens >= SPILL_TOKENS or batch.source == len(stamps) - 1:
-            path = _spill_path(folder, len(receipts))
+        if tokens >= spill_tokens(len(receipts) * part.count) or batch.source == len(stamps) - 1:
+            path = _spill_path(part.folder, len(receipts))
             write_spill(path, held)
             receipt = Receipt(documents, tokens, skipped, bad, batch.source, batch.row, stamps[batch.source])
             write_atomically(path.with_suffix(".json"), json.dumps(asdict(receipt)))
@@ -181,7 +191,7 @@ def _valid_receipts(folder: Path, stamps: Sequence[str], reading: Reading) -> li
     receipts: list[Receipt] = []
     saved = sorted(folder.glob("spill-*.json"))
     for number, path in enumerate(saved):
-        receipt, spill = Receipt(**json.loads(path.read_bytes())), _spill_path(folder, number)
+        receipt, spill = read_receipt(path), _spill_path(folder, number)
         size = receipt.documents * DOCUMENT.itemsize + receipt.tokens * 4
         whole = path == spill.with_suffix(".json") and spill.exists() and spill.stat().st_size == size
         current = receipt.source < len(stamps) and stamps[receipt.source] == receipt.stamp
@@ -192,6 +202,13 @@ def _valid_receipts(folder: Path, stamps: Sequence[str], reading: Reading) -> li
     for path in reversed(saved[len(receipts) :]):
         path.unlink()
     return receipts
+
+
+def read_receipt(path: Path) -> Receipt:
+    try:
+        return Receipt(**json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged. Remove it, and the work after it is done again.") from None
 
 
 def _spill_path(folder: Path, number: int) -> Path:

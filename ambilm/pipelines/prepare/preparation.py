@@ -31,7 +31,8 @@ from ambilm.pipelines.prepare.spill import Spill
 from ambilm.pipelines.readers.rows import Format, Reading, Trace, Unit
 from ambilm.pipelines.readers.sources import SourceFile, find_sources
 from ambilm.pipelines.readers.texts import read_source
-from ambilm.pipelines.tokenizer import FILES, Tokenizer
+from ambilm.pipelines.tokenizer import Tokenizer
+from ambilm.pipelines.tokenizer_files import FILES
 from ambilm.processes.children import usable_cores
 
 SEQ_LENS = range(SPECIAL_SLOTS + 1, (1 << 20) + 1)

@@ -12,8 +12,8 @@ from ambilm.errors import UserError
 from ambilm.io.atomic import sync, write_atomically
 from ambilm.io.locks import holder, locked
 from ambilm.pipelines.corpus.manifest import FORMAT, MANIFEST, SPLITS, STAGING, TOKENIZER, UNIGRAM
-from ambilm.pipelines.prepare.parts import Part
-from ambilm.settings import require_format
+from ambilm.pipelines.prepare.parts import Part, read_receipt
+from ambilm.settings import read_record
 
 _PLAN = "plan.json"
 
@@ -51,10 +51,9 @@ def start_or_resume(part: Part, plan: Mapping[str, Any], overwrite: bool) -> Non
     """Set up a part's folder for the arguments in `plan`, keeping earlier work if it had the same ones."""
     folder = part.folder
     if part.has_work():
-        saved = json.loads((folder / _PLAN).read_bytes())
-        require_format(saved.get("format"), FORMAT, folder / _PLAN)
+        saved = read_record(folder / _PLAN, FORMAT, plan, f"Remove {folder} to start this part again.")
         # What was read without a fallback encoding needed none, unless rows were skipped for lack of it.
-        if not any(json.loads(path.read_bytes())["bad"] for path in folder.glob("spill-*.json")):
+        if not any(read_receipt(path).bad for path in folder.glob("spill-*.json")):
             saved["--encoding"] = saved["--encoding"] or plan["--encoding"]
         changed = [key for key in plan if saved.get(key) != plan[key]]
         if changed and not overwrite:

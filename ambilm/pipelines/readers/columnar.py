@@ -1,7 +1,7 @@
 """Parquet, Arrow and Hugging Face datasets."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
 
@@ -32,20 +32,37 @@ def read(stream: Stream, name: str, request: Request) -> Iterator[RecordOrSkip]:
         yield Skipped(place, f"the file is damaged or cut short ({error})")
 
 
+def download_dataset(location: str) -> None:
+    """Into the Hugging Face cache, from which it is read under HF_HUB_OFFLINE=1. Streaming keeps no copy."""
+    with _named_errors(location):
+        _load(location, streaming=False)
+
+
 def read_dataset(location: str, request: Request) -> Iterator[RecordOrSkip]:
     """Stream `hf:NAME`, `hf:NAME:CONFIG` or `hf:NAME:CONFIG:SPLIT`. The split is `train` unless named."""
+    with _named_errors(location):
+        dataset = _load(location, streaming=True)
+        if dataset.column_names:
+            dataset = dataset.select_columns(_columns(dataset.column_names, location, request))
+        for number, fields in enumerate(dataset, 1):
+            yield Record(_as_text(fields), location, number, "row")
+
+
+def _load(location: str, streaming: bool) -> Any:
     try:
         import datasets
     except ImportError:
         raise UserError(f"Reading {location} needs an extra: pip install 'ambilm[datasets]'") from None
 
     _, name, config, split = [*location.split(":", 3), "", ""][:4]
+    streaming &= not datasets.config.HF_HUB_OFFLINE
+    return datasets.load_dataset(name, config or None, split=split or "train", streaming=streaming)
+
+
+@contextmanager
+def _named_errors(location: str) -> Iterator[None]:
     try:
-        dataset = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
-        if dataset.column_names:
-            dataset = dataset.select_columns(_columns(dataset.column_names, location, request))
-        for number, fields in enumerate(dataset, 1):
-            yield Record(_as_text(fields), location, number, "row")
+        yield
     except UserError:
         raise
     except Exception as error:  # the library passes on the errors of every format and filesystem

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ambilm.io.storage import filesystem, is_url, without_secrets
 from ambilm.pipelines.corpus.manifest import MANIFEST, UNIGRAM
 
 MOST_EXPANSIONS = 1_000_000
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
 _CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "_SUCCESS"}
 _DATASET_METADATA = {"dataset_info.json", "dataset_dict.json", "state.json"}
 
@@ -77,17 +79,26 @@ def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> li
     return list(found.values())
 
 
+def local_files(name: str) -> list[Path]:
+    """The files that a local name stands for, without a word about those that are left out."""
+    return [Path(source.location) for each in _expand_braces(name) for source in _local(each, None, [])]
+
+
 def _expand_braces(name: str) -> list[str]:
     if not name:
         raise UserError("A source's name is empty.")
     if "{" not in name or os.path.lexists(name):
         return [name]
+    refusal = UserError(f"{without_secrets(name)} stands for more than {MOST_EXPANSIONS:,} names. Narrow it.")
+    for first, last, step in _RANGE.findall(name):  # braceexpand builds each range whole, before any name
+        if abs(float(last) - float(first)) >= MOST_EXPANSIONS * max(float(step or 1), 1):
+            raise refusal
     try:
         names = list(islice(braceexpand(name, escape=False), MOST_EXPANSIONS + 1))
     except (ValueError, RecursionError, OverflowError):
         return [name]
     if len(names) > MOST_EXPANSIONS:
-        raise UserError(f"{without_secrets(name)} stands for more than {MOST_EXPANSIONS:,} names. Narrow it.")
+        raise refusal
     return names
 
 

@@ -2,18 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
 from ambilm.errors import UserError, suggest
 from ambilm.models.parameters import count_parameters
-from ambilm.runs.checkpoints import complete_checkpoints
 from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.checks import refuse_changes
-from ambilm.studies.jobs.status import JobStatus
-from ambilm.studies.study import Cell, Study
+from ambilm.studies.outcomes import outcomes
+from ambilm.studies.study import Study
 
 _Item = TypeVar("_Item")
 Axis = Literal["parameters", "tokens", "flops"]
@@ -106,56 +105,53 @@ class Fit:
     refusal: str | None
 
 
-def read_scores(study: Study, states: Sequence[JobStatus]) -> list[Score]:
+def read_scores(study: Study) -> list[Score]:
     """Every metric of every finished evaluation, with each one's headline first."""
-    done = {(each.run, each.task) for each in states if each.state == "done"}
-    scores = []
+    scores, finished = [], outcomes(study)
+    corpora: dict[object, tuple[str, list[str]]] = {}  # by the study's sources, a run and what it read
     for cell in study.cells:
-        if (cell.name, TRAIN) not in done:
+        if not (outcome := finished.get(cell.name)):
             continue
         refuse_changes(study, cell, TRAIN)
-        checkpoint = complete_checkpoints(cell.run)[-1]
-        counters = checkpoint.record.counters
+        final = outcome.record
+        if (
+            final.data
+            and (first := corpora.setdefault(cell.config.data.sources, (cell.name, final.data)))[1]
+            != final.data
+        ):
+            raise UserError(
+                f"{first[0]} and {cell.name} were trained on different preparations of one corpus."
+            )
+        for label in (*outcome.stale, *outcome.results):
+            refuse_changes(study, cell, label)
+        for label, reason in outcome.stale.items():
+            raise UserError(
+                f"The evaluation '{label}' of {cell.name} is stale: {reason}. Submit the study again."
+            )
         run = (cell.name, cell.size, cell.objective, cell.seed)
-        scale = (count_parameters(checkpoint.spec), counters.tokens, counters.flops)
-        for record in cell.run.evaluations():
-            if (cell.name, record["name"]) in done and record["step"] == checkpoint.step:
-                refuse_changes(study, cell, record["name"])
-                _refuse_foreign(study, cell, record)
-                numbers, evaluation = record["metrics"], (record["name"], record["kind"])
-                names = [name for name in numbers if not name.endswith("_stderr")]
-                declared = record if "higher_is_better" in record else _directions_of_old_result(names)
-                for name in names:
-                    value = math.nan if numbers[name] is None else numbers[name]
-                    measured = (name, value, numbers.get(f"{name}_stderr"))
-                    direction = (declared["higher_is_better"].get(name), name in declared["log_scale"])
-                    scores.append(Score(*run, *scale, *evaluation, *measured, *direction))
+        scale = (count_parameters(final.spec), final.counters.tokens, final.counters.flops)
+        for label, record in outcome.results.items():
+            numbers, evaluation = record["metrics"], (label, record.get("kind", "none"))
+            names = [name for name in numbers if not name.endswith("_stderr")]
+            declared = record if "higher_is_better" in record else _directions_of_old_result(names)
+            for name in names:
+                value = math.nan if numbers[name] is None else numbers[name]
+                measured = (name, value, numbers.get(f"{name}_stderr"))
+                direction = (declared["higher_is_better"].get(name), name in declared["log_scale"])
+                scores.append(Score(*run, *scale, *evaluation, *measured, *direction))
     return scores
 
 
 def _directions_of_old_result(names: Sequence[str]) -> dict[str, Any]:
     """`higher_is_better` and `log_scale` for a result of the first release, which stored neither.
 
-    They are guessed from the metrics' names, as that release's report did.
+    That release had only its own metrics and lm-eval's, of which these are the ones that should be low.
     """
-    lower = re.compile("perplexity|bits_per|loss|rmse")
+    lower = re.compile("perplexity|bits_per|loss|rmse|brier|(^|/)ter$")
     return {
         "higher_is_better": {name: not lower.search(name) for name in names},
         "log_scale": [name for name in names if "perplexity" in name],
     }
-
-
-def _refuse_foreign(study: Study, cell: Cell, record: Mapping[str, Any]) -> None:
-    """Refuse a result that has one of the study's labels, but was made by hand with other settings.
-
-    `ambilm eval infill RUN` stores its result as `infill`, which may be a label of the study too.
-    """
-    wanted = study.evaluations[record["name"]].config.settings()
-    if record.get("settings", wanted).keys() != wanted.keys():
-        raise UserError(
-            f"The result '{record['name']}' of {cell.name} was made outside the study, with other settings. "
-            f"Remove it from {cell.run.path / 'evaluations'}, and submit again."
-        )
 
 
 def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:

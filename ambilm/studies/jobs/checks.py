@@ -1,5 +1,7 @@
 """What is checked before a study reaches the queue, beyond its settings."""
 
+import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,15 +10,21 @@ from typing import Any
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.errors import UserError, error_prefix
 from ambilm.io.progress import say
-from ambilm.runs.checkpoints import checkpoint_path, checkpoint_paths
+from ambilm.io.storage import without_secrets
+from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.runs.checkpoints import checkpoint_paths, complete_checkpoints, last_saved
+from ambilm.runs.config import TrainConfig
+from ambilm.runs.folder import read_run_settings
 from ambilm.settings import read_yaml
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.evaluations import stored_entry
 from ambilm.studies.job import TRAIN, Job
 from ambilm.studies.jobs import slurm
+from ambilm.studies.outcomes import outcomes
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.study import Cell, Study
 from ambilm.training.preflight import resolve_config
+from ambilm.training.restart import plateau_step
 
 
 def refuse_changes(study: Study, cell: Cell, task: str) -> None:
@@ -24,43 +32,77 @@ def refuse_changes(study: Study, cell: Cell, task: str) -> None:
     job = study.job(cell, task)
     if not job.settings_file.is_file():
         return
-    stored = read_yaml(job.settings_file)
     if task == TRAIN:
-        changes, fix = _training_changes(study, cell, stored), f"remove {cell.run.path} to train it afresh"
+        changes = _training_changes(study, cell, read_run_settings(job.settings_file))
+        fix = "give the changed size or objective a new label"
     else:
-        changes, fix = _evaluation_changes(study, cell, task, stored), "give the evaluation a new label"
+        changes, fix = _evaluation_changes(study, cell, task), "give the evaluation a new label"
     if changes:
-        details = ", ".join(f"{key}={before!r} (now {now!r})" for key, before, now in changes)
+        details = without_secrets(
+            ", ".join(f"{key}={before!r} (now {now!r})" for key, before, now in changes)
+        )
         raise UserError(f"{job.name} ran with {details}. Change the study back, or {fix}.")
 
 
 def _training_changes(study: Study, cell: Cell, stored: Mapping[str, Any]) -> list[Change]:
-    derived = {"fork_from"}  # `submit` works these out from the rest
+    """A budget may grow, and a corpus may move."""
+    allowed = {"fork_from"}  # `submit` works it out from the rest
     if cell.trunk:
-        derived.add("init_from")
-    if study.matched_to(cell):
-        derived |= {"train.steps", "train.tokens"}
-    changes = forbidden_changes(stored, cell.config, MayChange.ALWAYS)
-    changes = [each for each in changes if each.key not in derived]
+        allowed.add("init_from")
+    record = last_saved(cell.run)
+    before = TrainConfig.parse(stored["train"], str(study.job(cell).settings_file))
+    seq_len = (record and record.seq_len) or study.config.assume.seq_len
+    if study.matched_to(cell) or cell.config.train.total_steps(seq_len) >= before.total_steps(seq_len):
+        allowed |= {"train.steps", "train.tokens"}
+    changes = [c for c in forbidden_changes(stored, cell.config, MayChange.ALWAYS) if c.key not in allowed]
+    moved = [each for each in changes if re.fullmatch(r"data\.sources\[\d+\]\.path", each.key)]
+    if record and record.data and all(_may_be_among(each.now, record.data) for each in moved):
+        changes = [each for each in changes if each not in moved]
     match = Change("match", stored["tracking"]["tags"].get("matched_to"), study.matched_budget(cell))
-    return changes if match.before == match.now else [*changes, match]
+    same = match.before == match.now or study.matched_budget_grew(cell, match.before)
+    return changes if same else [*changes, match]
 
 
-def _evaluation_changes(study: Study, cell: Cell, label: str, stored: dict[str, Any]) -> list[Change]:
-    now = study.evaluations[label]
+def _may_be_among(location: str, identity: Sequence[str]) -> bool:
+    """A report needs no corpus, and `submit` has opened it already."""
+    try:
+        return Corpus.open(location).is_among(identity)
+    except UserError:
+        return True
+
+
+def _evaluation_changes(study: Study, cell: Cell, label: str) -> list[Change]:
+    """Input files may move, since a result's provenance has their content."""
+    now, file = study.evaluations[label], study.job(cell, label).settings_file
+    if "method" not in (stored := read_yaml(file)):
+        raise UserError(f"{file} is damaged: it has no `method`. Restore it, or remove it.")
     if stored["method"] != now.method:
         return [Change("method", stored["method"], now.method)]
-    before = stored_entry(study.job(cell, label).settings_file, stored)
+    before = stored_entry(file, stored)
     values = before.config.model_dump(mode="json")
     if (second := study.second_run(cell, label)) and Path(before.second_model() or "").name == second.name:
         values[str(now.config.second_model_key)] = now.second_model()  # the job was given that run's folder
+    record = last_saved(cell.run)
+    if record and "provenance" in (cell.run.evaluation(label, record.step) or {}):
+        values |= {key: path for key, path in now.config.input_locations().items() if values.get(key)}
     return forbidden_changes(values, now.config, MayChange.ALWAYS)
+
+
+def refuse_new_budget(study: Study, cell: Cell) -> None:
+    """For a run that is under way, which would otherwise end at the budget that it was given."""
+    job, train = study.job(cell), cell.config.train
+    stored = read_run_settings(job.settings_file)
+    was, now = stored["tracking"]["tags"].get("matched_to"), study.matched_budget(cell)
+    if was != now or (
+        not now and (stored["train"]["steps"], stored["train"]["tokens"]) != (train.steps, train.tokens)
+    ):
+        raise UserError(f"{job.name} is under way with a smaller budget. Let it finish, or cancel the study.")
 
 
 def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
     """Refuse a job whose results came from a run that has since been removed, and would be retrained."""
     for source in study.prerequisites(cell, task):
-        if not checkpoint_paths(source.run):
+        if not source.run.exists():
             made = cell.run.path if task == TRAIN else f"its result in {cell.run.path / 'evaluations'}"
             name = study.job(cell, task).name
             raise UserError(f"{name} came from {source.run_name}, which is gone. Remove {made} too.")
@@ -69,14 +111,15 @@ def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
 def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], warn: bool) -> None:
     """All that training checks when it starts, also for finished runs, whose corpus must not have changed."""
     for run in runs.values():
-        if run.workload.data:
-            # An ending that has yet to start may fork from a checkpoint that is still to be written.
-            trunk = None if checkpoint_paths(run.cell.run) else run.cell.trunk
-            config = run.config.model_copy(update={"fork_from": None}) if trunk else run.config
-            with error_prefix(f"In the run {run.cell.name}"):
-                resolve_config(config, run.cell.run, run.ranks)
-            if trunk:
-                _check_fork_point(study, runs[trunk.name], run, due)
+        with error_prefix(f"In the run {run.cell.name}"):
+            if run.workload.data and study.job(run.cell) in due:
+                _check_training(study, runs, run, due)
+            elif run.workload.data and (record := last_saved(run.cell.run)) and record.data:
+                now = run.workload.data.identity()
+                if record.data != now:
+                    raise UserError(
+                        f"It was trained on another corpus: data.sources was {record.data}, now {now}."
+                    )
     for job in due:
         if job.task != TRAIN:
             _check_own_inputs(study, runs[job.run_name], job.task)
@@ -90,6 +133,27 @@ def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job],
         _open_inputs(study, label)
 
 
+def check_weights_exist(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job]) -> None:
+    """Refuse an evaluation of a run that has finished and been cleared of its weights."""
+    cleared = {name for name, outcome in outcomes(study).items() if not outcome.has_weights}
+    for job in (job for job in due if job.task != TRAIN):
+        for needed in study.prerequisites(runs[job.run_name].cell, job.task):
+            if needed.run_name in cleared and needed not in due:
+                raise UserError(
+                    f"{job.name} needs the last checkpoint of {needed.run_name}, which has been deleted. "
+                    "Put it back, or pick other jobs with --only."
+                )
+
+
+def check_packages(study: Study, due: Sequence[Job], cluster: Cluster | None, warn: bool) -> None:
+    """Only where the jobs will run this very Python."""
+    if not (cluster and (cluster.container or cluster.python not in (None, sys.executable))):
+        for label in dict.fromkeys(job.task for job in due if job.task != TRAIN):
+            with _only_warn(warn):
+                if message := study.evaluations[label].config.missing_package():
+                    raise UserError(f"In the evaluation '{label}': {message}")
+
+
 def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) -> None:
     with _only_warn(warn):
         image = cluster.container and cluster.container.image
@@ -101,6 +165,16 @@ def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) 
                 "There is no sbatch here. Submit from the cluster's login node, or leave out --cluster."
             )
         slurm.check_requests(scripts)
+
+
+def _check_training(study: Study, runs: Mapping[str, Resolved], run: Resolved, due: Sequence[Job]) -> None:
+    """An ending that starts, or starts again, may fork from a checkpoint that is still to be written."""
+    folder = run.cell.run
+    if not (trunk := run.cell.trunk) or (checkpoint_paths(folder) and plateau_step(folder, run.steps) != 0):
+        resolve_config(run.config, folder, run.ranks)
+    else:
+        resolve_config(run.config, folder, run.ranks, parent_is_due=True)
+        _check_fork_point(study, runs[trunk.name], run, due)
 
 
 def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
@@ -136,14 +210,20 @@ def _check_fork_point(study: Study, trunk: Resolved, ending: Resolved, due: Sequ
     That can happen when the ending is added to the study after the trunk has started.
     """
     step, job = ending.first_step, study.job(trunk.cell)
-    paths, wanted = checkpoint_paths(trunk.cell.run), checkpoint_path(trunk.cell.run, step)
+    plateau = plateau_step(trunk.cell.run, trunk.steps) if job in due else None
+    saved = [each for each in complete_checkpoints(trunk.cell.run) if plateau is None or each.step <= plateau]
+    there = any(each.step == step and each.resumable for each in saved)
     if job in due:
-        sure = not paths or paths[-1] < wanted or wanted in paths
+        sure = there or not saved or saved[-1].step < step
     else:
-        told = read_yaml(job.settings_file)["checkpoint"]["milestones"] if job.settings_file.is_file() else []
+        told = (
+            read_run_settings(job.settings_file)["checkpoint"]["milestones"]
+            if job.settings_file.is_file()
+            else []
+        )
         kept = step in told or step == trunk.config.optimizer.decay_start(trunk.steps)
-        finished = checkpoint_path(trunk.cell.run, trunk.steps) in paths
-        sure = wanted in paths if finished else kept
+        finished = (record := last_saved(trunk.cell.run)) and record.finished
+        sure = there if finished else kept
     if not sure:
         raise UserError(
             f"{ending.cell.name} forks at step {step}, which {trunk.cell.name} does not keep. Give the "

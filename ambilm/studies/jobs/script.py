@@ -7,22 +7,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ambilm.errors import Diverged, Interrupted, UserError
-from ambilm.studies.cluster import Cluster, Container, one_line
-from ambilm.studies.job import ATTEMPT, Job
+from ambilm.studies.cluster import Cluster, Container, asks_for_gpus, one_line
+from ambilm.studies.job import ATTEMPT, TRAIN, Job
 
 # Stopping every rank at the first exit would kill those still writing, and hide the exit code.
 _SECONDS_FOR_STRAGGLERS = 300
+# Training that stops this often with no new checkpoint has lost its data for good.
+# Fine-tuning saves elsewhere, so its progress cannot be seen.
+_MOST_STOPS = {True: 30, False: 1000}
 
 _BODY = """\
-exits={exits}
+exits={exits} stalls={stalls}
+progress() {{ cksum {saved_file} 2> /dev/null || true; }}
+before=$(progress)
 finish() {{
     code=$?
     set +e
     echo $code >> "$exits"
+    [[ $(progress) == "$before" ]] || : > "$stalls"  # an attempt that saved a checkpoint clears the count
+    echo $code >> "$stalls"
     case $code in
         0 | {mistake} | {diverged}) exit $code ;;  # done, a mistake or diverged: another try would end alike
-        {saved}) ;;  # saved before the time limit or on pre-emption
-        *) (($(tail -n {attempts} "$exits" | grep -cvx {saved}) < {attempts})) || exit $code ;;
+        {saved}) (($(wc -l < "$stalls") < {stops})) || exit $code ;;  # as before the time limit
+        *) (($(tail -n {attempts} "$stalls" | grep -cvx {saved}) < {attempts})) || exit $code ;;
     esac
     # A job that was cancelled, or that SLURM is requeueing already, is no longer RUNNING.
     if [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
@@ -38,6 +45,7 @@ set -e
 cd {folder}
 {setup}
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export SLURM_EXPORT_ENV=ALL  # or under SBATCH_EXPORT=NONE the ranks would get none of these variables
 export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 {launch}
 """
@@ -45,12 +53,11 @@ export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 
 def render_script(job: Job, cluster: Cluster, nodes: int, mounts: Sequence[Path], saves: bool) -> str:
     """`mounts` must be seen inside a container. A job that `saves` is warned of its time limit."""
-    try:
-        one_line(str(job.log))
-    except ValueError as error:
-        raise UserError(f"SLURM cannot write a log there: {error}. Change `out` in the study.") from None
     body = _BODY.format(
         exits=shlex.quote(str(job.exits_file)),
+        stalls=shlex.quote(str(job.stalls_file)),
+        saved_file=shlex.quote(str(job.run.saved_file)),
+        stops=_MOST_STOPS[job.task == TRAIN],
         mistake=UserError.exit_code,
         diverged=Diverged.exit_code,
         saved=Interrupted.exit_code,
@@ -60,8 +67,17 @@ def render_script(job: Job, cluster: Cluster, nodes: int, mounts: Sequence[Path]
         setup="".join(f"{line}\n" for line in cluster.setup),
         launch=" \\\n    ".join(shlex.join(words) for words in _srun_command(job, cluster, mounts) if words),
     )
-    header = "".join(f"#SBATCH {line}\n" for line in _directives(job, cluster, nodes, saves))
-    return f"#!/bin/bash\n{header}\n{body}"
+    return render_header(job, cluster, nodes, saves) + body
+
+
+def render_header(job: Job, cluster: Cluster, nodes: int, saves: bool) -> str:
+    """The `#SBATCH` lines, and the blank line that ends them."""
+    try:
+        one_line(str(job.log))
+    except ValueError as error:
+        raise UserError(f"SLURM cannot write a log there: {error}. Change `out` in the study.") from None
+    lines = "".join(f"#SBATCH {line}\n" for line in _directives(job, cluster, nodes, saves))
+    return f"#!/bin/bash\n{lines}\n"
 
 
 def check_syntax(script: str) -> None:
@@ -76,9 +92,6 @@ def check_syntax(script: str) -> None:
 
 def _directives(job: Job, cluster: Cluster, nodes: int, saves: bool) -> list[str]:
     extra = [directive.partition("=") for directive in cluster.directives]
-    asks_for_gpus = any(
-        option.startswith("--gpus") or (option == "--gres" and "gpu" in value) for option, _, value in extra
-    )
     options = {
         "job-name": job.name,
         "partition": cluster.partition,
@@ -86,7 +99,7 @@ def _directives(job: Job, cluster: Cluster, nodes: int, saves: bool) -> list[str
         "time": cluster.time,
         "nodes": nodes,
         "ntasks-per-node": cluster.node_ranks,
-        "gpus-per-node": None if asks_for_gpus else cluster.gpus_per_node,
+        "gpus-per-node": None if any(map(asks_for_gpus, cluster.directives)) else cluster.gpus_per_node,
         "cpus-per-task": cluster.cpus_per_rank,
         "signal": f"USR1@{cluster.save_before}" if saves else None,
         "output": str(job.log).replace("%", "%%"),

@@ -4,10 +4,11 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ambilm.errors import UserError
+from ambilm.studies.job import Job
 
 _SECONDS_TO_ANSWER = 60
 _ENDED = (
@@ -35,6 +36,11 @@ class Queued:
     reason: str = ""
 
     @property
+    def held(self) -> bool:
+        """Whether it waits for a person, and would otherwise wait for ever."""
+        return "HOLD" in self.state or (self.state == "PENDING" and "held" in self.reason.lower())
+
+    @property
     def ended(self) -> bool:
         # A pre-empted job that SLURM requeues is PENDING, so PREEMPTED is for good.
         return self.state in (*_ENDED, "PREEMPTED")
@@ -47,21 +53,31 @@ def available() -> bool:
 def check_requests(scripts: Collection[str]) -> None:
     """Have SLURM check resources, account and partition without queueing, once for each distinct request."""
     own = ("--job-name=", "--output=")
-    distinct = {tuple(word for word in _options(each) if not word.startswith(own)): each for each in scripts}
+    distinct = {
+        tuple(word for word in options_of(each) if not word.startswith(own)): each for each in scripts
+    }
     for script in distinct.values():
-        _call("sbatch", "--test-only", *_options(script), stdin=script)
+        _call("sbatch", "--test-only", *options_of(script), stdin=script)
 
 
-def enqueue(script: str, after: Collection[str]) -> str:
+def enqueue(script: str, after: Collection[str], however_they_end: bool = False) -> str:
     """Queue a script, to start once the jobs `after` have succeeded, and return its id."""
-    dependency = [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"] if after else []
-    answer = _call("sbatch", "--parsable", *dependency, *_options(script), stdin=script)
+    kind = "afterany" if however_they_end else "afterok"
+    dependency = [f"--dependency={kind}:{':'.join(after)}", "--kill-on-invalid-dep=yes"] if after else []
+    answer = _call("sbatch", "--parsable", *dependency, *options_of(script), stdin=script)
     return answer.split()[-1].partition(";")[0]
 
 
-def cancel(ids: Collection[str]) -> None:
+def cancel(ids: Collection[str], only_pending: bool = False) -> None:
     if ids:
-        _call("scancel", *ids)
+        _call("scancel", *(["--state=PENDING", "--quiet"] if only_pending else []), *ids)
+
+
+def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
+    """The ids of those jobs that SLURM has yet to end."""
+    ids = {job: receipt.slurm_id for job in jobs if (receipt := job.receipt()) and receipt.slurm_id}
+    live = {id: queued.name for id, queued in look_up(list(ids.values())).items() if not queued.ended}
+    return {job: id for job, id in ids.items() if id in live and job.is_called(live[id])}
 
 
 def look_up(ids: Collection[str]) -> dict[str, Queued]:
@@ -81,7 +97,7 @@ def look_up(ids: Collection[str]) -> dict[str, Queued]:
     return _accounted(set(ids) - found.keys()) | found
 
 
-def _options(script: str) -> list[str]:
+def options_of(script: str) -> list[str]:
     """The script's own options. Variables such as SBATCH_PARTITION outrank them, but not a command line."""
     return [shlex.split(line)[1] for line in script.partition("\n\n")[0].splitlines()[1:]]
 

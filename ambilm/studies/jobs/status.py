@@ -1,12 +1,12 @@
 """Where each job of a study stands. Results on disk come first, then the queue, then how it last ended."""
 
-import json
 import os
 import re
 import signal
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -14,14 +14,24 @@ from typing import Literal
 from ambilm.errors import Diverged, Interrupted
 from ambilm.io.locks import Holder
 from ambilm.io.progress import say
-from ambilm.runs.checkpoints import complete_checkpoints
 from ambilm.runs.folder import PEER_LOST, Run
 from ambilm.studies.job import ATTEMPT, TRAIN, Job, Receipt, submitter
-from ambilm.studies.jobs import slurm
-from ambilm.studies.study import Study
+from ambilm.studies.jobs import backlog, slurm
+from ambilm.studies.outcomes import Outcome, outcomes
+from ambilm.studies.study import Cell, Study
 
 State = Literal[
-    "new", "waiting", "running", "done", "failed", "stopped", "blocked", "not applicable", "unknown"
+    "new",
+    "waiting",
+    "held",
+    "running",
+    "done",
+    "stale",
+    "failed",
+    "stopped",
+    "blocked",
+    "not applicable",
+    "unknown",
 ]
 
 _BROKEN = ("failed", "stopped", "blocked")
@@ -30,6 +40,9 @@ _TAIL_BYTES = 2**18
 _LINES_FOR_PACE = 20
 _ERROR = re.compile(
     r"^(?:\[rank\d+\]: )?(error: .*|[\w.]+(?:Error|Exception)\b.*|.*: command not found)$", re.M
+)
+_STEPD = (
+    r"(?:slurmstepd|\[\d{4}-\d\d-\d\dT[\d:.]+\] error:)"  # SLURM 25.05 writes the time instead of the name
 )
 # SLURM's state -> what slurmstepd logs for it (all there is without sacct), and what the user is told.
 _KILLED = {
@@ -56,60 +69,65 @@ class JobStatus:
 
     @property
     def active(self) -> bool:
-        return self.state in ("waiting", "running")
+        return self.state in ("waiting", "held", "running")
 
 
 def status(study: Study) -> list[JobStatus]:
     """One entry for each run's training, then one for each evaluation of each run."""
-    receipts = {job: job.receipt() for job in (study.job(cell, task) for cell, task in study.tasks())}
-    # The queue is read first: a job that ends in between has then left its result.
+    # First the backlog, then the queue, then the results: a job that moves on in between is still seen.
+    unqueued, feeder = backlog.waiting(study), study.own_job(backlog.FEEDER)
+    receipts = {
+        job: job.receipt() for job in (feeder, *(study.job(cell, task) for cell, task in study.tasks()))
+    }
     try:
         queue = slurm.look_up([each.slurm_id for each in receipts.values() if each and each.slurm_id])
+        fed = bool(unqueued) and any(
+            slurm.in_queue([feeder]) for _ in range(2)
+        )  # it may just have been replaced
     except slurm.SlurmError as error:
         say(f"warning: {error}")
-        queue = None
+        queue, fed = None, True
     if (holder := submitter(study.folder)) == (socket.gethostname(), os.getpid()):
         holder = None  # `submit` is asking, before it starts anything
-    finished = {cell.name: _finished_tasks(cell.run) for cell in study.cells}
-    found: dict[Job, JobStatus] = {}
+    finished, found = outcomes(study), dict[Job, JobStatus]()
     for cell, task in study.tasks():
-        job = study.job(cell, task)
+        job, outcome = study.job(cell, task), finished.get(cell.name)
         receipt = receipts[job]
         state: State
         if detail := study.refusal(cell, task):
             state = "not applicable"
-        elif task in finished[cell.name]:
-            state, detail = "done", None
+        elif outcome and _is_done(study, cell, task, outcome):
+            state, detail = (
+                "done",
+                None if outcome.has_weights or task != TRAIN else "its weights are deleted",
+            )
+        elif job in unqueued:
+            state, detail = ("waiting", "for room in the queue") if fed else ("stopped", "never queued")
         else:
             state, detail = _state_of_submission(job, receipt, queue, holder)
+            if outcome and task in outcome.stale and state in ("new", "stopped"):
+                state, detail = "stale", outcome.stale[task]
         broken = [found[each].run for each in study.prerequisites(cell, task) if found[each].state in _BROKEN]
-        if broken and state in ("new", "waiting", "stopped"):
+        if broken and state in ("new", "waiting", "stopped", "unknown"):
             state, detail = "blocked", f"needs {broken[0]}"
         log = str(job.log) if job.log.is_file() else None
         slurm_id = receipt.slurm_id if receipt else None
-        entry = JobStatus(cell.name, task, state, detail, slurm_id=slurm_id, log=log)
-        found[job] = _with_progress(entry, cell.run) if task == TRAIN and cell.run.exists() else entry
+        found[job] = JobStatus(cell.name, task, state, detail, slurm_id=slurm_id, log=log)
+        if task == TRAIN and state == "done" and outcome:
+            found[job] = replace(found[job], step=outcome.record.step, steps=outcome.record.step)
+        elif task == TRAIN and cell.run.exists():
+            found[job] = _with_progress(found[job], cell.run)
     return list(found.values())
 
 
-def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
-    """The ids of those jobs that SLURM has yet to end."""
-    ids = {job: receipt.slurm_id for job in jobs if (receipt := job.receipt()) and receipt.slurm_id}
-    queue = slurm.look_up(list(ids.values()))
-    live = {id: queued.name for id, queued in queue.items() if not queued.ended}
-    return {job: id for job, id in ids.items() if id in live and job.is_called(live[id])}
-
-
-def _final_step(run: Run) -> int | None:
-    """The last step of a run that has finished."""
-    found = complete_checkpoints(run)
-    return found[-1].step if found and found[-1].step == found[-1].record.total_steps else None
-
-
-def _finished_tasks(run: Run) -> set[str]:
-    if (step := _final_step(run)) is None:
-        return set()
-    return {TRAIN, *(each["name"] for each in run.evaluations() if each["step"] == step)}
+def _is_done(study: Study, cell: Cell, task: str, outcome: Outcome) -> bool:
+    """Deleted weights are trained again only if a checkpoint allows it, and a score still needs them."""
+    if task != TRAIN:
+        return task in outcome.results
+    wanted = {label for label in study.evaluations if not study.refusal(cell, label)}
+    return (
+        outcome.has_weights or not outcome.can_resume or (bool(wanted) and wanted <= outcome.results.keys())
+    )
 
 
 def _state_of_submission(
@@ -120,10 +138,14 @@ def _state_of_submission(
         return "new", None
     exits, ending = job.exits(), ""
     if receipt.slurm_id:
-        if queue is None:
+        if queue is None and (
+            slurm.available() or not exits
+        ):  # away from the cluster, the log is all there is
             return "unknown", "SLURM cannot be asked"
-        queued = queue.get(receipt.slurm_id)
+        queued = (queue or {}).get(receipt.slurm_id)
         if queued and job.is_called(queued.name):  # ids come round again
+            if queued.held:
+                return "held", f"{queued.reason}: `scontrol release {receipt.slurm_id}` lets it start"
             if queued.state == "PENDING":
                 return "waiting", "requeued" if exits else queued.reason
             if not queued.ended:
@@ -131,6 +153,8 @@ def _state_of_submission(
             ending = queued.state
     elif (receipt.host, receipt.pid) == holder and not exits:
         return "running" if job.log.exists() else "waiting", None
+    if exits[-1:] == [0]:  # its result has since been removed or outdated, or the budget has grown
+        return "new", None
     if receipt.cancelled or ending == "CANCELLED" or not job.log.exists():
         if ending in ("", "CANCELLED"):
             return "stopped", "cancelled" if receipt.cancelled or ending else "never started"
@@ -142,9 +166,9 @@ def state_from_log(job: Job, ending: str, code: int | None) -> tuple[State, str]
     """Why a job ended, from SLURM's final state if it knows one, the log and the last exit code."""
     log = _tail(job.log).rpartition(ATTEMPT)[2]
     for state, (trace, cause) in _KILLED.items():
-        if ending == state or re.search(f"slurmstepd.*{trace}", log):
+        if ending == state or re.search(f"{_STEPD}.*{trace}", log):
             return "failed", cause
-    if re.search(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ \*\*\*", log):
+    if re.search(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (DUE to SIGNAL .*)?\*\*\*", log):
         return "stopped", "cancelled"
     if code == Interrupted.exit_code:
         return "stopped", "saved and stopped" if job.task == TRAIN else "interrupted"
@@ -158,19 +182,15 @@ def state_from_log(job: Job, ending: str, code: int | None) -> tuple[State, str]
     if code - 128 in set(signal.Signals):
         return "failed", f"killed by {signal.Signals(code - 128).name}"
     lines = (recorded or log).splitlines()
-    own = [line for line in lines if line and not line.startswith(("srun:", "slurmstepd"))]
+    own = [line for line in lines if line and not re.match(f"srun:|{_STEPD}", line)]
     return "failed", f"exit code {code}: {own[-1]}" if own else f"exit code {code}"
 
 
 def _with_progress(entry: JobStatus, run: Run) -> JobStatus:
-    if entry.state == "done":
-        return replace(entry, step=(step := _final_step(run)), steps=step)
-    # A long run's metrics take megabytes, and their last line may be half written.
-    rows = _tail(run.metrics_file).split("\n")[:-1][-_LINES_FOR_PACE:]
-    lines, steps = [json.loads(row) for row in rows], run.settings()["train"]["steps"]
-    step = lines[-1]["step"] if lines else 0
-    paces = [line["seconds_per_step"] for line in lines]
-    eta = median(paces) * (steps - step) if paces and entry.active else None
+    lines, steps = list(islice(run.metrics_backwards(), _LINES_FOR_PACE)), run.settings()["train"]["steps"]
+    step = lines[0]["step"] if lines else 0
+    paces = [line["seconds_per_step"] for line in lines if "seconds_per_step" in line]
+    eta = median(paces) * (steps - step) if paces and entry.state in ("waiting", "running") else None
     return replace(entry, step=step, steps=steps, eta=eta)
 
 

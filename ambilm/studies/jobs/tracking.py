@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING
 
 from ambilm.errors import UserError
 from ambilm.io.progress import Progress
-from ambilm.io.storage import without_secrets
 from ambilm.models.parameters import count_parameters
 from ambilm.runs import tracking
-from ambilm.runs.checkpoints import complete_checkpoints
+from ambilm.runs.checkpoints import last_saved
 from ambilm.runs.folder import Run
+from ambilm.runs.mlflow_store import (
+    connect,
+    default_uri,
+    describe_failure,
+    find_or_create_run,
+    remember_server,
+)
 from ambilm.studies.jobs.status import status
 from ambilm.studies.study import Cell, Study
 
@@ -32,21 +38,34 @@ def child_tags(study: Study, cell: Cell, parent: str | None) -> dict[str, str]:
 
 
 def tracking_uri(study: Study) -> str:
-    return study.cells[0].config.tracking.uri or tracking.default_uri(study.folder)
+    return study.cells[0].config.tracking.uri or default_uri(study.folder, study.folder)
 
 
 def open_parent(study: Study) -> str:
     """The id of the study's MLflow run, which is made if need be, for a study that is about to run."""
-    with _connected(tracking_uri(study)) as client:
+    remember_server(study.folder, uri := tracking_uri(study))
+    with _connected(uri) as client:
         client.update_run(parent := _parent(client, study), "RUNNING")
         return parent
+
+
+def close_parent(study: Study) -> None:
+    """End the study's MLflow run, unless some job is still to come."""
+    with _connected(tracking_uri(study)) as client:
+        _end_if_idle(client, study, _parent(client, study))
+
+
+def _end_if_idle(client: "MlflowClient", study: Study, parent: str) -> None:
+    if not (states := {each.state for each in status(study)}) & {"waiting", "held", "running", "unknown"}:
+        unfinished = "FAILED" if "failed" in states else "KILLED"
+        client.set_terminated(parent, unfinished if states - {"done", "not applicable"} else "FINISHED")
 
 
 def sync(target: Study | str | Path, uri: str | None = None) -> str:
     """Send MLflow what it lacks of a study or of one run folder, and return that MLflow run's id."""
     if isinstance(target, Study):
         return publish(target, uri=uri)
-    if not (run := Run(Path(target).absolute())).exists():
+    if not (run := Run.at(target)).exists():
         raise UserError(f"{target} is neither a run folder nor a study file.")
     uri = uri or tracking.uri_of(run)
     with _connected(uri):
@@ -64,34 +83,28 @@ def publish(
         parent = _parent(client, study)
         for cell in started:
             child = tracking.sync(cell.run, uri, child_tags(study, cell, parent))
-            for checkpoint in complete_checkpoints(cell.run)[-1:]:  # as a metric, it can be a chart's axis
-                size = {"parameters": count_parameters(checkpoint.spec)}
-                _log_changed(client, child, size, checkpoint.step)
+            if record := last_saved(cell.run):  # as a metric, the size can be a chart's axis
+                _log_changed(client, child, {"parameters": count_parameters(record.spec)}, record.step)
             progress.advance()
         _log_changed(client, parent, metrics, 0)
         for file in files:
             client.log_artifact(parent, str(file))
-        if not (states := {each.state for each in status(study)}) & {"waiting", "running", "unknown"}:
-            unfinished = "FAILED" if "failed" in states else "KILLED"
-            client.set_terminated(parent, unfinished if states - {"done", "not applicable"} else "FINISHED")
+        _end_if_idle(client, study, parent)
         return parent
 
 
 @contextmanager
 def _connected(uri: str) -> Iterator["MlflowClient"]:
     try:
-        yield tracking.connect(uri)
-    except UserError:
-        raise
+        yield connect(uri)
     except Exception as error:  # it passes on those of requests, SQLAlchemy and the artifact store
-        reason = without_secrets(str(error)).partition("\n")[0][:200]
-        raise Unreachable(f"MLflow at {without_secrets(uri)} failed: {reason}") from error
+        raise Unreachable(describe_failure(uri, error)) from error
 
 
 def _parent(client: "MlflowClient", study: Study) -> str:
     """The id of the study's parent run, which is created if need be."""
     experiment, name = study.cells[0].config.tracking.experiment, study.name
-    run = tracking.find_or_create_run(client, experiment, study.folder, _KEY_TAG, name, study=name)
+    run = find_or_create_run(client, experiment, study.folder, _KEY_TAG, name, study=name)
     if run.data.tags.get("mlflow.note.content") != (note := _describe(study)):
         client.set_tag(run.info.run_id, "mlflow.note.content", note)
     return str(run.info.run_id)

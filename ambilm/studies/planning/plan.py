@@ -9,6 +9,7 @@ from typing import Any
 
 from ambilm.changes import MayChange, forbidden_changes
 from ambilm.errors import UserError
+from ambilm.io.storage import without_secrets
 from ambilm.models.parameters import count_parameters
 from ambilm.objectives import Objective, objective_from
 from ambilm.settings import flatten
@@ -117,7 +118,16 @@ def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
         for label, run in runs.items()
     }
     ordered = dict.fromkeys(key for values in settings.values() for key in values if key in keys)
-    return {key: {label: values.get(key) for label, values in settings.items()} for key in ordered}
+    return {key: {label: _shown(values.get(key)) for label, values in settings.items()} for key in ordered}
+
+
+def _shown(value: Any) -> Any:
+    """Without the secrets of any URL in it."""
+    if isinstance(value, dict):
+        return {key: _shown(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_shown, value))
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 def as_written(objective: Objective) -> Any:

@@ -1,5 +1,6 @@
 """What the rows of a run look like, from its corpora or, where those cannot be read, from made-up text."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from ambilm.document import SPECIAL_SLOTS, Document, Vocabulary
 from ambilm.errors import UserError
-from ambilm.example import Example, pack
+from ambilm.example import Example
 from ambilm.io.progress import say
 from ambilm.models.config import ModelSpec
-from ambilm.models.flops import training_flops, visible_pairs
+from ambilm.models.flops import Work, training_flops
 from ambilm.objectives import Context, Objective
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
@@ -43,7 +44,7 @@ class Workloads:
         self._assumed = None if needs_data else study.assume
         self._lanes = _LANES["budget" if study.match == "flops" else "estimate"]
         self._open = cache(self._open_now)
-        self._samples: dict[str, tuple[Example, int, int]] = {}  # packed rows, visible pairs, rows
+        self._samples: dict[str, tuple[Work, int]] = {}  # the work of so many rows
 
     def of(self, config: RunConfig) -> Workload:
         if data := self._open(config.data.sources):
@@ -64,9 +65,10 @@ class Workloads:
                 if workload.data
                 else _made_up_rows(config.objective, workload)
             )
-            self._samples[key] = (sample := pack(rows)), visible_pairs(sample), len(rows)
-        sample, pairs, count = self._samples[key]
-        return training_flops(workload.spec, sample, pairs) / count * config.train.global_batch
+            work = Work()
+            self._samples[key] = work, len([work.add(row) for row in rows])
+        work, count = self._samples[key]
+        return training_flops(workload.spec, work) / count * config.train.global_batch
 
     def _open_now(self, sources: tuple[DataSource, ...]) -> CorpusMix | None:
         try:
@@ -83,17 +85,17 @@ class Workloads:
         return CorpusMix(corpora)
 
 
-def _real_rows(config: RunConfig, data: CorpusMix, lanes: int) -> list[Example]:
+def _real_rows(config: RunConfig, data: CorpusMix, lanes: int) -> Iterator[Example]:
     masker = Masker(data, config.objective, config.data.isolate_documents)
     stream = BatchStream(masker, seed=0, global_batch=lanes, steps=range(_STEPS), lanes=range(lanes))
-    return [row for rows in stream.without_torch() for row in rows]
+    return (row for rows in stream.without_torch() for row in rows)
 
 
-def _made_up_rows(objective: Objective, workload: Workload) -> list[Example]:
+def _made_up_rows(objective: Objective, workload: Workload) -> Iterator[Example]:
     """A masked row for each sampled step, each of one synthetic document that fills it."""
     size, slots = workload.spec.vocab_size, np.arange(workload.seq_len - SPECIAL_SLOTS)
     vocabulary = Vocabulary(size, end=0, mask=1, cls=0, sep=0, special=(0, 1))
     documents = [Document(id, 2 + slots % (size - 2), slots % 4 < 3, slots % 24 == 0) for id in range(2)]
     unigram, rng = np.full(size, 1 / size, np.float32), np.random.default_rng(0)
     contexts = (Context(vocabulary, documents, unigram, step / _STEPS) for step in range(_STEPS))
-    return [objective.example(documents[0], context, rng) for context in contexts]
+    return (objective.example(documents[0], context, rng) for context in contexts)

@@ -12,7 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from ambilm.example import Floats
 from ambilm.io.units import short
+from ambilm.runs.folder import Run
 from ambilm.studies.analysis.fits import count_scales, mean_interval
 from ambilm.studies.analysis.results import AXES, Axis, Column, Fit, Score, group_by
 from ambilm.studies.report.tables import TableCell
@@ -52,8 +54,8 @@ def scaling_figure(study: Study, column: Column, fits: Sequence[Fit], failed: Se
 
 def training_figure(study: Study) -> Figure | None:
     """One panel for each objective, since the losses of two objectives do not measure the same thing."""
-    losses = ([line for line in cell.run.metrics() if line["loss"] is not None] for cell in study.cells)
-    if not (curves := [(cell, lines) for cell, lines in zip(study.cells, losses, strict=True) if lines]):
+    losses = (_losses(cell.run) for cell in study.cells)
+    if not (curves := [(cell, lines) for cell, lines in zip(study.cells, losses, strict=True) if len(lines)]):
         return None
     objectives, sizes = list(dict.fromkeys(cell.objective for cell, _ in curves)), list(study.config.sizes)
     figure, cells = _grid(len(objectives), 2.8)
@@ -61,7 +63,7 @@ def training_figure(study: Study) -> Figure | None:
     handles = {}
     for cell, lines in curves:
         count = min(max(len(lines) // _LINES_PER_POINT, _FEWEST_POINTS), len(lines), _MOST_POINTS)
-        parts = np.array_split([(line["tokens"], line["loss"]) for line in lines], count)
+        parts = np.array_split(lines, count)
         colour = colormaps["viridis"](0.85 * sizes.index(cell.size) / max(len(sizes) - 1, 1))
         points = np.array([part.mean(0) for part in parts]).T
         style = "." if len(lines) == 1 else "-"
@@ -72,6 +74,12 @@ def training_figure(study: Study) -> Figure | None:
     figure.suptitle("Training loss, smoothed (not comparable between objectives)")
     figure.legend(handles.values(), handles, title="size", loc="outside right upper", frameon=False)
     return figure
+
+
+def _losses(run: Run) -> Floats:
+    """[lines, 2]: tokens and loss, for no more of the run's lines than its curve can show."""
+    lines = run.spread_metrics(_LINES_PER_POINT * _MOST_POINTS)
+    return np.array([(line["tokens"], line["loss"]) for line in lines if line.get("loss") is not None])
 
 
 def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 from ambilm import __version__
+from ambilm.io.storage import without_secrets
 from ambilm.objectives import Objective
 from ambilm.objectives.combined.variants import Variant
 from ambilm.studies.analysis.results import Column, Fit
@@ -21,6 +22,8 @@ _TEMPLATES = jinja2.Environment(
     autoescape=True,
     trim_blocks=True,
     undefined=jinja2.StrictUndefined,
+    # The page is for sharing, and any value may hold a URL: a setting, or an error from a job's log.
+    finalize=lambda value: without_secrets(value) if type(value) is str and "://" in value else value,
 )
 
 

@@ -34,7 +34,7 @@ def report(study: Study) -> Report:
     states = status(study)
     if all(each.state in ("new", "not applicable") for each in states):
         raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
-    scores = read_scores(study, states)
+    scores = read_scores(study)
     columns = arrange(study, scores)
     fits, table = fit_columns(columns), tables.make_table(study, columns, states)
 

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
+from ambilm.io.yaml import dump_yaml
 from ambilm.runs.checkpoints import complete_checkpoints
 from ambilm.runs.folder import Run
-from ambilm.settings import dump_yaml
 from tests.training.runs import small
 
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from ambilm.io.yaml import dump_yaml
 from ambilm.runs.folder import Run
-from ambilm.settings import dump_yaml
 from ambilm.studies.study import load_study
 from tests.studies.private_slurm import wait_until
 from tests.studies.samples import AMBILM, write_study

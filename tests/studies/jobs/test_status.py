@@ -3,7 +3,7 @@
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.settings import dump_yaml
+from ambilm.io.yaml import dump_yaml
 from ambilm.studies.job import Receipt
 from ambilm.studies.jobs import slurm
 from ambilm.studies.jobs.status import status

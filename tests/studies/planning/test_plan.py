@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from ambilm.io.yaml import dump_yaml
 from ambilm.pipelines.corpus.mix import CorpusMix
-from ambilm.settings import dump_yaml
 from ambilm.studies.cluster import load_cluster
 from ambilm.studies.planning.plan import plan
 from ambilm.studies.study import load_study

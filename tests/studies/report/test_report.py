@@ -7,8 +7,8 @@ import re
 import pytest
 
 from ambilm.errors import UserError
+from ambilm.io.yaml import dump_yaml
 from ambilm.models.parameters import count_parameters
-from ambilm.settings import dump_yaml
 from ambilm.studies.analysis.results import arrange, fit_columns, read_scores
 from ambilm.studies.job import Receipt
 from ambilm.studies.jobs.status import status

@@ -1,0 +1,58 @@
+"""A benchmark's question as prompts, and the checks that every layout's rows go through."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ambilm.errors import UserError
+from ambilm.pipelines.readers.rows import Record
+
+
+@dataclass(frozen=True)
+class Question:
+    options: Sequence[tuple[str, str]]
+    """Each option's context and continuation, which a space joins. A lone one is a word to predict."""
+    right: Sequence[int]
+    """The indices of the options that count as right."""
+    heading: str = ""
+    """What precedes the question and any solved examples."""
+
+    def after_examples(self, solved: Sequence[Self], shots: int, rng: np.random.Generator) -> "Question":
+        """This question after `shots` random ones of `solved`, each followed by its right answer."""
+        shuffled = (solved[index] for index in rng.permutation(len(solved)))
+        examples = list(itertools.islice((each for each in shuffled if not each._gives_away(self)), shots))
+        if len(examples) < shots:
+            others = len(examples)
+            raise UserError(f"--shots is {shots}, but there are only {others} other questions to show.")
+        preamble = "".join(" ".join(each.options[each.right[0]]) + "\n\n" for each in examples)
+        return Question(
+            [(preamble + context, rest) for context, rest in self.options], self.right, self.heading
+        )
+
+    def _gives_away(self, other: "Question") -> bool:
+        """Whether the two share a context, or an option if they have no context."""
+        mine = {context or continuation for context, continuation in self.options}
+        return any((context or continuation) in mine for context, continuation in other.options)
+
+
+def question_of(
+    record: Record, context: str, choices: Sequence[str], key: str, labels: Sequence[str] | None = None
+) -> Question:
+    if len(choices) < 2 or len(labels or choices) != len(choices):
+        raise UserError(f"{record.place}: a question needs two or more choices, and no label without one.")
+    if not all(choice.strip() for choice in choices):  # with no tokens its loss is 0, so it would always win
+        raise UserError(f"{record.place}: one of the choices is blank. Fill it in, or remove it.")
+    right = answer_of(record, key, labels or range(len(choices)))
+    return Question([(context, choice) for choice in choices], [right])
+
+
+def answer_of(record: Record, key: str, labels: Sequence[object]) -> int:
+    names = [*map(str, labels)]
+    label = record.text(key).strip().removesuffix(".0")  # as pandas writes a column that has a gap
+    if label not in names:
+        problem = f"'{key}' is '{label}', but must be one of {', '.join(names)}"
+        raise UserError(f"{record.place}: {problem}. A test split without answers cannot be scored.")
+    return names.index(label)

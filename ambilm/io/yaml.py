@@ -1,0 +1,98 @@
+"""YAML 1.2, within limits, and without losing what was typed."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.representer import SafeRepresenter
+
+from ambilm.errors import UserError
+
+MOST_CHARACTERS, _MOST_VALUES, _MOST_LEVELS = 250_000, 100_000, 32
+_TAG = "tag:yaml.org,2002:"
+
+
+class Spelled:
+    """A number that remembers how it was typed, such as `1.10` or `007`, for a key that wants text."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _SpelledInt(Spelled, int):
+    pass
+
+
+class _SpelledFloat(Spelled, float):
+    pass
+
+
+class _Constructor(SafeConstructor):
+    def construct_document(self, node: Node) -> Any:
+        """Check the limits first: a few aliases can stand for billions of values, or for themselves."""
+        waiting, count = [(node, 1)], 0
+        while waiting:
+            (each, level), count = waiting.pop(), count + 1
+            if level > _MOST_LEVELS:
+                raise ValueError(f"it is nested more than {_MOST_LEVELS} levels deep, or holds itself")
+            if count + len(waiting) > _MOST_VALUES:
+                raise ValueError(f"with its aliases written out, it has more than {_MOST_VALUES:,} values")
+            if isinstance(each, MappingNode):
+                waiting += [(part, level + 1) for pair in each.value for part in pair]
+                for key, _ in each.value:
+                    if isinstance(key, ScalarNode) and key.tag != f"{_TAG}merge":
+                        key.tag = f"{_TAG}str"  # a key is a name, even if it is `1.10` or `null`
+            elif not isinstance(each, ScalarNode):
+                waiting += [(part, level + 1) for part in each.value]
+        return super().construct_document(node)
+
+    def _number(self, node: ScalarNode) -> object:
+        whole = node.tag == f"{_TAG}int"
+        value = self.construct_yaml_int(node) if whole else self.construct_yaml_float(node)
+        if str(value) == node.value:
+            return value
+        spelled = _SpelledInt(value) if whole else _SpelledFloat(value)
+        spelled.text = node.value
+        return spelled
+
+
+class _Representer(SafeRepresenter):
+    def _spelled(self, number: Spelled) -> ScalarNode:
+        return self.represent_scalar(_TAG + ("int" if isinstance(number, int) else "float"), number.text)
+
+
+_Constructor.add_constructor(f"{_TAG}int", _Constructor._number)
+_Constructor.add_constructor(f"{_TAG}float", _Constructor._number)
+_Constructor.add_constructor(f"{_TAG}timestamp", SafeConstructor.construct_scalar)  # no key wants a date
+_Representer.add_representer(_SpelledInt, _Representer._spelled)
+_Representer.add_representer(_SpelledFloat, _Representer._spelled)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """`1e-4` is a number, `12:00:00`, `2026-01-31` and `no` are text, and a repeated key is an error."""
+    if len(text) > MOST_CHARACTERS:
+        raise UserError(f"{source} is too long to be settings: the limit is {MOST_CHARACTERS:,} characters.")
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    try:
+        return reader.load(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"Bad YAML in {source}{line}: {error.problem}.") from None
+    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+        raise UserError(f"Bad YAML in {source}: {error}.") from None
+
+
+def dump_yaml(values: Mapping[str, Any]) -> str:
+    """Block-style YAML with the keys in their given order."""
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.Representer, writer.default_flow_style = _Representer, False
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.dump(dict(values), text)
+    return text.getvalue()

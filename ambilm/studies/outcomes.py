@@ -1,0 +1,99 @@
+"""What a study's runs have finished, and whether each result is what the study file now asks for."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.evaluation.provenance import Provenance
+from ambilm.runs.checkpoints import CheckpointRecord, Counters, complete_checkpoints, last_saved
+from ambilm.runs.folder import read_run_settings
+from ambilm.studies.study import Cell, Study
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run that has reached the end of its budget in the study."""
+
+    record: CheckpointRecord
+    """Of its last checkpoint, which may have been deleted since."""
+    has_weights: bool
+    can_resume: bool
+    """Whether an earlier checkpoint could make those weights again."""
+    results: dict[str, dict[str, Any]]
+    """By label, those that stand."""
+    stale: dict[str, str]
+    """By label, why a stored result does not."""
+
+
+def outcomes(study: Study) -> dict[str, Outcome]:
+    """By the names of the runs that have finished. Each input file is read once."""
+
+    @cache
+    def wanted(label: str, second_run: str | None) -> Provenance:
+        config = study.evaluations[label].config
+        second = {str(config.second_model_key): second_run} if second_run else {}
+        return Provenance.of(None, config.model_copy(update=second))
+
+    found = {}
+    for cell in study.cells:
+        if not (record := _final_record(study, cell)):
+            continue
+        results, stale = {}, {}
+        for label, entry in study.evaluations.items():
+            if result := cell.run.evaluation(label, record.step):
+                second = study.second_run(cell, label)
+                now = wanted(label, second and str(second.run.path))
+                now = replace(now, weights=record.weights_digest if record.files else None)
+                if difference := Provenance.stored(result, entry.config).difference(now):
+                    stale[label] = f"its result was made with {difference}"
+                elif result.get("evaluation", entry.evaluation_name) != entry.evaluation_name:
+                    stale[label] = f"its result is one of {result['evaluation']}"
+                else:
+                    results[label] = result
+        kept = complete_checkpoints(cell.run)
+        has_weights, can_resume = record.step in [c.step for c in kept], any(c.resumable for c in kept)
+        found[cell.name] = Outcome(record, has_weights, can_resume, results, stale)
+    return found
+
+
+def _final_record(study: Study, cell: Cell) -> CheckpointRecord | None:
+    """None also if the study now gives the run a larger budget than it finished."""
+    record = last_saved(cell.run)
+    if not (record and record.finished) and not (record := _record_from_metrics(study, cell)):
+        return None
+    job = study.job(cell)
+    if study.matched_to(cell):  # its steps were worked out by `submit`
+        stored = read_run_settings(job.settings_file) if job.settings_file.is_file() else None
+        grown = stored and study.matched_budget_grew(cell, stored["tracking"]["tags"].get("matched_to"))
+        return None if stored and (grown or stored["train"]["steps"] > record.step) else record
+    if cell.config.train.tokens and not record.seq_len:
+        return record
+    return None if cell.config.train.total_steps(record.seq_len or 1) > record.step else record
+
+
+def _record_from_metrics(study: Study, cell: Cell) -> CheckpointRecord | None:
+    """For a run of the first release whose checkpoints were deleted. It kept no record beside them."""
+    from ambilm.pipelines.corpus.corpus import Corpus
+
+    run = cell.run
+    if not (run.exists() and run.has_results()) or run.saved_file.exists():
+        return None
+    settings, line = run.settings(), next(run.metrics_backwards(), {})
+    if (step := line.get("step")) != settings["train"]["steps"] or not any(
+        run.results.glob(f"*-{step}.json")
+    ):
+        return None
+    try:
+        corpus = Corpus.open(cell.config.data.sources[0].path)
+    except UserError as error:
+        raise UserError(
+            f"{cell.name} has no checkpoint, so only its corpus can tell its size. {error}"
+        ) from None
+    return CheckpointRecord(
+        step=settings["train"]["steps"],
+        seq_len=corpus.seq_len,
+        config=settings,
+        counters=Counters(tokens=line["tokens"], flops=line["flops"]),
+        model=cell.config.model_spec(corpus.vocabulary.size, corpus.seq_len).model_dump(),
+    )

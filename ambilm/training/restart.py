@@ -1,0 +1,69 @@
+"""Where a run that already has checkpoints goes on from. Nothing here imports torch.
+
+Usually that is its newest checkpoint. But weights whose rate has decayed are a poor start for more training,
+so a run whose budget grows goes back to the end of its plateau. What came after stays as a run of its own.
+"""
+
+import re
+import shutil
+from pathlib import Path
+
+from ambilm.errors import UserError
+from ambilm.optimizers.config import optimizer_from
+from ambilm.runs import tracking
+from ambilm.runs.checkpoints import (
+    Checkpoint,
+    checkpoint_path,
+    checkpoint_paths,
+    complete_checkpoints,
+    last_saved,
+)
+from ambilm.runs.folder import Run
+
+
+def plateau_step(run: Run, steps: int) -> int | None:
+    """The step that a budget of `steps` takes the run back to, if any. 0 is the checkpoint it forked from."""
+    record = last_saved(run)
+    if record is None or record.data is None or steps <= record.total_steps:
+        return None
+    optimizer = optimizer_from(record.config["optimizer"])
+    if optimizer.schedule != "wsd" or record.step <= (end := optimizer.decay_start(record.total_steps)):
+        return None
+    if any(each.step == end and each.resumable for each in complete_checkpoints(run)):
+        return end
+    parent = re.fullmatch(r"step-(\d+)", Path(record.config.get("fork_from") or "").name)
+    return 0 if parent and int(parent[1]) >= end else None
+
+
+def restart_point(run: Run, steps: int, plateau: int | None) -> Checkpoint | None:
+    """The checkpoint to go on from, or None for a run that has yet to save one of its own."""
+    found = [each for each in complete_checkpoints(run) if plateau is None or each.step <= plateau]
+    if found and not (newest := found[-1]).resumable and newest.record.finished and newest.step != steps:
+        raise UserError(
+            f"{newest.path} has been cleared of its optimizer state, so it cannot train on. Start a new run "
+            f"from its weights with init_from={run.path}."
+        )
+    if plateau is None and not checkpoint_paths(run) and (last_saved(run) or run.has_results()):
+        raise UserError(
+            f"{run.path} has saved before, but {run.checkpoints} is now empty or gone. Put a checkpoint "
+            "back, or train in another folder. Nothing was changed."
+        )
+    return found[-1] if found else None
+
+
+def keep_shorter_run(run: Run, plateau: int) -> Run:
+    """Move all that followed the `plateau` into a run of its own. A second call completes a killed one."""
+    record = last_saved(run)
+    assert record
+    (kept := run.earlier(record.total_steps)).checkpoints.mkdir(parents=True, exist_ok=True)
+    shutil.copytree(run.path / "tokenizer", kept.path / "tokenizer", dirs_exist_ok=True)
+    for file in (run.metrics_file, run.config_file):
+        shutil.copyfile(file, kept.path / file.name)
+    tracking.hand_over(run, kept)
+    run.move_results(plateau, kept.results)
+    if run.saved_file.exists():
+        run.saved_file.replace(kept.saved_file)
+    for path in checkpoint_paths(run):  # the newest goes last, since it is what brings a second call here
+        if path > checkpoint_path(run, plateau):
+            path.rename(kept.checkpoints / path.name)
+    return kept
