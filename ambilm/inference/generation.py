@@ -145,8 +145,8 @@ class TextGenerator:
         return scores
 
     def _candidates(self, scores: Tensor, rng: np.random.Generator) -> list[tuple[int, int]]:
-        """(beam, token) pairs from `scores` [beams, vocabulary], best first: one sample, or else some more for
-        each beam, so that enough go on even if every beam's best token ends it."""
+        """(beam, token) pairs from `scores` [beams, vocabulary], best first: one sample, or else several
+        for each beam, so that enough go on even if every beam's best token ends it."""
         config = self.config
         if not config.temperature:
             best = scores.flatten().topk(min((1 + max(len(self.stops), 1)) * config.beams, scores.numel()))

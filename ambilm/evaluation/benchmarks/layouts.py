@@ -54,7 +54,7 @@ def _science_exam(record: Record) -> tuple[str, Callable[[Record], Iterator[Ques
         return "openbookqa", _openbookqa
     raise UserError(
         f"{record.place}: the id '{name}' is neither ARC's nor OpenBookQA's, so the prompt is unknown. "
-        'Write rows such as {"context": "Question: ...\\nAnswer:", "choices": ["three", "four"], "answer": 1}.'
+        'Write rows such as {"context": "Question: ...\\nAnswer:", "choices": ["yes", "no"], "answer": 1}.'
     )
 
 

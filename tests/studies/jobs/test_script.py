@@ -81,3 +81,44 @@ def test_a_folder_that_sbatch_cannot_name_is_refused(tmp_path, name):
 def test_a_folder_that_a_container_cannot_mount_is_refused(tmp_path):
     with pytest.raises(UserError, match="cannot mount"):
         scripts(tmp_path, {"container": {"runtime": "pyxis", "image": "a"}}, data=Path("/a,b"))
+
+
+def test_an_evaluation_asks_for_a_small_share_of_a_node(tmp_path):
+    directives = ["--gres=gpu:a100:8", "--exclusive", "--mem=400G", "--qos=high"]
+    profile = {"gpus_per_node": 8, "directives": directives}
+    _, script = scripts(tmp_path, profile, evaluations=["perplexity"])
+    for line in ("ntasks-per-node=1", "time=04:00:00", "gres=gpu:a100:1", "mem=51200M", "qos=high"):
+        assert f"\n#SBATCH --{line}\n" in script
+    assert "--exclusive" not in script
+    own = {"ranks": 2, "time": "08:00:00", "partition": "short", "directives": []}
+    _, script = scripts(tmp_path, profile | {"evaluation": own}, evaluations=["perplexity"])
+    for line in ("gpus-per-node=2", "time=08:00:00", "partition=short"):
+        assert f"\n#SBATCH --{line}\n" in script
+    assert "--qos" not in script
+
+
+def test_a_container_sees_a_task_file_and_the_hubs_cache(tmp_path, monkeypatch):
+    for name in ("tasks", "cache"):
+        (tmp_path / name).mkdir()
+    (task := tmp_path / "tasks" / "mine.yaml").touch()
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    profile = {"container": {"runtime": "pyxis", "image": "a"}}
+    _, script = scripts(tmp_path, profile, evaluations={"zeroshot": {"tasks": [str(task)]}})
+    assert f"{task.parent}:{task.parent}" in script and f"{tmp_path}/cache:" in script
+
+
+@pytest.mark.parametrize(
+    ("task", "installed", "message"),
+    [
+        ("hellaswg", True, "Did you mean 'hellaswag'"),
+        ("no.yaml", True, "no.yaml"),
+        ("piqa", False, "need lm-eval"),
+    ],
+)
+def test_zero_shot_tasks_are_checked_before_any_training(
+    tmp_path, corpus, monkeypatch, task, installed, message
+):
+    monkeypatch.setattr("ambilm.evaluation.builtin.zeroshot.lm_eval_is_installed", lambda: installed)
+    with pytest.raises(UserError, match=message):
+        submit(make_study(tmp_path, corpus, evaluations={"zeroshot": {"tasks": ["arc_easy", "mmlu", task]}}))
+    assert not (tmp_path / "runs" / "s-nxtuni-s0").exists()

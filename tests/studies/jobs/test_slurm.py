@@ -112,7 +112,8 @@ def test_a_signalled_job_requeues_and_ends_as_if_uninterrupted(slurm, tracking_s
         {each["key"]: each["value"] for each in child["data"][part]} for part in ("tags", "metrics")
     )
     assert (tags["mlflow.parentRunId"], tags["objective"]) == (parent["info"]["run_id"], "hybpre")
-    assert child["info"]["status"] == "FINISHED"
+    assert child["info"]["status"] == parent["info"]["status"] == "FINISHED"
+    assert (cell.run.path.parent / "report" / "index.html").exists()  # which the last job wrote
     assert metrics["eval/perplexity/perplexity"] == pytest.approx(cell.run.evaluations()[0]["perplexity"])
     history = tracking_server(
         f"metrics/get-history?run_id={child['info']['run_id']}&metric_key=loss&max_results=99"
@@ -139,6 +140,60 @@ def test_a_crash_is_retried_so_often_and_no_more(slurm, corpus, tmp_path):
     assert len(user.json("cancel")) == 2
     slurm.drain()
     assert user.states()[0] == ("stopped", "cancelled")
+
+
+# Stands in for Python. It notes what it was given and how full the queue is, and a run of the seed 1 fails.
+RANK = """#!/bin/bash
+echo "$GREETING $(squeue --noheader | wc -l) ${*: -1}" >> ran
+[[ $* != *s1/train* ]] || exit 2
+"""
+# Saves a checkpoint in each attempt up to the third, and always crashes.
+CRASHING = """#!/bin/bash
+[[ $* == *train* ]] || exit 0
+mkdir -p "${*: -1}" && echo >> attempts
+(($(wc -l < attempts) > 3)) || cp attempts "${*: -1}/saved.json"
+exit 1
+"""
+
+
+def program(folder, text):
+    (file := folder / "program").write_text(text)
+    file.chmod(0o755)
+    return str(file)
+
+
+def test_a_study_stays_within_the_job_limit_and_ends_with_its_report(slurm, corpus, tmp_path):
+    (folder := tmp_path / AWKWARD).mkdir()
+    profile = {"max_jobs": 4, "python": program(folder, RANK), "setup": ["export GREETING=hello"]}
+    user = User(slurm, folder, corpus, profile, seeds=[0, 1, 2], evaluations=["perplexity"])
+    export = "SBATCH_EXPORT=NONE"
+    started = slurm.run(
+        "env", export, *AMBILM, "submit", user.file, "--cluster=profile.yaml", "--json", cwd=folder
+    )
+    assert [bool(each["slurm_id"]) for each in json.loads(started.stdout)] == [True] * 2 + [False] * 4
+    slurm.drain()
+    greetings, sizes, names = zip(
+        *(line.split(" ", 2) for line in (folder / "ran").read_text().splitlines()), strict=True
+    )
+    assert set(greetings) == {"hello"} and max(map(int, sizes)) <= 4
+    assert sorted(name[-2:] for name in names[:-1]) == ["s0", "s0", "s1", "s2", "s2"]
+    assert names[-1].endswith("report.yaml") and len(load_study(names[-1]).cells) == 3
+
+
+def test_a_held_job_is_shown_as_such_and_cancelling_empties_the_backlog(slurm, corpus, tmp_path):
+    user = User(slurm, tmp_path, corpus, {"max_jobs": 3, "directives": ["--hold"]}, seeds=[0, 1])
+    user.run("submit")
+    first, second = user.json("status")
+    assert (first["state"], first["eta"], second["detail"]) == ("held", None, "for room in the queue")
+    assert "scontrol release" in first["detail"] and user.json("submit") == []
+    assert len(user.json("cancel")) == 2 and not slurm.queue()
+    assert user.states() == [("stopped", "cancelled")] * 2
+
+
+def test_a_checkpoint_between_crashes_starts_their_count_again(slurm, corpus, tmp_path):
+    User(slurm, tmp_path, corpus, {"retries": 1, "python": program(tmp_path, CRASHING)}).run("submit")
+    slurm.drain()
+    assert (tmp_path / "runs/jobs/s-nxtuni-s0/train.exits").read_text() == "1\n" * 4
 
 
 def test_what_the_cluster_would_refuse_never_reaches_the_queue(slurm, corpus, tmp_path):

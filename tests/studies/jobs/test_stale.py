@@ -27,7 +27,7 @@ def test_an_evaluation_by_hand_does_not_stand_in_for_the_studys(tmp_path):
     study = finished(tmp_path, objectives="mskbi", evaluations={"infill": {"gaps": 12}})
     result = {"kind": "none", "metrics": {"accuracy": 0.5}, "settings": {}}
     study.cells[0].run.record_evaluation("infill", 10, result)
-    with pytest.raises(UserError, match="made outside the study"):
+    with pytest.raises(UserError, match=r"made with other settings: gaps=its default \(now 12\)"):
         report(study)
 
 

@@ -12,6 +12,7 @@ from tests.studies.samples import make_cluster, make_study
 
 PEER = "[rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4312\n"
 MEMORY = "torch.OutOfMemoryError: CUDA out of memory."
+DATED = "[2025-07-01T00:00:00.123] error: *** JOB 7 ON n1 CANCELLED AT 2025-07-01T00:00:00"  # SLURM 25.05
 STEPD = "slurmstepd-n1: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-01T00:00:00"
 
 
@@ -37,6 +38,8 @@ def job(tmp_path, corpus):
             ("failed", "ran out of the node's"),
         ),
         (f"{STEPD} ***\n", 75, ("stopped", "cancelled")),
+        (f"{DATED} DUE to SIGNAL Terminated ***\n", 75, ("stopped", "cancelled")),
+        (f"{DATED} DUE TO TIME LIMIT ***\n", 143, ("failed", "reached the time limit")),
         (PEER, 137, ("failed", "killed by SIGKILL")),
         ("no such image\nsrun: error: n1: task 0: Exited\n", 1, ("failed", "exit code 1: no such image")),
     ],

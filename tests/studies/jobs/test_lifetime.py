@@ -1,0 +1,197 @@
+"""A finished study is moved, copied, thinned and lengthened, and no score is lost or passed off as another."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ambilm
+from ambilm.errors import UserError
+from ambilm.runs.mlflow_store import connect
+from ambilm.studies.analysis.results import read_scores
+from ambilm.studies.job import Receipt
+from ambilm.studies.jobs.tracking import publish, tracking_uri
+from tests.corpora import make_corpus, make_texts, write_jsonl
+from tests.studies.samples import make_study
+from tests.training.runs import results
+
+PLUGIN = """
+import ambilm
+
+class Mine(ambilm.Objective):
+    def abilities(self):
+        return ambilm.Abilities(left_to_right=True)
+
+    def example(self, document, context, rng):
+        tokens = [context.vocabulary.end, *document.tokens]
+        return ambilm.Example.of(tokens[:-1], {"token": ambilm.Targets.of(range(len(tokens) - 1), tokens[1:])})
+"""
+
+
+def study_here(steps=10, data="data", text="text.jsonl", **more):
+    return make_study(
+        Path(),
+        data,
+        objectives=[{"mine": {"objective": "lifetime_plugin:Mine"}}],
+        endings={"mine": ["mskbi"]},
+        set={"optimizer.schedule": "wsd", "train.steps": steps, "tracking.enabled": True},
+        evaluations={
+            "held": {"method": "perplexity", "kind": "exact", "limit": 3},
+            "own": {"method": "perplexity", "kind": "exact", "data": text},
+            **more,
+        },
+    )
+
+
+def states(study):
+    return {
+        (each.run, each.task): each.state for each in ambilm.status(study) if each.state != "not applicable"
+    }
+
+
+def due(study, **options):
+    return [(each.run, each.task) for each in ambilm.submit(study, dry_run=True, **options)]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, corpus):
+    """Its objective is a plugin that only the study file names."""
+    folder = tmp_path_factory.mktemp("original")
+    shutil.copytree(corpus, folder / "data")
+    write_jsonl(folder / "text.jsonl", make_texts(3))
+    (folder / "lifetime_plugin.py").write_text(PLUGIN)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.syspath_prepend(folder)
+        ambilm.submit(study := study_here())
+        assert set(states(study).values()) == {"done"}
+        yield folder, read_scores(study)
+
+
+@pytest.fixture
+def scores(original, tmp_path, monkeypatch):
+    """The original's. The working folder is then a copy of it."""
+    monkeypatch.chdir(shutil.copytree(original[0], tmp_path / "copy"))
+    return original[1]
+
+
+def test_the_parent_run_ends_with_the_last_job(scores):
+    client = connect(tracking_uri(study_here()))
+    found = client.search_runs([client.get_experiment_by_name("ambilm").experiment_id])
+    assert [each.info.status for each in found] == ["FINISHED"] * 3
+
+
+def test_a_study_and_all_that_it_reads_can_move(scores):
+    Path("data").rename("corpus")
+    Path("text.jsonl").rename("prose.jsonl")
+    moved = study_here(data="corpus", text="prose.jsonl")
+    assert ambilm.submit(moved) == [] and read_scores(moved) == scores
+    assert (
+        ambilm.perplexity(moved.cells[0].run.path, ambilm.PerplexityConfig(limit=3))["perplexity"]
+        == scores[0].value
+    )
+
+
+def test_a_copy_publishes_beside_itself_and_owns_none_of_the_originals_jobs(original, scores):
+    Path("figure.txt").write_text("the copy's")
+    publish(study := study_here(), [Path("figure.txt")])
+    assert len(list(Path("runs/mlartifacts").rglob("figure.txt"))) == 1
+    assert not list(original[0].rglob("figure.txt"))
+    job = study.job(study.cells[0])
+    assert job.receipt() is None
+    job.record(Receipt(slurm_id="7"))
+    assert job.receipt().slurm_id == "7"
+
+
+@pytest.mark.parametrize(
+    "gone", [["checkpoints/*/optimizer-*"], ["checkpoints"], ["checkpoints", "saved.json"]]
+)
+def test_scores_outlive_checkpoints(scores, gone):
+    for path in [path for pattern in gone for path in Path("runs").glob(f"s-mine-s0/{pattern}")]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert read_scores(study := study_here()) == scores and due(study) == []
+    more = study_here(extra={"method": "perplexity", "kind": "exact"})
+    if "checkpoints" in gone:
+        with pytest.raises(UserError, match="which has been deleted"):
+            due(more)
+    else:
+        assert due(more) == [("s-mine-s0", "extra")]
+
+
+def test_a_study_trains_longer_from_its_plateau(scores):
+    before = [results(cell.run) for cell in study_here().cells]
+    assert len(due(study := study_here(steps=15))) == 4
+    ambilm.submit(study)
+    assert set(states(study).values()) == {"done"}
+    trunk, ending = (results(cell.run) for cell in study.cells)
+    assert trunk[:8] == before[0][:8] and [line["lr"] for line in trunk[8:13]] == [6e-4] * 5
+    assert [line["step"] for line in ending] == [13, 14, 15]
+    assert [results(cell.run.earlier(10)) for cell in study.cells] == before
+    assert study.cells[0].run.earlier(10).evaluation("held", 10)["perplexity"] == scores[0].value
+    assert read_scores(study)[0].tokens == trunk[-1]["tokens"]
+    with pytest.raises(UserError, match=r"train\.steps=15 \(now 10\)"):
+        due(study_here())
+
+
+def test_a_score_of_a_file_that_has_changed_is_stale_and_kept(scores):
+    write_jsonl(Path("text.jsonl"), make_texts(3, seed=1))
+    assert states(study := study_here())["s-mine-s0", "own"] == "stale"
+    with pytest.raises(UserError, match="made with another `data`"):
+        ambilm.report(study)
+    ambilm.submit(study)
+    rows = list(csv.DictReader(ambilm.report(study).page.with_name("scores.csv").read_text().splitlines()))
+    (old,) = study.cells[0].run.results.glob("replaced/*")
+    new = next(float(row["value"]) for row in rows if row["evaluation"] == "own")
+    assert json.loads(old.read_text())["perplexity"] == scores[3].value != new
+
+
+def test_a_score_of_other_weights_is_stale(scores):
+    run = (study := study_here()).cells[0].run
+    result = run.evaluation("held", 10)
+    run.record_evaluation("held", 10, result | {"provenance": result["provenance"] | {"weights": "0" * 32}})
+    assert due(study) == [("s-mine-s0", "held")]
+
+
+def test_an_evaluation_by_hand_cannot_replace_the_studys(scores):
+    run = (study := study_here()).cells[0].run
+    with pytest.raises(UserError, match=r"limit=3 \(now 1\)"):
+        ambilm.perplexity(run.path, ambilm.PerplexityConfig(name="held", kind="exact", limit=1))
+    assert read_scores(study) == scores
+
+
+def test_a_corpus_that_was_prepared_again_is_not_taken_for_the_held_out_text(scores):
+    ambilm.submit(study := study_here())  # which notes where the copy's corpus lies
+    shutil.rmtree("data")
+    make_corpus(Path("data"), holdout=0.5)
+    for config in (ambilm.PerplexityConfig(), ambilm.PerplexityConfig(data="data")):
+        with pytest.raises(UserError, match="prepared again"):
+            ambilm.perplexity(study.cells[0].run.path, config)
+    with pytest.raises(UserError, match="another corpus"):
+        due(study)
+
+
+@pytest.mark.parametrize("content", ["", "[1]", '{"format": 1', "format: 1"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "s-mine-s0/evaluations/held-step-10.json",
+        "jobs/s-mine-s0/train.json",
+        "jobs/s-mine-s0/train.yaml",
+        "jobs/s-mine-s0/held.yaml",
+    ],
+)
+def test_a_damaged_file_is_named(scores, name, content):
+    Path("runs", name).write_text(content)
+    with pytest.raises(UserError, match=Path(name).name):
+        ambilm.report(study_here())
+
+
+def test_only_picks_jobs_and_what_they_need(tmp_path, corpus):
+    study = make_study(tmp_path, corpus, objectives=["nxtuni", "mskbi"], seeds=[0, 1], evaluations=["infill"])
+    assert due(study, only="*-nxtuni-s1") == [("s-nxtuni-s1", "train")]
+    assert due(study, only=["s-mskbi-s0/infill"]) == [("s-mskbi-s0", "train"), ("s-mskbi-s0", "infill")]
+    assert due(study, only="infill") == due(study, only="mskbi") and len(due(study, only="train")) == 4
+    with pytest.raises(UserError, match="Did you mean 'mskbi'"):
+        due(study, only="mskb")
