@@ -2,6 +2,7 @@
 
 import json
 import re
+from array import array
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -67,9 +68,11 @@ class Encoder:
     def batch(self, texts: Sequence[str]) -> Encoded:
         counted = self._offsets_from_ids(texts) if self._byte_level else None
         tokens, lengths, starts, ends = counted or self._offsets_from_backend(texts)
-        gaps = np.repeat(np.arange(len(texts)) * len(_BETWEEN), lengths)
+        if len(texts) > 1:  # one long text is spared the copies
+            gaps = np.repeat(np.arange(len(texts)) * len(_BETWEEN), lengths)
+            starts, ends = starts + gaps, ends + gaps
         first = (np.cumsum(lengths) - lengths)[lengths > 0]
-        word, sentence = find_boundaries(_BETWEEN.join(texts), starts + gaps, ends + gaps, first)
+        word, sentence = find_boundaries(_BETWEEN.join(texts), starts, ends, first)
         return Encoded(tokens, word, sentence, lengths)
 
     def _offsets_from_backend(self, texts: Sequence[str]) -> tuple[Ints, Ints, Ints, Ints]:
@@ -98,13 +101,12 @@ class Encoder:
         Their tokens hold every byte of the text, so offsets are running sums of the tokens' lengths.
         None if those sums do not match the texts' lengths.
         """
-        ids: list[int] = []
-        edges = [0]
+        ids, edges = array("q"), [0]
         for text in texts:
             for segment in self._segments(text):
-                ids += self._backend.encode_batch_fast([segment])[0].ids
+                ids.fromlist(self._backend.encode_batch_fast([segment])[0].ids)
             edges.append(len(ids))
-        tokens = np.fromiter(ids, np.int64, len(ids))
+        tokens = np.frombuffer(ids, np.int64)
         begun, covered = self._characters
         reached = np.concatenate([[0], np.cumsum(begun.take(tokens))])
         if not np.array_equal(np.diff(reached[edges]), [len(text) for text in texts]):

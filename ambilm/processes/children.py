@@ -1,6 +1,6 @@
-"""Child processes. All of ambilm's are `multiprocessing`'s, and end when their parent does.
+"""Child processes. They are `multiprocessing`'s, and end when their parent does.
 
-A `FreshProcess` is a new interpreter: ranks, loader workers and a study's local runner are these, since their
+A `FreshProcess` is a new interpreter: ranks and loader workers are these, since their
 parent may hold CUDA or threads, which a fork does not survive. A parent that holds neither forks instead, so
 that its children share what it has loaded, and each of those calls `follow_parent`.
 """

@@ -62,7 +62,9 @@ def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bo
             loop = Loop(resolved, run, engine, latest or resolved.fork)
             world.on_rank0(lambda: run.log(f"Fast paths: {describe(loop.fast)}"))
             heartbeat()
-            tune_allocator(frugal=resolved.config.parallel.recompute)
+            # Over long rows, relative attention's many tiles would each leave a hole in the heap.
+            many_tiles = resolved.spec.config.positions == "relative" and resolved.data.seq_len > 2048
+            tune_allocator(frugal=resolved.config.parallel.recompute or many_tiles)
             loop.run(stop_requested, heartbeat)
         return world.on_rank0(lambda: _last_line(run))
 

@@ -55,7 +55,8 @@ def test_a_replayed_step_is_sent_only_if_it_has_changed(uri, tmp_path):
 
 def test_a_moved_run_stays_one_and_a_copy_becomes_another(uri, tmp_path):
     id = sync(logged(tmp_path / "run", uri=uri).path)
-    assert sync(moved := (tmp_path / "run").rename(tmp_path / "moved")) == id
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert sync(moved) == id
     copy = sync(shutil.copytree(moved, tmp_path / "copy"))
     assert copy != id == sync(moved) and history(uri, copy) == history(uri, id)
 

@@ -8,20 +8,21 @@ fill one.
 import gc
 import importlib
 import os
+import pickle
 import runpy
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.context import ForkProcess
 
-from ambilm.errors import Interrupted
+from ambilm.errors import AmbilmError, Interrupted, exit_on_error
 from ambilm.io.progress import say
-from ambilm.processes.children import call_in_children, follow_parent, usable_cores
+from ambilm.processes.children import follow_parent, usable_cores
 from ambilm.processes.signals import STOP_SIGNALS, on_stop_signals
 from ambilm.studies.job import Job
 
@@ -47,8 +48,20 @@ def run_locally(jobs: Sequence[LocalJob], width: int) -> None:
     Those whose prerequisite fails are left out.
     """
     share = max(usable_cores() // (width * max(each.nproc for each in jobs)), 1)
-    runner = partial(_run_all, list(jobs), width)
-    call_in_children({"The process that runs the jobs": runner}, threads=share if width > 1 else None)
+    threads = {"OMP_NUM_THREADS": str(share)} if width > 1 else {}
+    env = threads | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)}  # plugins may lie there
+    # A program, and the only child of `submit`. In its own session, or a Ctrl-C would reach it twice.
+    runner = subprocess.Popen(
+        [sys.executable, "-m", __name__], stdin=subprocess.PIPE, env=env, start_new_session=True
+    )
+    with runner, on_stop_signals(runner.send_signal):
+        runner.communicate(pickle.dumps((list(jobs), width)))
+    if runner.returncode == Interrupted.exit_code or -runner.returncode in STOP_SIGNALS:
+        raise Interrupted("Stopped. Submit the study again to continue it.")
+    if runner.returncode:
+        raise AmbilmError(
+            f"The process that runs the jobs ended with {runner.returncode}, and its jobs stop too."
+        )
 
 
 def _run_all(waiting: list[LocalJob], width: int) -> None:
@@ -93,7 +106,7 @@ def _run_all(waiting: list[LocalJob], width: int) -> None:
             else:
                 break
     if stops:
-        raise Interrupted("Stopped. Submit the study again to continue it.")
+        sys.exit(Interrupted.exit_code)
 
 
 def _visible_gpus() -> list[str]:
@@ -134,3 +147,9 @@ def _exit_code(process: ForkProcess, stops: Sequence[int]) -> int:
     if -code in stops:  # an evaluation has nothing to save, so it does not catch the signal
         return Interrupted.exit_code
     return 128 - code if code < 0 else code
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with exit_on_error():
+        _run_all(*pickle.load(sys.stdin.buffer))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -126,3 +127,14 @@ def test_containers_are_the_ranks_of_a_job_that_saves_and_requeues(
 
     assert (folder / "out" / "jobs" / run.name / "train.exits").read_text().split() == ["75", "0"]
     assert losses(run) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_a_signal_to_the_wrapper_alone_reaches_the_command(tmp_path: Path, number):
+    waits = 'trap "exit 75" USR1 TERM; : > ready; for _ in {1..300}; do sleep 0.1; done'
+    with subprocess.Popen(
+        [ROOT / "docker" / "run-local.sh", IMAGE, "bash", "-c", waits], cwd=tmp_path
+    ) as rank:
+        wait_until((tmp_path / "ready").exists, "it runs", 60)
+        rank.send_signal(number)
+    assert rank.returncode == 75

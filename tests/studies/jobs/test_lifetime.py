@@ -1,4 +1,4 @@
-"""A finished study is moved, copied, thinned and lengthened, and no score is lost or passed off as another."""
+"""A finished study is moved, copied, thinned and lengthened, and no score is lost or misplaced."""
 
 import csv
 import json
@@ -26,7 +26,8 @@ class Mine(ambilm.Objective):
 
     def example(self, document, context, rng):
         tokens = [context.vocabulary.end, *document.tokens]
-        return ambilm.Example.of(tokens[:-1], {"token": ambilm.Targets.of(range(len(tokens) - 1), tokens[1:])})
+        targets = ambilm.Targets.of(range(len(tokens) - 1), tokens[1:])
+        return ambilm.Example.of(tokens[:-1], {"token": targets})
 """
 
 
@@ -111,7 +112,8 @@ def test_a_copy_publishes_beside_itself_and_owns_none_of_the_originals_jobs(orig
 def test_scores_outlive_checkpoints(scores, gone):
     for path in [path for pattern in gone for path in Path("runs").glob(f"s-mine-s0/{pattern}")]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-    assert read_scores(study := study_here()) == scores and due(study) == []
+    study = study_here()
+    assert read_scores(study) == scores and due(study) == []
     more = study_here(extra={"method": "perplexity", "kind": "exact"})
     if "checkpoints" in gone:
         with pytest.raises(UserError, match="which has been deleted"):
@@ -122,7 +124,8 @@ def test_scores_outlive_checkpoints(scores, gone):
 
 def test_a_study_trains_longer_from_its_plateau(scores):
     before = [results(cell.run) for cell in study_here().cells]
-    assert len(due(study := study_here(steps=15))) == 4
+    study = study_here(steps=15)
+    assert len(due(study)) == 4
     ambilm.submit(study)
     assert set(states(study).values()) == {"done"}
     trunk, ending = (results(cell.run) for cell in study.cells)
@@ -137,7 +140,8 @@ def test_a_study_trains_longer_from_its_plateau(scores):
 
 def test_a_score_of_a_file_that_has_changed_is_stale_and_kept(scores):
     write_jsonl(Path("text.jsonl"), make_texts(3, seed=1))
-    assert states(study := study_here())["s-mine-s0", "own"] == "stale"
+    study = study_here()
+    assert states(study)["s-mine-s0", "own"] == "stale"
     with pytest.raises(UserError, match="made with another `data`"):
         ambilm.report(study)
     ambilm.submit(study)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import psutil
 import pytest
 
 from ambilm.errors import UserError
@@ -134,3 +135,14 @@ def test_a_cancelled_study_saves_and_carries_on(tmp_path, corpus):
     assert 0 < training.step < 100
     command("submit", file)
     assert list(results(study.cells[0])) == list(range(1, 101))
+
+
+def test_a_job_saves_and_stops_when_its_runner_is_killed(tmp_path, corpus):
+    study = load_study(file := write_study(tmp_path, corpus, set={"train.steps": 100_000}))
+    with subprocess.Popen([*AMBILM, "submit", file]) as first:
+        wait_until(study.cells[0].run.metrics, "it trains")
+        (runner,) = psutil.Process(first.pid).children()
+        (job,) = runner.children()
+        runner.kill()
+    wait_until(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE, "the job stops", 60)
+    assert first.returncode == 1 and study.cells[0].run.saved_file.exists()

@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
+from ambilm import prepare
 from ambilm.studies.planning.plan import plan
-from tests.corpora import make_corpus
+from tests.corpora import make_corpus, make_texts, make_tokenizer, write_jsonl
 from tests.studies.samples import make_study, size
 from tests.training.runs import trained
 
@@ -46,3 +47,23 @@ def test_a_run_that_recomputes_stays_within_the_estimate(tmp_path, full_rows):
     """Without recomputation, its activations alone would exceed the estimate."""
     planned, peak = planned_and_measured(tmp_path, full_rows, size(256, 12), 96, {"recompute": True})
     assert 0.7 * planned < peak < planned
+
+
+def test_xlnet_over_long_rows_stays_near_the_estimate(tmp_path):
+    source = write_jsonl(tmp_path / "long.jsonl", [" ".join(make_texts(300))])
+    prepare(
+        source,
+        tmp_path / "data",
+        tokenizer=make_tokenizer(),
+        seq_len=8192,
+        packing="stream",
+        holdout=0,
+        quiet=True,
+    )
+    model = {"model": {"layers": 1, "width": 16, "heads": 1, "positions": "relative"}, "objective": "xlnet"}
+    study = make_study(
+        tmp_path, tmp_path / "data", objectives={"x": model}, set={"train.steps": 1, "train.global_batch": 1}
+    )
+    (cell,) = study.cells
+    line = trained(cell.config, cell.run.path).metrics()[-1]
+    assert line["tokens"] > 8000 and line["peak_memory"] < 1.5 * plan(study).runs[0].memory

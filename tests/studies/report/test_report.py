@@ -47,7 +47,7 @@ def evaluated(study, cell, label, kind, metrics, **declared):
 
 
 def arranged(study):
-    return arrange(study, read_scores(study, status(study)))
+    return arrange(study, read_scores(study))
 
 
 @pytest.fixture(scope="module")
