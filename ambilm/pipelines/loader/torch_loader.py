@@ -4,6 +4,7 @@ This is the one module that uses private names of DataLoader's iterator, which h
 workers or to stop them. The tests of a killed worker and of closing fail if those names move.
 """
 
+import gc
 import io
 import os
 import pickle
@@ -94,6 +95,7 @@ class _OnePerWorker(IterableDataset[Any]):
                 pipeline = pickle.loads(self.pickled)[worker.id]
             except (AttributeError, ImportError) as error:
                 raise UserError(NOT_IMPORTABLE.format(error)) from None
+            gc.freeze()  # or every full collection would walk all that torch's import made
             yield from pipeline
         except AmbilmError as error:
             yield error
