@@ -43,6 +43,7 @@ def test_short_kernels_wait_for_the_host(timeline):
 def test_a_step_of_a_wide_model_is_mostly_its_products():
     layers, width, rows, ranks = 2, 4096, 40, 4
     settings = [f"model.layers={layers}", f"train.global_batch={rows}", "train.micro_batch=2"]
+    settings += ["model.dropout=0.1", "model.attention_dropout=0"]  # which must take no product away
     command = [
         sys.executable,
         ROOT / "benchmarks/rehearse.py",

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,6 +143,8 @@ def _pretend(ranks: int, recorder: Recorder) -> None:
     accelerator = zero.deepspeed.get_accelerator()
     accelerator.device_name = accelerator.current_device_name = lambda *_: "meta"
     accelerator.available_memory = lambda *_: 2**50
+    # Some operators lose their gradient when compiled on this device, which would hide part of the step.
+    warnings.filterwarnings("error", ".*an autograd kernel was not registered")
     paths._failure = lambda _: None  # there are no values for a probe to compare
     for name, module in list(sys.modules.items()):
         for table in vars(module).values() if name.startswith("ambilm.") else ():  # those by device type

@@ -49,7 +49,7 @@ def _add(branch: Tensor, residual: Tensor, keep: Tensor | None, bias: Tensor | N
     if bias is not None:
         branch = branch + bias
     if keep is not None:
-        branch = branch.where(keep, 0) * (1 / (1 - rate))
+        branch = branch.where(keep, branch.new_zeros(())) * (1 / (1 - rate))
     return residual + branch
 
 
