@@ -86,12 +86,13 @@ def test_a_folder_that_a_container_cannot_mount_is_refused(tmp_path):
 def test_an_evaluation_asks_for_a_small_share_of_a_node(tmp_path):
     directives = ["--gres=gpu:a100:8", "--exclusive", "--mem=400G", "--qos=high"]
     profile = {"gpus_per_node": 8, "directives": directives}
-    _, script = scripts(tmp_path, profile, evaluations=["perplexity"])
+    study = {"evaluations": ["perplexity"], "set": {"train.global_batch": 8}}
+    _, script = scripts(tmp_path, profile, **study)
     for line in ("ntasks-per-node=1", "time=04:00:00", "gres=gpu:a100:1", "mem=51200M", "qos=high"):
         assert f"\n#SBATCH --{line}\n" in script
     assert "--exclusive" not in script
     own = {"ranks": 2, "time": "08:00:00", "partition": "short", "directives": []}
-    _, script = scripts(tmp_path, profile | {"evaluation": own}, evaluations=["perplexity"])
+    _, script = scripts(tmp_path, profile | {"evaluation": own}, **study)
     for line in ("gpus-per-node=2", "time=08:00:00", "partition=short"):
         assert f"\n#SBATCH --{line}\n" in script
     assert "--qos" not in script
