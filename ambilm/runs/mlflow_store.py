@@ -27,8 +27,9 @@ def default_uri(folder: Path, database_in: Path) -> str:
     """The user's server, or the one that `folder` last used, or else a database in `database_in`."""
     if server := os.environ.get("MLFLOW_TRACKING_URI"):
         return server
-    if (file := folder / SERVER_FILE).is_file() and (server := file.read_text(errors="replace").strip()):
-        return server
+    for file in (folder / SERVER_FILE, database_in / SERVER_FILE):  # a run's own, and then its study's
+        if file.is_file() and (server := file.read_text(errors="replace").strip()):
+            return server
     path = str(database_in.absolute() / "mlflow.db").replace("%", "%25").replace("?", "%3F")
     return f"sqlite:///{path}"
 

@@ -11,6 +11,7 @@ from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.errors import UserError, error_prefix
 from ambilm.io.progress import say
 from ambilm.io.storage import without_secrets
+from ambilm.objectives import Abilities
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.runs.checkpoints import checkpoint_paths, complete_checkpoints, last_saved
 from ambilm.runs.config import TrainConfig
@@ -131,6 +132,19 @@ def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job],
                 raise UserError(f"The evaluation '{label}' reads {path}, which does not exist.")
     for label in () if warn else labels:
         _open_inputs(study, label)
+
+
+def warn_of_unscored(study: Study, due: Sequence[Job]) -> None:
+    """An objective of one's own that declares no abilities would be trained, and then never scored."""
+    for objective, cell in {cell.objective: cell for cell in study.cells if study.job(cell) in due}.items():
+        if study.evaluations and all(study.refusal(cell, label) for label in study.evaluations):
+            reason = study.refusal(cell, next(iter(study.evaluations)))
+            hint = (
+                " Its class needs an `abilities()`."
+                if cell.config.objective.abilities() == Abilities()
+                else ""
+            )
+            say(f"warning: no evaluation applies to '{objective}'. {reason}{hint}")
 
 
 def check_weights_exist(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job]) -> None:

@@ -25,6 +25,7 @@ from ambilm.studies.jobs.checks import (
     refuse_changes,
     refuse_new_budget,
     refuse_orphans,
+    warn_of_unscored,
 )
 from ambilm.studies.jobs.local import LocalJob, run_locally
 from ambilm.studies.jobs.queueing import QueuedJob, enqueue, make_room
@@ -73,6 +74,7 @@ def submit(
         due = [job for job in _due(study, states, bool(cluster), dry_run) if job in chosen]
         check_inputs(study, runs, due, warn=dry_run)
         check_weights_exist(study, runs, due)
+        warn_of_unscored(study, due)
         check_packages(study, due, cluster, warn=dry_run)
         ranks = {job: _ranks(study, runs[job.run_name], job.task, cluster, nproc) for job in due}
         scripts = {job: _script(study, runs[job.run_name], job, cluster, ranks[job]) for job in due}
@@ -149,8 +151,10 @@ def _script(study: Study, run: Resolved, job: Job, cluster: Cluster | None, rank
     mounts = [study.folder, *(Path(path).expanduser().absolute() for path in named)]
     if not entry:
         return render_script(job, cluster, run.nodes, mounts, saves=True)
-    # Files may have others beside them: a task's own code, or a benchmark's answers.
-    mounts += [path.parent if path.is_file() else path for path in entry.paths()]
+    # A benchmark's file may need others beside it: a task's own code, or the answers.
+    mounts += [
+        path.parent if entry.method == "zeroshot" and path.is_file() else path for path in entry.paths()
+    ]
     with error_prefix(f"In the evaluation '{job.task}'"):
         return render_script(job, cluster.for_evaluation(ranks), 1, mounts, saves=entry.saves)
 

@@ -10,11 +10,12 @@ import pytest
 import ambilm
 from ambilm.errors import UserError
 from ambilm.runs.mlflow_store import connect
+from ambilm.runs.tracking import uri_of
 from ambilm.studies.analysis.results import read_scores
 from ambilm.studies.job import Receipt
-from ambilm.studies.jobs.tracking import publish, tracking_uri
+from ambilm.studies.jobs.tracking import open_parent, publish, tracking_uri
 from tests.corpora import make_corpus, make_texts, write_jsonl
-from tests.studies.samples import make_study
+from tests.studies.samples import make_study, pretend_trained
 from tests.training.runs import results
 
 PLUGIN = """
@@ -199,3 +200,18 @@ def test_only_picks_jobs_and_what_they_need(tmp_path, corpus):
     assert due(study, only="infill") == due(study, only="mskbi") and len(due(study, only="train")) == 4
     with pytest.raises(UserError, match="Did you mean 'mskbi'"):
         due(study, only="mskb")
+
+
+def test_an_objective_that_nothing_would_score_is_named_before_it_trains(tmp_path, corpus, capsys):
+    due(make_study(tmp_path, corpus, objectives=["nxtuni", "mskbi"], evaluations=["infill"]))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert warning.startswith("warning: no evaluation applies to 'nxtuni'")
+
+
+def test_a_study_and_its_runs_remember_their_server(tmp_path, monkeypatch):
+    (study := make_study(tmp_path)).folder.mkdir()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server := f"sqlite:///{tmp_path}/server.db")
+    open_parent(study)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    pretend_trained(study, study.cells[0])
+    assert tracking_uri(study) == uri_of(study.cells[0].run) == server
