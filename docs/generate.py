@@ -22,9 +22,11 @@ INTRODUCTION = """\
 <!-- `make docs` writes this page from the source. -->
 # Configuration
 
-Files are YAML 1.2: `1e-4` is a number, and `12:00:00` and `no` are text. Where a key wants text, `1.10` and `007`
-stay as typed. An unknown or repeated key is refused, and so is a key that would have no effect. A run's presets and files merge key by key from left to
-right, and `--set KEY=VALUE` comes last. Naming another objective drops the parameters of the one before.
+Files are YAML 1.2: `1e-4` is a number, and `12:00:00` and `no` are text. Where a key wants text, `1.10` and
+`007` stay as typed. An unknown or repeated key is refused, and so is a key that would have no effect.
+
+A run's presets and files merge key by key from left to right, and `--set KEY=VALUE` comes last.
+Naming another objective drops the parameters of the one before.
 Naming another optimizer drops the keys of the one before, but keeps those that all optimizers share.
 
 The settings of [evaluations](evaluation.md) and [fine-tuning](finetuning.md) are their commands' flags.
