@@ -26,6 +26,7 @@ LR, STEPS = 6e-4, 100_000
 
 class Record(transformers.TrainerCallback):
     def __init__(self, out: Path, tokens: int) -> None:
+        self.steps = 0
         self.file, self.tokens, self.since = out / "metrics.jsonl", tokens, time.time()
 
     def on_log(self, *_: object, **__: object) -> None:
@@ -35,8 +36,14 @@ class Record(transformers.TrainerCallback):
             peak = torch.cuda.max_memory_allocated()
         else:
             peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        self.steps += 1
         with self.file.open("a") as file:
-            line = {"tokens_per_s": self.tokens / (now - self.since), "peak_memory": peak, "time": now}
+            line = {
+                "step": self.steps,
+                "tokens_per_s": self.tokens / (now - self.since),
+                "peak_memory": peak,
+                "time": now,
+            }
             print(json.dumps(line), file=file)
         self.since = now
 

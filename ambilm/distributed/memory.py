@@ -101,9 +101,11 @@ class Footprint:
         activations = rows * row * width * (kept + layer * (2 if parallel.recompute else 1))
         if not self.gpu and not parallel.recompute:
             activations *= _HEAP_HOLES
-        logits = min(rows * row * spec.vocab_size / parallel.tensor, LOGITS_PER_CHUNK[self._device])
-        weight_sum = 4 * self.bf16 * spec.vocab_size * model.width / parallel.tensor  # over the chunks
-        head = logits * (4 + 2 * self.bf16) + weight_sum if stage == parallel.pipeline - 1 else 0
+        logits, most = rows * row * spec.vocab_size / parallel.tensor, LOGITS_PER_CHUNK[self._device]
+        head = min(logits, most) * (4 + 2 * self.bf16)
+        if self.bf16 and logits > most:  # the fp32 sum of the chunks' gradients
+            head += 4 * spec.vocab_size * model.width / parallel.tensor
+        head *= stage == parallel.pipeline - 1
         return activations + pairs + head + self.share * self.recalled * layers * model.width * width
 
     def _state(self, stage: int) -> float:

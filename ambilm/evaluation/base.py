@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_origin
 
@@ -38,6 +38,9 @@ class ResultSettings(Settings):
     """The fields that each hold one path or URL to read. A study checks that it exists, and mounts it."""
     second_model_key: ClassVar[str | None] = None
     """The field that names a second model, if any. In a study it may name one of the study's objectives."""
+
+    revision: ClassVar[int] = 1
+    """Raised when a change to the method moves its scores, so that a study makes its results again."""
 
     name: Annotated[str | None, MayChange.ALWAYS] = Field(None, pattern=_RESULT_NAME)
     """What the result is stored under in the model's run. Unset, a name made from the settings."""
@@ -82,6 +85,14 @@ class ResultSettings(Settings):
     def input_locations(self) -> dict[str, str]:
         """The `input_files` that are set, by field."""
         return {key: str(value) for key in self.input_files if (value := getattr(self, key))}
+
+    def files_read(self, key: str, location: str) -> list[str]:
+        """The paths that an input leads to, if it reads only part of a folder or also a file beside one."""
+        return [location]
+
+    def outdates(self, result: Mapping[str, Any]) -> bool:
+        """Whether a result of the first release, which has no revision, was measured otherwise than now."""
+        return False
 
     def settings(self) -> dict[str, Any]:
         """The values that differ from their defaults and can move the result."""

@@ -6,7 +6,7 @@ Each is named by its content and never by its path, so a result still stands onc
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -25,10 +25,12 @@ class Settled(Protocol):
 
     input_files: ClassVar[tuple[str, ...]]
     second_model_key: ClassVar[str | None]
+    revision: ClassVar[int]
 
     @property
     def in_study(self) -> bool: ...
     def input_locations(self) -> dict[str, str]: ...
+    def files_read(self, key: str, location: str) -> list[str]: ...
     def reads_holdout(self) -> bool: ...
     def settings(self) -> dict[str, Any]: ...
 
@@ -42,14 +44,15 @@ class Provenance:
     """By the setting that names them: the fingerprints of its files, of its corpus or of a second model."""
     settings: Mapping[str, Any] | None
     """The others that can move the result, where they differ from their defaults."""
+    revision: int | None = None
 
     @classmethod
     def of(cls, weights: str | None, config: Settled) -> Self:
         """This reads the input files whole."""
-        inputs = {key: fingerprint(location) for key, location in config.input_locations().items()}
+        inputs = {key: fingerprint(config, key) for key in config.input_locations()}
         if (key := config.second_model_key) and (second := getattr(config, key)):
             inputs[key] = _second_model_digest(second)
-        return cls(weights, inputs, _without(config.settings(), inputs))
+        return cls(weights, inputs, _without(config.settings(), inputs), config.revision)
 
     @classmethod
     def for_model(cls, model: "StoredModel", config: Settled) -> Self:
@@ -57,13 +60,18 @@ class Provenance:
         made = cls.of(model.weights_digest(), config)
         trained_on = model.checkpoint and model.checkpoint.record.data
         holdout = {"holdout": trained_on[0].split()[1]} if trained_on and config.reads_holdout() else {}
-        return cls(made.weights, {**made.inputs, **holdout}, made.settings)
+        return replace(made, inputs={**made.inputs, **holdout})
 
     @classmethod
     def stored(cls, result: Mapping[str, Any], config: Settled) -> Self:
         """A result of the first release has only its `settings`, from which `config` tells the paths."""
         if values := result.get("provenance"):
-            return cls(values.get("weights"), values.get("inputs", {}), values.get("settings"))
+            return cls(
+                values.get("weights"),
+                values.get("inputs", {}),
+                values.get("settings"),
+                values.get("revision"),
+            )
         if (settings := result.get("settings")) is None:
             return cls(None, {}, None)
         inputs = dict.fromkeys(
@@ -88,6 +96,8 @@ class Provenance:
         """How this was made otherwise than `now`, as the end of "It was made with ..."."""
         if settings := self.other_settings(now):
             return f"other settings: {settings}"
+        if self.revision and now.revision and self.revision != now.revision:
+            return "another version of its method"
         if self.weights and now.weights and self.weights != now.weights:
             return "other weights"
         for key, digest in self.inputs.items():
@@ -96,21 +106,22 @@ class Provenance:
         return None
 
 
-def fingerprint(location: str) -> str | None:
-    """Of a corpus, or of the bytes of the files that a path, a folder or a pattern stands for.
+def fingerprint(config: Settled, key: str) -> str | None:
+    """Of a corpus, or of the bytes of the files that the input `key` stands for.
 
     Remote data is not fetched for this, and is known by its address. None if there is nothing at the path.
     """
     from ambilm.pipelines.corpus.corpus import Corpus
     from ambilm.pipelines.readers.sources import local_files
 
+    location = config.input_locations()[key]
     if is_url(location) or location.startswith("hf:"):
         return without_secrets(location)
     try:
         if Path(location, MANIFEST).expanduser().is_file():
             return Corpus.open(location).fingerprint[:16]
         digests = []
-        for path in local_files(location):
+        for path in (path for name in config.files_read(key, location) for path in local_files(name)):
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     except (UserError, OSError):  # whoever reads the data says what is wrong with it

@@ -146,7 +146,8 @@ def store_result(result: Result, config: Settled, model: "StoredModel") -> None:
     name, step = result["name"], model.checkpoint.step
     try:
         old = run.evaluation(name, step) or {}
-        if old and (change := Provenance.stored(old, config).difference(Provenance.stored(result, config))):
+        change = old and Provenance.stored(old, config).difference(Provenance.stored(result, config))
+        if change := change or (old and "provenance" not in old and "a release that kept no provenance"):
             kept = run.retire_result(name, step)
             say(f"warning: the earlier result '{name}' was made with {change}. It is now {kept}")
         elif old.get("in_study"):

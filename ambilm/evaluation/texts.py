@@ -139,10 +139,29 @@ def _training_sources(model: "StoredModel") -> list[str]:
 
 
 def _refuse_replaced(model: "StoredModel", corpus: "Corpus") -> None:
-    """Another preparation in the same place holds out other documents, perhaps ones that were trained on."""
-    trained_on = model.checkpoint and model.checkpoint.record.data
-    if trained_on and corpus.name in _training_sources(model) and not corpus.is_among(trained_on):
-        raise UserError(
-            f"{corpus.name} has been prepared again since this model was trained on it, so its held-out text "
-            "may have been trained on. Give --data the original corpus, or text that the model has not seen."
-        )
+    """Another preparation of the same text holds out other documents, perhaps ones that were trained on."""
+    from ambilm.pipelines.corpus.corpus import Corpus
+
+    if not (trained_on := model.checkpoint and model.checkpoint.record.data) or corpus.is_among(trained_on):
+        return
+    for location in _training_sources(model):
+        try:
+            own = Corpus.open(location)
+        except UserError:
+            own = None
+        if location == corpus.name or (own and own.is_among(trained_on) and _size(own) == _size(corpus)):
+            raise UserError(
+                f"{corpus.name} is this model's text, prepared again, so what it holds out may have been "
+                "trained on. Give --data the original corpus, or text that the model has not seen."
+            )
+        if not (own and own.is_among(trained_on)):
+            say(
+                f"warning: {corpus.name} is not the corpus that this model trained on, which is no longer "
+                f"at {location}. If both come from one text, what it holds out may have been trained on."
+            )
+
+
+def _size(corpus: "Corpus") -> tuple[int, int]:
+    """Its documents and tokens in all, which no choice of holdout or length changes."""
+    shards = (*corpus.manifest.train, *corpus.manifest.holdout)
+    return sum(each.documents for each in shards), sum(each.tokens for each in shards)

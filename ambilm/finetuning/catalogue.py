@@ -1,10 +1,12 @@
-"""The tasks by name: what kind each is, which columns hold it, and how it is scored."""
+"""The tasks by name: what kind each is, which files and columns hold it, and how it is scored."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+from ambilm.errors import UserError
 from ambilm.finetuning import metrics
 from ambilm.finetuning.metrics import Metrics
 
@@ -93,3 +95,39 @@ def task_name(spelling: str) -> str:
     """`SST-2` is `sst2`."""
     plain = re.sub(r"[-_ ]", "", spelling.lower())
     return _ALIASES.get(plain, plain)
+
+
+def find_files(task: str, data: str, dev_file: str | None) -> tuple[str, dict[str, str]]:
+    """The training file, and the dev files by prefix. A folder may hold the task's own, as GLUE's does."""
+    folder, dev = Path(data).expanduser(), {"": dev_file} if dev_file else {}
+    if not folder.is_dir():
+        return data, dev
+    within = (path for path in _entries(folder) if path.is_dir() and task_name(path.name) == task)
+    folder = next(within, folder)
+    if (train := _file_named(folder, "train|training")) is None:
+        fix = "Give --data the training file."
+        raise UserError(f"{folder} has no file or folder whose name begins with 'train'. {fix}")
+    if not dev:
+        found = {prefix: _file_named(folder, stems) for prefix, stems in TASKS[task].dev.items()}
+        dev = {prefix: file for prefix, file in found.items() if file and found[""]}
+    return train, dev
+
+
+def _file_named(folder: Path, stems: str) -> str | None:
+    """The one entry whose name begins with a match of the regex `stems`, if there is one."""
+    found = [path for path in _entries(folder) if re.match(rf"({stems})([-._ ]|$)", path.name, re.IGNORECASE)]
+    exact = [path for path in found if re.fullmatch(stems, path.stem, re.IGNORECASE)]
+    found = exact or found  # MRPC has dev_ids.tsv beside dev.tsv
+    if len(found) > 1:
+        fix = "Name the files with --data and --dev, each a path or a quoted glob."
+        raise UserError(f"{folder} has both {found[0].name} and {found[1].name}. {fix}")
+    return str(found[0]) if found else None
+
+
+def _entries(folder: Path) -> list[Path]:
+    from ambilm.pipelines.readers.sources import is_hidden  # slow to import, and `--help` needs this module
+
+    try:
+        return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}.") from None

@@ -9,7 +9,7 @@ from ambilm.changes import MayChange, non_default
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.errors import suggest
 from ambilm.evaluation.base import ResultSettings, without_repeats
-from ambilm.finetuning.catalogue import TASKS, task_name
+from ambilm.finetuning.catalogue import TASKS, find_files, task_name
 from ambilm.models.config import FastSetting, Precision
 
 Attention = Literal["causal", "bidirectional"]
@@ -101,6 +101,10 @@ class FinetuneConfig(ResultSettings):
 
     def longest_input(self) -> int | None:
         return self.max_length
+
+    def files_read(self, key: str, location: str) -> list[str]:
+        train, dev = find_files(self.task, self.data, self.dev)
+        return [location] if key == "dev" else [train, *(() if self.dev else dev.values())]
 
     def result_name(self) -> str:
         return self.name or f"finetune-{self.task}-{self.settings_digest()}"

@@ -80,39 +80,32 @@ class ItemReader:
         return _with_numbers(items) if spec.kind == "regression" and not bare else items
 
     def _without_hidden_labels(self, items: list[Item], path: str, labelled: bool) -> list[Item]:
-        """The hub writes -1 for a label that is withheld or was never agreed, and SNLI's publishers a dash.
+        """The hub writes -1 for a label that is withheld or disputed, and SNLI's publishers a dash."""
+        labels = {item.answers[0] for item in items if item.answers}
+        if TASKS[self.task].kind in ("qa", "seq2seq") or not (marks := labels & _NO_LABEL):
+            return items
+        if labels == marks and labelled:
+            raise UserError(f"Every label in {path} is {min(marks)}, which means hidden. Use another split.")
+        if labels != marks and not self._means_none(min(marks), labels - marks, path):
+            return items
+        kept = [item for item in items if marks.isdisjoint(item.answers)]
+        rows = f"{len(items) - len(kept):,} rows of {path}"
+        if labelled:
+            self.tell(f"warning: leaving out {rows} whose label, {min(marks)}, means none.")
+            return kept
+        if kept:
+            self.tell(f"warning: {rows} have the label {min(marks)}, so there are no metrics.")
+        return [replace(item, answers=()) for item in items]  # every row needs its prediction
 
-        Among classes that count from 0, those rows are left out. Among others, -1 is a class like any other.
-        """
-        kind = TASKS[self.task].kind
-        marks = _NO_LABEL if kind in ("classification", "choice") else _NO_LABEL - {"-"}
-        hidden = [item.answers[:1] in [(mark,) for mark in marks] for item in items]
-        if kind in ("qa", "seq2seq") or not any(hidden):
-            return items
-        if all(hidden):
-            if labelled:
-                raise UserError(
-                    f"Every label in {path} is -1, which means that it is hidden. Use another split."
-                )
-            return [replace(item, answers=()) for item in items]
-        others = {
-            item.answers[0] for item, out in zip(items, hidden, strict=True) if item.answers and not out
-        }
-        dashes = {item.answers[0] for item, out in zip(items, hidden, strict=True) if out} == {"-"}
-        certain = kind == "choice" or TASKS[self.task].classes or (dashes and others <= set(_NLI_CLASSES))
-        if kind == "regression" or not (
-            certain or (not dashes and {"0", "1", "2"} <= others and "-2" not in others)
-        ):
-            if kind == "classification" and others == {"0", "1"} and not dashes:
-                self.tell(f"warning: the label -1 in {path} is a class. If it means none, remove those rows.")
-            return items
-        if not labelled:  # every row needs its prediction
-            self.tell(
-                f"warning: {sum(hidden):,} rows of {path} have the label -1 or -, so there are no metrics."
-            )
-            return [replace(item, answers=()) for item in items]
-        self.tell(f"warning: leaving out {sum(hidden):,} rows of {path} whose label, -1 or -, means none.")
-        return [item for item, out in zip(items, hidden, strict=True) if not out]
+    def _means_none(self, mark: str, others: set[str], path: str) -> bool:
+        """In a user's own task, -1 may be a point of a scale, and a dash the opposite of a plus."""
+        if self.task != "classification":
+            return self.task != "regression"
+        if mark == "-":
+            return others <= set(_NLI_CLASSES)
+        if others == {"0", "1"}:
+            self.tell(f"warning: the label -1 in {path} is a class. If it means none, remove those rows.")
+        return {"0", "1", "2"} <= others and "-2" not in others
 
     def _table(self, path: str, spec: TaskSpec, labelled: bool) -> Iterator[Item]:
         names, records = self._open(path, spec)
@@ -129,9 +122,11 @@ class ItemReader:
             else:
                 answers = record.texts(label) if several else [record.text(label)]
             texts = tuple(record.text(name).strip() for name in names)
-            if names == ("instruction",) and not self.text_fields:  # Alpaca's layout, and Dolly's
-                more = (record.text(key).strip() for key in _WITH_INSTRUCTION if record.get(key))
-                texts = ("\n\n".join(filter(None, (*texts, *more))),)
+            if names in (("instruction",), ("input",)) and self._instructed(record):
+                parts = (
+                    record.text(key).strip() for key in ("instruction", *_WITH_INSTRUCTION) if record.get(key)
+                )
+                texts = ("\n\n".join(filter(None, parts)),)
             answers = [numbered.get(each.strip(), each.strip()) for each in answers]
             yield Item(record.place, texts, tuple(filter(None, answers)), id=_id(record))
 
@@ -151,10 +146,16 @@ class ItemReader:
                     raise
                 missing = error if missing is None or names == ("text",) else missing
             else:
+                if names == ("source",) and first and self._instructed(first) and "target" not in first:
+                    continue  # `source` then says where the row came from
                 if first and not self.text_fields and self.task == spec.kind:
                     self._warn_of_unread(first, names)
                 return names, chain([first] if first else [], records)
         raise UserError(f"{missing}{self._advice}")
+
+    def _instructed(self, record: Record) -> bool:
+        """Whether the row is in Alpaca's or Dolly's layout."""
+        return self.instructions and not self.text_fields and "instruction" in record
 
     def _warn_of_unread(self, record: Record, names: tuple[str, ...]) -> None:
         """A guess at the text's column must not hide another that is part of the input."""

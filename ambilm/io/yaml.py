@@ -6,7 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
 
@@ -85,8 +85,8 @@ def parse_yaml(text: str, source: str) -> Any:
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"Bad YAML in {source}{line}: {error.problem}.") from None
-    except (YAMLError, RecursionError, ValueError, TypeError) as error:
-        raise UserError(f"Bad YAML in {source}: {error}.") from None
+    except Exception as error:  # an explicit tag, as in `!!bool maybe`, can raise almost anything
+        raise UserError(f"Bad YAML in {source}: {str(error) or type(error).__name__}.") from None
 
 
 def dump_yaml(values: Mapping[str, Any]) -> str:

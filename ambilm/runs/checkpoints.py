@@ -105,15 +105,16 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> Self:
         """Check that the files are there at their full size. `verify` reads them."""
-        record, cleared = CheckpointRecord.read(path / RECORD), set()
+        record = CheckpointRecord.read(path / RECORD)
+        missing = {name for name in record.files if not (path / name).is_file()}
+        # All of the optimizer's files go when someone frees space. Only some of them is an accident.
+        on_purpose = missing >= {name for name in record.files if name.startswith("optimizer")}
         for name, (size, _) in record.files.items():
-            if not (path / name).is_file():
-                if not name.startswith(("optimizer", "memory")):
-                    raise DamagedCheckpoint(path, f"{name} is missing.")
-                cleared.add(name)
-            elif (found := (path / name).stat().st_size) != size:
+            if name not in missing and (found := (path / name).stat().st_size) != size:
                 raise DamagedCheckpoint(path, f"{name} has {found} of its {size} bytes.")
-        return cls(path, record, frozenset(cleared))
+            if name in missing and not (on_purpose and name.startswith(("optimizer", "memory"))):
+                raise DamagedCheckpoint(path, f"{name} is missing.")
+        return cls(path, record, frozenset(missing))
 
     @property
     def resumable(self) -> bool:

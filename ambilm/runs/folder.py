@@ -191,8 +191,9 @@ def _metrics_line(line: bytes, file: Path) -> dict[str, Any]:
 def _read_result(file: Path) -> dict[str, Any]:
     fix = "Restore it, or remove it and evaluate again."
     record = read_record(file, EVALUATION_FORMAT, ("name", "step", "metrics"), fix)
-    if not isinstance(record["metrics"], dict):
-        raise UserError(f"{file} is damaged: its metrics have no names. {fix}")
+    for key in ("metrics", "provenance", "settings"):
+        if not isinstance(record.get(key, {}), dict):
+            raise UserError(f"{file} is damaged: `{key}` is not an object. {fix}")
     return record
 
 

@@ -93,8 +93,12 @@ class Job:
     def receipt(self) -> Receipt | None:
         if not (file := self._file("json")).is_file():
             return None
-        values = read_record(file, FORMAT, (), "Make sure that its job is not running, and remove it.")
-        receipt = Receipt(**{each.name: values[each.name] for each in fields(Receipt) if each.name in values})
+        fix = "Make sure that its job is not running, and remove it."
+        values = read_record(file, FORMAT, (), fix)
+        known = {each: values[each.name] for each in fields(Receipt) if each.name in values}
+        if not all(isinstance(value, each.type) for each, value in known.items()):  # type: ignore[arg-type]
+            raise UserError(f"{file} is damaged. {fix}")
+        receipt = Receipt(**{each.name: value for each, value in known.items()})
         original = Path(receipt.folder or self._folder, file.relative_to(self._folder))
         return None if original.exists() and not original.samefile(file) else receipt
 

@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError
 from ambilm.evaluation.provenance import Provenance
-from ambilm.runs.checkpoints import CheckpointRecord, Counters, complete_checkpoints, last_saved
+from ambilm.runs.checkpoints import (
+    Checkpoint,
+    CheckpointRecord,
+    Counters,
+    DamagedCheckpoint,
+    checkpoint_path,
+    complete_checkpoints,
+    last_saved,
+)
 from ambilm.runs.folder import read_run_settings
 from ambilm.studies.study import Cell, Study
 
@@ -20,6 +29,8 @@ class Outcome:
     has_weights: bool
     can_resume: bool
     """Whether an earlier checkpoint could make those weights again."""
+    damage: str | None
+    """What is wrong with that checkpoint, if it is there and cannot be used."""
     results: dict[str, dict[str, Any]]
     """By label, those that stand."""
     stale: dict[str, str]
@@ -49,12 +60,25 @@ def outcomes(study: Study) -> dict[str, Outcome]:
                     stale[label] = f"its result was made with {difference}"
                 elif result.get("evaluation", entry.evaluation_name) != entry.evaluation_name:
                     stale[label] = f"its result is one of {result['evaluation']}"
+                elif "provenance" not in result and entry.config.outdates(result):
+                    stale[label] = "its result was made with a prompt that has since been corrected"
                 else:
                     results[label] = result
         kept = complete_checkpoints(cell.run)
         has_weights, can_resume = record.step in [c.step for c in kept], any(c.resumable for c in kept)
-        found[cell.name] = Outcome(record, has_weights, can_resume, results, stale)
+        damage = None if has_weights else _damage(checkpoint_path(cell.run, record.step))
+        found[cell.name] = Outcome(record, has_weights, can_resume, damage, results, stale)
     return found
+
+
+def _damage(path: Path) -> str | None:
+    """None if it was deleted, with or without its record."""
+    try:
+        if any(path.glob("*.distcp")):
+            Checkpoint.open(path)
+    except DamagedCheckpoint as error:
+        return str(error)
+    return None
 
 
 def _final_record(study: Study, cell: Cell) -> CheckpointRecord | None:

@@ -4,6 +4,7 @@ Usually that is its newest checkpoint. But weights whose rate has decayed are a 
 so a run whose budget grows goes back to the end of its plateau. What came after stays as a run of its own.
 """
 
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -20,6 +21,8 @@ from ambilm.runs.checkpoints import (
 )
 from ambilm.runs.folder import Run
 
+_UNFINISHED = ".unfinished"
+
 
 def plateau_step(run: Run, steps: int) -> int | None:
     """The step that a budget of `steps` takes the run back to, if any. 0 is the checkpoint it forked from."""
@@ -32,7 +35,14 @@ def plateau_step(run: Run, steps: int) -> int | None:
     if any(each.step == end and each.resumable for each in complete_checkpoints(run)):
         return end
     parent = re.fullmatch(r"step-(\d+)", Path(record.config.get("fork_from") or "").name)
-    return 0 if parent and int(parent[1]) >= end else None
+    if parent and int(parent[1]) >= end:
+        return 0
+    if end:
+        raise UserError(
+            f"To train longer, {run.path} must go back to step {end}, where its rate began to decay. That "
+            "checkpoint is gone or has no optimizer state. Put it back, or start a new run with init_from."
+        )
+    return None
 
 
 def restart_point(run: Run, steps: int, plateau: int | None) -> Checkpoint | None:
@@ -55,7 +65,11 @@ def keep_shorter_run(run: Run, plateau: int) -> Run:
     """Move all that followed the `plateau` into a run of its own. A second call completes a killed one."""
     record = last_saved(run)
     assert record
-    (kept := run.earlier(record.total_steps)).checkpoints.mkdir(parents=True, exist_ok=True)
+    first = run.earlier(record.total_steps).path  # a budget can be reached twice, and then gets a number
+    candidates = (Run(first.with_name(f"{first.name}-{n}") if n > 1 else first) for n in itertools.count(1))
+    kept = next(each for each in candidates if not each.path.exists() or _is_half_made(each, record.step))
+    kept.checkpoints.mkdir(parents=True, exist_ok=True)
+    (kept.path / _UNFINISHED).touch()
     shutil.copytree(run.path / "tokenizer", kept.path / "tokenizer", dirs_exist_ok=True)
     for file in (run.metrics_file, run.config_file):
         shutil.copyfile(file, kept.path / file.name)
@@ -66,4 +80,9 @@ def keep_shorter_run(run: Run, plateau: int) -> Run:
     for path in checkpoint_paths(run):  # the newest goes last, since it is what brings a second call here
         if path > checkpoint_path(run, plateau):
             path.rename(kept.checkpoints / path.name)
+    (kept.path / _UNFINISHED).unlink()
     return kept
+
+
+def _is_half_made(kept: Run, step: int) -> bool:
+    return (kept.path / _UNFINISHED).exists() and not checkpoint_path(kept, step).exists()

@@ -50,6 +50,9 @@ def test_glue(tmp_path, task, row, answer):
 def test_minus_one_is_no_label_among_classes_that_count_from_zero(tmp_path, task, labels, kept, warned):
     items, told = read(tmp_path, task, [NLI | {"label": label} for label in labels])
     assert len(items) == kept and (warned in told if warned else not told)
+    assert read(tmp_path, "stsb", [PAIR | {"label": label} for label in (-1.0, 2.0)])[0] == [
+        ("a", "b", "2.0")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +73,8 @@ def test_a_test_file_has_hidden_labels(tmp_path, task, row):
 def test_an_instruction_is_part_of_the_source(tmp_path):
     rows = [{"instruction": "Say it.", "input": text, "output": "y"} for text in ("a cat", "")]
     assert read(tmp_path, "seq2seq", rows) == ([("Say it.\n\na cat", "y"), ("Say it.", "y")], "")
+    mixed = [{"input": "a dog", "output": "y"}, rows[0]], [{"source": "a web site", **rows[0]}]
+    assert [read(tmp_path, "seq2seq", each)[0][-1] for each in mixed] == [("Say it.\n\na cat", "y")] * 2
     dolly = {"instruction": "Say it.", "context": "a cat", "response": "y", "category": "x"}
     assert read(tmp_path, "seq2seq", [dolly]) == ([("Say it.\n\na cat", "y")], "")
     assert read(tmp_path, "seq2seq", rows[:1], instructions=False)[0] == [("a cat", "y")]

@@ -43,8 +43,9 @@ def test_a_number_is_still_a_number():
         ("&a {train: *a}", "holds itself"),
         ("[" * 40 + "]" * 40, "32 levels"),
         ("#" * 300_000, "250,000 characters"),
+        ("!!bool maybe", "Bad YAML"),
     ],
-    ids=["aliases", "circle", "depth", "length"],
+    ids=["aliases", "circle", "depth", "length", "tag"],
 )
 def test_the_limits_of_a_file(text, message):
     with pytest.raises(UserError, match=message):

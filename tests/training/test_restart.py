@@ -10,6 +10,7 @@ from ambilm.runs.checkpoints import checkpoint_path, complete_checkpoints
 from ambilm.runs.folder import Run
 from ambilm.runs.stored_model import open_model
 from ambilm.training.preflight import resolve_config
+from ambilm.training.restart import keep_shorter_run
 from tests.training.runs import assert_same_run, results, small, trained
 
 # With no warm-up, a plateau's steps are the same under any budget.
@@ -76,7 +77,7 @@ def test_a_finished_run_needs_no_optimizer_state_until_it_is_to_train_on(corpus,
     clear_optimizer(finished)
     trained(small(corpus, WSD), finished.path)
     assert steps(finished) == [3, 5] and len(open_model(finished.path).weights()["words.weight"]) == 301
-    with pytest.raises(UserError, match="cleared of its optimizer state"):
+    with pytest.raises(UserError, match="must go back to step 3"):
         resolve_config(small(corpus, WSD, train__steps=10), finished, 1)
     with pytest.raises(UserError, match="no optimizer state"):
         fork = small(corpus, WSD, fork_from=str(checkpoint_path(finished, 3)))
@@ -93,3 +94,10 @@ def test_the_shorter_run_keeps_its_place_in_mlflow(corpus, tmp_path):
         for each in found
     }
     assert lengths == {"5": 5, "6": 6}
+
+
+def test_a_budget_that_is_left_twice_is_kept_twice(corpus, original, finished):
+    keep_shorter_run(finished, 3)  # as a longer run does before it is killed
+    trained(small(corpus, WSD), finished.path)
+    assert keep_shorter_run(finished, 3).path.name == "5-steps-2"
+    assert_same_run(finished.earlier(5), original)

@@ -151,7 +151,8 @@ def test_keeps_the_newest_and_the_milestones_and_forks_from_one(corpus, tmp_path
         train(small(corpus, wsd, fork_from=shared, train__seed=1), tmp_path / "refused")
 
     longer = trained(small(corpus, wsd, train__steps=12, checkpoint__every=1), parent.path)
-    assert [checkpoint.step for checkpoint in complete_checkpoints(longer)] == [2, 7, 11, 12]
+    assert [checkpoint.step for checkpoint in complete_checkpoints(longer)] == [2, 7, 8, 11, 12]
+    assert [checkpoint.step for checkpoint in complete_checkpoints(parent.earlier(10))] == [9, 10]
 
 
 def test_init_from_takes_the_weights_and_not_the_optimizer(corpus, plain, tmp_path):

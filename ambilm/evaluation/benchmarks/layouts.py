@@ -10,6 +10,7 @@ from pathlib import Path
 from ambilm.errors import UserError
 from ambilm.evaluation.benchmarks.questions import Question, answer_of, question_of
 from ambilm.evaluation.benchmarks.squad import normalize_answer
+from ambilm.io.progress import say
 from ambilm.io.text import read_text
 from ambilm.pipelines.readers.rows import Record
 from ambilm.pipelines.readers.texts import read_records
@@ -28,12 +29,28 @@ def read_questions(location: str) -> tuple[str, list[Question]]:
     return name, [question for record in records for question in parse(record)]
 
 
+def layout_of(location: str) -> str | None:
+    return next((_recognise(record)[0] for record in read_records(_only_file(location))), None)
+
+
+def benchmark_files(location: str) -> list[str]:
+    """The file of questions, and that of their answers if there is one."""
+    labels = _labels_file(Path(file := _only_file(location)).expanduser())
+    return [file, str(labels)] if labels.is_file() else [file]
+
+
+def _labels_file(path: Path) -> Path:
+    return path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
+
+
 def _recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Question]]]:
     if "question.stem" in record or ("question" in record and "choices.text" in record):
         return _science_exam(record)
     # Any text file has a `text`, so LAMBADA is known by having nothing else, and by its name.
     if set(record.fields) <= {"text", "domain"} and "text" in record and "lambada" in record.file.lower():
         return "lambada", _lambada
+    if "choices" in record and _lacks_answer_line(record):
+        return "question_and_answer", _simple
     for name, fields, parse in _LAYOUTS:
         if all(field in record for field in fields):
             return name, parse
@@ -50,7 +67,9 @@ def _science_exam(record: Record) -> tuple[str, Callable[[Record], Iterator[Ques
         return "commonsense_qa", _commonsense_qa
     if "fact2" not in record and re.fullmatch(r"[A-Z][A-Za-z&]+_\S+", name):  # the exam that it is from
         return "arc", _arc
-    if "question.stem" in record and "fact2" not in record and re.fullmatch(r"(\d+(-\d+)?)?", name):
+    if "question.stem" in record and "fact2" not in record:
+        if not re.fullmatch(r"(\d+(-\d+)?)?", name):
+            say(f"warning: {record.file} is read as OpenBookQA, though '{name}' is not one of its ids.")
         return "openbookqa", _openbookqa
     raise UserError(
         f"{record.place}: the id '{name}' is neither ARC's nor OpenBookQA's, so the prompt is unknown. "
@@ -98,9 +117,9 @@ def _mmlu(record: Record) -> Iterator[Question]:
 
 def _boolq(record: Record) -> Iterator[Question]:
     """The answer is a number on the hub, and true or false from the publishers."""
-    if "choices" in record or "options" in record:
+    if "choices" in record or "options" in record or ("answer" in record and "label" in record):
         raise UserError(
-            f"{record.place}: it has choices, so it is not BoolQ. Put its whole prompt in 'context'."
+            f"{record.place}: it has options, so it is not BoolQ. Put its whole prompt in 'context'."
         )
     key = "label" if "label" in record else "answer"
     given = record.text(key).lower()
@@ -111,6 +130,10 @@ def _boolq(record: Record) -> Iterator[Question]:
 
 def _copa(record: Record) -> Iterator[Question]:
     """lm-eval's choices start with a space of their own, beside the one that joins them."""
+    if "changed" in record:
+        raise UserError(
+            f"{record.place}: this is XCOPA, whose prompts are not in English. Use --tasks xcopa."
+        )
     if not (link := {"cause": "because", "effect": "therefore"}.get(record.text("question"))):
         raise UserError(f"{record.place}: 'question' must be cause or effect.")
     choices = [f" {text[:1].lower()}{text[1:]}" for text in map(record.text, ("choice1", "choice2"))]
@@ -135,9 +158,12 @@ def _lambada(record: Record) -> Iterator[Question]:
 
 def _continuation(record: Record) -> Iterator[Question]:
     """llm-foundry's layout for LAMBADA. It has the same for tasks whose prompts only its configs know."""
-    if record.get("category") is not None:
-        raise UserError(f"{record.place}: rows with a 'category' need a prompt that this file does not give.")
-    yield _last_word(record, record.text("context").strip(" "), record.text("continuation").strip(" "))
+    context, word = record.text("context").strip(" "), record.text("continuation").strip(" ")
+    if record.get("category") is not None or " " in word or context.rstrip().endswith("Answer:"):
+        raise UserError(
+            f"{record.place}: it is no text with its last word, so it would need a prompt. Use --tasks."
+        )
+    yield _last_word(record, context, word)
 
 
 def _last_word(record: Record, context: str, word: str) -> Question:
@@ -146,13 +172,20 @@ def _last_word(record: Record, context: str, word: str) -> Question:
     return Question([(context, word)], [0])
 
 
+def _lacks_answer_line(record: Record) -> bool:
+    """llm-foundry adds `Answer:` from its config to a query that is a question, as for ARC and PIQA."""
+    query = "" if "context" in record else str(record.get("query", "")).strip()
+    return query.startswith("Question:") and not query.endswith(":")
+
+
 def _simple(record: Record) -> Iterator[Question]:
     """ambilm's own layout and llm-foundry's. A space is put before each choice, so typed ones are dropped."""
     context = record.text("context" if "context" in record else "query").strip(" ")
-    if "query" in record and context.startswith("Question:") and not re.search(r"\n(Answer|A):\s*$", context):
-        context = f"{context.rstrip()}\nAnswer:"  # llm-foundry adds it from its config, as for ARC and PIQA
-    if unread := next((key for key in ("question", "passage", "instruction") if record.get(key)), None):
-        raise UserError(f"{record.place}: '{unread}' would not be read. Put all of the prompt in 'context'.")
+    if _lacks_answer_line(record):
+        context = f"{context.rstrip()}\nAnswer:"
+    for key in ("question", "passage", "instruction"):
+        if isinstance(value := record.get(key), str) and value.strip() not in context:
+            raise UserError(f"{record.place}: '{key}' would not be read. Put all of the prompt in 'context'.")
     choices = [choice.strip(" ") for choice in record.texts("choices")]
     yield question_of(record, context, choices, "answer" if "answer" in record else "gold")
 
@@ -260,7 +293,7 @@ _LAYOUTS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]
 
 def _with_labels(records: Sequence[Record], path: Path) -> list[Record]:
     """PIQA's or Social IQa's rows with a `label`, from the file of answers beside them."""
-    file = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
+    file = _labels_file(path)
     if not file.is_file():
         raise UserError(f"This benchmark keeps its answers in {file.name}. Put that file beside {path}.")
     if len(labels := read_text(file).split()) != len(records):

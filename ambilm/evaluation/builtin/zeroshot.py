@@ -1,8 +1,10 @@
 """Zero-shot and few-shot benchmarks, from local files or through lm-eval."""
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
@@ -14,6 +16,7 @@ from ambilm.evaluation.likelihood import LikelihoodEvaluation
 from ambilm.evaluation.results import Metric, Result, Scores
 from ambilm.evaluation.run import evaluate
 from ambilm.inference.prompts import PromptScorer
+from ambilm.io.storage import is_url
 
 if TYPE_CHECKING:
     from ambilm.evaluation.benchmarks.harness import Tasks
@@ -94,6 +97,21 @@ class ZeroshotConfig(LikelihoodEvaluation):
     def input_locations(self) -> dict[str, str]:
         files = {f"tasks[{index}]": name for index, name in enumerate(self.tasks) if is_task_file(name)}
         return super().input_locations() | files
+
+    def files_read(self, key: str, location: str) -> list[str]:
+        from ambilm.evaluation.benchmarks.layouts import benchmark_files
+
+        return benchmark_files(location) if key in self.input_files else [location]
+
+    def outdates(self, result: Mapping[str, Any]) -> bool:
+        """That release took ARC for OpenBookQA, and put no `Answer:` after llm-foundry's questions."""
+        from ambilm.evaluation.benchmarks.layouts import layout_of
+
+        with suppress(UserError):  # a report needs no data
+            return bool(self.data and not is_url(self.data)) and result.get("tasks") != [
+                layout_of(str(self.data))
+            ]
+        return False
 
     def uses_hub(self) -> bool:
         return not self.data or super().uses_hub()

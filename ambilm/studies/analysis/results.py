@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
 from ambilm.errors import UserError, suggest
+from ambilm.io.progress import say
 from ambilm.models.parameters import count_parameters
 from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
 from ambilm.studies.job import TRAIN
@@ -108,6 +109,7 @@ class Fit:
 def read_scores(study: Study) -> list[Score]:
     """Every metric of every finished evaluation, with each one's headline first."""
     scores, finished = [], outcomes(study)
+    checked: dict[str, set[bool]] = {}
     corpora: dict[object, tuple[str, list[str]]] = {}  # by the study's sources, a run and what it read
     for cell in study.cells:
         if not (outcome := finished.get(cell.name)):
@@ -128,9 +130,11 @@ def read_scores(study: Study) -> list[Score]:
             raise UserError(
                 f"The evaluation '{label}' of {cell.name} is stale: {reason}. Submit the study again."
             )
+        for label, result in outcome.results.items():
+            checked.setdefault(label, set()).add("provenance" in result)
         run = (cell.name, cell.size, cell.objective, cell.seed)
         scale = (count_parameters(final.spec), final.counters.tokens, final.counters.flops)
-        for label, record in outcome.results.items():
+        for label, record in sorted(outcome.results.items()):
             numbers, evaluation = record["metrics"], (label, record.get("kind", "none"))
             names = [name for name in numbers if not name.endswith("_stderr")]
             declared = record if "higher_is_better" in record else _directions_of_old_result(names)
@@ -139,6 +143,11 @@ def read_scores(study: Study) -> list[Score]:
                 measured = (name, value, numbers.get(f"{name}_stderr"))
                 direction = (declared["higher_is_better"].get(name), name in declared["log_scale"])
                 scores.append(Score(*run, *scale, *evaluation, *measured, *direction))
+    for label in (label for label, kinds in checked.items() if len(kinds) > 1):
+        say(
+            f"warning: some results of '{label}' are from a release that kept no provenance, so they may "
+            "not compare with the rest. Remove those, and submit again."
+        )
     return scores
 
 

@@ -67,8 +67,11 @@ for entry in {own}/backlog/*; do
     if (($(grep -c . <<< "$queued") + 2 >= {limit})) || ! source "$entry"; then
         any=$(for id in $queued; do printf '?afterany:%s' "$id"; done)
         [[ $any ]] || exit 1  # the queue is empty, so waiting would not help
-        submit {own}/{feeder} "--dependency=${{any#?}}" {options}
-        exit
+        for pause in 0 ${{SLURMD_NODENAME:+5 30 120}}; do  # a job can wait for a busy controller
+            sleep $pause
+            submit {own}/{feeder} "--dependency=${{any#?}}" {options} && exit
+        done
+        exit 1
     fi
     rm "$entry"
 done
@@ -99,14 +102,17 @@ def add(study: Study, job: Job, script: str, after: Sequence[Job] | None) -> Non
     write_atomically(folder / name, shlex.join([*call, *slurm.options_of(script)]) + "\n")
 
 
-def stop_feeder(study: Study) -> None:
-    """Two feeders would queue a job twice. One that is running is waited for, and then its successor."""
+def stop_feeder(study: Study) -> bool:
+    """Two feeders would queue a job twice. A running one is waited for. Return whether there was one."""
     job, deadline = study.own_job(FEEDER), time.monotonic() + _SECONDS_FOR_FEEDER
+    found = False
     while ids := list(slurm.in_queue([job]).values()):
         if time.monotonic() > deadline:
             raise UserError(f"The job {ids[0]} is still queueing this study's jobs. Try again in a moment.")
         slurm.cancel(ids, only_pending=True)
         time.sleep(0.5)
+        found = True
+    return found
 
 
 def feed(study: Study, header: str, limit: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.errors import UserError, error_prefix
+from ambilm.evaluation.provenance import fingerprint
 from ambilm.io.progress import say
 from ambilm.io.storage import without_secrets
 from ambilm.objectives import Abilities
@@ -84,8 +85,12 @@ def _evaluation_changes(study: Study, cell: Cell, label: str) -> list[Change]:
     if (second := study.second_run(cell, label)) and Path(before.second_model() or "").name == second.name:
         values[str(now.config.second_model_key)] = now.second_model()  # the job was given that run's folder
     record = last_saved(cell.run)
-    if record and "provenance" in (cell.run.evaluation(label, record.step) or {}):
-        values |= {key: path for key, path in now.config.input_locations().items() if values.get(key)}
+    by_content = record and "provenance" in (cell.run.evaluation(label, record.step) or {})
+    for key, path in now.config.input_locations().items():
+        if (old := values.get(key)) and old != path and fingerprint(now.config, key):
+            # Without provenance, only a file that has kept its name and left its old place counts as moved.
+            moved = Path(old).name == Path(path).name and not Path(old).exists()
+            values[key] = path if by_content or moved else old
     return forbidden_changes(values, now.config, MayChange.ALWAYS)
 
 
@@ -154,7 +159,7 @@ def check_weights_exist(study: Study, runs: Mapping[str, Resolved], due: Sequenc
         for needed in study.prerequisites(runs[job.run_name].cell, job.task):
             if needed.run_name in cleared and needed not in due:
                 raise UserError(
-                    f"{job.name} needs the last checkpoint of {needed.run_name}, which has been deleted. "
+                    f"{job.name} needs the last checkpoint of {needed.run_name}, which is gone or damaged. "
                     "Put it back, or pick other jobs with --only."
                 )
 

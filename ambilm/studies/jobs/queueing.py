@@ -26,7 +26,10 @@ class QueuedJob:
 
 def make_room(study: Study, due: Sequence[Job]) -> None:
     """Withdraw earlier submissions of the `due` jobs, such as a blocked one that SLURM has yet to drop."""
-    backlog.stop_feeder(study)
+    if not backlog.stop_feeder(
+        study
+    ):  # what waits was left by a lost feeder, or belongs to a copy's original
+        backlog.remove(study, backlog.waiting(study))
     backlog.remove(study, outdated := [*due, study.own_job(REPORT)])
     slurm.cancel(list(slurm.in_queue(outdated).values()))
 

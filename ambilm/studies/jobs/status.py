@@ -97,16 +97,17 @@ def status(study: Study) -> list[JobStatus]:
         if detail := study.refusal(cell, task):
             state = "not applicable"
         elif outcome and _is_done(study, cell, task, outcome):
-            state, detail = (
-                "done",
-                None if outcome.has_weights or task != TRAIN else "its weights are deleted",
-            )
+            state, detail = "done", None
+            if task == TRAIN and not outcome.has_weights:
+                detail = outcome.damage or "its weights are deleted"
         elif job in unqueued:
             state, detail = ("waiting", "for room in the queue") if fed else ("stopped", "never queued")
         else:
             state, detail = _state_of_submission(job, receipt, queue, holder)
             if outcome and task in outcome.stale and state in ("new", "stopped"):
                 state, detail = "stale", outcome.stale[task]
+            elif outcome and outcome.damage and task == TRAIN and state == "new":
+                state, detail = "failed", outcome.damage
         broken = [found[each].run for each in study.prerequisites(cell, task) if found[each].state in _BROKEN]
         if broken and state in ("new", "waiting", "stopped", "unknown"):
             state, detail = "blocked", f"needs {broken[0]}"
@@ -124,6 +125,8 @@ def _is_done(study: Study, cell: Cell, task: str, outcome: Outcome) -> bool:
     """Deleted weights are trained again only if a checkpoint allows it, and a score still needs them."""
     if task != TRAIN:
         return task in outcome.results
+    if outcome.damage:
+        return not outcome.can_resume
     wanted = {label for label in study.evaluations if not study.refusal(cell, label)}
     return (
         outcome.has_weights or not outcome.can_resume or (bool(wanted) and wanted <= outcome.results.keys())

@@ -121,8 +121,9 @@ def _due(study: Study, states: Mapping[Job, JobStatus], queued: bool, dry_run: b
             refuse_new_budget(study, cell)
         if has_output:
             refuse_orphans(study, cell, task)
-        # Training again from an earlier checkpoint sets the run's results aside.
-        outdated = entry.state == "done" and task != TRAIN and study.job(cell) in due
+        # An evaluation that is done or waiting is of weights that more training will replace.
+        retrained = task != TRAIN and any(each in due for each in study.prerequisites(cell, task))
+        outdated = retrained and entry.state != "not applicable"
         if outdated or not (entry.active or entry.state in ("done", "not applicable")):
             due[job] = None
     return list(due)

@@ -108,6 +108,9 @@ def test_last_words_are_scored_as_lm_eval_scores_lambada(model_of, tmp_path):
             "'question' would not be read",
         ),
         ({"context": "A clue", "continuation": "tea", "category": "drinks"}, "need a prompt"),
+        (BOOLQ | {"answer": "A candidate, as in MultiRC"}, "not BoolQ"),
+        (ROWS["super_glue/copa/default.yaml"][0] | {"changed": False}, "XCOPA"),
+        ({"context": "Who? Answer:", "continuation": "Ann"}, "need a prompt"),
         ({"text": "Any text at all"}, "no known benchmark"),
     ],
 )

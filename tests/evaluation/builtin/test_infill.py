@@ -31,7 +31,7 @@ def plant(monkeypatch):
         for at, tokens in enumerate(texts):
             tokens[at] = guess(tokens, at)
         documents = [Text(np.array(tokens), 1) for tokens in texts]
-        monkeypatch.setattr("ambilm.evaluation.builtin.infill.read_documents", lambda *_: documents)
+        monkeypatch.setattr("ambilm.evaluation.builtin.infill.read_documents", lambda *_: lambda: [documents])
         accuracy = np.mean([guess(tokens, at) == tokens[at] for tokens in texts for at in range(4)])
         assert 0.25 <= accuracy < 1
         return texts, accuracy

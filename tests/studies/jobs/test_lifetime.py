@@ -9,12 +9,14 @@ import pytest
 
 import ambilm
 from ambilm.errors import UserError
+from ambilm.evaluation.provenance import fingerprint
 from ambilm.runs.mlflow_store import connect
 from ambilm.runs.tracking import uri_of
 from ambilm.studies.analysis.results import read_scores
 from ambilm.studies.job import Receipt
 from ambilm.studies.jobs.tracking import open_parent, publish, tracking_uri
 from tests.corpora import make_corpus, make_texts, write_jsonl
+from tests.evaluation.benchmarks.questions import write_rows
 from tests.studies.samples import make_study, pretend_trained
 from tests.training.runs import results
 
@@ -117,7 +119,7 @@ def test_scores_outlive_checkpoints(scores, gone):
     assert read_scores(study) == scores and due(study) == []
     more = study_here(extra={"method": "perplexity", "kind": "exact"})
     if "checkpoints" in gone:
-        with pytest.raises(UserError, match="which has been deleted"):
+        with pytest.raises(UserError, match="which is gone"):
             due(more)
     else:
         assert due(more) == [("s-mine-s0", "extra")]
@@ -166,7 +168,7 @@ def test_an_evaluation_by_hand_cannot_replace_the_studys(scores):
     assert read_scores(study) == scores
 
 
-def test_a_corpus_that_was_prepared_again_is_not_taken_for_the_held_out_text(scores):
+def test_a_corpus_that_was_prepared_again_is_not_taken_for_the_held_out_text(scores, capsys):
     ambilm.submit(study := study_here())  # which notes where the copy's corpus lies
     shutil.rmtree("data")
     make_corpus(Path("data"), holdout=0.5)
@@ -175,6 +177,63 @@ def test_a_corpus_that_was_prepared_again_is_not_taken_for_the_held_out_text(sco
             ambilm.perplexity(study.cells[0].run.path, config)
     with pytest.raises(UserError, match="another corpus"):
         due(study)
+    ambilm.perplexity(
+        study.cells[0].run.path, ambilm.PerplexityConfig(data=Path("data").rename("new"), limit=1)
+    )
+    assert "may have been trained on" in capsys.readouterr().err
+
+
+def test_the_same_text_with_another_holdout_is_refused_wherever_it_lies(scores):
+    again = make_corpus(Path("again"), holdout=0.5)
+    with pytest.raises(UserError, match="prepared again"):
+        ambilm.perplexity(study_here().cells[0].run.path, ambilm.PerplexityConfig(data=again))
+
+
+def test_a_missing_file_is_not_taken_for_a_moved_one(scores):
+    with pytest.raises(UserError, match=r"now 'absent\.jsonl'"):
+        due(study_here(text="absent.jsonl"))
+
+
+def test_a_damaged_last_checkpoint_is_named_and_made_again(scores):
+    Path("runs/s-mine-s0/checkpoints/step-000000010/model-words.distcp").write_text("cut")
+    training = ambilm.status(study := study_here())[0]
+    assert training.state == "failed" and "model-words.distcp has 3 of" in training.detail
+    assert due(study) == [("s-mine-s0", task) for task in ("train", "held", "own")]
+
+
+def test_a_result_of_the_first_release_is_not_mixed_with_newer_ones_in_silence(tmp_path, capsys):
+    rows = write_rows(tmp_path / "arc.jsonl", [{"query": "Question: Why?", "choices": ["a", "b"], "gold": 0}])
+    study = make_study(
+        tmp_path, seeds=[0, 1], evaluations={"zeroshot": {"data": str(rows)}, "perplexity": {}}
+    )
+    for cell, more in zip(study.cells, ({}, {"provenance": {"inputs": {}}}), strict=True):
+        pretend_trained(study, cell)
+        cell.run.record_evaluation("perplexity", 10, {"metrics": {"loss": 2.0}, **more})
+    read_scores(study)
+    assert "some results of 'perplexity' are from a release" in capsys.readouterr().err
+    study.cells[0].run.record_evaluation(
+        "zeroshot", 10, {"metrics": {"acc": 0.0}, "tasks": ["multiple_choice"]}
+    )
+    assert states(study)["s-nxtuni-s0", "zeroshot"] == "stale"
+
+
+def test_a_fingerprint_covers_the_files_that_are_read_and_no_others(tmp_path):
+    for name in ("train.tsv", "dev.tsv", "valid.jsonl", "valid-labels.lst", "notes.txt"):
+        (tmp_path / name).write_text(name)
+    configs = [
+        ambilm.FinetuneConfig(task="sst2", data=tmp_path),
+        ambilm.ZeroshotConfig(data=tmp_path / "valid.jsonl"),
+    ]
+    for name, moved in (
+        ("notes.txt", [False, False]),
+        ("dev.tsv", [True, False]),
+        ("valid-labels.lst", [False, True]),
+    ):
+        before = [fingerprint(config, "data") for config in configs]
+        (tmp_path / name).write_text("changed")
+        assert [
+            fingerprint(config, "data") != old for config, old in zip(configs, before, strict=True)
+        ] == moved
 
 
 @pytest.mark.parametrize("content", ["", "[1]", '{"format": 1', "format: 1"])

@@ -130,8 +130,8 @@ def test_results_are_not_passed_off_as_those_of_a_changed_file(study):
         report(make_study(folder, **KEYS, set={"optimizer.lr": 0.1}))
     with pytest.raises(UserError, match="a new label"):
         report(make_study(folder, **KEYS | {"evaluations": {"perplexity": {"limit": 3}}}))
-    with pytest.raises(UserError, match=r"train.steps=10 \(now 20\)"):
-        report(make_study(folder, **KEYS, match="flops", set={"train.steps": 20}))
+    with pytest.raises(UserError, match=r"train.steps=10 \(now 5\)"):
+        report(make_study(folder, **KEYS, set={"train.steps": 5}))
 
 
 def test_show_picks_metrics_and_higher_accuracy_is_best(tmp_path):
