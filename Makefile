@@ -3,8 +3,9 @@ BIN := .venv/bin
 READY := .venv/.installed
 OLDEST ?= .venv-oldest
 # Beside the end-to-end test, these reach every dependency that it does not. OLDEST_TESTS=tests runs all.
-OLDEST_TESTS ?= tests/evaluation/zeroshot/test_harness.py tests/finetuning/test_metrics.py tests/io \
-	tests/pipelines/corpus tests/pipelines/prepare tests/pipelines/readers tests/studies/report tests/test_interface.py
+OLDEST_TESTS ?= tests/evaluation/benchmarks/test_harness.py tests/finetuning/test_metrics.py tests/io \
+	tests/pipelines/corpus tests/pipelines/prepare tests/pipelines/readers tests/studies/report tests/test_interface.py \
+	tests/exporting/test_imported.py tests/runs/test_mlflow_store.py
 
 .PHONY: demo test test-slow test-oldest gpu-check image-test lint docs
 

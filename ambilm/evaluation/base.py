@@ -39,7 +39,7 @@ class ResultSettings(Settings):
     second_model_key: ClassVar[str | None] = None
     """The field that names a second model, if any. In a study it may name one of the study's objectives."""
 
-    revision: ClassVar[int] = 1
+    method_revision: ClassVar[int] = 1
     """Raised when a change to the method moves its scores, so that a study makes its results again."""
 
     name: Annotated[str | None, MayChange.ALWAYS] = Field(None, pattern=_RESULT_NAME)

@@ -25,7 +25,7 @@ class Settled(Protocol):
 
     input_files: ClassVar[tuple[str, ...]]
     second_model_key: ClassVar[str | None]
-    revision: ClassVar[int]
+    method_revision: ClassVar[int]
 
     @property
     def in_study(self) -> bool: ...
@@ -52,7 +52,7 @@ class Provenance:
         inputs = {key: fingerprint(config, key) for key in config.input_locations()}
         if (key := config.second_model_key) and (second := getattr(config, key)):
             inputs[key] = _second_model_digest(second)
-        return cls(weights, inputs, _without(config.settings(), inputs), config.revision)
+        return cls(weights, inputs, _without(config.settings(), inputs), config.method_revision)
 
     @classmethod
     def for_model(cls, model: "StoredModel", config: Settled) -> Self:

@@ -146,8 +146,10 @@ def store_result(result: Result, config: Settled, model: "StoredModel") -> None:
     name, step = result["name"], model.checkpoint.step
     try:
         old = run.evaluation(name, step) or {}
-        change = old and Provenance.stored(old, config).difference(Provenance.stored(result, config))
-        if change := change or (old and "provenance" not in old and "a release that kept no provenance"):
+        change = Provenance.stored(old, config).difference(Provenance.stored(result, config))
+        if old and "provenance" not in old:
+            change = change or "a release that kept no provenance"
+        if change:
             kept = run.retire_result(name, step)
             say(f"warning: the earlier result '{name}' was made with {change}. It is now {kept}")
         elif old.get("in_study"):

@@ -218,16 +218,16 @@ def test_a_result_of_the_first_release_is_not_mixed_with_newer_ones_in_silence(t
 
 
 def test_a_fingerprint_covers_the_files_that_are_read_and_no_others(tmp_path):
-    for name in ("train.tsv", "dev.tsv", "valid.jsonl", "valid-labels.lst", "notes.txt"):
+    for name in ("train.tsv", "dev.tsv", "piqa.jsonl", "piqa-labels.lst", "notes.txt"):
         (tmp_path / name).write_text(name)
     configs = [
         ambilm.FinetuneConfig(task="sst2", data=tmp_path),
-        ambilm.ZeroshotConfig(data=tmp_path / "valid.jsonl"),
+        ambilm.ZeroshotConfig(data=tmp_path / "piqa.jsonl"),
     ]
     for name, moved in (
         ("notes.txt", [False, False]),
         ("dev.tsv", [True, False]),
-        ("valid-labels.lst", [False, True]),
+        ("piqa-labels.lst", [False, True]),
     ):
         before = [fingerprint(config, "data") for config in configs]
         (tmp_path / name).write_text("changed")
