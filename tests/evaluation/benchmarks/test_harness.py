@@ -6,6 +6,7 @@ import math
 import random
 import re
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -186,6 +187,9 @@ def test_answers_are_compared_as_in_squad():
     assert (squad.compute_f1("the", ""), squad.compute_f1("dog", "")) == (1, 0)
 
 
+@pytest.mark.skipif(
+    version("transformers").startswith("5.17."), reason="the oldest allowed still has the module"
+)
 def test_the_stand_in_for_squad_metrics_is_still_needed_and_enough(benchmarks):
     """If either of the first two assertions fails, squad_shim.py can go."""
     assert importlib.util.find_spec(squad_shim.PACKAGE) is None
