@@ -163,6 +163,11 @@ def last_saved(run: Run) -> CheckpointRecord | None:
     return max(records, key=lambda record: record.step, default=None)
 
 
+def has_saved_before(run: Run) -> bool:
+    """Results count too, since the first release kept no record beside its checkpoints."""
+    return bool(last_saved(run)) or run.has_results()
+
+
 def note_saved(run: Run, path: Path) -> None:
     """Keep the record of the checkpoint at `path`, so that it is known later that there was one."""
     write_atomically(run.saved_file, (path / RECORD).read_bytes())

@@ -17,7 +17,7 @@ from ambilm.runs.checkpoints import (
     DamagedCheckpoint,
     checkpoint_paths,
     complete_checkpoints,
-    last_saved,
+    has_saved_before,
 )
 from ambilm.runs.folder import Run
 
@@ -118,7 +118,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
     if not (found := complete_checkpoints(run)):
         if paths := checkpoint_paths(run):
             Checkpoint.open(paths[-1])  # which names the damage
-        if last_saved(run) or run.has_results():
+        if has_saved_before(run):
             raise UserError(f"The run {path} has saved before, but {run.checkpoints} is now empty or gone.")
         raise UserError(f"The run {path} has no complete checkpoint yet.")
     if found[-1].path != (newest := checkpoint_paths(run)[-1]):

@@ -17,6 +17,7 @@ from ambilm.runs.checkpoints import (
     checkpoint_path,
     checkpoint_paths,
     complete_checkpoints,
+    has_saved_before,
     last_saved,
 )
 from ambilm.runs.folder import Run
@@ -45,15 +46,20 @@ def plateau_step(run: Run, steps: int) -> int | None:
     return None
 
 
+def checkpoints_up_to(run: Run, plateau: int | None) -> list[Checkpoint]:
+    """The complete ones that the run keeps when it goes back to `plateau`, or all if it does not."""
+    return [each for each in complete_checkpoints(run) if plateau is None or each.step <= plateau]
+
+
 def restart_point(run: Run, steps: int, plateau: int | None) -> Checkpoint | None:
     """The checkpoint to go on from, or None for a run that has yet to save one of its own."""
-    found = [each for each in complete_checkpoints(run) if plateau is None or each.step <= plateau]
+    found = checkpoints_up_to(run, plateau)
     if found and not (newest := found[-1]).resumable and newest.record.finished and newest.step != steps:
         raise UserError(
             f"{newest.path} has been cleared of its optimizer state, so it cannot train on. Start a new run "
             f"from its weights with init_from={run.path}."
         )
-    if plateau is None and not checkpoint_paths(run) and (last_saved(run) or run.has_results()):
+    if plateau is None and not checkpoint_paths(run) and has_saved_before(run):
         raise UserError(
             f"{run.path} has saved before, but {run.checkpoints} is now empty or gone. Put a checkpoint "
             "back, or train in another folder. Nothing was changed."

@@ -14,7 +14,7 @@ from ambilm.io.progress import say
 from ambilm.io.storage import without_secrets
 from ambilm.objectives import Abilities
 from ambilm.pipelines.corpus.corpus import Corpus
-from ambilm.runs.checkpoints import checkpoint_paths, complete_checkpoints, last_saved
+from ambilm.runs.checkpoints import checkpoint_paths, last_saved
 from ambilm.runs.config import TrainConfig
 from ambilm.runs.folder import read_run_settings
 from ambilm.settings import read_yaml
@@ -26,7 +26,7 @@ from ambilm.studies.outcomes import outcomes
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.study import Cell, Study
 from ambilm.training.preflight import resolve_config
-from ambilm.training.restart import plateau_step
+from ambilm.training.restart import checkpoints_up_to, plateau_step
 
 
 def refuse_changes(study: Study, cell: Cell, task: str) -> None:
@@ -154,8 +154,10 @@ def warn_of_unscored(study: Study, due: Sequence[Job]) -> None:
 
 def check_weights_exist(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job]) -> None:
     """Refuse an evaluation of a run that has finished and been cleared of its weights."""
+    if not (evaluations := [job for job in due if job.task != TRAIN]):
+        return  # `outcomes` reads every evaluation's input files
     cleared = {name for name, outcome in outcomes(study).items() if not outcome.has_weights}
-    for job in (job for job in due if job.task != TRAIN):
+    for job in evaluations:
         for needed in study.prerequisites(runs[job.run_name].cell, job.task):
             if needed.run_name in cleared and needed not in due:
                 raise UserError(
@@ -230,7 +232,7 @@ def _check_fork_point(study: Study, trunk: Resolved, ending: Resolved, due: Sequ
     """
     step, job = ending.first_step, study.job(trunk.cell)
     plateau = plateau_step(trunk.cell.run, trunk.steps) if job in due else None
-    saved = [each for each in complete_checkpoints(trunk.cell.run) if plateau is None or each.step <= plateau]
+    saved = checkpoints_up_to(trunk.cell.run, plateau)
     there = any(each.step == step and each.resumable for each in saved)
     if job in due:
         sure = there or not saved or saved[-1].step < step

@@ -34,6 +34,7 @@ State = Literal[
     "unknown",
 ]
 
+ACTIVE = frozenset({"waiting", "held", "running"})
 _BROKEN = ("failed", "stopped", "blocked")
 
 _TAIL_BYTES = 2**18
@@ -69,7 +70,7 @@ class JobStatus:
 
     @property
     def active(self) -> bool:
-        return self.state in ("waiting", "held", "running")
+        return self.state in ACTIVE
 
 
 def status(study: Study) -> list[JobStatus]:
@@ -81,9 +82,8 @@ def status(study: Study) -> list[JobStatus]:
     }
     try:
         queue = slurm.look_up([each.slurm_id for each in receipts.values() if each and each.slurm_id])
-        fed = bool(unqueued) and any(
-            slurm.in_queue([feeder]) for _ in range(2)
-        )  # it may just have been replaced
+        # Twice, since the feeder may just have been replaced.
+        fed = bool(unqueued) and any(slurm.in_queue([feeder]) for _ in range(2))
     except slurm.SlurmError as error:
         say(f"warning: {error}")
         queue, fed = None, True
@@ -141,9 +141,8 @@ def _state_of_submission(
         return "new", None
     exits, ending = job.exits(), ""
     if receipt.slurm_id:
-        if queue is None and (
-            slurm.available() or not exits
-        ):  # away from the cluster, the log is all there is
+        # Away from the cluster, the log is all there is.
+        if queue is None and (slurm.available() or not exits):
             return "unknown", "SLURM cannot be asked"
         queued = (queue or {}).get(receipt.slurm_id)
         if queued and job.is_called(queued.name):  # ids come round again

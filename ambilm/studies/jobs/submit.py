@@ -86,20 +86,10 @@ def submit(
         if due and not dry_run:
             _prepare(study, runs, due, cluster)
             unfinished = {job for job, entry in states.items() if entry.active or job in scripts}
-            after = {
-                job: [
-                    each
-                    for each in study.prerequisites(runs[job.run_name].cell, job.task)
-                    if each in unfinished
-                ]
-                for job in due
-            }
+            after = {job: _waits_for(study, runs[job.run_name], job.task, unfinished) for job in due}
             if cluster:
-                mounts = [
-                    path for entry in study.evaluations.values() for path in entry.paths() if path.exists()
-                ]
                 queued = [QueuedJob(job, scripts[job], after[job]) for job in due]
-                ids = enqueue(study, cluster, queued, [study.folder, *mounts])
+                ids = enqueue(study, cluster, queued, _study_mounts(study))
             else:
                 _run_here(study, [LocalJob(job, after[job], ranks[job]) for job in due], jobs)
     return [Submission(job.run_name, job.task, scripts[job], ids.get(job)) for job in due]
@@ -127,6 +117,15 @@ def _due(study: Study, states: Mapping[Job, JobStatus], queued: bool, dry_run: b
         if outdated or not (entry.active or entry.state in ("done", "not applicable")):
             due[job] = None
     return list(due)
+
+
+def _waits_for(study: Study, run: Resolved, task: str, unfinished: set[Job]) -> list[Job]:
+    return [each for each in study.prerequisites(run.cell, task) if each in unfinished]
+
+
+def _study_mounts(study: Study) -> list[Path]:
+    inputs = [path for entry in study.evaluations.values() for path in entry.paths() if path.exists()]
+    return [study.folder, *inputs]
 
 
 def _ranks(study: Study, run: Resolved, task: str, cluster: Cluster | None, nproc: int | None) -> int:

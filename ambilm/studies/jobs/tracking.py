@@ -19,7 +19,7 @@ from ambilm.runs.mlflow_store import (
     find_or_create_run,
     remember_server,
 )
-from ambilm.studies.jobs.status import status
+from ambilm.studies.jobs.status import ACTIVE, status
 from ambilm.studies.study import Cell, Study
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def close_parent(study: Study) -> None:
 
 
 def _end_if_idle(client: "MlflowClient", study: Study, parent: str) -> None:
-    if not (states := {each.state for each in status(study)}) & {"waiting", "held", "running", "unknown"}:
+    if not (states := {each.state for each in status(study)}) & {*ACTIVE, "unknown"}:
         unfinished = "FAILED" if "failed" in states else "KILLED"
         client.set_terminated(parent, unfinished if states - {"done", "not applicable"} else "FINISHED")
 

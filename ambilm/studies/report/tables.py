@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 from ambilm.studies.analysis.fits import mean_interval
 from ambilm.studies.analysis.results import Column, Fit, Score, group_by
 from ambilm.studies.job import TRAIN
-from ambilm.studies.jobs.status import JobStatus
+from ambilm.studies.jobs.status import ACTIVE, JobStatus
 from ambilm.studies.study import Cell, Study
 
 
@@ -101,7 +101,7 @@ def _table_cell(column: Column, seeds: Sequence[Cell], by_job: Mapping[tuple[str
         return TableCell(note="failed")
     if "not applicable" in states or "done" in states:  # done, but with a score of another kind
         return TableCell(note="n/a")
-    return TableCell(note="pending" if {"waiting", "held", "running"} & set(states) else "not run")
+    return TableCell(note="pending" if ACTIVE & set(states) else "not run")
 
 
 def scores_csv(study: Study, scores: Sequence[Score], states: Sequence[JobStatus]) -> str:
