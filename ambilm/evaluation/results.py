@@ -1,5 +1,6 @@
 """What an evaluation measures, and the JSON object that is made of it and stored."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
@@ -46,6 +47,13 @@ class Metric:
             return cls(mean, higher_is_better=higher_is_better)
         spread = np.sqrt(np.square(totals - mean * sizes).sum() * n / (n - 1))
         return cls(mean, float(spread / sizes.sum()), higher_is_better=higher_is_better)
+
+
+def perplexity_of(loss: Metric) -> Metric:
+    """The exponential of a mean loss, with its standard error by the delta method."""
+    value = math.exp(loss.value)
+    stderr = None if loss.stderr is None else value * loss.stderr
+    return Metric(value, stderr, higher_is_better=False, log_scale=True)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt, model_validator
 from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores
+from ambilm.evaluation.results import Metric, Result, Scores, perplexity_of
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents, read_stream
 from ambilm.example import Floats, Ints
@@ -174,8 +174,5 @@ def _tally(scorer: Scorer, units: Sequence[_Unit], part: int) -> Floats:
 def _metrics(kind: Kind, nats: Floats, tokens: Floats, sizes: Floats) -> dict[str, Metric]:
     loss = Metric.mean(nats, tokens, higher_is_better=False)
     bits = Metric.mean(nats / math.log(2), sizes, higher_is_better=False)
-    value = math.exp(loss.value)
-    stderr = None if loss.stderr is None else value * loss.stderr  # the delta method
-    exponential = Metric(value, stderr, higher_is_better=False, log_scale=True)
-    metrics = {"perplexity": exponential, "bits_per_byte": bits, "loss": loss}
+    metrics = {"perplexity": perplexity_of(loss), "bits_per_byte": bits, "loss": loss}
     return {_NAMES[kind].format(name): metric for name, metric in metrics.items()}

@@ -1,6 +1,5 @@
 """Zero-shot and few-shot benchmarks, from local files or through lm-eval."""
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS, without_repeats
 from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores
+from ambilm.evaluation.results import Metric, Result, Scores, perplexity_of
 from ambilm.evaluation.run import evaluate
 from ambilm.inference.prompts import PromptScorer
 from ambilm.io.storage import is_url
@@ -140,12 +139,9 @@ class ZeroshotConfig(LikelihoodEvaluation):
         """As lm-eval scores LAMBADA: whether each token is the first choice, and the perplexity of a word."""
         scores = PromptScorer(self.scorer(model)).score(pairs, greedy=True)
         loss = Metric.mean([each.loss for each in scores], higher_is_better=False)
-        value = math.exp(loss.value)
         return {
             "acc": Metric.mean([bool(each.greedy) for each in scores], higher_is_better=True),
-            "perplexity": Metric(
-                value, loss.stderr and value * loss.stderr, higher_is_better=False, log_scale=True
-            ),
+            "perplexity": perplexity_of(loss),
         }
 
 
