@@ -6,26 +6,16 @@ A word head's baseline is the cross entropy of the training split's token freque
 The sentence head's is the entropy of its labels, near ln 2.
 """
 
-import argparse
 import tempfile
-from pathlib import Path
 
 import numpy as np
+from small_runs import ROWS, SETTINGS, parser_for
 
 import ambilm
 from ambilm.example import head_of, pack
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
-
-ROWS = 1024
-SETTINGS = {
-    "model": {"layers": 2, "width": 64, "heads": 4, "positions": "rotary", "rotary_base": 100},
-    "train": {"global_batch": 16, "log_every": 500, "validate_every": 100_000, "validate_rows": ROWS},
-    "optimizer": {"lr": 3e-3, "schedule": "wsd", "warmup": 0.03, "decay": 0.3},
-    "data": {"workers": 0},
-    "tracking": {"enabled": False},
-}
 
 
 def baselines(corpus: Corpus, config: ambilm.RunConfig) -> dict[str, float]:
@@ -45,9 +35,8 @@ def baselines(corpus: Corpus, config: ambilm.RunConfig) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("objectives", nargs="*", default=["gpt2", "bert", "unilm", "spanbert", "xlnet"])
-    parser.add_argument("--data", type=Path, required=True, help="the corpus that `ambilm demo` prepares")
     parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
     print("| Objective | Term | Held-out loss | Baseline |\n|---|---|---|---|")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.models.config import KEYS_WITH_BIAS_KEPT, LOGITS_PER_CHUNK, RECOMPUTED_ACTIVATIONS, ModelSpec
-from ambilm.models.parameters import layer_parameter_specs, parameter_specs, stage_layers
+from ambilm.models.parameters import is_layer_matrix, layer_parameter_specs, parameter_specs, stage_layers
 
 GIB = 2**30
 USABLE = 0.9
@@ -13,6 +13,7 @@ USABLE = 0.9
 RUNTIME = {"cuda": 2 * GIB, "cpu": GIB // 2}
 """Bytes that are not tensors: CUDA and NCCL, or Python and its libraries."""
 _HEAP_HOLES = 1.25  # among a CPU's activations, unless recomputation has freed memory handed back
+_COPIES_OF_A_MATRIX = 8  # as pieces, as shards, whole, and in the products that orthogonalise it
 _MOST_SLOTS = 2**16  # in a GPU's micro-batch: more would be no faster
 _CPU_ACTIVATIONS = 1.5e9  # bytes to aim at, since a host's memory is shared with whatever else runs on it
 
@@ -30,6 +31,8 @@ class Footprint:
     seq_len: int
     optimizer_states: int
     """fp32 tensors per weight, such as Adam's two moments."""
+    matrix_states: int | None = None
+    """The same for the layers' matrices, if the optimizer works on those whole, as Muon does."""
     recalled: int = 0
     """Slots of XLNet's memory in each row."""
     fast: bool = True
@@ -111,14 +114,21 @@ class Footprint:
     def _state(self, stage: int) -> float:
         """The weights, and in fp32 the gradients' sums, the master weights and the optimizer's state."""
         spec, parallel, replicas, width = self.spec, self.parallel, self.replicas, 2 if self.bf16 else 4
-        entries = parameter_specs(spec, stage, parallel.pipeline).values()
-        sizes = [math.prod(entry.local_shape(parallel.tensor)) for entry in entries]
+        specs = parameter_specs(spec, stage, parallel.pipeline)
+        sizes = [math.prod(entry.local_shape(parallel.tensor)) for entry in specs.values()]
+        matrices = [math.prod(entry.shape) for name, entry in specs.items() if is_layer_matrix(name, entry)]
         weights = width / (replicas if parallel.zero == 3 else 1)
         gradients = 4 + 2 * (self.bf16 and parallel.offload) if parallel.zero == 1 else 4 / replicas
         own_masters = not self.bf16 and parallel.zero < 3 and not parallel.offload
-        states = self.optimizer_states + (not own_masters)
+        states: float = self.optimizer_states + (not own_masters)
+        if self.matrix_states is not None:
+            states += (
+                (self.matrix_states - self.optimizer_states) * sum(matrices) / parallel.tensor / sum(sizes)
+            )
         optimizer = 0 if parallel.offload and self.gpu else 4 * states / replicas
         entries = layer_parameter_specs(spec.config).values()
         layer = sum(math.prod(entry.local_shape(parallel.tensor)) for entry in entries)
         in_transit = 2 * width * max(layer, *sizes)  # the gradient in the making, and what ZeRO has gathered
+        if self.matrix_states is not None:
+            in_transit = max(in_transit, _COPIES_OF_A_MATRIX * width * max(matrices))
         return sum(sizes) * (weights + gradients + optimizer) + in_transit

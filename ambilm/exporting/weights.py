@@ -14,9 +14,10 @@ from ambilm.huggingface.files import INDEX, SAFETENSORS
 from ambilm.huggingface.tensors import join_qkv, split, split_qkv
 from ambilm.io.progress import Progress
 from ambilm.models.attention.positions import sinusoid
-from ambilm.models.embedding import embedding_scale
+from ambilm.models.config import ModelConfig
 from ambilm.models.parameters import parameter_specs
-from ambilm.models.weights import Weights
+from ambilm.models.parametrisation import RESIDUAL_PROJECTIONS, Multipliers
+from ambilm.models.weights import LazyWeights, Weights
 
 SHARD_BYTES = 2 * 10**9
 _NEVER_PREDICTED = -1e4  # a bias that fp16 can hold
@@ -55,27 +56,42 @@ class _Conversion:
     """`ours` is the config of the trained model, and `theirs` that of the exported one."""
 
     def __init__(self, target: ExportTarget, weights: Weights) -> None:
-        self.target, self.weights, self.spec = target, weights, target.spec
+        self.target, self.spec = target, target.spec
         self.ours, self.theirs = target.source.config, target.spec.config
+        self.scale = Multipliers.of(self.ours)
+        self.weights = LazyWeights(weights, lambda name: self._with_layer_multipliers(name, weights[name]))
         self.parameter_specs = parameter_specs(self.spec)
 
     def fetch(self, name: str) -> Tensor:
         """One parameter of `target.spec`, made from those of `target.source`."""
         tensor = self._parameter(name)
-        last_norm = f"{_TRANSFORM}.norm." if self.theirs.head_transform else "final_norm."
-        if name.startswith(last_norm) and self.theirs.tied_output and self.target.predicts_tokens:
-            return tensor / embedding_scale(self.ours)  # the output shares the scaled token embedding
+        last_norm = f"{_TRANSFORM}.norm" if self.theirs.head_transform else _last_norm(self.theirs)
+        if name.startswith(f"{last_norm}.") and self.theirs.tied_output and self.target.predicts_tokens:
+            return tensor / (self.scale.embedding / self.scale.logits)  # the output shares the scaled table
+        return tensor
+
+    def _with_layer_multipliers(self, name: str, tensor: Tensor) -> Tensor:
+        if any(part in name for part in RESIDUAL_PROJECTIONS):
+            return tensor * self.scale.branch
+        if ".linear_qkv." in name:
+            query, *others = split_qkv(tensor, self.ours)
+            return join_qkv([query * self.scale.query, *others], self.ours)
+        if ".core_attention." in name and name.endswith("_bias"):  # XLNet adds these to the query
+            return tensor * self.scale.query
         return tensor
 
     def _parameter(self, name: str) -> Tensor:
         ours, theirs = self.ours, self.theirs
         if name == "words.weight":
-            table = self.weights[name] * embedding_scale(ours)
+            table = self.weights[name] * self.scale.embedding
             if theirs.positions == "rotary":
                 table += self._folded_segment_type()
             return self._hide_added_tokens(table) if theirs.tied_output else table
         if name == "output.weight":
-            return self._hide_added_tokens(self.weights["words.weight" if ours.tied_output else name])
+            table = self.weights["words.weight" if ours.tied_output else name]
+            return self._hide_added_tokens(table * self.scale.logits)
+        if name == "embedding.query" and name in self.weights:
+            return self.weights[name] * self.scale.embedding
         if name == "embedding.positions.weight":
             learned = ours.positions == "learned"
             table = (
@@ -121,12 +137,7 @@ class _Conversion:
         value below -√width, and lifts all to where the activation is linear. The norm takes the lift away
         again, and puts the gain and the bias back.
         """
-        config = self.ours
-        norm = (
-            "final_norm"
-            if config.norm_placement == "pre"
-            else f"layers.{config.layers - 1}.pre_mlp_layernorm"
-        )
+        config, norm = self.ours, _last_norm(self.ours)
         gain, bias = self.weights[f"{norm}.weight"], self.weights[f"{norm}.bias"]
         lift = math.sqrt(config.width) + _GELU_IS_LINEAR_ABOVE
         return {
@@ -135,3 +146,8 @@ class _Conversion:
             ".norm.weight": gain,
             ".norm.bias": bias,
         }
+
+
+def _last_norm(config: ModelConfig) -> str:
+    """The one whose output the heads read."""
+    return "final_norm" if config.norm_placement == "pre" else f"layers.{config.layers - 1}.pre_mlp_layernorm"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ambilm.changes import MayChange
+from ambilm.changes import MayChange, non_default
 from ambilm.example import Ints
 from ambilm.settings import Settings
 
@@ -22,6 +22,19 @@ RECOMPUTED_ACTIVATIONS = {"cpu": {"gelu", "gelu_tanh"}}
 
 Autograd keeps their input anyway, so this halves the MLP's memory. On a CPU the extra pass is nearly free.
 """
+
+
+class Mup(Settings):
+    """CompleteP. `optimizer.lr`, `weight_decay`, `eps` and `model.init_std` are those of a base model."""
+
+    base_width: PositiveInt = 256
+    """The base model's width."""
+    base_layers: PositiveInt = 2
+    """The base model's layers."""
+    embedding_multiplier: PositiveFloat = 1.0
+    """Token embeddings are multiplied by this, and beside sinusoids by √`base_width` too."""
+    logit_multiplier: PositiveFloat = 1.0
+    """Logits are multiplied by this × `base_width` / `width`."""
 
 
 class ModelConfig(Settings):
@@ -69,6 +82,20 @@ class ModelConfig(Settings):
     """Dropout of the attention weights. Unset, `dropout`. At 0, a GPU can use FlexAttention."""
     init_std: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 0.02
     """The standard deviation of initial weights. Pre-norm residual projections get 1/√(2 × layers) of it."""
+    init: Annotated[Literal["normal", "fairseq"], MayChange.WITH_INIT_FROM] = "normal"
+    """`normal` draws with `init_std`. `fairseq` is [that library's](tuning.md#fairseqs-initialisation)."""
+    mup: Mup | None = None
+    """Set, weights, rates and multipliers [scale with the size](tuning.md#one-rate-for-every-size)."""
+
+    @property
+    def widening(self) -> float:
+        """How many times wider it is than `mup`'s base model. Without `mup`, 1."""
+        return self.width / self.mup.base_width if self.mup else 1.0
+
+    @property
+    def deepening(self) -> float:
+        """The same for its depth."""
+        return self.layers / self.mup.base_layers if self.mup else 1.0
 
     @property
     def head_width(self) -> int:
@@ -103,6 +130,10 @@ class ModelConfig(Settings):
             raise ValueError(f"rotary_base has no effect on {self.positions} positions")
         if self.positions == "relative" and (self.kv_groups != self.heads or self.segment_types):
             raise ValueError("relative positions go with neither kv_heads nor segment_types")
+        if self.init == "fairseq" and self.mup:
+            raise ValueError("mup and init: fairseq each decide the initial weights; keep one")
+        if self.init == "fairseq" and non_default(self, "init_std"):
+            raise ValueError("init_std has no effect on fairseq's initial weights")
         return self
 
 

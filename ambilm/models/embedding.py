@@ -1,29 +1,24 @@
 """From token embeddings to the first hidden states: positions, segment types, norm and dropout."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 from ambilm.example import QUERY
 from ambilm.models.attention.positions import sinusoid
 from ambilm.models.batch import Batch
-from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.config import ModelSpec
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import FastPath
 from ambilm.models.fast.regions import PROBE_ROWS, Region, noise
 from ambilm.models.layer import make_norm
-
-
-def embedding_scale(config: ModelConfig) -> float:
-    """Sinusoids have amplitude 1, and would drown out token embeddings that were not scaled up."""
-    return math.sqrt(config.width) if config.positions == "sinusoidal" else 1.0
+from ambilm.models.parametrisation import Multipliers
 
 
 class Embedding(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         config = self.config = spec.config
+        self.scale = Multipliers.of(config).embedding
         self.query = nn.Parameter(torch.empty(config.width)) if spec.query_stream else None
         self.positions = (
             nn.Embedding(spec.max_positions, config.width) if config.positions == "learned" else None
@@ -38,7 +33,9 @@ class Embedding(nn.Module):
             hidden = torch.where(batch.tokens[:, None] == QUERY, self.query, hidden)
         if self.config.positions == "sinusoidal":
             add = _ADD_SINUSOID.choose(FastPath.COMPILED_LAYERS in batch.fast)
-            hidden = add(hidden, batch.positions, embedding_scale(self.config))
+            hidden = add(hidden, batch.positions, self.scale)
+        elif self.scale != 1:
+            hidden = hidden * self.scale
         if self.positions is not None:
             hidden = hidden + self.positions(batch.positions)
         if self.types is not None:
@@ -62,4 +59,4 @@ def compare_with_plain(job: Job) -> None:
     if config.positions == "sinusoidal":
         positions = torch.arange(rows, device=job.device) % job.spec.max_positions
         embedded = noise((rows, config.width), job.device, job.dtype, seed=0)
-        _ADD_SINUSOID.compare(embedded, positions, embedding_scale(config))
+        _ADD_SINUSOID.compare(embedded, positions, Multipliers.of(config).embedding)

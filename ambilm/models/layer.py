@@ -12,6 +12,7 @@ from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
 from ambilm.models.fast import elementwise
 from ambilm.models.fast.recomputation import recomputable, selective_recomputation
+from ambilm.models.parametrisation import Multipliers
 from ambilm.models.placement import Placement
 
 ACTIVATIONS = {name: recomputable(name, function) for name, function in elementwise.FUNCTIONS.items()}
@@ -78,7 +79,7 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
             self.self_attention.linear_qkv.bias = self.self_attention.linear_proj.bias = None
         self.index, self.is_last = index, index == config.layers - 1
         self.post_norm, self.compiled = config.norm_placement == "post", compiled
-        self.activation = config.activation
+        self.activation, self.branch_scale = config.activation, Multipliers.of(config).branch
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[slots, 1, width] -> the same. The last layer returns only the slots that the heads read."""
@@ -113,7 +114,10 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         """Add a sublayer's output to the residual stream. Returns it, and the next sublayer's input."""
         # The mask is drawn out here, so that compiling changes no draw.
         keep = torch.empty_like(residual, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
-        inputs = branch[0], residual, keep, branch[1], dropout
+        output, bias = branch
+        if self.branch_scale != 1:
+            output, bias = output * self.branch_scale, None if bias is None else bias * self.branch_scale
+        inputs = output, residual, keep, bias, dropout
         if norm is None:
             total = elementwise.add.choose(self.compiled)(*inputs)
             return total, total

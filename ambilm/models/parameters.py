@@ -42,6 +42,18 @@ def count_parameters(spec: ModelSpec) -> int:
     return sum(math.prod(each.shape) for each in parameter_specs(spec).values())
 
 
+def count_without_embeddings(spec: ModelSpec) -> int:
+    """The parameters but for the tables of tokens, positions and segment types, and the output's bias."""
+    tables = ("embedding.positions.weight", "embedding.types.weight")
+    kept = (each for name, each in parameter_specs(spec).items() if not (each.vocabulary or name in tables))
+    return sum(math.prod(each.shape) for each in kept)
+
+
+def is_layer_matrix(name: str, spec: ParameterSpec) -> bool:
+    """Whether it is one of the matrices inside the layers, which an optimizer may treat in its own way."""
+    return spec.linear and name.startswith("layers.")
+
+
 def layer_parameter_specs(config: ModelConfig) -> ParameterSpecs:
     """One layer's parameters, under Megatron's names."""
     width, inner, per_head = config.width, config.inner_width, (config.heads, config.head_width)
@@ -49,11 +61,11 @@ def layer_parameter_specs(config: ModelConfig) -> ParameterSpecs:
     parts = 2 if config.activation == "swiglu" else 1
     specs = {
         **norm_specs("input_layernorm", config),
-        "self_attention.linear_qkv.weight": ParameterSpec((qkv, width), split=0),
-        "self_attention.linear_proj.weight": ParameterSpec((width, width), split=1),
+        "self_attention.linear_qkv.weight": ParameterSpec((qkv, width), split=0, linear=True),
+        "self_attention.linear_proj.weight": ParameterSpec((width, width), split=1, linear=True),
         **norm_specs("pre_mlp_layernorm", config),
-        "mlp.linear_fc1.weight": ParameterSpec((parts * inner, width), split=0, parts=parts),
-        "mlp.linear_fc2.weight": ParameterSpec((width, inner), split=1),
+        "mlp.linear_fc1.weight": ParameterSpec((parts * inner, width), split=0, parts=parts, linear=True),
+        "mlp.linear_fc2.weight": ParameterSpec((width, inner), split=1, linear=True),
     }
     if config.bias == "all":
         specs["self_attention.linear_qkv.bias"] = ParameterSpec((qkv,), split=0)
@@ -63,7 +75,7 @@ def layer_parameter_specs(config: ModelConfig) -> ParameterSpecs:
         specs["mlp.linear_fc2.bias"] = ParameterSpec((width,))
     if config.positions == "relative":
         relative = {
-            "position_weight": ParameterSpec((width, width), split=0),
+            "position_weight": ParameterSpec((width, width), split=0, linear=True),
             "segment_weight": ParameterSpec((config.heads, 2, config.head_width), split=0),  # same, other
             **{
                 f"{term}_bias": ParameterSpec(per_head, split=0)

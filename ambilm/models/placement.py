@@ -1,6 +1,7 @@
 """Which part of a model this process holds, and how a whole tensor relates to its part."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -44,23 +45,36 @@ class Placement:
 
     def shard(self, whole: Tensor, spec: ParameterSpec) -> Tensor:
         """This rank's part of a parameter. Padding rows are zero."""
-        if spec.split is None:
-            return whole
-        shape = spec.local_shape(self.tensor_size)
-        if spec.vocabulary:
-            rows = whole[self.tensor_rank * shape[0] :][: shape[0]]
-            return torch.cat([rows, rows.new_zeros(shape[0] - len(rows), *shape[1:])])
-        blocks: Tensor = whole.unflatten(spec.split, (spec.parts, self.tensor_size, -1))
-        return blocks.select(spec.split + 1, self.tensor_rank).reshape(shape)
+        return shard_of(whole, spec, self.tensor_rank, self.tensor_size)
 
     def unshard(self, part: Tensor, spec: ParameterSpec) -> Tensor:
         """The whole parameter, on every tensor rank. All of them must call this."""
+        shards = [part]
         if spec.split is not None and self.tensor_size > 1:
-            parts = [torch.empty_like(part) for _ in range(self.tensor_size)]
-            dist.all_gather(parts, part.contiguous(), group=self.tensor_group)
-            blocks = [each.unflatten(spec.split, (spec.parts, -1)) for each in parts]
-            part = torch.stack(blocks, spec.split + 1).flatten(spec.split, spec.split + 2)
-        return part[: spec.shape[0]]
+            shards = [torch.empty_like(part) for _ in range(self.tensor_size)]
+            dist.all_gather(shards, part.contiguous(), group=self.tensor_group)
+        return join_shards(shards, spec)
+
+
+def shard_of(whole: Tensor, spec: ParameterSpec, rank: int, ranks: int) -> Tensor:
+    """The part of a parameter that one of the tensor-parallel `ranks` holds."""
+    if spec.split is None:
+        return whole
+    shape = spec.local_shape(ranks)
+    if spec.vocabulary:
+        rows = whole[rank * shape[0] :][: shape[0]]
+        return torch.cat([rows, rows.new_zeros(shape[0] - len(rows), *shape[1:])])
+    blocks: Tensor = whole.unflatten(spec.split, (spec.parts, ranks, -1))
+    return blocks.select(spec.split + 1, rank).reshape(shape)
+
+
+def join_shards(shards: Sequence[Tensor], spec: ParameterSpec) -> Tensor:
+    """The inverse of `shard_of`, from every rank's part."""
+    whole = shards[0]
+    if spec.split is not None and len(shards) > 1:
+        blocks = [each.unflatten(spec.split, (spec.parts, -1)) for each in shards]
+        whole = torch.stack(blocks, spec.split + 1).flatten(spec.split, spec.split + 2)
+    return whole[: spec.shape[0]]
 
 
 def backend() -> str:

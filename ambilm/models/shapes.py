@@ -15,6 +15,8 @@ class ParameterSpec:
     """How many stacked matrices it holds, each divided by itself: a gated MLP's are [gate; up]."""
     vocabulary: bool = False
     """Whether it has a row per token id. Each layout pads those in its own way."""
+    linear: bool = False
+    """Whether it is a matrix [outputs, inputs] that multiplies hidden states, and no table to look up in."""
 
     def local_shape(self, tensor: int) -> tuple[int, ...]:
         """The shape of one shard, among `tensor` tensor-parallel ranks."""
@@ -35,7 +37,8 @@ def padded_vocabulary(size: int, tensor: int) -> int:
 
 def linear_specs(name: str, inputs: int, outputs: int) -> ParameterSpecs:
     """The parameters of `nn.Linear(inputs, outputs)`."""
-    return {f"{name}.weight": ParameterSpec((outputs, inputs)), f"{name}.bias": ParameterSpec((outputs,))}
+    weight = ParameterSpec((outputs, inputs), linear=True)
+    return {f"{name}.weight": weight, f"{name}.bias": ParameterSpec((outputs,))}
 
 
 def norm_specs(name: str, config: ModelConfig) -> ParameterSpecs:

@@ -11,11 +11,11 @@ from torch import Tensor
 from ambilm.errors import UserError
 from ambilm.models.config import ModelSpec
 from ambilm.models.parameters import parameter_specs
+from ambilm.models.parametrisation import initial_draw
 
 Weights = Mapping[str, Tensor]
 """Named as in `parameter_specs`. Usually lazy, so that no process holds more than one tensor of it."""
 
-_RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight")
 _GROWING_TABLES = ("words.weight", "output.weight", "positions.weight", "types.weight", "decoder.bias")
 
 
@@ -45,18 +45,17 @@ def initial_weights(spec: ModelSpec, seed: int, start: Weights | None = None) ->
 
     Each tensor has a generator of its own, so it depends on neither the layout nor the other tensors.
     """
-    config = spec.config
+    specs = parameter_specs(spec)
 
     def draw(name: str, shape: tuple[int, ...]) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
-        if name.endswith(".bias"):
+        if not (drawn := initial_draw(name, specs, spec.config)):
             return torch.zeros(shape)
-        std = config.init_std
-        if config.norm_placement == "pre" and name.endswith(_RESIDUAL_PROJECTIONS):
-            std /= math.sqrt(2 * config.layers)
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        return torch.from_numpy(rng.standard_normal(shape, np.float32)).mul_(std)
+        if drawn.distribution == "uniform":
+            return torch.from_numpy(rng.random(shape, np.float32)).sub_(0.5).mul_(math.sqrt(12) * drawn.std)
+        return torch.from_numpy(rng.standard_normal(shape, np.float32)).mul_(drawn.std)
 
     return fitted_weights(spec, start or {}, draw)
 

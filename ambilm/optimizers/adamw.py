@@ -27,4 +27,5 @@ class AdamW(OptimizerConfig):
     def build(self, groups: list[dict[str, Any]]) -> "Optimizer":
         import torch
 
+        groups = [group | {"eps": self.eps * group.get("eps_scale", 1.0)} for group in groups]
         return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, fused=True)

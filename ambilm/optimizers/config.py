@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PlainSerializer, PlainValidator, PositiveFloat, model_validator
 
 from ambilm.changes import MayChange
+from ambilm.models.parameters import is_layer_matrix
+from ambilm.models.shapes import ParameterSpec
 from ambilm.registry import Registry
 from ambilm.settings import Settings
 
@@ -41,6 +43,12 @@ class OptimizerConfig(Settings):
 
     counts_steps: ClassVar[bool] = False
     """Whether it counts its updates in `state["step"]`, a scalar tensor, as torch's own optimizers do."""
+    needs_whole_matrices: ClassVar[bool] = False
+    """Whether it treats the layers' matrices as matrices. Their groups then have `"matrices": True`.
+
+    The built optimizer is given `whole_matrices(function, partitions)`. That replaces the gradients of those
+    flat partitions by what `function` makes of each whole matrix, wherever the rest of it lies.
+    """
 
     @abstractmethod
     def initial_state(self) -> dict[str, float]:
@@ -55,6 +63,22 @@ class OptimizerConfig(Settings):
 
         ZeRO replaces the `params` by flat fp32 partitions, so the update must treat each element by itself.
         """
+
+    def matrix_state(self) -> dict[str, float]:
+        """As `initial_state`, for the layers' matrices. It may differ only if it `needs_whole_matrices`."""
+        return self.initial_state()
+
+    def matrix_rate(self, widening: float) -> float:
+        """Under `model.mup`: the factor on the rate of the layers' matrices, once they are so much wider."""
+        return 1 / widening
+
+    def matrix_flops(self, rows: int, columns: int) -> int:
+        """Of the products that the update of one of the layers' matrices takes."""
+        return 0
+
+    def state_of(self, name: str, spec: ParameterSpec) -> dict[str, float]:
+        """The state that it keeps for the model's parameter `name`."""
+        return self.matrix_state() if is_layer_matrix(name, spec) else self.initial_state()
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -164,6 +164,7 @@ class RunConfig(Settings):
             global_batch=self.train.global_batch,
             seq_len=seq_len,
             optimizer_states=len(self.optimizer.initial_state()),
+            matrix_states=len(self.optimizer.matrix_state()) if self.optimizer.needs_whole_matrices else None,
             recalled=self.objective.needs().memory,
             fast=self.train.fast_paths is not False,
         )

@@ -86,7 +86,11 @@ def _is_whole(model: object) -> bool:
 
     A run's own config.yaml does, so a run still resumes after its starting model has gone.
     """
-    always_stored = ModelConfig.model_fields.keys() - {"attention_dropout"}  # older files lack that key
+    always_stored = ModelConfig.model_fields.keys() - {
+        "attention_dropout",
+        "init",
+        "mup",
+    }  # not in older files
     return not isinstance(model, Mapping) or model.keys() >= always_stored
 
 

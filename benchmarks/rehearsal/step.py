@@ -84,7 +84,9 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
             seed=0,
             fast_paths=config.train.fast_paths,
         )
-        zero.reset_state(engine.optimizer, lambda flat: new_state(config.optimizer, flat, 0))
+        zero.reset_state(
+            engine.optimizer, lambda flat, matrices: new_state(config.optimizer, flat, 0, matrices)
+        )
         for lane in engine.lanes:  # XLNet's memory, as an earlier step would have left it
             if length := config.objective.needs().memory:
                 states = torch.empty(spec.config.layers, length, spec.config.width, device="meta").bfloat16()

@@ -29,6 +29,7 @@ from tests.runs.stored import checkpoint, tokenizer
 from tests.training.runs import small, tensors, trained
 
 TEXTS = ("The old dog sees a bird.", "A cat hears the river and then the garden.")
+MUP = {"model": {"mup": {"base_width": 16, "base_layers": 1, "embedding_multiplier": 1.5}}}
 GROUPED = {"model": {"kv_heads": 2}}
 
 
@@ -92,6 +93,13 @@ def case(architecture, *layers, lacks=()):
             "GPT2LMHeadModel", {"model": {"segment_types": 2, "activation": "relu"}}, lacks=["Segment types"]
         ),
         case("MegatronBertForCausalLM", {"model": {"head_transform": True}}),
+        case("GPT2LMHeadModel", MUP, GROUPED),
+        case("GPT2LMHeadModel", MUP, "gpt2-small", {"model": {"tied_output": False}}),
+        case("MegatronBertForMaskedLM", MUP, "bert"),
+        case("BertForMaskedLM", MUP, "bert-base"),
+        case("XLNetLMHeadModel", MUP, "xlnet-base"),
+        case("LlamaForCausalLM", MUP, "modern"),
+        case("EuroBertForMaskedLM", MUP, "modern", "bert", lacks=["sentence head", "Segment types"]),
     ],
 )
 def test_round_trip(tmp_path, architecture, layers, lacks):

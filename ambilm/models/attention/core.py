@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 from ambilm.models.attention.positions import rotate, sinusoid
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
+from ambilm.models.parametrisation import Multipliers
 
 
 class Attention(nn.Module):
@@ -16,7 +17,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
-        self.config, self.index = config, index
+        self.config, self.index, self.query_scale = config, index, Multipliers.of(config).query
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, **_: Any) -> Tensor:
         """Three of [slots, 1, heads, head width] -> [slots, 1, heads × head width], for this rank's heads."""
@@ -35,7 +36,10 @@ class Attention(nn.Module):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
         """All three inputs and the result are [slots, heads, head width]."""
-        return batch.attention.attend(query, key, value, dropout)
+        return batch.attention.attend(self._scaled(query), key, value, dropout)
+
+    def _scaled(self, query: Tensor) -> Tensor:
+        return query if self.query_scale == 1 else query * self.query_scale
 
 
 class RelativeAttention(Attention):
@@ -50,7 +54,7 @@ class RelativeAttention(Attention):
         self.segment_bias = nn.Parameter(torch.empty(heads, config.head_width))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
-        scale, reach = self.config.head_width**-0.5, batch.attention.reach
+        scale, reach = self.query_scale * self.config.head_width**-0.5, batch.attention.reach
         waves = sinusoid(torch.arange(-reach, reach + 1, device=query.device), self.config.width)
         distances = linear(waves.to(query.dtype), self.position_weight * scale).unflatten(1, query.shape[1:])
         # Softmax ignores what is added to a whole row, so only the difference between the two matters.
@@ -59,5 +63,5 @@ class RelativeAttention(Attention):
         position_query = query + self.position_bias  # which the backward pass keeps anyway
         offset = (self.segment_bias - self.position_bias)[:, None] @ apart
         segment_score = torch.baddbmm(offset, position_query.transpose(0, 1), apart).transpose(0, 1)
-        queries = query + self.content_bias, position_query, segment_score
+        queries = self._scaled(query + self.content_bias), position_query, segment_score
         return batch.attention.attend_relative(queries, key, value, distances, dropout)

@@ -7,6 +7,7 @@ from ambilm.models.fast.paths import FastPaths
 from ambilm.models.heads.base import HeadTargets, make_head
 from ambilm.models.heads.lm_head import LMHead
 from ambilm.models.layer import ACTIVATIONS, make_norm
+from ambilm.models.parametrisation import Multipliers
 from ambilm.models.placement import Placement
 
 
@@ -22,7 +23,7 @@ class HeadModule(nn.Module):
         fast: FastPaths,
     ) -> None:
         super().__init__()
-        self.head = make_head(config)
+        self.head, self._logit_scale = make_head(config), Multipliers.of(spec.config).logits
         self._layers, declared = self.head.layers(spec.config), self.head.parameter_specs(spec)
         for name, layer in self._layers.items():
             self.add_module(name, layer)
@@ -37,14 +38,18 @@ class HeadModule(nn.Module):
     def forward(self, states: Tensor, targets: HeadTargets) -> tuple[Tensor, Tensor]:
         """[slots, width] -> the scaled total loss, to differentiate, and each target's own, [targets]."""
         if self.head.predicts_tokens:  # the LM head never holds all the targets' logits at once
-            return self.decoder(self.head.forward(self._layers, states, targets), targets)  # type: ignore[no-any-return]
+            return self.decoder(self._output(states, targets), targets)  # type: ignore[no-any-return]
         losses = self.head.losses(self.logits(states, targets), targets.label)
         return losses @ targets.scale, losses.detach()
 
     def logits(self, states: Tensor, targets: HeadTargets) -> Tensor:
         """[slots, width] -> [targets, choices] in fp32."""
-        output = self.head.forward(self._layers, states, targets)
+        output = self._output(states, targets)
         return self.decoder.logits(output) if self.head.predicts_tokens else output.float()
+
+    def _output(self, states: Tensor, targets: HeadTargets) -> Tensor:
+        output = self.head.forward(self._layers, states, targets)
+        return output * self._logit_scale if self.head.predicts_tokens and self._logit_scale != 1 else output
 
 
 class Transform(nn.Module):

@@ -17,7 +17,8 @@ from ambilm.models.transformer import Transformer
 from ambilm.optimizers.config import OptimizerConfig
 from ambilm.training.engine.gradients.setup import has_fp32_sums, manage_gradients
 from ambilm.training.engine.optimizer import build_optimizer
-from ambilm.training.engine.zero import deepspeed, patch_zero_memory
+from ambilm.training.engine.whole_matrices import WholeMatrices
+from ambilm.training.engine.zero import deepspeed, patch_zero_memory, take_one_norm
 
 # Elements per collective. DeepSpeed's default would hold gigabytes for the smallest model.
 _BUCKET = {"cpu": 2**22, "cuda": 2**25}
@@ -70,6 +71,10 @@ def init_deepspeed(
             dist_init_required=False,
         )
     patch_zero_memory(engine.optimizer)
+    if pipelined:
+        take_one_norm(engine.optimizer)
+    if optimizer.needs_whole_matrices:
+        engine.optimizer.optimizer.whole_matrices = WholeMatrices(engine.optimizer, stage.model, mesh, dtype)
     if has_fp32_sums(parallel, dtype):
         manage_gradients(engine, stage.model, mesh)
     return engine
@@ -81,8 +86,8 @@ def _group_size(model: Transformer, parallel: ParallelConfig, dtype: torch.dtype
     if has_fp32_sums(parallel, dtype):  # each group is reduced by one collective, and costs a few launches
         return max(least, sum(map(Tensor.numel, model.parameters())) / _BUCKETS_PER_MODEL)
     # In fp32, DeepSpeed copies a whole group's gradients into one tensor for the update, so small groups
-    # save memory. But it sums each group's norm over the stages, which must have equally many.
-    small = dtype == torch.float32 and parallel.zero < 3 and not (parallel.offload or parallel.pipeline > 1)
+    # save memory.
+    small = dtype == torch.float32 and parallel.zero < 3 and not parallel.offload
     return least if small else math.inf
 
 

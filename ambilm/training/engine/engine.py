@@ -98,7 +98,7 @@ class Engine:
         The norm is that before clipping. If it is not finite, nothing was updated.
         """
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_scale"]
         normalisers = self._normalisers(rows)
         # Each term is one mean over the global batch, so cancel DeepSpeed's mean over its parts.
         parts = self.mesh.replicas.size() * self._micro_batches

@@ -1,45 +1,72 @@
 """Building the optimizer that a config names, and checking that it keeps the state that it declares."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from ambilm.errors import UserError
+from ambilm.models.parameters import is_layer_matrix
 from ambilm.models.transformer import Transformer
 from ambilm.optimizers.config import OptimizerConfig
 
 
 def build_optimizer(model: Transformer, config: OptimizerConfig, group_size: float) -> torch.optim.Optimizer:
-    """Only matrices and embeddings decay. A group holds one tensor, or at most `group_size` elements.
+    """A group holds parameters with the same settings: one tensor, or at most `group_size` elements.
 
     The layers' matrices come last and in order, so a backward pass completes the groups from the last.
     """
     _check_declared_state(config)
-    groups: dict[bool, list[list[nn.Parameter]]] = {}
-    for name, parameter in sorted(model.named_parameters(), key=lambda pair: is_layer_matrix(model, pair[0])):
-        alike = groups.setdefault(_is_matrix(model, name), [])
+    groups: dict[_GroupSettings, list[list[nn.Parameter]]] = {}
+    named = sorted(
+        model.named_parameters(), key=lambda pair: (_decays(model, pair[0]), comes_last(model, pair[0]))
+    )
+    for name, parameter in named:
+        alike = groups.setdefault(_group_settings(model, config, name), [])
         if not alike or sum(map(Tensor.numel, alike[-1])) + parameter.numel() > group_size:
             alike.append([])
         alike[-1].append(parameter)
-    return config.build(
-        [
-            {"params": group, "weight_decay": config.weight_decay if decays else 0.0}
-            for decays in sorted(groups)
-            for group in groups[decays]
-        ]
+    return config.build([{"params": group, **each._asdict()} for each in groups for group in groups[each]])
+
+
+class _GroupSettings(NamedTuple):
+    decays: bool
+    weight_decay: float
+    lr_scale: float
+    eps_scale: float
+    matrices: bool
+
+
+def _group_settings(model: Transformer, config: OptimizerConfig, name: str) -> _GroupSettings:
+    """Under `model.mup`, a wider matrix gets a lower rate, and a decay that makes up for it."""
+    spec, widening = model.parameter_specs[name], model.spec.config.widening
+    in_layer, decays = is_layer_matrix(name, spec), _decays(model, name)
+    lr_scale = config.matrix_rate(widening) if in_layer else 1 / widening if spec.linear else 1.0
+    return _GroupSettings(
+        decays,
+        weight_decay=config.weight_decay / lr_scale if decays else 0.0,
+        lr_scale=lr_scale,
+        eps_scale=1 / (widening * model.spec.config.deepening),  # as the gradients shrink
+        matrices=in_layer and config.needs_whole_matrices,
     )
 
 
-def is_layer_matrix(model: Transformer, name: str) -> bool:
-    return name.startswith("layers.") and _is_matrix(model, name)
+def comes_last(model: Transformer, name: str) -> bool:
+    """Whether the parameter lies in the groups that follow the layers' order."""
+    return is_layer_matrix(name, model.parameter_specs[name])
 
 
-def _is_matrix(model: Transformer, name: str) -> bool:
+def _decays(model: Transformer, name: str) -> bool:
+    """Only matrices and embeddings do."""
     return len(model.parameter_specs[name].shape) > 1 and not name.endswith("bias")
 
 
-def new_state(config: OptimizerConfig, weights: Tensor, steps: int) -> dict[str, Tensor]:
+def new_state(
+    config: OptimizerConfig, weights: Tensor, steps: int, matrices: bool = False
+) -> dict[str, Tensor]:
     """`optimizer.state[weights]` as the config declares it: initial values, and a count of `steps`."""
-    state = {key: torch.full_like(weights, value) for key, value in config.initial_state().items()}
+    declared = config.matrix_state() if matrices else config.initial_state()
+    state = {key: torch.full_like(weights, value) for key, value in declared.items()}
     if config.counts_steps:
         state["step"] = torch.tensor(float(steps), device=weights.device)
     return state

@@ -33,13 +33,15 @@ T = TypeVar("T")
 
 def load_weights(engine: Engine, weights: Weights, steps: int = 0) -> None:
     """Start from these weights, with the optimizer's initial state and its count of updates at `steps`."""
-    zero.reset_state(engine.optimizer, lambda flat: new_state(engine.optimizer_config, flat, steps))
+    config = engine.optimizer_config
+    zero.reset_state(engine.optimizer, lambda flat, matrices: new_state(config, flat, steps, matrices))
     _scatter(engine, weights, None)
 
 
 def load_checkpoint(engine: Engine, checkpoint: Checkpoint, seed: int) -> None:
     """Carry on from a checkpoint of any layout. In a fork, a head that it lacks starts afresh from `seed`."""
-    spec, initial = engine.model.spec, engine.optimizer_config.initial_state()
+    config = engine.optimizer_config
+    spec, initial = engine.model.spec, config.initial_state() | config.matrix_state()
     saved = {name.partition(".")[0] for name in read_tensors(checkpoint, "optimizer.")}
     if saved != initial.keys():
         engine.world.fail(
@@ -150,13 +152,12 @@ def gather_files(
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """The files that this rank writes, as a name and whole tensors. Each holds one layer or table."""
     model, stage, units = engine.model, engine.mesh.stage, _units(engine)
-    state_keys = engine.optimizer_config.initial_state() if optimizer else ()
     for this_round in _rounds(list(units), stage.size()):
         files: dict[str, dict[str, Tensor]] = {}
         for writer, unit in enumerate(this_round):
-            for key in (None, *state_keys):
-                file, prefix = ("model", "model") if key is None else ("optimizer", f"optimizer.{key}")
-                for name, parameter in units[unit].items():
+            for name, parameter in units[unit].items():
+                for key in (None, *(_state_keys(engine, name) if optimizer else ())):
+                    file, prefix = ("model", "model") if key is None else ("optimizer", f"optimizer.{key}")
                     whole = model.placement.unshard(
                         zero.read_state(parameter, key), model.parameter_specs[name]
                     )
@@ -176,8 +177,12 @@ def written_sizes(engine: Engine) -> list[int]:
     """The bytes of each weight and optimizer state that this rank writes."""
     stage, specs = engine.mesh.stage, engine.model.parameter_specs
     mine = list(_units(engine).values())[stage.rank() :: stage.size()]
-    weights = [4 * math.prod(specs[name].shape) for unit in mine for name in unit]
-    return weights * (1 + len(engine.optimizer_config.initial_state()))
+    names = [name for unit in mine for name in unit]
+    return [4 * math.prod(specs[name].shape) for name in names for _ in (None, *_state_keys(engine, name))]
+
+
+def _state_keys(engine: Engine, name: str) -> list[str]:
+    return list(engine.optimizer_config.state_of(name, engine.model.parameter_specs[name]))
 
 
 def _units(engine: Engine) -> dict[str, dict[str, torch.nn.Parameter]]:
@@ -197,7 +202,8 @@ def _scatter(engine: Engine, tensors: Weights, key: str | None) -> None:
     """
     model, stage, device = engine.model, engine.mesh.stage, engine.world.device
     failures: list[AmbilmError] = []
-    for this_round in _rounds(list(model.named_parameters()), stage.size()):
+    named = [pair for pair in model.named_parameters() if key is None or key in _state_keys(engine, pair[0])]
+    for this_round in _rounds(named, stage.size()):
         mine = None
         if stage.rank() < len(this_round) and not failures:
             try:

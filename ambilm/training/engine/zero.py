@@ -7,9 +7,11 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
@@ -43,15 +45,31 @@ def patch_zero_memory(optimizer: Any) -> None:
     norm = optimizer.get_grad_norm_direct
 
     def norm_by_pieces(gradients: list[Tensor], parameters: list[nn.Parameter], **groups: Any) -> Any:
-        real = (each for each in gradients if not getattr(each, "_zero_padding", False))
         pieces, owners = [], []
-        for gradient, parameter in zip(real, parameters, strict=False):  # padding may follow
+        for gradient, parameter in _without_padding(gradients, parameters):
             for piece in gradient.flatten().split(_NORM_PIECE[gradient.device.type]):
                 pieces.append(piece)
                 owners.append(parameter)
         return norm(pieces, owners, **groups)
 
     optimizer.get_grad_norm_direct = norm_by_pieces
+
+
+def take_one_norm(optimizer: Any) -> None:
+    """ZeRO 1 sums each group's norm over a pipeline's stages, and would hang if one had fewer groups."""
+
+    def norm() -> Any:
+        groups = enumerate(optimizer.params_in_partition)
+        pairs = [pair for i, own in groups for pair in _without_padding(optimizer.averaged_gradients[i], own)]
+        return optimizer.get_grad_norm_direct([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+
+    if isinstance(optimizer, DeepSpeedZeroOptimizer):
+        optimizer.scaled_global_norm = norm
+
+
+def _without_padding(gradients: list[Tensor], parameters: list[Any]) -> Iterator[tuple[Tensor, Any]]:
+    real = (each for each in gradients if not getattr(each, "_zero_padding", False))
+    return zip(real, parameters, strict=False)  # padding may follow
 
 
 def wait_for_weights(parameter: nn.Parameter) -> None:
@@ -75,13 +93,13 @@ def receive_without_asking(engine: Any, next_input: Callable[[], Tensor]) -> Non
     engine._recv_tensor_meta = lambda _: next_input()
 
 
-def reset_state(optimizer: Any, make_state: Callable[[Tensor], dict[str, Tensor]]) -> None:
+def reset_state(optimizer: Any, make_state: Callable[[Tensor, bool], dict[str, Tensor]]) -> None:
     """Give every partition its optimizer state now, so that a checkpoint can be loaded into it.
 
-    A torch optimizer would make it only at its first step.
+    A torch optimizer would make it only at its first step. `make_state` is also told the group's `matrices`.
     """
-    for flat in _partitions(optimizer):
-        optimizer.optimizer.state[flat] = make_state(flat)
+    for flat, group, _ in _partitions(optimizer):
+        optimizer.optimizer.state[flat] = make_state(flat, group["matrices"])
     if hasattr(optimizer, "_hp_optimizer_states_linked"):
         # Left to itself, DeepSpeed links parameters to their state when only the first group has any.
         optimizer._hp_optimizer_states_linked = False
@@ -89,8 +107,8 @@ def reset_state(optimizer: Any, make_state: Callable[[Tensor], dict[str, Tensor]
 
 
 def partition_state(optimizer: Any) -> dict[str, Tensor]:
-    """The optimizer state of this rank's first partition. All have the same keys and step count."""
-    return dict(optimizer.optimizer.state[next(_partitions(optimizer))])
+    """The optimizer state of this rank's first partition. All have the same step count."""
+    return dict(optimizer.optimizer.state[next(_partitions(optimizer))[0]])
 
 
 def read_state(parameter: nn.Parameter, key: str | None = None) -> Tensor:
@@ -129,9 +147,41 @@ def drop_gathered(optimizer: Any) -> None:
         optimizer.empty_partition_cache()
 
 
-def _partitions(optimizer: Any) -> Iterator[Tensor]:
-    """The flat fp32 tensors that the torch optimizer updates on this rank."""
+class Pieces(NamedTuple):
+    """How ZeRO divides the flattened elements of a parameter among the replicas."""
+
+    parameter: nn.Parameter
+    sizes: list[int]
+    """By replica, in the order of the elements."""
+    mine: slice
+    """Where this replica's lie in its partition."""
+
+
+def pieces_by_partition(optimizer: Any, replicas: dist.ProcessGroup) -> dict[Tensor, list[Pieces]]:
+    """For each of this rank's flat fp32 partitions, all the parameters that any replica's has a part of."""
+    found: dict[Tensor, list[Pieces]] = {}
+    for flat, _, parameters in _partitions(optimizer):
+        offset, found[flat] = 0, []
+        for parameter in parameters:
+            if hasattr(parameter, "ds_tensor"):  # ZeRO 3 pads each parameter, and divides it by itself
+                first, total, share = 0, parameter.ds_numel, parameter.ds_tensor.numel()
+                start, offset = offset, offset + share
+            else:  # ZeRO 1 and 2 divide one buffer, of which the group's parameters are views
+                first, total, share = parameter.storage_offset(), parameter.numel(), len(flat)
+                start = min(max(first - replicas.rank() * share, 0), share)
+            edges = [min(max(rank * share - first, 0), total) for rank in range(replicas.size() + 1)]
+            sizes = [high - low for low, high in pairwise(edges)]
+            found[flat].append(Pieces(parameter, sizes, slice(start, start + sizes[replicas.rank()])))
+    return found
+
+
+def _partitions(optimizer: Any) -> Iterator[tuple[Tensor, dict[str, Any], list[Any]]]:
+    """The flat fp32 tensors that the torch optimizer updates on this rank, their groups and parameters."""
+    groups = optimizer.optimizer.param_groups
     if hasattr(optimizer, "fp32_partitioned_groups_flat"):  # ZeRO 3
-        yield from optimizer.fp32_partitioned_groups_flat
+        for index, flat in enumerate(optimizer.fp32_partitioned_groups_flat):
+            yield flat, groups[optimizer.sub_group_to_group_id[index]], optimizer.fp16_groups[index]
     else:
-        yield from (flat for group in optimizer.optimizer.param_groups for flat in group["params"])
+        members = optimizer.bf16_groups if hasattr(optimizer, "bf16_groups") else optimizer.bit16_groups
+        for group, parameters in zip(groups, members, strict=True):
+            yield group["params"][0], group, parameters

@@ -12,11 +12,19 @@ from tests.reference import reference_loss, reference_training
 from tests.training.runs import assert_same, results, small, tensors, trained
 
 RATES = [5e-4, 1e-3, 1e-3, 1e-3 * 2 / 3, 1e-3 / 3]  # two steps of warm-up, then a linear decay
+RECIPES = {
+    "muon": {"optimizer": {"name": "muon", "eps": 1e-6, "momentum": 0.9}},
+    "mup": {
+        "model": {
+            "mup": {"base_width": 8, "base_layers": 2, "embedding_multiplier": 1.5, "logit_multiplier": 3}
+        }
+    },
+}
 
 
 @functools.cache
-def reference(corpus):
-    config, data = small(corpus, model__layers=4), Corpus.open(corpus)
+def reference(corpus, *recipes):
+    config, data = small(corpus, *map(RECIPES.get, recipes), model__layers=4), Corpus.open(corpus)
     loader = Loader(
         CorpusMix([(data, 1.0)]), config.objective, seed=0, global_batch=6, total_steps=5, lanes=range(6)
     )
@@ -80,14 +88,14 @@ def test_bf16_stays_within_two_percent(corpus, tmp_path, ranks, settings):
     assert_within_two_percent(run, corpus)
 
 
-def assert_within_two_percent(run, corpus):
-    lines, state = reference(corpus)
+def assert_within_two_percent(run, corpus, *recipes):
+    lines, state = reference(corpus, *recipes)
     for line, expected in zip(results(run), lines, strict=True):
         assert line["loss"] == pytest.approx(expected["loss"], rel=2e-3)
         assert line["grad_norm"] == pytest.approx(expected["grad_norm"], rel=2e-2)
     saved = tensors(run)
     for name, value in state.items():
-        if name.startswith("optimizer.exp_avg."):
+        if name.startswith(("optimizer.exp_avg.", "optimizer.momentum.")):
             assert (saved[name] - value).norm() < 2e-2 * value.norm(), name
     weights = saved["model.words.weight"]
     assert (weights.bfloat16().float() != weights).float().mean() > 0.9, "the master weights lost precision"

@@ -14,7 +14,7 @@ class Pointer(Head):
     slots = None
 
     def parameter_specs(self, spec: ModelSpec) -> ParameterSpecs:
-        return {"output.weight": ParameterSpec((1, spec.config.width))}
+        return {"output.weight": ParameterSpec((1, spec.config.width), linear=True)}
 
     def layers(self, config: ModelConfig) -> Layers:
         from torch import nn

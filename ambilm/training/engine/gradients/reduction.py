@@ -16,7 +16,7 @@ from torch import Tensor
 from ambilm.distributed.mesh import DeviceMesh
 from ambilm.models.transformer import Transformer
 from ambilm.training.engine.gradients.buckets import Bucket
-from ambilm.training.engine.optimizer import is_layer_matrix
+from ambilm.training.engine.optimizer import comes_last
 
 
 class OverlappedReduction:
@@ -43,7 +43,7 @@ class OverlappedReduction:
         needed: dict[torch.nn.Module, int] = {}  # the last bucket that a module reads
         parameter: Any
         for name, parameter in model.named_parameters():
-            reader = model.layers[name.split(".")[1]] if is_layer_matrix(model, name) else model
+            reader = model.layers[name.split(".")[1]] if comes_last(model, name) else model
             needed[reader] = max(needed.get(reader, 0), self._bucket_of[id(parameter.main_grad)])
         for reader, last in needed.items():
             reader.register_forward_pre_hook(lambda *_, last=last: self.wait_for_weights(last))
