@@ -2,11 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ambilm.example import Bools, Ints
 
 SPECIAL_SLOTS = 3
 """Slots that packing reserves beside each document for special tokens, as in `[CLS] A [SEP] B [SEP]`."""
+
+Part = Literal["all", "validation", "test"]
+"""Of held-out text. Settings are chosen on `validation`, and scores reported on `test`."""
+
+
+def in_part(number: int, part: Part) -> bool:
+    """Documents take turns, by their id in a prepared corpus or their place in a file, so none is in both."""
+    return part == "all" or number % 2 == (part == "test")
 
 
 @dataclass(frozen=True)

@@ -16,21 +16,19 @@ from ambilm.example import head_of, pack
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.loader import Loader
+from ambilm.training.unigram_watch import UnigramLoss
 
 
 def baselines(corpus: Corpus, config: ambilm.RunConfig) -> dict[str, float]:
-    loader = Loader(
-        CorpusMix([(corpus, 1.0)]), config.objective, seed=0, global_batch=1, total_steps=1, lanes=range(1)
-    )
+    data = CorpusMix([(corpus, 1.0)])
+    loader = Loader(data, config.objective, seed=0, global_batch=1, total_steps=1, lanes=range(1))
     found = {}
     for term, targets in pack(loader.holdout(ROWS)).targets.items():
-        shares = np.maximum(corpus.unigram(), 1 / corpus.tokens("train"))
         if head_of(term) == "sentence":
             shares = np.bincount(targets.label) / len(targets)
-        elif (ends := np.isin(targets.label, corpus.vocabulary.special)).any():  # the counts leave these out
-            shares *= 1 - ends.mean()
-            shares[targets.label[ends]] = ends.mean()
-        found[term] = float(-np.log(shares[targets.label]).mean())
+            found[term] = float(-np.log(shares[targets.label]).mean())
+        else:
+            found[term] = UnigramLoss(data)(targets.label)
     return found
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, PositiveInt
 
+from ambilm.document import Document, Part, in_part
 from ambilm.errors import UserError
 from ambilm.evaluation.base import Evaluation
 from ambilm.example import Ints
@@ -29,6 +30,8 @@ class TextEvaluation(Evaluation):
 
     data: str | None = None
     """A prepared corpus, whose held-out split is used, or raw text. Unset, the corpus that the run read."""
+    part: Part = "all"
+    """Every other document: `validation` to choose settings on, and `test` to report on."""
     limit: PositiveInt | None = None
     """Use only the first so many documents."""
     window: int | None = Field(None, ge=2)
@@ -66,7 +69,7 @@ def read_documents(model: "StoredModel", config: TextEvaluation) -> Documents:
 
     def texts() -> Iterator[Text]:
         if corpus and corpus.manifest.tokenizer == model.tokenizer.fingerprint:
-            found = (Text(each.tokens, None) for each in corpus.documents("holdout"))
+            found = (Text(each.tokens, None) for each in _held_out(corpus, config.part))
         else:
             strings = _strings(model, config, corpus)
             found = (Text(model.tokenizer.encode(text), len(text.encode())) for text in strings)
@@ -74,7 +77,10 @@ def read_documents(model: "StoredModel", config: TextEvaluation) -> Documents:
 
     held = None if (corpus := _corpus(model, config)) else list(texts())
     if held == []:
-        raise UserError(f"There is no text to evaluate on in {without_secrets(_location(model, config))}.")
+        where = "" if config.part == "all" else f"the {config.part} part of "
+        raise UserError(
+            f"There is no text to evaluate on in {where}{without_secrets(_location(model, config))}."
+        )
     return lambda: batches(held or texts(), lambda text: len(text.tokens), _CHUNK_TOKENS)
 
 
@@ -91,9 +97,14 @@ def _strings(model: "StoredModel", config: TextEvaluation, corpus: "Corpus | Non
     from ambilm.pipelines.readers.texts import read_texts
 
     if corpus is None:
-        return read_texts(_location(model, config), **config.model_dump(include=_READING))
+        texts = read_texts(_location(model, config), **config.model_dump(include=_READING))
+        return (text for number, text in enumerate(texts) if in_part(number, config.part))
     tokenizer = corpus.tokenizer()
-    return (tokenizer.decode(each.tokens) for each in corpus.documents("holdout"))
+    return (tokenizer.decode(each.tokens) for each in _held_out(corpus, config.part))
+
+
+def _held_out(corpus: "Corpus", part: Part) -> Iterator[Document]:
+    return (each for each in corpus.documents("holdout") if in_part(each.id, part))
 
 
 def _corpus(model: "StoredModel", config: TextEvaluation) -> "Corpus | None":
@@ -114,6 +125,8 @@ def _corpus(model: "StoredModel", config: TextEvaluation) -> "Corpus | None":
         raise UserError(f"{shown} is a prepared corpus, so leave out --text-field, --split and --encoding.")
     if not corpus.tokens("holdout"):
         raise UserError(f"{shown} has no held-out documents. Prepare it with --holdout, or give --data FILE.")
+    if config.part != "all" and not corpus.has_parts:
+        raise UserError(f"{shown} holds out one document, which cannot be divided. Prepare it with more.")
     if corpus.manifest.tokenizer != model.tokenizer.fingerprint:
         effect = "its text is decoded and encoded anew"
         say(f"warning: {shown} has another tokenizer than the model, so {effect}.")

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.distributed.layout import ParallelConfig, check_layout
 from ambilm.distributed.memory import Footprint
+from ambilm.document import Part
 from ambilm.errors import UserError
 from ambilm.example import head_of
 from ambilm.models.config import FastSetting, ModelConfig, ModelSpec, Precision
@@ -18,6 +19,8 @@ from ambilm.optimizers.config import AnyOptimizer, optimizer_from
 from ambilm.settings import Settings
 
 FORMAT = 1
+BUDGETS = ("steps", "tokens", "flops")
+"""The keys of `train` of which a run has one."""
 
 
 class DataSource(Settings):
@@ -51,9 +54,11 @@ class TrainConfig(Settings):
     """The budget, the batch and what is reported."""
 
     steps: Annotated[PositiveInt | None, MayChange.ON_RESUME] = None
-    """The budget in optimizer steps. Setting it replaces `tokens`."""
+    """The budget in optimizer steps. Setting one kind of budget replaces the others."""
     tokens: Annotated[PositiveInt | None, MayChange.ON_RESUME] = None
-    """The budget in tokens: steps × `global_batch` × sequence length. Setting it replaces `steps`."""
+    """The budget in tokens: steps × `global_batch` × sequence length."""
+    flops: Annotated[PositiveFloat | None, MayChange.ON_RESUME] = None
+    """The budget in FLOPs, which a sample of the run's rows turns into steps."""
     global_batch: PositiveInt = Field(512, le=2**20)
     """Rows per step, over all ranks."""
     micro_batch: Annotated[PositiveInt | None, MayChange.ALWAYS] = None
@@ -70,16 +75,19 @@ class TrainConfig(Settings):
     """Steps between measurements of the held-out loss. The last step is always measured."""
     validate_rows: Annotated[NonNegativeInt, MayChange.ALWAYS] = 256
     """The most held-out rows that a measurement reads. 0 turns validation off."""
+    validate_on: Annotated[Part, MayChange.ALWAYS] = "all"
+    """The part of the held-out split that it reads. A study with `tune` sets `validation`."""
     max_skipped: Annotated[PositiveInt, MayChange.ALWAYS] = 10
     """This many non-finite gradients in a row end the run."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.steps is None) == (self.tokens is None):
-            raise ValueError("give the budget as exactly one of train.steps and train.tokens")
+        if sum(getattr(self, key) is not None for key in BUDGETS) != 1:
+            raise ValueError("give the budget as exactly one of train.steps, train.tokens and train.flops")
         return self
 
     def total_steps(self, seq_len: int) -> int:
+        assert not self.flops, "a budget in FLOPs needs the data to be turned into steps"
         return self.steps or -(-(self.tokens or 0) // (self.global_batch * seq_len))
 
 

@@ -11,7 +11,7 @@ from ambilm.io.yaml import parse_yaml
 from ambilm.models.config import ModelConfig
 from ambilm.objectives import OBJECTIVES, Objective, objective_from
 from ambilm.optimizers.config import inherited_keys
-from ambilm.runs.config import FORMAT, RunConfig
+from ambilm.runs.config import BUDGETS, FORMAT, RunConfig
 from ambilm.settings import read_yaml, require_format
 
 _PRESETS = Path(__file__).parent.parent / "presets"
@@ -120,9 +120,9 @@ def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     """Merge key by key, except that a new objective or a new budget replaces the old one whole."""
     base = {"objective": "nxtuni", **base}
     train = layer.get("train")
-    new_budget = isinstance(train, Mapping) and any(train.get(key) is not None for key in ("steps", "tokens"))
+    new_budget = isinstance(train, Mapping) and any(train.get(key) is not None for key in BUDGETS)
     if new_budget and isinstance(base.get("train"), Mapping):
-        base["train"] = {**base["train"], "steps": None, "tokens": None}
+        base["train"] = {**base["train"], **dict.fromkeys(BUDGETS)}
     return _overlay(base, layer)
 
 

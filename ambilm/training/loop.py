@@ -19,6 +19,7 @@ from ambilm.training.engine.engine import Engine
 from ambilm.training.metrics import Meter, loss_fields
 from ambilm.training.preflight import ResolvedConfig
 from ambilm.training.saver import Saver
+from ambilm.training.unigram_watch import UnigramWatch
 
 
 class Loop:
@@ -33,6 +34,7 @@ class Loop:
         self.start = origin.step if origin else 0
         self._outage = False
         self.meter = Meter(self.world, origin.record.counters if origin else Counters())
+        self.watch = UnigramWatch(resolved.data, resolved.spec, resolved.steps)
         self.loader = Loader(
             resolved.data,
             self.config.objective,
@@ -56,6 +58,8 @@ class Loop:
                 outcome, grad_norm = self.engine.step(rows, step - 1, lr)
                 skipped = not math.isfinite(grad_norm)
                 meter.count(outcome, skipped)
+                for message in self.watch.observe(rows, outcome.terms) if self.world.is_main else ():
+                    self.folder.log(message)
                 trim_heap()
                 heartbeat()
 
@@ -75,6 +79,8 @@ class Loop:
                     line = meter.line(step, outcome, grad_norm, lr) | (
                         self._validate(step) if validate else {}
                     )
+                    if stuck := self.watch.stuck_for(outcome.terms):
+                        line["steps_at_unigram_loss"] = stuck
                     note = self._record(line)
                     heartbeat()
                 progress.advance(note=note)
@@ -107,12 +113,14 @@ class Loop:
 
     def _validate(self, step: int) -> dict[str, Any]:
         """The `val_loss` fields. The data-parallel replicas divide the held-out rows."""
-        if not self.config.train.validate_rows:
+        if not (train := self.config.train).validate_rows:
             return {}
         replicas = self.engine.mesh.replicas
         share, reached = (replicas.rank(), replicas.size()), (step - 1) / self.resolved.steps
         try:
-            rows: list[Example] | None = self.loader.holdout(self.config.train.validate_rows, share, reached)
+            rows: list[Example] | None = self.loader.holdout(
+                train.validate_rows, share, reached, train.validate_on
+            )
         except Outage as error:
             say(f"warning: {error} There is no val_loss at step {step}.")
             rows = None

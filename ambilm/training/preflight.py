@@ -13,9 +13,10 @@ from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.masker import check_compatible
 from ambilm.runs.checkpoints import Checkpoint, checkpoint_path, last_saved
-from ambilm.runs.config import DataSource, RunConfig
+from ambilm.runs.config import BUDGETS, DataSource, RunConfig
 from ambilm.runs.folder import Run
 from ambilm.runs.stored_model import StoredModel, find_checkpoint, open_model
+from ambilm.training.budget import Sample, steps_for
 from ambilm.training.restart import plateau_step, restart_point
 
 
@@ -127,7 +128,13 @@ def sources_of(data: CorpusMix) -> tuple[DataSource, ...]:
 
 
 def _resolve(config: RunConfig, data: CorpusMix) -> RunConfig:
-    budget = {"steps": config.train.total_steps(data.seq_len), "tokens": None}
+    if config.train.flops:
+        spec = config.model_spec(data.vocabulary.size, data.seq_len)
+        per_step = Sample.draw(config, data).flops_per_step(spec, config.train.global_batch)
+        steps = steps_for(config.train.flops, per_step)
+    else:
+        steps = config.train.total_steps(data.seq_len)
+    budget = dict.fromkeys(BUDGETS) | {"steps": steps}
     changes: dict[str, Any] = {
         "train": config.train.model_copy(update=budget),
         "data": config.data.model_copy(update={"sources": sources_of(data)}),

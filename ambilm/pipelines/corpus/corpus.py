@@ -102,6 +102,11 @@ class Corpus:
     def tokens(self, split: Split) -> int:
         return sum(shard.tokens for shard in self.manifest.shards(split))
 
+    @property
+    def has_parts(self) -> bool:
+        """Whether its held-out split has a document for the validation part and one for the test part."""
+        return sum(shard.documents for shard in self.manifest.holdout) > 1
+
     def read_block(self, split: Split, index: int) -> Block:
         return Block(untar(io.BytesIO(self.block_bytes(split, index))), self.rows_per_block)
 

@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from ambilm.document import Row
+from ambilm.document import Part, Row, in_part
 from ambilm.errors import UserError
 from ambilm.example import Example, pack
 from ambilm.objectives.base import Context, Cursor, Objective
@@ -65,16 +65,18 @@ class Masker:
         text, seq_len = block.stream(context.vocabulary.end), self.data.seq_len
         return self._objective._window(text, cursor, seq_len, context, rng)
 
-    def holdout(self, rows: int, share: tuple[int, int] = (0, 1), progress: float = 0.0) -> list[Example]:
+    def holdout(
+        self, rows: int, share: tuple[int, int] = (0, 1), progress: float = 0.0, part: Part = "all"
+    ) -> list[Example]:
         """One replica's part of the first `rows` held-out rows. `share` is (its index, how many there are).
 
         Masks depend only on the row. Under a mixture, an example holds the row once for each part, masked
         as that part alone would mask it, so that no term depends on the luck of the draw. Under a schedule,
-        only the terms of the phase at `progress` have targets.
+        only the terms of the phase at `progress` have targets. A row keeps only the documents of `part`.
         """
         tasks = self._objective.tasks(progress)
         examples = []
-        for row, context, seed in islice(self._held_out_rows(rows), share[0], None, share[1]):
+        for row, context, seed in islice(self._held_out_rows(rows, part), share[0], None, share[1]):
             parts = []
             for task in tasks:
                 within, rng = replace(context, progress=task.progress), np.random.default_rng(seed)
@@ -82,12 +84,12 @@ class Masker:
             examples.append(pack(parts))
         return examples
 
-    def _held_out_rows(self, rows: int) -> Iterator[tuple[Row, Context, list[int]]]:
+    def _held_out_rows(self, rows: int, part: Part) -> Iterator[tuple[Row, Context, list[int]]]:
         """Each corpus gives its weight's share of `rows`, or all that it has."""
         weights = np.cumsum([0, *(weight for _, weight in self.data.weighted)])
         edges = pairwise(round(rows * float(weight / weights[-1])) for weight in weights)
         for corpus, context, (low, high) in zip(self.data.corpora, self._contexts, edges, strict=True):
-            yield from islice(_held_out(corpus, context), high - low)
+            yield from islice(_held_out(corpus, context, part), high - low)
 
     @cached_property
     def _contexts(self) -> list[Context]:
@@ -104,10 +106,11 @@ class Masker:
         return pack(examples) if self._isolate or not examples else _pack_as_one_document(examples)
 
 
-def _held_out(corpus: Corpus, context: Context) -> Iterator[tuple[Row, Context, list[int]]]:
+def _held_out(corpus: Corpus, context: Context, part: Part) -> Iterator[tuple[Row, Context, list[int]]]:
     """The held-out rows that are not empty, each with its context and the seed of its masks."""
     for block in range(corpus.blocks("holdout")):
-        rows = corpus.read_block("holdout", block).rows()
+        stored = corpus.read_block("holdout", block).rows()
+        rows = [[document for document in row if in_part(document.id, part)] for row in stored]
         within = replace(context, others=[document for row in rows for document in row])
         yield from ((row, within, [block, index]) for index, row in enumerate(rows) if row)
 
