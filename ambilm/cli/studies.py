@@ -55,7 +55,7 @@ def submit(
         list[str] | None,
         Option(
             metavar="PATTERN",
-            help="A run, size, objective or evaluation, and what it needs. Repeat it for more.",
+            help="A run, size, objective or evaluation, and what it needs; or `tune`. Repeat it for more.",
         ),
     ] = None,
     as_json: AsJson = False,
@@ -75,7 +75,9 @@ def submit(
         states = ambilm.status(study)
         say(describe_status(study, states))
         asked = {(each.run, each.task) for each in started}
-        if any(each.state != "done" for each in states if (each.run, each.task) in asked):
+        if any(
+            each.state not in ("done", "not applicable") for each in states if (each.run, each.task) in asked
+        ):
             raise AmbilmError("Some jobs did not finish. Submitting again starts only those.")
 
 

@@ -18,22 +18,31 @@ def describe_plan(plan: "Plan") -> str:
     def hours(value: float | None) -> str:
         return "-" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.2g}"
 
-    rows = [["run", "parameters", "steps", "tokens", "FLOPs", "GPU-hours", "disk", "memory/rank", "layout"]]
-    for run in plan.runs:
+    sizes, runs = ["parameters", "w/o embeddings"], [*plan.trials, *plan.runs]
+    rows = [
+        ["run", *sizes, "steps", "tokens", "passes", "FLOPs", "GPU-hours", "disk", "memory/rank", "layout"]
+    ]
+    for run in runs:
+        sizes = [short(run.parameters), short(run.parameters_without_embeddings)]
         steps = f"{run.first_step:,}-{run.steps:,}" if run.first_step else f"{run.steps:,}"
-        costs = (short(run.tokens), f"{run.flops:.2e}", hours(run.gpu_hours), in_bytes(run.disk))
-        rows.append([run.name, short(run.parameters), steps, *costs, in_bytes(run.memory), _layout(run)])
+        read = (short(run.tokens), f"{run.passes:.3g}" if run.passes else "")
+        costs = (f"{run.flops:.2e}", hours(run.gpu_hours), in_bytes(run.disk), in_bytes(run.memory))
+        rows.append([run.name, *sizes, steps, *read, *costs, _layout(run)])
     tokens, flops, gpu_hours, disk = (
-        sum(getattr(run, name) or 0 for run in plan.runs) for name in ("tokens", "flops", "gpu_hours", "disk")
+        sum(getattr(run, name) or 0 for run in runs) for name in ("tokens", "flops", "gpu_hours", "disk")
     )
-    totals = (short(tokens), f"{flops:.2e}", hours(gpu_hours), in_bytes(disk))
-    rows.append([f"all {len(plan.runs)}", "", "", *totals, "", ""])
-    lines = [_align(rows, numbers=range(1, 8)), ""]
+    totals = (short(tokens), "", f"{flops:.2e}", hours(gpu_hours), in_bytes(disk))
+    rows.append([f"all {len(runs)}", "", "", "", *totals, "", ""])
+    lines = [_align(rows, numbers=range(1, 10)), ""]
+    if plan.trials:
+        share = sum(run.flops for run in plan.trials) / flops
+        more = f" Widening the grids may add up to {plan.further_trials} more." if plan.further_trials else ""
+        lines.append(f"The {len(plan.trials)} trials take {share:.0%} of the FLOPs.{more}")
     if plan.peak_tflops:
         lines.append(f"Hours assume {plan.utilisation:.0%} of {plan.peak_tflops:g} TFLOP/s a GPU.")
     else:
         lines.append("For hours, give --cluster a profile with peak_tflops.")
-    if evaluations := sum(len(run.evaluations) for run in plan.runs):
+    if evaluations := sum(len(run.evaluations) for run in runs):
         lines.append(f"The costs leave out {evaluations} evaluation job(s).")
     for axis, differences in plan.differences.items():
         if differences:
@@ -44,7 +53,13 @@ def describe_plan(plan: "Plan") -> str:
             }
             entries = [text if text == label else f"{label}={text}" for label, text in texts.items()]
             lines.append(f"  {key}: {'  '.join(entries)}")
-    return "\n".join(lines)
+    if plan.tuned:
+        lines.append("\nWhat is tuned, and replaces the value above or in the file:")
+    for objective, values in plan.tuned.items():
+        lines.append(
+            f"  {objective}: {'  '.join(f'{key}={json.dumps(each)}' for key, each in values.items())}"
+        )
+    return "\n".join([*lines, *(f"\nwarning: {warning}" for warning in plan.warnings)])
 
 
 def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:

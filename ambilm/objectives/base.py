@@ -103,6 +103,10 @@ class Objective(Settings):
         """With memory, in place of `example`: window `cursor.row` of `stream`, a whole block's text."""
         raise NotImplementedError
 
+    def _uses(self, key: str) -> bool:
+        """Whether a study may tune this parameter of it, without making it another objective."""
+        return True
+
     @model_validator(mode="before")
     @classmethod
     def _name_after_the_class(cls, values: Any) -> Any:

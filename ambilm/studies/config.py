@@ -1,16 +1,21 @@
 """The keys of a study file."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from ambilm.runs.config import DataSource
-from ambilm.settings import Settings
+from ambilm.settings import Settings, flatten
 
 FORMAT = 1
 _MOST_RUNS = 10_000
+_NOT_TUNED = re.compile(
+    r"[^.]*|(parallel|checkpoint|tracking)\..*|objective\.name|data\.(sources|workers|prefetch)"
+    r"|model\.(layers|width|heads|kv_heads|mlp_width)|train\.(?!global_batch$).*"
+)
 
 
 def _check_label(label: str) -> str:
@@ -66,6 +71,35 @@ class AssumedCorpus(Settings):
     """The default is GPT-2's vocabulary with a mask token."""
 
 
+class TuneConfig(Settings):
+    """Short runs that choose some settings for each objective, before the study's own runs start."""
+
+    size: Label | None = None
+    """The trials' size: one of `sizes`, or a preset. Unset, the first of `sizes`."""
+    search: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] = Field(min_length=1)
+    """Run settings, each with the values to try. Every combination is a trial."""
+    by: Label | dict[str, Any] | None = None
+    """The evaluation that chooses: a label, a method, or an entry of its own. Unset, the validation loss."""
+    share: float = Field(1.0, gt=0, le=1)
+    """A trial's budget, as a share of its size's."""
+    widen: int = Field(2, ge=0, le=10)
+    """How many times an objective whose best value is at an edge tries one beyond it."""
+
+    @field_validator("search", mode="before")
+    @classmethod
+    def _dotted(cls, search: Any) -> Any:
+        return flatten(search) if isinstance(search, Mapping) else search
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, values in self.search.items():
+            if _NOT_TUNED.fullmatch(key):
+                raise ValueError(f"{key} cannot be searched: it is the study's to set, or moves no result")
+            if any(values.count(value) > 1 for value in values):
+                raise ValueError(f"{key} has a value twice")
+        return self
+
+
 class StudyConfig(Settings):
     """Sizes × objectives × seeds, and how each run is evaluated."""
 
@@ -89,17 +123,21 @@ class StudyConfig(Settings):
     set: dict[str, Any] = Field(default_factory=dict)
     """Run settings for every run. They outrank presets and files, and yield to an entry's own mapping."""
     match: Literal["tokens", "flops", "none"] = "tokens"
-    """What the objectives of one size spend equally. `flops` gives each the FLOPs of the first."""
+    """What the objectives of one size spend equally. `flops`, which `train.flops` implies, is the first's."""
     evaluations: Annotated[
         dict[Label, Annotated[dict[str, Any], BeforeValidator(_as_method)]], BeforeValidator(_by_label)
     ] = Field(default_factory=dict)
     """`label: {method, ...}`, where the other keys are the flags of that method's command."""
+    tune: TuneConfig | None = None
+    """[Trials](tuning.md) that choose settings for each objective."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         runs = (
             len(self.sizes) * (len(self.objectives) + sum(map(len, self.endings.values()))) * len(self.seeds)
         )
+        if self.tune:
+            runs += len(self.objectives) * math.prod(map(len, self.tune.search.values()))
         if runs > _MOST_RUNS:
             raise ValueError(f"it has {runs:,} runs, and the limit is {_MOST_RUNS:,}")
         if len(self.seeds) != len({*self.seeds}):

@@ -14,7 +14,7 @@ from ambilm.settings import read_record
 
 FORMAT = 1
 TRAIN = "train"
-OWN, REPORT = ".study", "report"
+OWN, REPORT, TUNE = ".study", "report", "tune"
 """`OWN` stands in for the run's name in a job that belongs to the whole study, as the report does."""
 ATTEMPT = "=== job"
 """Opens each attempt's part of a log."""
@@ -30,6 +30,8 @@ class Receipt:
     cancelled: bool = False
     folder: str | None = None
     """The study's, so that a copy of it does not take the original's jobs for its own."""
+    after_tuning: bool = False
+    """Whether it is only promised, and starts once the trials have chosen its settings."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,11 @@ class Job:
         """A module for `python -m`, and its arguments."""
         settings, run = str(self.settings_file), str(self.run.path)
         if self.run_name == OWN:
-            return ["ambilm", self.task, settings]
+            return (
+                ["ambilm.studies.jobs.waves", settings]
+                if self.task == TUNE
+                else ["ambilm", self.task, settings]
+            )
         if self.task == TRAIN:
             command, ranks = ["ambilm", "train", settings, "--out", run], ["--nproc", str(nproc)]
         else:
@@ -104,6 +110,7 @@ class Job:
 
     def record(self, receipt: Receipt) -> None:
         values = {"format": FORMAT, **asdict(receipt), "folder": str(self._folder)}
+        self.log.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self._file("json"), json.dumps(values) + "\n")
 
     def reset(self, settings: str) -> None:

@@ -87,7 +87,7 @@ def _final_record(study: Study, cell: Cell) -> CheckpointRecord | None:
     if not (record and record.finished) and not (record := _record_from_metrics(study, cell)):
         return None
     job = study.job(cell)
-    if study.matched_to(cell):  # its steps were worked out by `submit`
+    if study.matched_budget(cell):  # its steps were worked out by `submit`
         stored = read_run_settings(job.settings_file) if job.settings_file.is_file() else None
         grown = stored and study.matched_budget_grew(cell, stored["tracking"]["tags"].get("matched_to"))
         return None if stored and (grown or stored["train"]["steps"] > record.step) else record

@@ -1,10 +1,10 @@
-"""A study file, expanded into its runs and their jobs. This reads neither data nor results."""
+"""A study file, expanded into its runs and their jobs. Of its folder this reads only the tuned values."""
 
 import fnmatch
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,10 @@ from ambilm.runs.presets import load_config, undotted
 from ambilm.settings import flatten, read_yaml, require_format
 from ambilm.studies.config import FORMAT, Layer, StudyConfig
 from ambilm.studies.evaluations import Entry, parse_entry
-from ambilm.studies.job import OWN, TRAIN, Job
+from ambilm.studies.job import OWN, TRAIN, TUNE, Job
+from ambilm.studies.tuning.choices import Choice, read_choices
+from ambilm.studies.tuning.grid import settings_at
+from ambilm.studies.tuning.search import Search, reported_settings, searches_of
 
 _DECIDED_BY_THE_STUDY = {"train.seed": "seeds", "fork_from": "endings"}
 
@@ -32,6 +35,15 @@ class Cell:
     run: Run
     trunk: "Cell | None" = None
     """The run that this one is an ending of."""
+    trial_of: str | None = None
+    """For a trial, the objective that it tunes. Its `objective` then names its values too."""
+    by_own_loss: bool = False
+    """Whether it is a trial that needs no evaluation."""
+
+    @property
+    def root(self) -> "Cell":
+        """Its trunk, or else itself."""
+        return self.trunk or self
 
     @property
     def name(self) -> str:
@@ -45,6 +57,27 @@ class Study:
     cells: tuple[Cell, ...]
     """A trunk comes before its endings."""
     evaluations: Mapping[str, Entry]
+    searches: Mapping[str, Search] = field(default_factory=dict)
+    """By objective, for those that are tuned."""
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+    """Those that had been made when it was read. The cells of the other objectives lack their values."""
+
+    def current(self) -> "Study":
+        """With the choices that have been made since."""
+        return expand(self.config, self.folder) if self.searches else self
+
+    def is_settled(self, cell: Cell) -> bool:
+        """Whether the run's settings are final. Matched FLOPs also depend on the first objective's."""
+        return self.tuned_first(cell) <= self.choices.keys()
+
+    def tuned_first(self, cell: Cell) -> set[str]:
+        """The objectives whose trials must choose before this run can start."""
+        return {cell.root.objective, (self.matched_to(cell) or cell.root).objective} & self.searches.keys()
+
+    @property
+    def holds_trials(self) -> bool:
+        """Whether its cells are the trials of a study, and not that study's own runs."""
+        return any(cell.trial_of for cell in self.cells)
 
     @property
     def name(self) -> str:
@@ -65,23 +98,38 @@ class Study:
         """One that belongs to no run, such as the report."""
         return self.job_called(OWN, task)
 
+    def tags(self, cell: Cell, parent: str | None) -> dict[str, str]:
+        """For a run in MLflow, where `parent` is the study's."""
+        tags = {"study": self.name, "size": cell.size, "objective": cell.objective, "seed": str(cell.seed)}
+        more = {"trial_of": cell.trial_of, "mlflow.parentRunId": parent}
+        return tags | {key: value for key, value in more.items() if value}
+
+    def files(self) -> list[Path]:
+        """The YAML files that its sizes, objectives and endings name."""
+        axes = (self.config.sizes, self.config.objectives, *self.config.endings.values())
+        names = (layer for axis in axes for own in axis.values() for layer in own if isinstance(layer, str))
+        return [path.absolute() for name in names if (path := Path(name).expanduser()).is_file()]
+
     def matched_to(self, cell: Cell) -> Cell | None:
         """The run whose FLOPs decide this one's steps, if any: the first of its size."""
         first = next(each for each in self.cells if each.size == cell.size)
         return first if self.config.match == "flops" and first.objective != cell.objective else None
 
     def matched_budget(self, cell: Cell) -> str | None:
-        """The objective and budget of `matched_to`'s run. A tag stores it, so that a change is noticed."""
-        if first := self.matched_to(cell):
-            return f"{first.objective} at {first.config.train.steps or first.config.train.tokens}"
-        return None
+        """For a run whose steps come from FLOPs: whose, and how many. A tag stores it, so a change shows."""
+        if not (source := self.matched_to(cell) or (cell.config.train.flops and cell)):
+            return None
+        train = source.config.train
+        if train.flops:
+            return f"{source.objective}'s FLOPs at {train.flops}"
+        return f"{source.objective} at {train.steps or train.tokens}"
 
     def matched_budget_grew(self, cell: Cell, before: str | None) -> bool:
         """Whether `matched_budget` is now a larger one of the same objective than `before`."""
         (was, _, old), (now, _, new) = (
             (each or "").partition(" at ") for each in (before, self.matched_budget(cell))
         )
-        return bool(was) and was == now and int(new) > int(old)
+        return bool(was) and was == now and float(new) > float(old)
 
     def select(self, patterns: Sequence[str]) -> set[Job]:
         """The jobs that any pattern names by run, size, objective or task, and those that they need."""
@@ -90,6 +138,8 @@ class Study:
             for cell, task in self.tasks()
         }
         for pattern in patterns:
+            if pattern == TUNE and self.searches:
+                continue
             if not any(fnmatch.filter(each, pattern) for each in names.values()):
                 known = {name for each in names.values() for name in each[1:4]}
                 raise UserError(f"--only {pattern} matches no job of the study. {suggest(pattern, known)}")
@@ -102,6 +152,12 @@ class Study:
             if job in chosen or (named and not self.refusal(cell, task)):
                 chosen |= {job, *self.prerequisites(cell, task)}
         return chosen
+
+    def objectives_to_tune(self, patterns: Sequence[str]) -> set[str]:
+        """Those whose choices the selected jobs need. The pattern `tune` stands for all trials, alone."""
+        runs = {job.run_name for job in self.select(patterns)}
+        cells = (cell for cell in self.cells if cell.name in runs or TUNE in patterns)
+        return set().union(*map(self.tuned_first, cells))
 
     def tasks(self) -> Iterator[tuple[Cell, str]]:
         """Every job, whether it applies or not, after its prerequisites."""
@@ -128,6 +184,8 @@ class Study:
         """Why this evaluation makes no sense for this run, if it does not."""
         if task == TRAIN:
             return None
+        if cell.by_own_loss:
+            return "Its own validation loss decides."
         return self.evaluations[task].config.refusal(cell.config.objective.abilities())
 
 
@@ -139,32 +197,71 @@ def load_study(path: str | Path) -> Study:
     values = read_yaml(Path(path))
     require_format(values.get("format", FORMAT), FORMAT, path)
     config = StudyConfig.parse({"name": Path(path).stem} | values, str(path))
-    folder = Path(config.out or f"runs/{config.name}").expanduser().absolute()
-    cells = tuple(_cells(config, folder))
+    return expand(config)
+
+
+def expand(config: StudyConfig, folder: Path | None = None) -> Study:
+    folder = folder or Path(config.out or f"runs/{config.name}").expanduser().absolute()
+    searches, choices = {}, {}
+    if config.tune:
+        size = config.tune.size or next(iter(config.sizes))
+        config = config.model_copy(update={"tune": config.tune.model_copy(update={"size": size})})
+        searches = searches_of(config, {name: _layers(config, size, name) for name in config.objectives})
+        for objective, choice in read_choices(folder).items():
+            if (search := searches.get(objective)) and not choice.difference(search.identity(), search.base):
+                choices[objective] = choice
+    cells = tuple(_cells(config, folder, choices))
+    if any(cell.config.train.flops for cell in cells):
+        config = _with_budgets_in_flops(config)
     for names in ([cell.name for cell in cells], [TRAIN, *config.evaluations]):
         name, count = Counter(map(str.lower, names)).most_common(1)[0]  # some filesystems ignore case
         if count > 1:
-            raise UserError(f"Two things in {path} would be called '{name}'. Give one of them another label.")
-    evaluations = {label: parse_entry(label, entry) for label, entry in config.evaluations.items()}
-    return Study(config, folder, cells, evaluations)
+            raise UserError(
+                f"Two things in the study would be called '{name}'. Give one of them another label."
+            )
+    evaluations = {
+        label: parse_entry(label, reported_settings(config, label)) for label in config.evaluations
+    }
+    return Study(config, folder, cells, evaluations, searches, choices)
 
 
-def _cells(study: StudyConfig, folder: Path) -> Iterator[Cell]:
-    def cell(size: str, objective: str, seed: int, layers: list[Layer], trunk: Cell | None = None) -> Cell:
+def _with_budgets_in_flops(config: StudyConfig) -> StudyConfig:
+    if config.endings:
+        raise UserError("Endings share their trunk's steps, so they cannot go with train.flops.")
+    if "match" not in config.model_fields_set:
+        return config.model_copy(update={"match": "flops"})
+    if config.match == "tokens":
+        raise UserError("Equal FLOPs are unequal tokens, so train.flops cannot go with `match: tokens`.")
+    return config
+
+
+def _layers(study: StudyConfig, size: str, objective: str) -> list[Layer]:
+    """In the order in which they merge. Only the trials' size can be a preset that is not among `sizes`."""
+    own = (*study.sizes.get(size, [size]), *study.objectives[objective])
+    presets = [layer for layer in own if isinstance(layer, str)]
+    mappings = [layer for layer in own if not isinstance(layer, str)]
+    shared: dict[str, Any] = {"data.sources": [source.model_dump() for source in study.data]}
+    if study.tune:
+        shared["train.validate_on"] = "validation"
+    return list(_undotted([*presets, shared, study.set, *mappings]))
+
+
+def _cells(study: StudyConfig, folder: Path, choices: Mapping[str, Choice]) -> Iterator[Cell]:
+    def config_of(name: str, seed: int, layers: Sequence[Layer]) -> RunConfig:
+        with error_prefix(f"In the run {name}"):
+            return load_config(*layers, overrides={"train.seed": seed})
+
+    for size, objective, seed in product(study.sizes, study.objectives, study.seeds):
         name = f"{size}-{objective}-s{seed}"
         with error_prefix(f"In the run {name}"):
-            config = load_config(*_undotted(layers), overrides={"train.seed": seed})
-        return Cell(size, objective, seed, config, Run(folder / name), trunk)
-
-    data = {"data": {"sources": [source.model_dump() for source in study.data]}}
-    for size, objective, seed in product(study.sizes, study.objectives, study.seeds):
-        own = (*study.sizes[size], *study.objectives[objective])
-        presets = [layer for layer in own if isinstance(layer, str)]
-        mappings = [layer for layer in own if not isinstance(layer, str)]
-        layers: list[Layer] = [*presets, data, study.set, *mappings]
-        yield (trunk := cell(size, objective, seed, layers))
+            layers = _layers(study, size, objective)
+        if choice := choices.get(objective):
+            layers += undotted(settings_at(choice.values, config_of(name, seed, layers)))
+        yield (trunk := Cell(size, objective, seed, config_of(name, seed, layers), Run(folder / name)))
         for ending, more in study.endings.get(objective, {}).items():
-            yield cell(size, f"{objective}-then-{ending}", seed, [*layers, *more], trunk)
+            name = f"{size}-{(label := f'{objective}-then-{ending}')}-s{seed}"
+            config = config_of(name, seed, [*layers, *_undotted(more)])
+            yield Cell(size, label, seed, config, Run(folder / name), trunk)
 
 
 def _undotted(layers: Sequence[Layer]) -> Iterator[Layer]:

@@ -63,6 +63,9 @@ class Variant(Masked, Rearranged):
     def _masks(self) -> bool:
         return bool(self.mask_rate or self.final_mask_rate)
 
+    def _uses(self, key: str) -> bool:
+        return self._masks or not key.endswith("mask_rate")
+
     def choose(self, n: int, context: Context, rng: np.random.Generator) -> Choice:
         if self.causal_rate and rng.random() < self.causal_rate:
             return Choice(NO_MASKS, n_bidir=0, n_predict=n)

@@ -16,9 +16,10 @@ from pathlib import Path
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
-from ambilm.studies.job import FORMAT, OWN, Job, Receipt
+from ambilm.studies.job import FORMAT, OWN, TUNE, Job, Receipt
 from ambilm.studies.jobs import slurm
 from ambilm.studies.study import Study
+from ambilm.studies.tuning.grid import TRIAL
 
 FEEDER = "feeder"
 _SECONDS_FOR_FEEDER = 120
@@ -49,11 +50,13 @@ after_success() {{  # JOB 'NEEDED...' OPTION...   A job whose prerequisite has f
     done
     submit "$1" ${{ids:+--dependency=afterok$ids --kill-on-invalid-dep=yes}} "${{@:3}}"
 }}
-after_all() {{  # JOB OPTION...
+after_any() {{  # PREFIX JOB OPTION...   After the runs named PREFIX*, however they end.
     local ids="" id
-    for id in $(id_of ./*/*.json); do ! is_queued "$id" || ids+=:$id; done
-    submit "$1" ${{ids:+--dependency=afterany$ids}} "${{@:2}}"
+    for id in $(id_of "./$1"*/*.json); do ! is_queued "$id" || ids+=:$id; done
+    submit "$2" ${{ids:+--dependency=afterany$ids}} "${{@:3}}"
 }}
+after_all() {{ after_any "" "$@"; }}
+after_trials() {{ after_any {trial} "$@"; }}
 
 for pause in 5 30 120 300 give-up; do
     queued=$(squeue --noheader --array --user="$(id -un)" --format=%A) && break
@@ -77,6 +80,22 @@ for entry in {own}/backlog/*; do
 done
 """
 
+# Ends the script of a job that has added to the backlog. Two feeders would queue a job twice.
+_THEN_FEED = """\
+while id=$(grep -oPs '"slurm_id": "\\K[0-9]+' {receipt}) &&
+    [[ $(squeue --noheader --jobs="$id" --name={name} 2> /dev/null) ]]; do
+    scancel --state=PENDING --quiet "$id"
+    sleep 1
+done
+bash {script}
+"""
+
+
+def then_feed(study: Study) -> str:
+    job = study.own_job(FEEDER)
+    words = {"receipt": job.script_file.with_suffix(".json"), "name": job.name, "script": job.script_file}
+    return _THEN_FEED.format(**{key: shlex.quote(str(word)) for key, word in words.items()})
+
 
 def waiting(study: Study) -> set[Job]:
     """The jobs that have yet to be given to SLURM."""
@@ -91,10 +110,10 @@ def remove(study: Study, jobs: Iterable[Job]) -> None:
 
 
 def add(study: Study, job: Job, script: str, after: Sequence[Job] | None) -> None:
-    """To start once the jobs `after` have succeeded. With None, once all the study's jobs have ended."""
+    """To start once the jobs `after` have succeeded. With None, once all that it follows have ended."""
     (folder := _folder(study)).mkdir(parents=True, exist_ok=True)
     call = (
-        ["after_all", _base(job)]
+        ["after_trials" if job.task == TUNE else "after_all", _base(job)]
         if after is None
         else ["after_success", _base(job), " ".join(map(_base, after))]
     )
@@ -103,10 +122,13 @@ def add(study: Study, job: Job, script: str, after: Sequence[Job] | None) -> Non
 
 
 def stop_feeder(study: Study) -> bool:
-    """Two feeders would queue a job twice. A running one is waited for. Return whether there was one."""
-    job, deadline = study.own_job(FEEDER), time.monotonic() + _SECONDS_FOR_FEEDER
+    """Two feeders would queue a job twice. A running one is waited for. Return whether there was one.
+
+    The job that follows the trials feeds too.
+    """
+    jobs, deadline = [study.own_job(FEEDER), study.own_job(TUNE)], time.monotonic() + _SECONDS_FOR_FEEDER
     found = False
-    while ids := list(slurm.in_queue([job]).values()):
+    while ids := list(slurm.in_queue(jobs).values()):
         if time.monotonic() > deadline:
             raise UserError(f"The job {ids[0]} is still queueing this study's jobs. Try again in a moment.")
         slurm.cancel(ids, only_pending=True)
@@ -115,8 +137,7 @@ def stop_feeder(study: Study) -> bool:
     return found
 
 
-def feed(study: Study, header: str, limit: int) -> None:
-    """Queue what there is room for now, and a feeder for the rest. `header` is the feeder's."""
+def write_feeder(study: Study, header: str, limit: int) -> None:
     job = study.own_job(FEEDER)
     receipt = {"format": FORMAT, **asdict(Receipt(slurm_id="@ID@", folder=str(study.folder)))}
     body = _BODY.format(
@@ -125,11 +146,16 @@ def feed(study: Study, header: str, limit: int) -> None:
         receipt=shlex.quote(json.dumps(receipt)),
         own=OWN,
         feeder=FEEDER,
+        trial=TRIAL,
         limit=limit,
         options=shlex.join(slurm.options_of(header)),
     )
     write_atomically(job.script_file, header + body)
-    done = subprocess.run(["bash", job.script_file], capture_output=True, text=True)
+
+
+def feed(study: Study) -> None:
+    """Queue what there is room for now, and a feeder for the rest."""
+    done = subprocess.run(["bash", study.own_job(FEEDER).script_file], capture_output=True, text=True)
     if done.returncode:
         raise UserError(
             f"{done.stderr.strip()}\n{len(waiting(study))} jobs are not queued. Submit again for them."

@@ -25,6 +25,7 @@ def cancel(study: Study) -> list[str]:
     ]
     if holder and local and holder.host != socket.gethostname():
         raise UserError(f"The study is running on {holder.host}, outside SLURM. Cancel it there.")
+    unqueued |= {job for job, each in receipts.items() if each.after_tuning and not each.cancelled} - {*local}
     for job in (stopped := [*queued, *local, *sorted(unqueued, key=lambda job: job.name)]):
         job.record(replace(receipts.get(job, Receipt()), cancelled=True))
     slurm.cancel(list(queued.values()))

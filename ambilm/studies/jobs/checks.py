@@ -15,7 +15,7 @@ from ambilm.io.storage import without_secrets
 from ambilm.objectives import Abilities
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.runs.checkpoints import checkpoint_paths, last_saved
-from ambilm.runs.config import TrainConfig
+from ambilm.runs.config import BUDGETS, TrainConfig
 from ambilm.runs.folder import read_run_settings
 from ambilm.settings import read_yaml
 from ambilm.studies.cluster import Cluster
@@ -25,6 +25,7 @@ from ambilm.studies.jobs import slurm
 from ambilm.studies.outcomes import outcomes
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.study import Cell, Study
+from ambilm.studies.tuning.grid import TRIAL
 from ambilm.training.preflight import resolve_config
 from ambilm.training.restart import checkpoints_up_to, plateau_step
 
@@ -40,6 +41,11 @@ def refuse_changes(study: Study, cell: Cell, task: str) -> None:
     else:
         changes, fix = _evaluation_changes(study, cell, task), "give the evaluation a new label"
     if changes:
+        fix = (
+            f"remove {study.folder / TRIAL}{cell.size}-{cell.trial_of}-* to try again"
+            if cell.trial_of
+            else fix
+        )
         details = without_secrets(
             ", ".join(f"{key}={before!r} (now {now!r})" for key, before, now in changes)
         )
@@ -54,8 +60,8 @@ def _training_changes(study: Study, cell: Cell, stored: Mapping[str, Any]) -> li
     record = last_saved(cell.run)
     before = TrainConfig.parse(stored["train"], str(study.job(cell).settings_file))
     seq_len = (record and record.seq_len) or study.config.assume.seq_len
-    if study.matched_to(cell) or cell.config.train.total_steps(seq_len) >= before.total_steps(seq_len):
-        allowed |= {"train.steps", "train.tokens"}
+    if study.matched_budget(cell) or cell.config.train.total_steps(seq_len) >= before.total_steps(seq_len):
+        allowed |= {f"train.{key}" for key in BUDGETS}
     changes = [c for c in forbidden_changes(stored, cell.config, MayChange.ALWAYS) if c.key not in allowed]
     moved = [each for each in changes if re.fullmatch(r"data\.sources\[\d+\]\.path", each.key)]
     if record and record.data and all(_may_be_among(each.now, record.data) for each in moved):
@@ -119,6 +125,10 @@ def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job],
     for run in runs.values():
         with error_prefix(f"In the run {run.cell.name}"):
             if run.workload.data and study.job(run.cell) in due:
+                if run.cell.trial_of and not all(corpus.has_parts for corpus in run.workload.data.corpora):
+                    raise UserError(
+                        "Tuning needs held-out documents. Prepare the corpus with a larger --holdout."
+                    )
                 _check_training(study, runs, run, due)
             elif run.workload.data and (record := last_saved(run.cell.run)) and record.data:
                 now = run.workload.data.identity()

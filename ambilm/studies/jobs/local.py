@@ -20,7 +20,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from multiprocessing.context import ForkProcess
 
-from ambilm.errors import AmbilmError, Interrupted, exit_on_error
+from ambilm.errors import AmbilmError, Diverged, Interrupted, exit_on_error
 from ambilm.io.progress import say
 from ambilm.processes.children import follow_parent, usable_cores
 from ambilm.processes.signals import STOP_SIGNALS, on_stop_signals
@@ -102,7 +102,8 @@ def _run_all(waiting: list[LocalJob], width: int) -> None:
                 free += held.pop(job)
                 job.exits_file.write_text(f"{codes[job]}\n")
                 if codes[job] and not stops:
-                    say(f"{job.name} failed. See {job.log}")
+                    ending = "diverged" if codes[job] == Diverged.exit_code else "failed"
+                    say(f"{job.name} {ending}. See {job.log}")
             else:
                 break
     if stops:

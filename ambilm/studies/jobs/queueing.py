@@ -1,72 +1,91 @@
-"""Giving a study's jobs to SLURM, with a last one that writes the report."""
+"""Giving a study's jobs to SLURM, with a last one that writes the report or, after trials, goes on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.yaml import dump_yaml
 from ambilm.studies.cluster import Cluster
-from ambilm.studies.job import REPORT, Job, Receipt
+from ambilm.studies.config import FORMAT
+from ambilm.studies.job import REPORT, TUNE, Job, Receipt
 from ambilm.studies.jobs import backlog, slurm
+from ambilm.studies.jobs.batch import Batch
 from ambilm.studies.jobs.script import render_header, render_script
 from ambilm.studies.study import Study
 
 _NO_LIMIT = 10**9
 
 
-@dataclass(frozen=True)
-class QueuedJob:
-    job: Job
-    script: str
-    after: Sequence[Job]
-    """The unfinished jobs that must succeed first."""
-
-
 def make_room(study: Study, due: Sequence[Job]) -> None:
     """Withdraw earlier submissions of the `due` jobs, such as a blocked one that SLURM has yet to drop."""
-    if not backlog.stop_feeder(
-        study
-    ):  # what waits was left by a lost feeder, or belongs to a copy's original
+    # Without a feeder, what waits was left by a lost one, or belongs to a copy's original.
+    if not backlog.stop_feeder(study):
         backlog.remove(study, backlog.waiting(study))
-    backlog.remove(study, outdated := [*due, study.own_job(REPORT)])
+    backlog.remove(study, outdated := [*due, study.own_job(REPORT), study.own_job(TUNE)])
     slurm.cancel(list(slurm.in_queue(outdated).values()))
 
 
-def enqueue(
-    study: Study, cluster: Cluster, jobs: Sequence[QueuedJob], mounts: Sequence[Path]
-) -> dict[Job, str]:
-    """Return SLURM's ids for the study's jobs that are now in its queue. `mounts` are the report's."""
-    report, small = study.own_job(REPORT), _smallest_request(study, cluster)
-    report.reset(dump_yaml(study.config.model_dump(mode="json") | {"out": str(study.folder)}))
-    last = render_script(report, small, 1, mounts, saves=False)
-    write_atomically(report.script_file, last)
-    for each in jobs:
-        write_atomically(each.job.script_file, each.script)
-    everything = [study.job(*task) for task in study.tasks()]
+def enqueue(own: Batch, trials: Batch | None) -> dict[Job, str]:
+    """Queue the `trials` if there are any, or else the study's `own` jobs. Return the ids that SLURM has."""
+    study, batch, cluster = own.study, trials or own, own.site.cluster
+    assert cluster
+    _write_own_jobs(own, trials, cluster)
+    last = study.own_job(TUNE if trials else REPORT)
+    everything = [study.job(*task) for task in batch.study.tasks()]
     if cluster.max_jobs or backlog.waiting(study):
-        for each in jobs:
-            backlog.add(study, each.job, each.script, each.after)
-        backlog.add(study, report, last, None)
-        header = render_header(study.own_job(backlog.FEEDER), small, 1, saves=False)
-        backlog.feed(study, header, cluster.max_jobs or _NO_LIMIT)
+        add_to_backlog(batch, last)
+        backlog.feed(study)
         return slurm.in_queue(everything)
 
     ids = slurm.in_queue(everything)
-    for count, each in enumerate(jobs):
+    for count, job in enumerate(batch.due):
+        write_atomically(job.script_file, script := batch.script(job))
         try:
-            ids[each.job] = slurm.enqueue(each.script, [ids[job] for job in each.after if job in ids])
+            ids[job] = slurm.enqueue(script, [ids[each] for each in batch.after(job) if each in ids])
         except slurm.SlurmError as error:
-            raise UserError(f"{error}\n{count} of {len(jobs)} jobs are queued. {_ADVICE}") from None
-        each.job.record(Receipt(slurm_id=ids[each.job]))
+            raise UserError(f"{error}\n{count} of {len(batch.due)} jobs are queued. {_ADVICE}") from None
+        job.record(Receipt(slurm_id=ids[job]))
     try:
-        report.record(Receipt(slurm_id=slurm.enqueue(last, list(ids.values()), however_they_end=True)))
+        slurm_id = slurm.enqueue(last.script_file.read_text(), list(ids.values()), however_they_end=True)
     except slurm.SlurmError as error:
-        raise UserError(
-            f"{error}\nAll the jobs are queued, but for the report. Run `ambilm report` later."
-        ) from None
+        lack = "the report. Run `ambilm report` later"
+        if trials:
+            lack = "those that follow the trials. Submit again later"
+        raise UserError(f"{error}\nAll the jobs are queued, but for {lack}.") from None
+    last.record(Receipt(slurm_id=slurm_id))
     return ids
+
+
+def add_to_backlog(batch: Batch, last: Job) -> None:
+    """`last` follows them all, and has its script already."""
+    for job in batch.due:
+        write_atomically(job.script_file, script := batch.script(job))
+        backlog.add(batch.study, job, script, batch.after(job))
+    backlog.add(batch.study, last, last.script_file.read_text(), None)
+
+
+def _write_own_jobs(own: Batch, trials: Batch | None, cluster: Cluster) -> None:
+    """The settings and scripts of the report, the feeder and any job that follows the trials."""
+    study, small = own.study, _smallest_request(own.study, cluster)
+    settings = study.config.model_dump(mode="json") | {"out": str(study.folder)}
+    entries = [*study.evaluations.values(), *(each.by for each in study.searches.values() if each.by)]
+    mounts = [
+        study.folder,
+        *study.files(),
+        *(path for each in entries for path in each.paths() if path.exists()),
+    ]
+    mounts += [path for cell in study.cells for path in own.mounts(study.job(cell))]
+    (report := study.own_job(REPORT)).reset(dump_yaml(settings))
+    write_atomically(report.script_file, render_script(report, small, 1, mounts, saves=False))
+    header = render_header(study.own_job(backlog.FEEDER), small, 1, saves=False)
+    backlog.write_feeder(study, header, cluster.max_jobs or _NO_LIMIT)
+    if trials:
+        job, profile = study.own_job(TUNE), cluster.model_dump(mode="json")
+        job.reset(dump_yaml({"format": FORMAT, "study": settings, "cluster": profile}))
+        mounts += [path for batch in (own, trials) for each in batch.due for path in batch.mounts(each)]
+        write_atomically(
+            job.script_file, render_script(job, small, 1, mounts, saves=False) + backlog.then_feed(study)
+        )
 
 
 _ADVICE = "Submit again for the rest. If the site limits your jobs, first set `max_jobs` in the profile."

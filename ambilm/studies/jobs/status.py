@@ -15,10 +15,12 @@ from ambilm.errors import Diverged, Interrupted
 from ambilm.io.locks import Holder
 from ambilm.io.progress import say
 from ambilm.runs.folder import PEER_LOST, Run
-from ambilm.studies.job import ATTEMPT, TRAIN, Job, Receipt, submitter
+from ambilm.studies.job import ATTEMPT, TRAIN, TUNE, Job, Receipt, submitter
 from ambilm.studies.jobs import backlog, slurm
 from ambilm.studies.outcomes import Outcome, outcomes
 from ambilm.studies.study import Cell, Study
+from ambilm.studies.tuning.choices import Choice
+from ambilm.studies.tuning.trials import Trials, trials_of
 
 State = Literal[
     "new",
@@ -35,6 +37,8 @@ State = Literal[
 ]
 
 ACTIVE = frozenset({"waiting", "held", "running"})
+FOR_TRIALS = "for the trials"
+"""What a promised job waits for."""
 _BROKEN = ("failed", "stopped", "blocked")
 
 _TAIL_BYTES = 2**18
@@ -74,19 +78,48 @@ class JobStatus:
 
 
 def status(study: Study) -> list[JobStatus]:
-    """One entry for each run's training, then one for each evaluation of each run."""
+    """One entry for each run's training, then one for each evaluation of each run. Any trials come first."""
+    if not (study := study.current()).searches:
+        return _states(study, {})
+    trials = trials_of(study)
+    objective_of = {cell.name: str(cell.trial_of) for cell in trials.study.cells}
+    tried = [
+        _as_trial(each, trials, study.choices.get(objective_of[each.run]))
+        for each in _states(trials.study, {})
+    ]
+    obstacles = {objective_of[each.run]: f"needs {each.run}" for each in tried[::-1] if each.state in _BROKEN}
+    obstacles |= {name: f"every trial of {name} diverged" for name in trials.hopeless}
+    return [*tried, *_states(study, obstacles)]
+
+
+def _as_trial(entry: JobStatus, trials: Trials, choice: Choice | None) -> JobStatus:
+    """One that has diverged has done its part, and so has one whose objective has made its choice."""
+    if entry.run in trials.diverged:
+        return replace(
+            entry, state="done" if entry.task == TRAIN else "not applicable", detail="diverged", eta=None
+        )
+    if choice and entry.state != "not applicable":
+        chosen = any(trial.run == entry.run and trial.values == choice.values for trial in choice.trials)
+        return replace(entry, state="done", detail="chosen" if chosen else None, eta=None)
+    return entry
+
+
+def _states(study: Study, obstacles: Mapping[str, str]) -> list[JobStatus]:
+    """`obstacles` says, for some objectives, why their trials cannot choose."""
     # First the backlog, then the queue, then the results: a job that moves on in between is still seen.
     unqueued, feeder = backlog.waiting(study), study.own_job(backlog.FEEDER)
+    tuner = study.own_job(TUNE)
     receipts = {
         job: job.receipt() for job in (feeder, *(study.job(cell, task) for cell, task in study.tasks()))
     }
     try:
         queue = slurm.look_up([each.slurm_id for each in receipts.values() if each and each.slurm_id])
         # Twice, since the feeder may just have been replaced.
-        fed = bool(unqueued) and any(slurm.in_queue([feeder]) for _ in range(2))
+        fed = bool(unqueued) and any(slurm.in_queue([feeder, tuner]) for _ in range(2))
+        tuning = bool(study.searches) and ((fed and tuner in unqueued) or bool(slurm.in_queue([tuner])))
     except slurm.SlurmError as error:
         say(f"warning: {error}")
-        queue, fed = None, True
+        queue, fed, tuning = None, True, True
     if (holder := submitter(study.folder)) == (socket.gethostname(), os.getpid()):
         holder = None  # `submit` is asking, before it starts anything
     finished, found = outcomes(study), dict[Job, JobStatus]()
@@ -102,6 +135,8 @@ def status(study: Study) -> list[JobStatus]:
                 detail = outcome.damage or "its weights are deleted"
         elif job in unqueued:
             state, detail = ("waiting", "for room in the queue") if fed else ("stopped", "never queued")
+        elif receipt and receipt.after_tuning:
+            state, detail = _state_of_promise(receipt, (receipt.host, receipt.pid) == holder or tuning, tuner)
         else:
             state, detail = _state_of_submission(job, receipt, queue, holder)
             if outcome and task in outcome.stale and state in ("new", "stopped"):
@@ -111,6 +146,9 @@ def status(study: Study) -> list[JobStatus]:
         broken = [found[each].run for each in study.prerequisites(cell, task) if found[each].state in _BROKEN]
         if broken and state in ("new", "waiting", "stopped", "unknown"):
             state, detail = "blocked", f"needs {broken[0]}"
+        causes = [obstacles[name] for name in sorted(study.tuned_first(cell)) if name in obstacles]
+        if causes and state in ("new", "stopped") and detail != "cancelled":
+            state, detail = "blocked", causes[0]
         log = str(job.log) if job.log.is_file() else None
         slurm_id = receipt.slurm_id if receipt else None
         found[job] = JobStatus(cell.name, task, state, detail, slurm_id=slurm_id, log=log)
@@ -131,6 +169,17 @@ def _is_done(study: Study, cell: Cell, task: str, outcome: Outcome) -> bool:
     return (
         outcome.has_weights or not outcome.can_resume or (bool(wanted) and wanted <= outcome.results.keys())
     )
+
+
+def _state_of_promise(receipt: Receipt, kept: bool, tuner: Job) -> tuple[State, str | None]:
+    """`kept` is whether what should start the job, `tuner` or a local `submit`, is still there."""
+    if receipt.cancelled:
+        return "stopped", "cancelled"
+    if kept:
+        return "waiting", FOR_TRIALS
+    if not receipt.host and (exits := tuner.exits()) and exits[-1]:
+        return "failed", f"after the trials: {state_from_log(tuner, '', exits[-1])[1]}"
+    return "stopped", "never started"
 
 
 def _state_of_submission(
@@ -193,6 +242,8 @@ def _with_progress(entry: JobStatus, run: Run) -> JobStatus:
     step = lines[0]["step"] if lines else 0
     paces = [line["seconds_per_step"] for line in lines if "seconds_per_step" in line]
     eta = median(paces) * (steps - step) if paces and entry.state in ("waiting", "running") else None
+    if entry.state == "running" and lines and (stuck := lines[0].get("steps_at_unigram_loss")):
+        entry = replace(entry, detail=f"at the unigram loss for {stuck:,} steps")
     return replace(entry, step=step, steps=steps, eta=eta)
 
 

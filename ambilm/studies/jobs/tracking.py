@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ambilm.errors import UserError
-from ambilm.io.progress import Progress
+from ambilm.io.progress import Progress, say
 from ambilm.models.parameters import count_parameters
 from ambilm.runs import tracking
 from ambilm.runs.checkpoints import last_saved
@@ -20,7 +20,8 @@ from ambilm.runs.mlflow_store import (
     remember_server,
 )
 from ambilm.studies.jobs.status import ACTIVE, status
-from ambilm.studies.study import Cell, Study
+from ambilm.studies.study import Study
+from ambilm.studies.tuning.trials import trials_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -32,21 +33,22 @@ class Unreachable(UserError):
     """MLflow failed. The study's folder is the record, so nothing is lost."""
 
 
-def child_tags(study: Study, cell: Cell, parent: str | None) -> dict[str, str]:
-    tags = {"study": study.name, "size": cell.size, "objective": cell.objective, "seed": str(cell.seed)}
-    return tags | ({"mlflow.parentRunId": parent} if parent else {})
-
-
 def tracking_uri(study: Study) -> str:
     return study.cells[0].config.tracking.uri or default_uri(study.folder, study.folder)
 
 
-def open_parent(study: Study) -> str:
+def parent_for_jobs(study: Study) -> str | None:
     """The id of the study's MLflow run, which is made if need be, for a study that is about to run."""
+    if not study.cells[0].config.tracking.enabled:
+        return None
     remember_server(study.folder, uri := tracking_uri(study))
-    with _connected(uri) as client:
-        client.update_run(parent := _parent(client, study), "RUNNING")
-        return parent
+    try:
+        with _connected(uri) as client:
+            client.update_run(parent := _parent(client, study), "RUNNING")
+            return parent
+    except Unreachable as error:
+        say(f"warning: {error}\nThe study goes ahead, and `ambilm sync` can send it later.")
+        return None
 
 
 def close_parent(study: Study) -> None:
@@ -77,12 +79,16 @@ def publish(
 ) -> str:
     """Bring every child up to date, and put `files` and `metrics` on the parent."""
     uri = uri or tracking_uri(study)
-    if not (started := [cell for cell in study.cells if cell.run.exists()]):
+    if not (
+        started := [
+            cell for cell in (*trials_of(study.current()).study.cells, *study.cells) if cell.run.exists()
+        ]
+    ):
         raise UserError(f"No run has started in {study.folder}, so there is nothing to sync.")
     with _connected(uri) as client, Progress("sync", len(started)) as progress:
         parent = _parent(client, study)
         for cell in started:
-            child = tracking.sync(cell.run, uri, child_tags(study, cell, parent))
+            child = tracking.sync(cell.run, uri, study.tags(cell, parent))
             if record := last_saved(cell.run):  # as a metric, the size can be a chart's axis
                 _log_changed(client, child, {"parameters": count_parameters(record.spec)}, record.step)
             progress.advance()

@@ -1,22 +1,30 @@
 """What a study will cost, before any of it runs."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from ambilm.changes import MayChange, forbidden_changes
 from ambilm.errors import UserError
 from ambilm.io.storage import without_secrets
-from ambilm.models.parameters import count_parameters
+from ambilm.models.parameters import (
+    count_parameters,
+    count_without_embeddings,
+    is_layer_matrix,
+    parameter_specs,
+)
 from ambilm.objectives import Objective, objective_from
 from ambilm.settings import flatten
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.planning.resolve import Resolved, resolve
-from ambilm.studies.planning.workload import Workloads
+from ambilm.studies.planning.workload import Workloads, unequal_repeats
 from ambilm.studies.study import Study
+from ambilm.studies.tuning.cautions import tuning_warnings
+from ambilm.studies.tuning.trials import trials_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,9 @@ class PlannedRun:
     micro_batch: int
     evaluations: Sequence[str]
     """Those that apply."""
+    parameters_without_embeddings: int
+    passes: float | None
+    """Over the corpus that it repeats most, with an ending's trunk. None without the data."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +64,34 @@ class Plan:
     assumed_corpus: bool
     differences: Mapping[str, Mapping[str, Mapping[str, Any]]]
     """For `sizes` and `objectives`: each setting that differs along that axis, with its value by label."""
+    trials: Sequence[PlannedRun] = ()
+    """Those that `tune` is known to need."""
+    further_trials: int = 0
+    """The most that widening its grids could still add."""
+    tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By objective: each key that is tuned for it, with its chosen value or else the list to try."""
+    warnings: Sequence[str] = ()
 
 
 def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = None) -> Plan:
     """Needs neither SLURM nor the data, though FLOPs are closer with the data. Evaluations are not costed."""
-    workloads = Workloads(study.config, needs_data=False)
+    study, workloads = study.current(), Workloads(study.config, needs_data=False)
     runs = list(resolve(study, cluster, workloads, nproc).values())
     first = runs[0].cell
     by_size = {run.cell.size: run for run in runs if run.cell.objective == first.objective}
     by_objective = {run.cell.objective: run for run in runs if run.cell.size == first.size}
+    planned, trials = [plan_run(study, run, workloads, cluster) for run in runs], trials_of(study)
+    tried = resolve(trials.study, cluster, workloads, nproc).values()
+    repeats = unequal_repeats((run.size, run.objective, run.passes) for run in planned)
     return Plan(
-        runs=[plan_run(study, run, workloads, cluster) for run in runs],
+        runs=planned,
+        trials=[plan_run(trials.study, run, workloads, cluster) for run in tried],
+        further_trials=trials.most_to_come,
+        tuned={
+            name: study.choices[name].values if name in study.choices else search.identity()["search"]
+            for name, search in study.searches.items()
+        },
+        warnings=[*repeats, *tuning_warnings(study)],
         peak_tflops=cluster.peak_tflops if cluster else None,
         utilisation=cluster.utilisation if cluster else None,
         assumed_corpus=not all(run.workload.data for run in runs),
@@ -80,6 +108,13 @@ def plan_run(study: Study, run: Resolved, workloads: Workloads, cluster: Cluster
         milestones.add(config.optimizer.decay_start(run.steps))
     rolling = min(config.checkpoint.keep + 1, -(-own_steps // config.checkpoint.every))
     checkpoints = rolling + sum(run.first_step < step < run.steps for step in milestones)
+    specs = parameter_specs(run.workload.spec).items()
+    stored = sum(
+        math.prod(each.shape) * (1 + len(config.optimizer.state_of(name, each))) for name, each in specs
+    )
+    updates = sum(
+        config.optimizer.matrix_flops(*each.shape) for name, each in specs if is_layer_matrix(name, each)
+    )
     return PlannedRun(
         name=cell.name,
         size=cell.size,
@@ -90,14 +125,16 @@ def plan_run(study: Study, run: Resolved, workloads: Workloads, cluster: Cluster
         first_step=run.first_step,
         tokens=own_steps * config.train.global_batch * run.workload.seq_len,
         flops=flops,
-        gpu_hours=flops / speed / 3600 if speed else None,
-        disk=checkpoints * parameters * 4 * (1 + len(config.optimizer.initial_state())),  # all fp32
+        gpu_hours=(flops + own_steps * updates) / speed / 3600 if speed else None,
+        disk=checkpoints * 4 * stored,  # all fp32
         memory=run.layout.memory,
         nodes=run.nodes,
         ranks=run.ranks,
         parallel=config.parallel.model_dump(exclude={"timeout"}),
         micro_batch=run.layout.micro_batch,
         evaluations=[label for label in study.evaluations if not study.refusal(cell, label)],
+        parameters_without_embeddings=count_without_embeddings(run.workload.spec),
+        passes=workloads.passes(config, run.steps),
     )
 
 

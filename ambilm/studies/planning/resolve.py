@@ -12,6 +12,7 @@ from ambilm.studies.cluster import Cluster
 from ambilm.studies.planning.memory import Hardware, Layout, choose_layout
 from ambilm.studies.planning.workload import Workload, Workloads
 from ambilm.studies.study import Cell, Study
+from ambilm.training.budget import steps_for
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def resolve(
         }
         if hardware.memory_gib:  # otherwise training, which can see the device, makes the better guess
             changes["train.micro_batch"] = layout.micro_batch
-        if study.matched_to(cell):
+        if study.matched_budget(cell):
             changes["train.steps"] = steps[cell.name]
         if cell.trunk:
             changes["init_from"] = None
@@ -72,24 +73,33 @@ def resolve(
 def _steps(study: Study, cell: Cell, workloads: Workloads) -> int:
     """The run's budget, matched in tokens or in FLOPs to the first run of its size."""
 
-    def budget(config: RunConfig) -> tuple[int, int]:
-        seq_len = workloads.of(config).seq_len
-        return config.train.total_steps(seq_len), config.train.global_batch * seq_len
+    def steps_of(config: RunConfig) -> int:
+        if config.train.flops:
+            return steps_for(config.train.flops, workloads.flops_per_step(config))
+        return config.train.total_steps(workloads.of(config).seq_len)
 
-    steps, per_step = budget(cell.config)
+    steps = steps_of(cell.config)
     if cell.trunk or study.config.match == "none":
         return steps
     first = next(each for each in study.cells if each.size == cell.size)
-    first_steps, first_per_step = budget(first.config)
+    first_steps, fix = steps_of(first.config), "Give both one budget under `set`, or say `match: none`."
+    if cell.config.train.flops or first.config.train.flops:
+        if cell.config.train.flops != first.config.train.flops:
+            raise UserError(f"{cell.name} has another train.flops than {first.name}. {fix}")
+        return steps
+    per_step, first_per_step = (
+        each.config.train.global_batch * workloads.of(each.config).seq_len for each in (cell, first)
+    )
     if abs(steps * per_step - first_steps * first_per_step) >= max(per_step, first_per_step):
         raise UserError(
             f"{cell.name} has a budget of {steps * per_step:,} tokens, but {first.name} has "
-            f"{first_steps * first_per_step:,}. Give both one budget under `set`, or say `match: none`."
+            f"{first_steps * first_per_step:,}. {fix}"
         )
     if not study.matched_to(cell):
         return steps
-    flops = first_steps * workloads.flops_per_step(first.config)
-    return max(round(flops / workloads.flops_per_step(cell.config)), 1)
+    return steps_for(
+        first_steps * workloads.flops_per_step(first.config), workloads.flops_per_step(cell.config)
+    )
 
 
 def _fork_step(ending: Cell, trunk: Cell, steps: Mapping[str, int]) -> int:

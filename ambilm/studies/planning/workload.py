@@ -1,6 +1,6 @@
 """What the rows of a run look like, from its corpora or, where those cannot be read, from made-up text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -20,6 +20,7 @@ from ambilm.studies.config import StudyConfig
 from ambilm.training.budget import LANES_FOR_A_BUDGET, SAMPLED_STEPS, Sample, passes
 
 _LANES_FOR_AN_ESTIMATE = 2
+_NOTICEABLE = 1.1  # a ratio of passes
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,21 @@ class Workloads:
                 )
             return None
         return CorpusMix(corpora)
+
+
+def unequal_repeats(runs: Iterable[tuple[str, str, float | None]]) -> Iterator[str]:
+    """Warn of each size at which one objective repeats the data more. `runs`: size, objective, passes."""
+    sizes: dict[str, list[tuple[float, str]]] = {}
+    for size, objective, count in runs:
+        if count is not None:
+            sizes.setdefault(size, []).append((count, objective))
+    for size, counts in sizes.items():
+        (fewest, rarely), (most, often) = min(counts), max(counts)
+        if most > _NOTICEABLE * max(fewest, 1):
+            yield (
+                f"At {size}, {often} reads the data {most:.3g} times and {rarely} {fewest:.3g} times. "
+                "Repeated text teaches less, so the comparison measures that too. Use more data."
+            )
 
 
 def _made_up_rows(objective: Objective, workload: Workload) -> Iterator[Example]:

@@ -30,7 +30,7 @@ _LINES_PER_POINT, _FEWEST_POINTS, _MOST_POINTS = 5, 20, 500
 
 def overview_figure(study: Study, columns: Sequence[Column], failed: Sequence[str]) -> Figure:
     """One panel for each of `columns`: against scale, or where there is only one size, by objective."""
-    figure, panels = _grid(len(columns), 3.3)
+    figure, panels = panel_grid(len(columns), 3.3)
     scores = [score for column in columns for score in column.scores]
     for panel, column in zip(panels, columns, strict=True):
         panel.set_title(_title(column), fontsize="medium")
@@ -44,7 +44,7 @@ def overview_figure(study: Study, columns: Sequence[Column], failed: Sequence[st
 def scaling_figure(study: Study, column: Column, fits: Sequence[Fit], failed: Sequence[str]) -> Figure:
     """One panel for each measure of scale that differs between the runs."""
     axes = _varying_axes(column.scores)
-    figure, panels = _grid(len(axes), 3.5)
+    figure, panels = panel_grid(len(axes), 3.5)
     for panel, axis in zip(panels, axes, strict=True):
         panel.sharey(panels[0])
         _draw_curves(panel, study, column, axis, fits)
@@ -58,7 +58,7 @@ def training_figure(study: Study) -> Figure | None:
     if not (curves := [(cell, lines) for cell, lines in zip(study.cells, losses, strict=True) if len(lines)]):
         return None
     objectives, sizes = list(dict.fromkeys(cell.objective for cell, _ in curves)), list(study.config.sizes)
-    figure, cells = _grid(len(objectives), 2.8)
+    figure, cells = panel_grid(len(objectives), 2.8)
     panels = dict(zip(objectives, cells, strict=True))
     handles = {}
     for cell, lines in curves:
@@ -82,7 +82,7 @@ def _losses(run: Run) -> Floats:
     return np.array([(line["tokens"], line["loss"]) for line in lines if line.get("loss") is not None])
 
 
-def _grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
+def panel_grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
     across = {4: 2, 7: 4, 8: 4}.get(count, min(count, 3))
     down = math.ceil(count / across)
     figure = Figure(figsize=(1.5 + 3.8 * across, 0.5 + height * down))

@@ -8,9 +8,11 @@ import jinja2
 
 from ambilm import __version__
 from ambilm.io.storage import without_secrets
+from ambilm.io.units import short
 from ambilm.objectives import Objective
 from ambilm.objectives.combined.variants import Variant
 from ambilm.studies.analysis.results import Column, Fit
+from ambilm.studies.analysis.spending import Spending
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.status import JobStatus
 from ambilm.studies.planning.plan import as_written
@@ -34,12 +36,14 @@ def render_page(
     figures: Mapping[str, bytes],
     columns: Sequence[Column],
     states: Sequence[JobStatus],
+    spent: Sequence[Spending],
+    cautions: Sequence[str],
 ) -> str:
     """`figures` are PNG files, by their names."""
     trained = {each.run for each in states if each.task == TRAIN and each.state == "done"}
     started = (each for each in states if each.task == TRAIN or each.run in trained)
-    refused = (each for each in states if each.state == "not applicable")
-    objective_of = {cell.name: cell.objective for cell in study.cells}
+    objective_of = {cell.name: cell.objective for cell in study.cells}  # which leaves out any trials
+    refused = (each for each in states if each.state == "not applicable" and each.run in objective_of)
     return _TEMPLATES.get_template("page.html").render(
         version=__version__,
         study=study,
@@ -47,7 +51,10 @@ def render_page(
         columns=columns,
         fits=fits,
         images={name: _embedded(png) for name, png in figures.items()},
-        trained=trained,
+        trained=trained & objective_of.keys(),
+        spent=spent,
+        cautions=cautions,
+        short=short,
         unfinished=[each for each in started if each.state not in ("done", "not applicable")],
         not_applicable=dict.fromkeys((each.task, objective_of[each.run], each.detail) for each in refused),
         # What the labels stand for, for a reader who has the page and not the study file.

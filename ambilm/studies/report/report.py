@@ -12,13 +12,17 @@ from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
 from ambilm.studies.analysis.results import Column, Fit, arrange, fit_columns, read_scores
+from ambilm.studies.analysis.spending import spending
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.status import JobStatus, status
 from ambilm.studies.jobs.tracking import Unreachable, publish
+from ambilm.studies.planning.workload import unequal_repeats
 from ambilm.studies.report import tables
 from ambilm.studies.report.figures import overview_figure, scaling_figure, training_figure
 from ambilm.studies.report.page import render_page
+from ambilm.studies.report.tuning import sensitivity_figure
 from ambilm.studies.study import Study
+from ambilm.studies.tuning.cautions import tuning_warnings
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,26 @@ class Report:
 
 def report(study: Study) -> Report:
     """Write `report/` in the study's folder from whatever has finished. The rest is shown as unfinished."""
-    states = status(study)
-    if all(each.state in ("new", "not applicable") for each in states):
+    study = study.current()
+    names = {cell.name for cell in study.cells}
+    every = status(study)
+    states = [each for each in every if each.run in names]
+    if all(each.state in ("new", "not applicable") for each in every):
         raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
     scores = read_scores(study)
     columns = arrange(study, scores)
     fits, table = fit_columns(columns), tables.make_table(study, columns, states)
 
+    spent = spending(study)
+    cautions = [
+        *unequal_repeats((each.size, each.objective, each.passes) for each in spent),
+        *tuning_warnings(study),
+    ]
+
     figures = _draw(study, columns, fits, states)
     pictures = {name: _render(figure, "png") for name, figure in figures.items()}
     contents: dict[str, str | bytes] = {
-        "index.html": render_page(study, table, fits, pictures, columns, states),
+        "index.html": render_page(study, table, fits, pictures, columns, every, spent, cautions),
         "scores.csv": tables.scores_csv(study, scores, states),
         "fits.csv": tables.fits_csv(fits),
         "table.csv": tables.as_csv(table.texts()),
@@ -49,6 +62,8 @@ def report(study: Study) -> Report:
         **{f"{name}.png": picture for name, picture in pictures.items()},
         **{f"{name}.pdf": _render(figure, "pdf") for name, figure in figures.items()},
     }
+    for warning in cautions:
+        say(f"warning: {warning}")
     files = _replace_files(study.folder / "report", contents)
 
     if study.cells[0].config.tracking.enabled and any(cell.run.exists() for cell in study.cells):
@@ -75,6 +90,8 @@ def _draw(
         figures[f"scaling-{column.slug}"] = scaling_figure(study, column, fits, failed(column.evaluation))
     if training := training_figure(study):
         figures["training"] = training
+    if sensitivity := sensitivity_figure(study):
+        figures["tuning"] = sensitivity
     return figures
 
 

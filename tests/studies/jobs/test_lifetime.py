@@ -14,7 +14,7 @@ from ambilm.runs.mlflow_store import connect
 from ambilm.runs.tracking import uri_of
 from ambilm.studies.analysis.results import read_scores
 from ambilm.studies.job import Receipt
-from ambilm.studies.jobs.tracking import open_parent, publish, tracking_uri
+from ambilm.studies.jobs.tracking import parent_for_jobs, publish, tracking_uri
 from tests.corpora import make_corpus, make_texts, write_jsonl
 from tests.evaluation.benchmarks.questions import write_rows
 from tests.studies.samples import make_study, pretend_trained
@@ -270,7 +270,7 @@ def test_an_objective_that_nothing_would_score_is_named_before_it_trains(tmp_pat
 def test_a_study_and_its_runs_remember_their_server(tmp_path, monkeypatch):
     (study := make_study(tmp_path)).folder.mkdir()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server := f"sqlite:///{tmp_path}/server.db")
-    open_parent(study)
+    parent_for_jobs(study)
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     pretend_trained(study, study.cells[0])
     assert tracking_uri(study) == uri_of(study.cells[0].run) == server

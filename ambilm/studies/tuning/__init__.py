@@ -1,0 +1,1 @@
+"""Tuning each objective of a study by itself: the grid, its trials, and the record of what was chosen."""

@@ -1,0 +1,73 @@
+"""`choices.json` in a study's folder: the values that each objective's trials chose, and on what evidence."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ambilm.changes import MayChange, forbidden_changes
+from ambilm.errors import UserError
+from ambilm.io.atomic import write_atomically
+from ambilm.runs.config import BUDGETS, RunConfig
+from ambilm.settings import read_record
+
+FORMAT = 1
+FILE = "choices.json"
+_FREE = (*(f"train.{key}" for key in (*BUDGETS, "seed")), "data.sources", "init_from")
+"""A longer study keeps its choices, and what it reads may move."""
+
+
+class Trial(BaseModel, frozen=True, defer_build=True):
+    run: str
+    values: dict[str, Any]
+    score: float | None
+    """None if it diverged."""
+
+
+class Choice(BaseModel, frozen=True, defer_build=True):
+    values: dict[str, Any]
+    at_edge: list[str]
+    """The keys for which a better value may lie beyond those that were tried."""
+    metric: str
+    higher_is_better: bool
+    trials: list[Trial]
+    search: dict[str, Any]
+    """The study's `tune`, as it applied to this objective."""
+    config: dict[str, Any]
+    """The settings that its trials shared."""
+
+    def describe(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.values.items())
+
+    def difference(self, search: Mapping[str, Any], config: RunConfig) -> str | None:
+        """How it was made otherwise than it would be now, if it was."""
+        if key := next((key for key in search if self.search.get(key) != search[key]), None):
+            return f"tune.{key}={self.search.get(key)} (now {search[key]})"
+        for key, before, now in forbidden_changes(self.config, config, MayChange.ALWAYS):
+            if not key.startswith((*_FREE, *self.values)):
+                return f"{key}={before} (now {now})"
+        return None
+
+
+def shared_settings(config: RunConfig) -> dict[str, Any]:
+    """For `Choice.config`, without the addresses, which may hold secrets."""
+    return config.model_dump(mode="json", exclude={"tracking": True, "data": {"sources"}})
+
+
+def read_choices(folder: Path) -> dict[str, Choice]:
+    """By objective."""
+    if not (file := folder / FILE).is_file():
+        return {}
+    fix = "Restore it, or remove it to choose again from the trials."
+    stored = read_record(file, FORMAT, ["objectives"], fix)["objectives"]
+    try:
+        return {objective: Choice.model_validate(stored[objective]) for objective in stored}
+    except (ValidationError, TypeError):
+        raise UserError(f"{file} is damaged. {fix}") from None
+
+
+def record_choices(folder: Path, new: Mapping[str, Choice]) -> None:
+    objectives = {name: choice.model_dump() for name, choice in {**read_choices(folder), **new}.items()}
+    write_atomically(folder / FILE, json.dumps({"format": FORMAT, "objectives": objectives}, indent=2) + "\n")

@@ -1,0 +1,149 @@
+"""The trials that a study's searches call for, given the scores of those that have finished.
+
+They are a study of their own in the same folder, so that they are planned, run and watched as any runs are.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from ambilm.errors import Diverged, UserError, suggest
+from ambilm.runs.folder import Run
+from ambilm.studies.outcomes import Outcome, outcomes
+from ambilm.studies.study import Cell, Study
+from ambilm.studies.tuning.choices import Choice, Trial, shared_settings
+from ambilm.studies.tuning.grid import TRIAL, Point, beyond_edges, label_of, numeric_keys, points_of
+from ambilm.studies.tuning.search import Search
+
+_DIVERGED_LOSS = 100.0  # nats. No trained model comes near, and a perplexity would overflow not far above
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    metric: str
+    higher_is_better: bool
+
+
+@dataclass(frozen=True)
+class Trials:
+    study: Study
+    """Each cell's `trial_of` is its objective."""
+    diverged: set[str]
+    """The names of the runs that have lost in that way."""
+    widened: set[str]
+    """The names of those that lie beyond the grid in the file."""
+    choices: Mapping[str, Choice]
+    """For the objectives whose trials are over, and which the study has yet to record."""
+    hopeless: set[str]
+    """The objectives all of whose trials have diverged."""
+    most_to_come: int
+    """How many more trials widening could add."""
+
+
+def trials_of(study: Study) -> Trials:
+    """Each round scores the trials so far, and adds one beyond each edge at which a best one lies."""
+    points = {objective: points_of(search.grid) for objective, search in study.searches.items()}
+    first = {cell.name for cell in _as_study(study, points).cells}
+    points |= {name: [trial.values for trial in choice.trials] for name, choice in study.choices.items()}
+    searching, choices, hopeless = [name for name in points if name not in study.choices], {}, set()
+    diverged = {each.run for choice in study.choices.values() for each in choice.trials if each.score is None}
+    trials, rounds, to_come = _as_study(study, points), 0, 0
+    while searching:
+        finished, widening = outcomes(trials), []
+        for objective in searching:
+            search, cells = study.searches[objective], [c for c in trials.cells if c.trial_of == objective]
+            diverged |= {cell.name for cell in cells if _has_diverged(trials, cell, finished.get(cell.name))}
+            scores = {
+                c.name: _score(search, c, finished.get(c.name)) for c in cells if c.name not in diverged
+            }
+            if None in scores.values():
+                to_come += (search.tune.widen - rounds) * len(numeric_keys(points[objective]))
+                continue
+            tried = dict(zip((cell.name for cell in cells), points[objective], strict=True))
+            best, choice = _choose(search, tried, {name: each for name, each in scores.items() if each})
+            if rounds < search.tune.widen and (more := _further_points(search, best, points[objective])):
+                points[objective] += more
+                widening.append(objective)
+            elif choice:
+                choices[objective] = choice
+            else:
+                hopeless.add(objective)
+        trials, rounds, searching = _as_study(study, points), rounds + 1, widening
+    return Trials(trials, diverged, {cell.name for cell in trials.cells} - first, choices, hopeless, to_come)
+
+
+def _as_study(study: Study, points: Mapping[str, list[Point]]) -> Study:
+    cells = []
+    for objective, search in study.searches.items():
+        for point in points[objective]:
+            size, label, config = (
+                str(search.tune.size),
+                f"{objective}-{label_of(point)}",
+                search.config_at(point),
+            )
+            run, skipped = Run(study.folder / f"{TRIAL}{size}-{label}"), search.by is None
+            cells.append(
+                Cell(size, label, config.train.seed, config, run, trial_of=objective, by_own_loss=skipped)
+            )
+    by = {search.by.label: search.by for search in study.searches.values() if search.by}
+    matched = study.config.model_copy(update={"match": "flops" if study.config.match == "flops" else "none"})
+    return replace(study, config=matched, cells=tuple(cells), evaluations=by, searches={}, choices={})
+
+
+def _has_diverged(trials: Study, cell: Cell, outcome: Outcome | None) -> bool:
+    if not outcome:
+        return cell.run.exists() and trials.job(cell).exits()[-1:] == [Diverged.exit_code]
+    loss = next(cell.run.metrics_backwards(), {}).get("val_loss", 0.0)
+    return loss is None or loss > _DIVERGED_LOSS
+
+
+def _score(search: Search, cell: Cell, outcome: Outcome | None) -> Score | None:
+    """None until the trial has one."""
+    if not outcome:
+        return None
+    if not search.by:
+        if (loss := next(cell.run.metrics_backwards(), {}).get("val_loss")) is None:
+            fix = "Remove its folder and submit again, with a corpus that holds out enough text."
+            raise UserError(f"{cell.name} has finished without a validation loss. {fix}")
+        return Score(loss, "val_loss", higher_is_better=False)
+    if not (result := outcome.results.get(search.by.label)):
+        return None
+    metric = next(iter(search.by.shown or result["metrics"]))
+    if (direction := result["higher_is_better"].get(metric)) is None:
+        advice = suggest(
+            metric, [name for name, known in result["higher_is_better"].items() if known is not None]
+        )
+        raise UserError(f"tune.by has no metric '{metric}' that is known to be better high or low. {advice}")
+    return Score(result["metrics"][metric], f"{search.by.label}: {metric}", direction)
+
+
+def _choose(
+    search: Search, tried: Mapping[str, Point], scores: Mapping[str, Score]
+) -> tuple[Point, Choice | None]:
+    """The best point, which in a tie is the first. If all diverged, it is the one with the lowest rate."""
+    scores = {name: each for name, each in scores.items() if math.isfinite(each.value)}
+    if not scores:
+        return min(tried.values(), key=lambda point: point.get("optimizer.lr", 0)), None
+    winner = min(scores, key=lambda name: scores[name].value * (-1 if scores[name].higher_is_better else 1))
+    values = {name: scores[name].value if name in scores else None for name in tried}
+    return tried[winner], Choice(
+        values=tried[winner],
+        at_edge=list(beyond_edges(tried[winner], list(tried.values()))),
+        metric=scores[winner].metric,
+        higher_is_better=scores[winner].higher_is_better,
+        trials=[Trial(run=name, values=point, score=values[name]) for name, point in tried.items()],
+        search=search.identity(),
+        config=shared_settings(search.base),
+    )
+
+
+def _further_points(search: Search, best: Point, tried: list[Point]) -> list[Point]:
+    """Without those that are no valid setting, such as a mask rate above 1."""
+    further = []
+    for key, value in beyond_edges(best, tried).items():
+        with suppress(UserError):
+            if (point := best | {key: value}) not in tried and search.config_at(point):
+                further.append(point)
+    return further
