@@ -20,7 +20,7 @@ def _config_flags() -> list[Any]:
     from ambilm.finetuning.config import FinetuneConfig, Trial
 
     grid = dict.fromkeys(Trial._fields, "The grid (each takes a value or a list)")
-    reading = ("task", "data", "dev", "text_fields", "label_field", "encoding")
+    reading = ("task", "data", "dev", "test", "text_fields", "label_field", "encoding")
     keys = (*reading, *grid, "epochs", "max_length", "limit", "name")  # the others take --set
     return flags_of(FinetuneConfig, only=keys, unset=keys, panels=grid)
 
@@ -93,6 +93,9 @@ def predict(
 
 def _report(result: Mapping[str, Any]) -> Iterator[str]:
     headline, top, best = next(iter(result["metrics"])), result["grid"][0], result["best"]
+    tested = result["reported"] == "test"
+    if tested:
+        yield f"On {result['dev_items']:,} dev items:"
     yield f"{'attention':15}{'lr':>8}{'batch':>7}{headline:>10}{'std':>8}{'min':>8}{'max':>8}"
     for row in result["grid"]:
         scores = row["seeds"].values()
@@ -100,7 +103,8 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
         setting = f"{row['attention']:15}{row['lr']:8g}{row['batch']:7}"
         yield f"{setting}{row['metrics'][headline]:10.4f}{deviation:>8}{min(scores):8.4f}{max(scores):8.4f}"
     seeds = "one seed" if len(top["seeds"]) == 1 else f"the mean of {len(top['seeds'])} seeds"
-    yield f"\n{result['name']}: {result['items']:,} dev items; the best setting, by {seeds}"
+    setting = "the setting that is best on dev" if tested else "the best setting"
+    yield f"\n{result['name']}: {result['items']:,} {result['reported']} items; {setting}, by {seeds}"
     yield from _metric_lines(result, " and seeds" if len(top["seeds"]) > 1 else "")
     trial = f"{best['attention']}, lr {best['lr']:g}, batch {best['batch']}, seed {best['seed']}"
     yield f"The best trial ({trial}) is saved in {result['out']}"

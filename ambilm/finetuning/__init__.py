@@ -1,7 +1,7 @@
 """Fine-tuning over a grid of settings and seeds.
 
 catalogue  the tasks by name: their columns and their `metrics`
-splits     a folder or files to training and dev items, which `items` parses
+splits     a folder or files to training, dev and test items, which `items` parses
 tasks      items to examples, and logits to predictions
 finetune   the entry point: `preflight`'s checks, which need no torch, and then the grid
 grid       every trial that the output `folder` lacks, then the `summary`

@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 class FinetuneConfig(ResultSettings):
     """A task and a grid: every `attention` × `lr` × `batch` × `seed` is one trial."""
 
-    input_files: ClassVar[tuple[str, ...]] = ("data", "dev")
+    input_files: ClassVar[tuple[str, ...]] = ("data", "dev", "test")
 
     task: str
     """cola, sst2, mrpc, qqp, stsb, mnli, qnli, rte or wnli; or for your own data classification, regression,
@@ -51,6 +51,8 @@ class FinetuneConfig(ResultSettings):
     """A folder with the training and dev files, or the training file."""
     dev: Annotated[str | None, MayChange.ON_RESUME] = None
     """The dev file. Unset, the folder's; if there is none, a tenth of the training data is held out."""
+    test: Annotated[str | None, MayChange.ON_RESUME] = Field(None, min_length=1)
+    """A labelled test file. Dev still chooses the setting, and the result reports its scores on this file."""
     text_fields: tuple[str, ...] = Field((), max_length=2)
     """The column of the text, or the two of a pair. Unset, the usual names are tried."""
     label_field: str | None = None
@@ -103,8 +105,10 @@ class FinetuneConfig(ResultSettings):
         return self.max_length
 
     def files_read(self, key: str, location: str) -> list[str]:
+        if key != "data":
+            return [location]
         train, dev = find_files(self.task, self.data, self.dev)
-        return [location] if key == "dev" else [train, *(() if self.dev else dev.values())]
+        return [train, *(() if self.dev else dev.values())]
 
     def result_name(self) -> str:
         return self.name or f"finetune-{self.task}-{self.settings_digest()}"

@@ -20,7 +20,7 @@ MODEL = "model"
 _MANIFEST = "finetune.json"
 
 Outcomes = dict[Trial, dict[str, Any]]
-"""Each finished trial's record: at least its `metrics`."""
+"""Each finished trial's record: at least its `metrics` on dev, and with a test file its `test_metrics`."""
 
 
 def best_trial(outcomes: Outcomes, task: TaskSpec) -> Trial:
@@ -61,8 +61,13 @@ class Folder:
                 raise UserError(f"{self.path} is not empty, and holds no fine-tuning. Choose another --out.")
             return
         if key := self.conflict(identity):
+            before = _read(self.path / _MANIFEST).get(key)
             changes = {"model": "another model", "weights": "another model", "data": "other data"}
-            change = changes.get(key, f"{key}={_read(self.path / _MANIFEST).get(key)}")
+            # Only the best trial's model is kept, so the others cannot be scored on a test file afterwards.
+            changes["test"] = "scores on another --test file" if before else "no scores on a --test file"
+            if key == "test" and not identity[key]:
+                changes["test"] = "scores on a --test file, which this command leaves out"
+            change = changes.get(key, f"{key}={before}")
             raise UserError(f"{self.path} holds trials with {change}. Choose another --out.")
         if left_out := sorted(self.outcomes().keys() - set(trials)):
             problem = f"{self.path} holds the trial {left_out[0].name}, which this grid leaves out"
@@ -111,11 +116,11 @@ class Folder:
             shutil.rmtree(path, ignore_errors=True)
 
     def conclude(self, result: Mapping[str, Any], splits: Sequence[str]) -> None:
-        """Write the best trial's predictions for each dev split, and last of all result.json."""
+        """Write the best trial's predictions for each of `splits`, and last of all result.json."""
         best = best_trial(self.outcomes(), self.task)
         for split in splits:
             lines = (self.path / "trials" / f"{best.name}.{split}.jsonl").read_bytes()
-            write_atomically(self.path / f"predictions{split.removeprefix('dev')}.jsonl", lines)
+            write_atomically(self.path / f"predictions{f'-{split}'.removeprefix('-dev')}.jsonl", lines)
         write_atomically(self.path / "result.json", json.dumps(result, indent=2) + "\n")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ambilm.evaluation.results import Result, Scores, make_result, store_result
 from ambilm.finetuning.config import Trial
-from ambilm.finetuning.preflight import ResolvedFinetune, split_name
+from ambilm.finetuning.preflight import ResolvedFinetune
 from ambilm.finetuning.summary import summarise
 from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
@@ -51,19 +51,22 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
 def _conclude(resolved: ResolvedFinetune) -> Result:
     config, folder = resolved.config, resolved.folder
     metrics, ranking = summarise(folder.outcomes(), config.trials(), folder.task)
+    reported = resolved.test or resolved.dev[""]
     details = {
         "task": config.task,
         **ranking,
-        "items": len(resolved.dev[""].items),
+        "reported": "test" if resolved.test else "dev",
+        "items": len(reported.items),
+        "dev_items": len(resolved.dev[""].items),
         "train_items": len(resolved.train.items),
         "truncated": {name: split.cuts for name, split in resolved.splits.items()},
         "out": str(folder.path),
     }
-    scores = Scores(metrics, details, stderr_by=resolved.dev[""].stderr_by, kind="finetuned")
+    scores = Scores(metrics, details, stderr_by=reported.stderr_by, kind="finetuned")
     result = make_result(
         config.result_name(), "finetune", resolved.start, config, resolved.provenance, scores
     )
-    folder.conclude(result, [*map(split_name, resolved.dev)])
+    folder.conclude(result, [name for name in resolved.splits if name != "train"])
     return result
 
 

@@ -32,6 +32,10 @@ _INPUT_FIELDS = (
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
+class Unlabelled(UserError):
+    """A file that needs labels has none at all."""
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     """One labelled or unlabelled input, in the same form for every kind of task."""
@@ -76,7 +80,8 @@ class ItemReader:
             raise UserError(f"{empty.place}: it has no text. Remove it.")  # a spreadsheet's total, perhaps
         bare = [item for item in items if not item.answers]
         if bare and (labelled or len(bare) < len(items)):
-            raise UserError(f"{bare[0].place}: it has no label or answer. Give it one, or remove it.")
+            error = UserError if len(bare) < len(items) else Unlabelled
+            raise error(f"{bare[0].place}: it has no label or answer. Give it one, or remove it.")
         return _with_numbers(items) if spec.kind == "regression" and not bare else items
 
     def _without_hidden_labels(self, items: list[Item], path: str, labelled: bool) -> list[Item]:
@@ -85,7 +90,7 @@ class ItemReader:
         if TASKS[self.task].kind in ("qa", "seq2seq") or not (marks := labels & _NO_LABEL):
             return items
         if labels == marks and labelled:
-            raise UserError(f"Every label in {path} is {min(marks)}, which means hidden. Use another split.")
+            raise Unlabelled(f"Every label in {path} is {min(marks)}, which means hidden. Use another split.")
         if labels != marks and not self._means_none(min(marks), labels - marks, path):
             return items
         kept = [item for item in items if marks.isdisjoint(item.answers)]
@@ -114,7 +119,7 @@ class ItemReader:
         for record in records:
             label = label or next((name for name in candidates if name in record), None)
             if label is None and labelled:
-                raise UserError(f"{record.place}: {no_field(candidates[0], record.fields)}.{self._advice}")
+                raise Unlabelled(f"{record.place}: {no_field(candidates[0], record.fields)}.{self._advice}")
             value = record.get(label) if label else None
             several = spec.kind == "seq2seq" and isinstance(value, list)
             if label is None or value is None:

@@ -14,7 +14,7 @@ from ambilm.evaluation.provenance import Provenance
 from ambilm.evaluation.results import check_replaces
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
-from ambilm.finetuning.splits import Splits, draw, read_splits
+from ambilm.finetuning.splits import Splits, digest_of, draw, read_splits
 from ambilm.finetuning.tasks import Encoded, Setup, Task, task_class
 from ambilm.io.progress import say
 from ambilm.io.storage import checksum
@@ -37,6 +37,7 @@ class ResolvedFinetune:
     train: Encoded[Any]
     dev: Mapping[str, Encoded[Any]]
     """The dev splits, by the prefix of their metrics' names: "" for the main one."""
+    test: Encoded[Any] | None
     folder: Folder
     identity: dict[str, Any]
     """The model, data and settings that all the trials in one folder must share."""
@@ -44,7 +45,8 @@ class ResolvedFinetune:
 
     @property
     def splits(self) -> dict[str, Encoded[Any]]:
-        return {"train": self.train} | {split_name(prefix): dev for prefix, dev in self.dev.items()}
+        dev = {split_name(prefix): dev for prefix, dev in self.dev.items()}
+        return {"train": self.train} | dev | ({"test": self.test} if self.test else {})
 
 
 def split_name(prefix: str) -> str:
@@ -75,11 +77,15 @@ def resolve_finetune(
     spec = start.spec.model_copy(update=changes)
     train = task.encode(draw(splits.train, config.limit))
     dev = {prefix: task.encode(items) for prefix, items in splits.dev.items()}
+    test = task.encode(splits.test) if splits.test else None
     identity = _identity(start, config, splits)
-    if not chosen and folder.conflict(identity) in ("model", "weights", *["data"] * config.in_study):
-        suffix = checksum(f"{identity['weights']} {identity['data']}".encode()).hex()[:8]
+    if not chosen and folder.conflict(identity) in ("model", "weights", *["data", "test"] * config.in_study):
+        digests = " ".join(filter(None, (identity[key] for key in ("weights", "data", "test"))))
+        suffix = checksum(digests.encode()).hex()[:8]
         folder = replace(folder, path=folder.path.with_name(f"{folder.path.name}-{suffix}"))
-    resolved = ResolvedFinetune(config, start, objective, spec, task, train, dev, folder, identity, made)
+    resolved = ResolvedFinetune(
+        config, start, objective, spec, task, train, dev, test, folder, identity, made
+    )
     for name, split in resolved.splits.items():
         for warning in split.warnings(name, task.setup):
             tell(warning)
@@ -99,4 +105,5 @@ def _model_identity(start: StoredModel) -> dict[str, str]:
 def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dict[str, Any]:
     # The data is compared by its content, so its files may move.
     fixed = config.model_dump(mode="json", exclude=changeable_keys(FinetuneConfig, MayChange.ON_RESUME))
-    return fixed | _model_identity(start) | {"data": splits.digest()}
+    data = {"data": splits.digest(), "test": digest_of(splits.test) if splits.test else None}
+    return fixed | _model_identity(start) | data

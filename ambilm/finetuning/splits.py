@@ -1,4 +1,4 @@
-"""From `--data` and `--dev` to the training items and the dev items."""
+"""From `--data`, `--dev` and `--test` to the items of each split."""
 
 import hashlib
 import json
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS, find_files
 from ambilm.finetuning.config import FinetuneConfig
-from ambilm.finetuning.items import Item, ItemReader
+from ambilm.finetuning.items import Item, ItemReader, Unlabelled
+from ambilm.io.storage import without_secrets
 
 _ONE_HELD_OUT_IN = 10
 
@@ -18,15 +19,21 @@ class Splits:
     train: list[Item]
     dev: Mapping[str, list[Item]]
     """By the prefix of their metrics' names. The split whose prefix is "" ranks the trials."""
+    test: list[Item] | None = None
 
     def digest(self) -> str:
-        """Equal for equal items, wherever and however they were saved."""
-        digest = hashlib.sha256()
-        for items in (self.train, *self.dev.values()):
-            for item in items:
-                digest.update(json.dumps([item.texts, item.answers, item.options, item.start]).encode())
-            digest.update(b"\n")
-        return digest.hexdigest()[:32]
+        """Of the items that trials are trained on and chosen by."""
+        return digest_of(self.train, *self.dev.values())
+
+
+def digest_of(*splits: Sequence[Item]) -> str:
+    """Equal for equal items, wherever and however they were saved."""
+    digest = hashlib.sha256()
+    for items in splits:
+        for item in items:
+            digest.update(json.dumps([item.texts, item.answers, item.options, item.start]).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()[:32]
 
 
 def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits:
@@ -45,10 +52,30 @@ def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits
         if not (train and dev[""]):
             raise UserError(f"{config.data} has too few different texts to hold some out. Give --dev a file.")
         tell(f"There is no dev file, so {len(dev['']):,} of {len(held):,} items are held out. See --dev.")
-    known = {(item.texts, item.options) for item in train}
-    if seen := sum((item.texts, item.options) in known for item in dev[""]):
-        tell(f"warning: {seen:,} of {len(dev['']):,} dev items are also in the training data.")
-    return Splits(train, dev)
+    test = _read_test(source, config.test) if config.test else None
+    for name, items, other, others in (
+        ("dev", dev[""], "training", train),
+        ("test", test or [], "training", train),
+        ("test", test or [], "dev", dev[""]),
+    ):
+        known = {(item.texts, item.options) for item in others} if items else set()
+        if seen := sum((item.texts, item.options) in known for item in items):
+            tell(f"warning: {seen:,} of {len(items):,} {name} items are also in the {other} data.")
+    return Splits(train, dev, test)
+
+
+def _read_test(source: ItemReader, path: str) -> list[Item]:
+    try:
+        items = source.read(path)
+    except Unlabelled:
+        items = []
+    if not any(any(item.answers) for item in items):  # a `qa` file hides its answers as empty lists
+        raise UserError(
+            f"The test file {without_secrets(path)} has no labels, so it cannot be scored. Publishers often "
+            "withhold them, as GLUE does, and the hub then writes -1. Give --test a file that is labelled as "
+            "the training data is, or get predictions for this one from `ambilm predict`."
+        )
+    return items
 
 
 def draw(items: Sequence[Item], limit: int | None) -> list[Item]:

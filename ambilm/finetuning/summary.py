@@ -16,7 +16,8 @@ def summarise(
 ) -> tuple[dict[str, Metric], dict[str, Any]]:
     """The result's metrics, and its `best` trial and `grid`.
 
-    Settings are ranked by their mean over seeds, so that one lucky seed does not make the headline.
+    Settings are ranked by their mean over seeds, so that one lucky seed does not make the headline. Every
+    choice is made on dev. If there are test scores, they take the metrics' names, and dev's get `dev/`.
     """
     seeds: dict[Trial, list[Trial]] = {}  # by setting, which is a trial with its seed left at 0
     for trial in trials:
@@ -25,10 +26,21 @@ def summarise(
     headline, best = task.headline, best_trial(outcomes, task)
     ranking = sorted(means, key=lambda setting: (task.sort_key(means[setting][headline].value), setting))
 
-    metrics = means[ranking[0]] | {f"{headline}_best": _mean_over_seeds([best], outcomes, task)[headline]}
-    leaders = {setting.attention: means[setting][headline] for setting in reversed(ranking)}
+    # The trials behind each variant of the headline: the best one, and the best setting of each attention.
+    variants = {f"{headline}_best": [best]}
+    leaders = {setting.attention: seeds[setting] for setting in reversed(ranking)}
     if len(leaders) > 1:
-        metrics |= {f"{attention}/{headline}": leaders[attention] for attention in sorted(leaders)}
+        variants |= {f"{attention}/{headline}": leaders[attention] for attention in sorted(leaders)}
+
+    def report(key: str) -> dict[str, Metric]:
+        more = {
+            name: _mean_over_seeds(group, outcomes, task, key)[headline] for name, group in variants.items()
+        }
+        return _mean_over_seeds(seeds[ranking[0]], outcomes, task, key) | more
+
+    metrics = report("metrics")
+    if "test_metrics" in outcomes[best]:
+        metrics = report("test_metrics") | {f"dev/{name}": metric for name, metric in metrics.items()}
     grid = []
     for setting in ranking:
         by_seed = {str(trial.seed): outcomes[trial]["metrics"][headline] for trial in seeds[setting]}
@@ -38,9 +50,11 @@ def summarise(
     return metrics, {"best": outcomes[best], "grid": grid}
 
 
-def _mean_over_seeds(trials: Sequence[Trial], outcomes: Outcomes, task: TaskSpec) -> dict[str, Metric]:
-    """Each standard error covers the sample of dev items, which the seeds share, and the sample of seeds."""
-    scores, metrics = [outcomes[trial]["metrics"] for trial in trials], {}
+def _mean_over_seeds(
+    trials: Sequence[Trial], outcomes: Outcomes, task: TaskSpec, key: str = "metrics"
+) -> dict[str, Metric]:
+    """Each standard error covers the sample of items, which the seeds share, and the sample of seeds."""
+    scores, metrics = [outcomes[trial][key] for trial in trials], {}
     for name in (name for name in scores[0] if not name.endswith("_stderr")):
         values = [each[name] for each in scores]
         by_items = statistics.fmean(each[f"{name}_stderr"] ** 2 for each in scores)

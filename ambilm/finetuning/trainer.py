@@ -101,7 +101,7 @@ class Trainer:
         return self._save(folder.candidate, trial, self.steps, tally, optimizer=False)
 
     def score(self, trial: Trial, candidate: Checkpoint, heartbeat: Callable[[], None]) -> dict[str, Any]:
-        """Score a trial's saved checkpoint on every dev split, and record the outcome in the folder."""
+        """Score a trial's saved checkpoint on dev and test, and record the outcome in the folder."""
         task, fast_paths = self.resolved.task, self.resolved.config.fast_paths
         model, predictions = TrialModel(task, candidate, self.world, self.dtype, fast_paths), {}
         metrics: dict[str, float] = {}
@@ -110,6 +110,8 @@ class Trainer:
             metrics |= {prefix + name: value for name, value in scores.items()}
         tally, dtype = candidate.record.tally or {}, str(self.dtype).removeprefix("torch.")
         outcome = {"metrics": metrics, "steps": candidate.step, **tally, "dtype": dtype}
+        if test := self.resolved.test:  # now, since only the best trial's model is kept
+            predictions["test"], outcome["test_metrics"] = model.evaluate(test, heartbeat)
         self.world.on_rank0(lambda: self.resolved.folder.finish(trial, outcome, predictions))
         return outcome
 
