@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ambilm.errors import UserError
+from ambilm.evaluation.item_scores import KEY, Array, ItemScores, pack
 from ambilm.evaluation.provenance import Provenance, Settled
 from ambilm.io.progress import say
 from ambilm.runs.folder import EVALUATION_FORMAT
@@ -31,6 +32,8 @@ class Metric:
     """None is only for a metric of lm-eval's that does not say. A report refuses to rank by it."""
     log_scale: bool = False
     """Whether it is the exponential of a loss, as a perplexity is. A report then fits its logarithm."""
+    item_scores: ItemScores | None = field(default=None, compare=False, repr=False)
+    """Each item's score, if the value was made of those."""
 
     @classmethod
     def mean(cls, values: ArrayLike, counts: ArrayLike = 1, *, higher_is_better: bool) -> Self:
@@ -43,17 +46,24 @@ class Metric:
         if totals.ndim != 1 or not sizes.sum():
             raise UserError(f"A mean needs one number for each of some items, not the shape {totals.shape}.")
         mean, n = float(totals.sum() / sizes.sum()), len(totals)
-        if n == 1:
-            return cls(mean, higher_is_better=higher_is_better)
-        spread = np.sqrt(np.square(totals - mean * sizes).sum() * n / (n - 1))
-        return cls(mean, float(spread / sizes.sum()), higher_is_better=higher_is_better)
+        stderr = None
+        if n > 1:
+            stderr = float(np.sqrt(np.square(totals - mean * sizes).sum() * n / (n - 1)) / sizes.sum())
+        return cls(mean, stderr, higher_is_better=higher_is_better, item_scores=ItemScores.of(totals, sizes))
+
+
+def identified(metric: Metric, ids: Array, clusters: Array | None = None) -> Metric:
+    """The metric, with the identity and the cluster of each of its items."""
+    scores = metric.item_scores and replace(metric.item_scores, ids=ids, clusters=clusters)
+    return replace(metric, item_scores=scores)
 
 
 def perplexity_of(loss: Metric) -> Metric:
     """The exponential of a mean loss, with its standard error by the delta method."""
     value = math.exp(loss.value)
     stderr = None if loss.stderr is None else value * loss.stderr
-    return Metric(value, stderr, higher_is_better=False, log_scale=True)
+    scores = loss.item_scores and replace(loss.item_scores, exponential=True)
+    return Metric(value, stderr, higher_is_better=False, log_scale=True, item_scores=scores)
 
 
 @dataclass(frozen=True)
@@ -117,6 +127,9 @@ def make_result(
     more |= {"settings": config.settings(), "provenance": asdict(made)}
     if config.in_study:
         more["in_study"] = True
+    # A metric whose value was changed after `Metric.mean` made it is no longer that of its items.
+    kept = ((key, metric.item_scores, metric.value) for key, metric in scores.metrics.items())
+    more[KEY] = pack({key: items for key, items, value in kept if items and items.adds_up_to(value)})
     result = {
         "format": EVALUATION_FORMAT,
         "name": name,

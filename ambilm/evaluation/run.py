@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.base import Evaluation
+from ambilm.evaluation.identity import identify_items, source_of_items
 from ambilm.evaluation.provenance import Provenance
 from ambilm.evaluation.results import Result, check_replaces, make_result, store_result
 from ambilm.inference.methods import abilities_of
@@ -43,6 +44,7 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
     name, made = config.result_name(), Provenance.for_model(stored, config)
     check_replaces(name, made, config, stored)
     inputs = config.read_for(stored)
+    source = source_of_items(config, made, inputs)
 
     from ambilm.inference.model import current_world, load_stored
     from ambilm.models.fast.tf32 import tf32_products
@@ -56,6 +58,7 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
         scores, dtype = config.score_sweep(model, inputs), str(model.dtype).removeprefix("torch.")
     if tf32 and dtype == "float32":
         dtype = "tensorfloat32"
+    scores = identify_items(scores, source)
     result = make_result(name, config.registered_name(), stored, config, made, scores, dtype=dtype)
     if model.world.is_main:
         store_result(result, config, stored)

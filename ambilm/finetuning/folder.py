@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,19 @@ class Folder:
             self.candidate.rename(self.model)
         for path in (self.candidate, *self.paused(trial)):
             shutil.rmtree(path, ignore_errors=True)
+
+    def predicted(self, trial: Trial, split: str, count: int) -> list[Any]:
+        """What a finished trial predicted for each of the `count` items of a split."""
+        file = self.path / "trials" / f"{trial.name}.{split}.jsonl"
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            if (
+                len(found := [json.loads(line)["prediction"] for line in file.read_bytes().splitlines()])
+                == count
+            ):
+                return found
+        raise UserError(
+            f"{file} is missing or damaged. Remove {trial.name}.json beside it, to run that trial again."
+        )
 
     def conclude(self, result: Mapping[str, Any], splits: Sequence[str]) -> None:
         """Write the best trial's predictions for each of `splits`, and last of all result.json."""

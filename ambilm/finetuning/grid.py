@@ -4,12 +4,15 @@ import contextlib
 import functools
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from ambilm.evaluation.item_scores import ItemScores, content_ids
 from ambilm.evaluation.results import Result, Scores, make_result, store_result
 from ambilm.finetuning.config import Trial
-from ambilm.finetuning.preflight import ResolvedFinetune
+from ambilm.finetuning.preflight import ResolvedFinetune, split_name
 from ambilm.finetuning.summary import summarise
 from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
@@ -50,7 +53,9 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
 
 def _conclude(resolved: ResolvedFinetune) -> Result:
     config, folder = resolved.config, resolved.folder
-    metrics, ranking = summarise(folder.outcomes(), config.trials(), folder.task)
+    metrics, ranking = summarise(
+        folder.outcomes(), config.trials(), folder.task, functools.partial(_item_scores, resolved)
+    )
     reported = resolved.test or resolved.dev[""]
     details = {
         "task": config.task,
@@ -68,6 +73,23 @@ def _conclude(resolved: ResolvedFinetune) -> Result:
     )
     folder.conclude(result, [name for name in resolved.splits if name != "train"])
     return result
+
+
+def _item_scores(
+    resolved: ResolvedFinetune, trials: Sequence[Trial], metric: str, on_test: bool
+) -> ItemScores:
+    """From the trials' stored predictions, so that a finished folder gains them without any training."""
+    prefix, _, name = metric.rpartition("/")  # the prefix is that of a second dev file
+    split = "test" if on_test else split_name(prefix)
+    folder, items, passages = resolved.folder, resolved.splits[split].items, resolved.splits[split].passages
+    answers, declared = [item.answers for item in items], folder.task.metrics[name]
+    by_trial = [declared.item_scores(folder.predicted(trial, split, len(items)), answers) for trial in trials]
+    return ItemScores(
+        np.concatenate([each.totals for each in by_trial]),
+        np.ones(len(items)),
+        content_ids((item.texts, item.answers, item.options) for item in items),
+        np.array(passages) if passages else None,
+    )
 
 
 def _introduction(resolved: ResolvedFinetune, finished: int) -> str:

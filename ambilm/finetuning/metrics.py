@@ -14,16 +14,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from ambilm.evaluation import influence
 from ambilm.evaluation.benchmarks.squad import normalize_answer
+from ambilm.evaluation.item_scores import Array, ItemScores
 from ambilm.evaluation.results import Metric
 
 Answers = Sequence[Sequence[str]]
 """For each item, every answer that counts as right."""
 Groups = Sequence[int] | None
 """[items]: numbers the sets of items that are not independent."""
-Array = NDArray[Any]
 Estimate = tuple[float, float]
 """A value and its standard error."""
 
@@ -41,12 +42,15 @@ class MeanMetric:
 
     def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
         """The value, and its standard error over `groups` [items] if there are any, and else over items."""
-        pairs = zip(predictions, answers, strict=True)
-        values = [max(self.compare(given, each) for each in right) for given, right in pairs]
+        values = self.item_scores(predictions, answers).totals[0]
         groups = groups or range(len(values))
         totals, counts = np.bincount(groups, values), np.bincount(groups)
         mean = Metric.mean(totals, counts, higher_is_better=self.higher_is_better)
         return mean.value, mean.stderr or 0.0
+
+    def item_scores(self, predictions: Sequence[Any], answers: Answers) -> ItemScores:
+        pairs = zip(predictions, answers, strict=True)
+        return ItemScores.of([max(self.compare(given, each) for each in right) for given, right in pairs])
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,16 @@ class BootstrapMetric:
 
     statistic: Callable[[Array, Array], ArrayLike]
     """From the predictions [items] and the answers [items] to its value on each of the `_samples`."""
+    pseudo_values: Callable[[Array, Array], ItemScores]
+    """From the same to a score for each item."""
     higher_is_better: bool
 
     def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
         values = np.asarray(self.statistic(np.array(predictions), np.array([right[0] for right in answers])))
         return float(values[0]), float(values[1:].std(ddof=1))
+
+    def item_scores(self, predictions: Sequence[Any], answers: Answers) -> ItemScores:
+        return self.pseudo_values(np.array(predictions), np.array([right[0] for right in answers]))
 
 
 Metrics = Mapping[str, MeanMetric | BootstrapMetric]
@@ -188,12 +197,14 @@ def _rouge_l(given: str, right: str) -> float:
 
 
 accuracy = MeanMetric(operator.eq, higher_is_better=True)
-matthews = BootstrapMetric(_matthews, higher_is_better=True)
-macro_f1 = BootstrapMetric(lambda *both: np.nanmean(_f1_by_class(*both)[1], axis=1), higher_is_better=True)
-binary_f1 = BootstrapMetric(_binary_f1, higher_is_better=True)
-pearson = BootstrapMetric(_pearson, higher_is_better=True)
-spearman = BootstrapMetric(_spearman, higher_is_better=True)
-rmse = BootstrapMetric(_rmse, higher_is_better=False)
+matthews = BootstrapMetric(_matthews, influence.matthews, higher_is_better=True)
+macro_f1 = BootstrapMetric(
+    lambda *both: np.nanmean(_f1_by_class(*both)[1], axis=1), influence.macro_f1, higher_is_better=True
+)
+binary_f1 = BootstrapMetric(_binary_f1, influence.binary_f1, higher_is_better=True)
+pearson = BootstrapMetric(_pearson, influence.pearson, higher_is_better=True)
+spearman = BootstrapMetric(_spearman, influence.spearman, higher_is_better=True)
+rmse = BootstrapMetric(_rmse, influence.rmse, higher_is_better=False)
 answer_match = MeanMetric(lambda a, b: _squad_words(a) == _squad_words(b), higher_is_better=True)
 answer_f1 = MeanMetric(_answer_f1, higher_is_better=True)
 text_match = MeanMetric(lambda a, b: a.split() == b.split(), higher_is_better=True)

@@ -2,17 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ambilm.evaluation.item_scores import ItemScores
 from ambilm.evaluation.results import Metric, as_numbers
 from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import Outcomes, best_trial
 
+ScoresOf = Callable[[Sequence[Trial], str, bool], ItemScores]
+"""From some trials, a metric's name, and whether it is on test, to its item scores with a repeat for each."""
+
 
 def summarise(
-    outcomes: Outcomes, trials: Sequence[Trial], task: TaskSpec
+    outcomes: Outcomes, trials: Sequence[Trial], task: TaskSpec, scores_of: ScoresOf | None = None
 ) -> tuple[dict[str, Metric], dict[str, Any]]:
     """The result's metrics, and its `best` trial and `grid`.
 
@@ -32,15 +37,18 @@ def summarise(
     if len(leaders) > 1:
         variants |= {f"{attention}/{headline}": leaders[attention] for attention in sorted(leaders)}
 
-    def report(key: str) -> dict[str, Metric]:
-        more = {
-            name: _mean_over_seeds(group, outcomes, task, key)[headline] for name, group in variants.items()
-        }
-        return _mean_over_seeds(seeds[ranking[0]], outcomes, task, key) | more
+    def report(on_test: bool) -> dict[str, Metric]:
+        key, found = "test_metrics" if on_test else "metrics", {}
+        names = (name for name in outcomes[best][key] if not name.endswith("_stderr"))
+        for label, group in (dict.fromkeys(names, seeds[ranking[0]]) | variants).items():
+            name = headline if label in variants else label
+            scores = scores_of(group, name, on_test) if scores_of else None
+            found[label] = replace(_mean_over_seeds(group, outcomes, task, key)[name], item_scores=scores)
+        return found
 
-    metrics = report("metrics")
+    metrics = report(on_test=False)
     if "test_metrics" in outcomes[best]:
-        metrics = report("test_metrics") | {f"dev/{name}": metric for name, metric in metrics.items()}
+        metrics = report(on_test=True) | {f"dev/{name}": metric for name, metric in metrics.items()}
     grid = []
     for setting in ranking:
         by_seed = {str(trial.seed): outcomes[trial]["metrics"][headline] for trial in seeds[setting]}

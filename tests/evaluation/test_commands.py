@@ -11,6 +11,7 @@ import pytest
 
 from ambilm.cli.main import main
 from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
+from ambilm.evaluation.item_scores import unpack
 from ambilm.inference.model import load
 from ambilm.runs import tracking
 from tests.corpora import WORDS, make_corpus
@@ -68,6 +69,10 @@ def assert_same(outcomes, expected):
         found = json.loads(out)
         assert code == 0
         assert found["metrics"] == pytest.approx(result["metrics"], rel=1e-4)
+        for metric in result["higher_is_better"]:
+            ours, theirs = unpack(found, metric), unpack(result, metric)
+            assert ours.totals == pytest.approx(theirs.totals, rel=1e-4)
+            assert (ours.ids == theirs.ids).all() and (ours.counts == theirs.counts).all()
         assert [found.get(key) for key in ("name", "tokens", "items")] == [
             result.get(key) for key in ("name", "tokens", "items")
         ]

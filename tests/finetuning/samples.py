@@ -3,6 +3,7 @@
 import json
 import random
 
+from ambilm.evaluation.item_scores import unpack
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.finetune import finetune
 from tests.distributed.ranks import run_ranks
@@ -71,6 +72,7 @@ def settings(task, data, **changes):
 def tuned(model, config, out, ranks=1):
     results = run_ranks(ranks, finetune, model, config, out)
     assert all(result == results[0] for result in results)
+    assert all(unpack(results[0], name) for name in results[0]["higher_is_better"]), "item scores are missing"
     return results[0]
 
 

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lm_eval.api.metrics import perplexity, weighted_perplexity
+from lm_eval.api.metrics import mean, perplexity, weighted_perplexity
 from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 from ambilm.errors import UserError, suggest
+from ambilm.evaluation.benchmarks.samples import item_scores_of
 from ambilm.evaluation.benchmarks.squad_shim import squad_metrics_importable
 from ambilm.evaluation.benchmarks.task_names import is_task_file
+from ambilm.evaluation.item_scores import ItemScores, mean_of_tasks
 from ambilm.evaluation.results import Metric, Scores
 from ambilm.inference.batching import map_across_ranks, require_same_prompts
 from ambilm.inference.config import GenerationConfig
@@ -109,6 +111,8 @@ def load_tasks(chosen: Sequence[str], shots: int = 0, seed: int = 0) -> Tasks:
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
             raise UserError(f"The task '{name}' runs generated code or reads more than text. Leave it out.")
+        if "bypass" in task.aggregation():  # lm-eval would report its placeholder, 999
+            raise UserError(f"The task '{name}' has the metric `bypass`, which scores nothing. Leave it out.")
         task.set_config(key="num_fewshot", value=shots)
     return loaded
 
@@ -133,11 +137,11 @@ def score_tasks(tasks: Tasks, scorer: PromptScorer, limit: int | None, seed: int
         task.set_fewshot_seed(seed=seed)
     with _inside_lm_eval(seed):
         lm = Adapter(scorer)
-        outcome = evaluate(lm, task_dict=tasks, limit=limit, bootstrap_iters=_RESAMPLES, log_samples=False)
+        outcome = evaluate(lm, task_dict=tasks, limit=limit, bootstrap_iters=_RESAMPLES, log_samples=True)
     aggregates = [pair for task in tasks["tasks"].values() for pair in task.aggregation().items()]
     perplexities = {name for name, aggregate in aggregates if aggregate in (perplexity, weighted_perplexity)}
     names = (*tasks["tasks"], *tasks["groups"])
-    by_task = {name: found for name in names if (found := _metrics_of(name, outcome, perplexities))}
+    by_task = {name: found for name in names if (found := _metrics_of(name, tasks, outcome, perplexities))}
     if len(by_task) == 1:
         [metrics] = by_task.values()
     else:
@@ -148,7 +152,9 @@ def score_tasks(tasks: Tasks, scorer: PromptScorer, limit: int | None, seed: int
     return Scores(metrics, {"tasks": list(tasks["tasks"]), "items": items}, stderr_by="question")
 
 
-def _metrics_of(task: str, outcome: Mapping[str, Any], perplexities: set[str]) -> dict[str, Metric]:
+def _metrics_of(
+    task: str, tasks: Tasks, outcome: Mapping[str, Any], perplexities: set[str]
+) -> dict[str, Metric]:
     """A task's or group's finite metrics. lm-eval's keys are `METRIC,FILTER` and `METRIC_stderr,FILTER`."""
     numbers = {
         key: float(value)
@@ -164,8 +170,28 @@ def _metrics_of(task: str, outcome: Mapping[str, Any], perplexities: set[str]) -
             say(f"warning: the task '{task}' does not say whether a higher {name} is better.")
         label = re.sub(r"[^\w./-]", "_", name if filter_name == "none" else f"{filter_name}/{name}")
         stderr = numbers.get(f"{name}_stderr,{filter_name}")
-        metrics[label] = Metric(value, stderr, higher_is_better=direction, log_scale=name in perplexities)
+        scores = _item_scores(task, key, tasks, outcome)
+        metrics[label] = Metric(
+            value, stderr, higher_is_better=direction, log_scale=name in perplexities, item_scores=scores
+        )
     return metrics
+
+
+def _item_scores(task: str, key: str, tasks: Tasks, outcome: Mapping[str, Any]) -> ItemScores | None:
+    """Of a task or a group. None unless they add up to lm-eval's own figure."""
+    name, _, filter_name = key.partition(",")
+    if (group := tasks["groups"].get(task)) is None:
+        samples = [each for each in outcome["samples"][task] if each["filter"] == filter_name]
+        scores = item_scores_of(samples, name, tasks["tasks"][task].aggregation().get(name, mean))
+    else:
+        members = [
+            each.task_name for each in group.get_all_tasks() if key in outcome["results"][each.task_name]
+        ]
+        parts = [part for member in members if (part := _item_scores(member, key, tasks, outcome))]
+        by_size = any(each.weight_by_size for each in group.aggregate_metric_list if each.metric == name)
+        weights = [len(part.counts) if by_size else 1 for part in parts]
+        scores = mean_of_tasks(parts, weights) if len(parts) == len(members) else None
+    return scores if scores and scores.adds_up_to(outcome["results"][task][key]) else None
 
 
 def _mean_accuracy(tasks: Sequence[Mapping[str, Metric]]) -> dict[str, Metric]:
@@ -175,4 +201,7 @@ def _mean_accuracy(tasks: Sequence[Mapping[str, Metric]]) -> dict[str, Metric]:
         return {}
     errors = [each.stderr for each in found if each.stderr is not None]
     stderr = math.hypot(*errors) / len(found) if len(errors) == len(found) else None
-    return {"acc": Metric(sum(each.value for each in found) / len(found), stderr, higher_is_better=True)}
+    parts = [each.item_scores for each in found if each.item_scores]
+    scores = mean_of_tasks(parts, [1] * len(parts)) if len(parts) == len(found) else None
+    value = sum(each.value for each in found) / len(found)
+    return {"acc": Metric(value, stderr, higher_is_better=True, item_scores=scores)}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ambilm.errors import UserError
-from ambilm.evaluation.benchmarks.questions import Question, answer_of, question_of
+from ambilm.evaluation.benchmarks.questions import Question, answer_of, passage_of, question_of
 from ambilm.evaluation.benchmarks.squad import normalize_answer
 from ambilm.io.progress import say
 from ambilm.io.text import read_text
@@ -26,7 +26,7 @@ def read_questions(location: str) -> tuple[str, list[Question]]:
     name, parse = _recognise(records[0])
     if name in ("piqa", "social_iqa") and "label" not in records[0]:
         records = _with_labels(records, Path(location).expanduser())
-    return name, [question for record in records for question in parse(record)]
+    return name, [replace(each, passage=passage_of(row.get)) for row in records for each in parse(row)]
 
 
 def layout_of(location: str) -> str | None:

@@ -1,13 +1,14 @@
 """A benchmark's question as prompts, and the checks that every layout's rows go through."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from ambilm.errors import UserError
+from ambilm.evaluation.item_scores import Array, content_ids
 from ambilm.pipelines.readers.rows import Record
 
 
@@ -19,6 +20,15 @@ class Question:
     """The indices of the options that count as right."""
     heading: str = ""
     """What precedes the question and any solved examples."""
+    passage: str = ""
+    """The text that it is about, if other questions may be about it too."""
+    preamble: str = ""
+    """The solved examples with which each context begins."""
+
+    @property
+    def content(self) -> object:
+        """What makes it this question, however many examples come before it."""
+        return [(context.removeprefix(self.preamble), rest) for context, rest in self.options], self.right
 
     def after_examples(self, solved: Sequence[Self], shots: int, rng: np.random.Generator) -> "Question":
         """This question after `shots` random ones of `solved`, each followed by its right answer."""
@@ -28,14 +38,24 @@ class Question:
             others = len(examples)
             raise UserError(f"--shots is {shots}, but there are only {others} other questions to show.")
         preamble = "".join(" ".join(each.options[each.right[0]]) + "\n\n" for each in examples)
-        return Question(
-            [(preamble + context, rest) for context, rest in self.options], self.right, self.heading
-        )
+        options = [(preamble + context, rest) for context, rest in self.options]
+        return replace(self, options=options, preamble=preamble)
 
     def _gives_away(self, other: "Question") -> bool:
         """Whether the two share a context, or an option if they have no context."""
         mine = {context or continuation for context, continuation in self.options}
         return any((context or continuation) in mine for context, continuation in other.options)
+
+
+def passage_of(field: Callable[[str], object]) -> str:
+    """A row's passage, as ReCoRD, BoolQ or RACE name it, or "". `field` gives a row's value or None."""
+    values = map(field, ("passage.text", "passage", "article"))
+    return next((value for value in values if isinstance(value, str)), "")
+
+
+def passage_clusters(passages: Sequence[str]) -> Array | None:
+    """[questions]: the cluster of each. None unless all have a passage, and there are several."""
+    return content_ids(passages) if all(passages) and len(set(passages)) > 1 else None
 
 
 def question_of(

@@ -1,7 +1,7 @@
 """Infilling: hide one token of a document, and see whether the model restores it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -11,8 +11,9 @@ from pydantic import PositiveInt, model_validator
 from ambilm.changes import non_default
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.base import EVALUATIONS
+from ambilm.evaluation.item_scores import ItemScores, content_ids
 from ambilm.evaluation.likelihood import BatchedEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, merge_sweep
+from ambilm.evaluation.results import Metric, Result, Scores, identified, merge_sweep
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents
 from ambilm.example import Ints, pack
@@ -94,7 +95,7 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             window = min(window, choose_window(model, self.window, builder.overhead("exact")))
         shares = self.r_bidir or [None]
         # For each gap: its document, whether each share's guess hit, and whether any candidate did.
-        rows, count = [], 0
+        rows, ids, count = [], [], 0
         for texts in documents():
             gaps = draw_gaps(texts, window, self.gaps, self.seed)
             candidates = _propose(proposer, gaps, self.top_k, None, self.batch_tokens) if full else []
@@ -108,6 +109,8 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             rows.append(
                 np.array([(count + gap.document, *(gap.answer in g for g in each)) for gap, *each in by_gap])
             )
+            text_ids = content_ids(text.tokens for text in texts).tolist()
+            ids.append(content_ids((text_ids[gap.document], gap.start + gap.at) for gap in gaps))
             count += len(texts)
         owners, *hits, recalled = np.concatenate(rows).T
         if len(owners) < _FEW_GAPS and model.world.is_main:
@@ -117,7 +120,8 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
         unit, groups = ("document", owners) if count > 1 else ("gap", np.arange(len(owners)))
 
         def rate(hit: Ints) -> Metric:
-            return Metric.mean(np.bincount(groups, hit), np.bincount(groups), higher_is_better=True)
+            mean = Metric.mean(np.bincount(groups, hit), np.bincount(groups), higher_is_better=True)
+            return identified(replace(mean, item_scores=ItemScores.of(hit)), np.concatenate(ids), groups)
 
         metrics = merge_sweep(self.r_bidir, [{"accuracy": rate(each)} for each in hits])
         if full:
@@ -138,6 +142,8 @@ class Gap:
     """A window of the document, with the answer still in its place."""
     at: int
     """The index in `tokens` of the one to hide."""
+    start: int
+    """The index in the document of the window's first token."""
 
     @property
     def answer(self) -> int:
@@ -155,7 +161,7 @@ def draw_gaps(texts: Sequence[Text], window: int, count: int, seed: int) -> list
         n = len(text.tokens)
         for at in rng_for(text.tokens, seed).choice(n, min(count, n), replace=False).tolist():
             start = max(min(at - window // 2, n - window), 0)
-            gaps.append(Gap(index, text.tokens[start : start + window], at - start))
+            gaps.append(Gap(index, text.tokens[start : start + window], at - start, start))
     return gaps
 
 

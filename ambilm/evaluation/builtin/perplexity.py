@@ -12,8 +12,9 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS
+from ambilm.evaluation.item_scores import content_ids
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, perplexity_of
+from ambilm.evaluation.results import Metric, Result, Scores, identified, perplexity_of
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents, read_stream
 from ambilm.example import Floats, Ints
@@ -66,8 +67,10 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
                 units = _cut_documents(texts, model, window, stride, ahead, self.suffix)
                 if len(units) == 1 and not (documents or following):  # its windows give the standard error
                     whole, unit = units[0], "window"
+                    shares = [whole.size * each.scored / whole.scored for each in whole.passages]
                     units = [
-                        _Unit([each], whole.size * each.scored / whole.scored) for each in whole.passages
+                        _Unit([each], share, _ids(each, model.tokenizer))
+                        for each, share in zip(whole.passages, shares, strict=True)
                     ]
                 tallies.append(_tally(scorer, units, len(tallies)))
                 read, documents = read + sum(len(text.tokens) for text in texts), documents + len(texts)
@@ -81,8 +84,8 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
             tallies.append(_tally(scorer, units, 0))
             read, documents = min(len(data), window + (len(units) - 1) * stride), 1
 
-        nats, tokens, sizes = np.concatenate(tallies).T
-        metrics = _metrics(kind, nats, tokens, sizes)
+        nats, tokens, sizes, token_ids, text_ids = np.concatenate(tallies).T
+        metrics = _metrics(kind, nats, tokens, sizes, token_ids, text_ids)
         details = {
             "perplexity": metrics[_NAMES[kind].format("perplexity")].value,
             "tokens": round(tokens.sum()),
@@ -113,6 +116,8 @@ class _Unit:
     passages: Sequence[Passage]
     size: float
     """The bytes of text that its scored tokens stand for."""
+    ids: Sequence[int]
+    """From `_ids`."""
 
     @property
     def scored(self) -> int:
@@ -125,13 +130,13 @@ def _cut_documents(
     def first(text: Text) -> int:
         return len(text.tokens) - max(round(suffix * len(text.tokens)), 1) if suffix else 0
 
-    def size(text: Text) -> int:
-        known = None if first(text) else text.size
-        return known or _scored_bytes(Passage(text.tokens, first(text)), model.tokenizer)
+    def size_and_ids(text: Text) -> tuple[int, list[int]]:
+        whole, known = Passage(text.tokens, first(text)), None if first(text) else text.size
+        return known or _scored_bytes(whole, model.tokenizer), _ids(whole, model.tokenizer)
 
-    sizes = map_across_ranks(model.world, texts, lambda mine: list(map(size, mine)))
-    pairs = zip(texts, sizes, strict=True)
-    return [_Unit(windows(text.tokens, first(text), window, stride, ahead), size) for text, size in pairs]
+    facts = map_across_ranks(model.world, texts, lambda mine: list(map(size_and_ids, mine)))
+    pairs = zip(texts, facts, strict=True)
+    return [_Unit(windows(text.tokens, first(text), window, stride, ahead), *fact) for text, fact in pairs]
 
 
 def _cut_stream(
@@ -144,7 +149,10 @@ def _cut_stream(
     starts = range(0, max(len(tokens) - window + stride, 1), stride)[:limit]
     overlap = max(window - stride, 1)
     passages = [Passage(tokens[start : start + window], overlap if start else 1) for start in starts]
-    if not (units := [_Unit([each], _scored_bytes(each, tokenizer)) for each in passages if each.scored > 0]):
+    scored = (each for each in passages if each.scored > 0)
+    if not (
+        units := [_Unit([each], _scored_bytes(each, tokenizer), _ids(each, tokenizer)) for each in scored]
+    ):
         raise UserError("The stream has fewer than two tokens, so there is nothing to score.")
     return units
 
@@ -155,8 +163,14 @@ def _scored_bytes(passage: Passage, tokenizer: "Tokenizer") -> int:
     return max(len(tokenizer.decode(passage.tokens).encode()) - len(given.encode()), 1)
 
 
+def _ids(passage: Passage, tokenizer: "Tokenizer") -> list[int]:
+    """The identity of what is scored: as tokens, and as text, by which bits per byte cross tokenizers."""
+    tokens = passage.tokens[passage.first :][: passage.scored]
+    return list(content_ids([tokens, tokenizer.decode(tokens)]).tolist())
+
+
 def _tally(scorer: Scorer, units: Sequence[_Unit], part: int) -> Floats:
-    """[units, 3]: the nats, tokens and bytes of each. A long split is scored a `part` at a time."""
+    """[units, 5]: the nats, tokens, bytes and two ids of each. A long split is scored a `part` at a time."""
     tokens, kind = sum(each.scored for each in units), scorer.kind
     one_pass_each = kind == "pseudo" or (kind == "exact" and scorer.builder.appends_masks)
     if one_pass_each and tokens > _MANY_PASSES and scorer.model.world.is_main and not part:
@@ -167,12 +181,14 @@ def _tally(scorer: Scorer, units: Sequence[_Unit], part: int) -> Floats:
     title += f", part {part + 1}" if part else ""
     scores = iter(scorer.score([passage for unit in units for passage in unit.passages], title))
     return np.array(
-        [(sum(next(scores).loss for _ in unit.passages), unit.scored, unit.size) for unit in units]
+        [(sum(next(scores).loss for _ in unit.passages), unit.scored, unit.size, *unit.ids) for unit in units]
     )
 
 
-def _metrics(kind: Kind, nats: Floats, tokens: Floats, sizes: Floats) -> dict[str, Metric]:
-    loss = Metric.mean(nats, tokens, higher_is_better=False)
-    bits = Metric.mean(nats / math.log(2), sizes, higher_is_better=False)
+def _metrics(
+    kind: Kind, nats: Floats, tokens: Floats, sizes: Floats, token_ids: Floats, text_ids: Floats
+) -> dict[str, Metric]:
+    loss = identified(Metric.mean(nats, tokens, higher_is_better=False), token_ids)
+    bits = identified(Metric.mean(nats / math.log(2), sizes, higher_is_better=False), text_ids)
     metrics = {"perplexity": perplexity_of(loss), "bits_per_byte": bits, "loss": loss}
     return {_NAMES[kind].format(name): metric for name, metric in metrics.items()}

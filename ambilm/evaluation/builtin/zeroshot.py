@@ -11,8 +11,9 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_v
 from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS, without_repeats
 from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
+from ambilm.evaluation.item_scores import content_ids
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, perplexity_of
+from ambilm.evaluation.results import Metric, Result, Scores, identified, perplexity_of
 from ambilm.evaluation.run import evaluate
 from ambilm.inference.prompts import PromptScorer
 from ambilm.io.storage import is_url
@@ -120,20 +121,29 @@ class ZeroshotConfig(LikelihoodEvaluation):
             from ambilm.evaluation.benchmarks.harness import score_tasks
 
             return score_tasks(inputs, PromptScorer(self.scorer(model)), self.limit, self.seed)
+        from ambilm.evaluation.benchmarks.questions import passage_clusters
+
         layout, questions = inputs
         pairs = [(each.heading + context, f" {rest}") for each in questions for context, rest in each.options]
-        details = {"tasks": [layout], "items": len(questions)}
         if layout in ("lambada", "last_word"):
-            return Scores(self._last_words(model, pairs), details, stderr_by="question")
-        found = iter(self.log_likelihoods(model, pairs))
+            metrics = self._last_words(model, pairs)
+        else:
+            metrics = self._choices(questions, self.log_likelihoods(model, pairs))
+        ids = content_ids(each.content for each in questions)
+        clusters = passage_clusters([each.passage for each in questions])
+        metrics = {name: identified(metric, ids, clusters) for name, metric in metrics.items()}
+        return Scores(metrics, {"tasks": [layout], "items": len(questions)}, stderr_by="question")
+
+    def _choices(self, questions: list["Question"], of_options: list[float]) -> dict[str, Metric]:
+        """The accuracies, from the log-likelihoods of all the questions' options in turn."""
+        found = iter(of_options)
         hits: dict[str, list[bool]] = {"acc": [], "acc_norm": []}
         for question in questions:
             likelihoods = np.array([next(found) for _ in question.options])
             characters = [max(len(continuation), 1) for _, continuation in question.options]
             hits["acc"].append(likelihoods.argmax() in question.right)
             hits["acc_norm"].append((likelihoods / characters).argmax() in question.right)
-        metrics = {name: Metric.mean(values, higher_is_better=True) for name, values in hits.items()}
-        return Scores(metrics, details, stderr_by="question")
+        return {name: Metric.mean(values, higher_is_better=True) for name, values in hits.items()}
 
     def _last_words(self, model: "LanguageModel", pairs: list[tuple[str, str]]) -> dict[str, Metric]:
         """As lm-eval scores LAMBADA: whether each token is the first choice, and the perplexity of a word."""

@@ -25,6 +25,7 @@ from ambilm.evaluation.benchmarks import squad, squad_shim
 from ambilm.evaluation.benchmarks.harness import DEFAULT_TASKS, Adapter, load_tasks
 from ambilm.evaluation.benchmarks.layouts import read_questions
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
+from ambilm.evaluation.item_scores import unpack
 from ambilm.inference.model import load
 from ambilm.inference.prompts import PromptScorer
 from tests.corpora import WORDS, make_texts
@@ -121,6 +122,8 @@ def test_tasks_through_the_adapter_score_as_through_lm_evals_own_model(models, b
     assert metrics["acc"] == pytest.approx((piqa["acc,none"] + record["em,none"]) / 2)
     error = math.hypot(piqa["acc_stderr,none"], record["em_stderr,none"]) / 2
     assert metrics["acc_stderr"] == pytest.approx(error)
+    assert all(unpack(result, name).accuracy for name in result["higher_is_better"])
+    assert len(unpack(result, "acc").ids) == 20
 
 
 @pytest.mark.parametrize(
@@ -134,6 +137,7 @@ def test_any_kind_of_model_answers_a_task_as_it_answers_the_file(model_of, bench
     )
     assert (harness["kind"], harness["items"]) == (local["kind"], COUNT)
     assert harness["metrics"] == pytest.approx(local["metrics"])
+    assert unpack(harness, "acc").totals.tolist() == unpack(local, "acc").totals.tolist()
 
 
 def test_a_group_counts_once_in_the_mean(models, benchmarks, tmp_path, monkeypatch):
@@ -154,7 +158,8 @@ def test_a_group_counts_once_in_the_mean(models, benchmarks, tmp_path, monkeypat
     manager = TaskManager(include_path=str(tmp_path), include_defaults=False)  # Groups load only by name.
     monkeypatch.setattr("ambilm.evaluation.benchmarks.harness.TaskManager", lambda **_: manager)
     config = ZeroshotConfig(tasks=["both", benchmarks["openbookqa"][1]])
-    metrics = zeroshot(models[0], config)["metrics"]
+    metrics = (result := zeroshot(models[0], config))["metrics"]
+    assert [len(unpack(result, name).ids) for name in ("both/acc", "acc")] == [2 * COUNT, 3 * COUNT]
     assert metrics["both/acc"] != metrics["openbookqa/acc"]
     assert metrics["acc"] == pytest.approx((metrics["both/acc"] + metrics["openbookqa/acc"]) / 2)
 
@@ -220,7 +225,31 @@ def test_each_metric_has_the_direction_that_its_task_gives(models, benchmarks, t
         "own/odd": None,
     }
     assert result["log_scale"] == ["rolling/word_perplexity"]
+    assert [name for name in result["higher_is_better"] if unpack(result, name).accuracy] == ["choice/acc"]
     assert "'own' does not say whether a higher odd is better" in capsys.readouterr().err
+
+
+def test_metrics_that_are_no_means_keep_item_scores_if_they_can(models, benchmarks, tmp_path):
+    listed = "{metric: f1}, {metric: mcc}, {metric: acc, aggregation: median, higher_is_better: true}"
+    (task := tmp_path / "own.yaml").write_text(
+        f"include: {benchmarks['piqa'][1]}\ntask: own\nmetric_list: [{listed}]"
+    )
+    result = zeroshot(models[0], ZeroshotConfig(tasks=str(task)))
+    for name in ("f1", "mcc"):  # the jackknife's standard error, against that of lm-eval's bootstrap
+        error = math.hypot(*unpack(result, name).shares()[0])
+        assert error == pytest.approx(result["metrics"][f"{name}_stderr"], rel=0.25)
+    assert "acc" in result["metrics"] and unpack(result, "acc") is None
+    task.write_text(task.read_text().replace("metric: mcc", "metric: bypass"))
+    with pytest.raises(UserError, match="`bypass`, which scores nothing"):
+        load_tasks([str(task)])
+
+
+def test_the_questions_of_one_passage_are_one_cluster(models, benchmarks):
+    file, task = benchmarks["record"]
+    passages = [question.passage for question in read_questions(file)[1]]
+    for source, metric in (({"data": file}, "acc"), ({"tasks": task}, "em")):
+        clusters = unpack(zeroshot(models[0], ZeroshotConfig(**source)), metric).clusters
+        assert len(set(zip(clusters, passages, strict=True))) == len(set(clusters)) == len(set(passages)) > 1
 
 
 def test_a_task_that_cannot_be_loaded_is_refused(tmp_path):
