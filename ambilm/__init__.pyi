@@ -1,4 +1,5 @@
 # The public interface. Type checkers read this file, and so does `lazy_loader` in `__init__.py`.
+from .comparison.compare import compare as compare
 from .diagnostics.doctor import doctor as doctor
 from .document import Document as Document
 from .errors import AmbilmError as AmbilmError

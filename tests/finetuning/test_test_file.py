@@ -8,7 +8,9 @@ import pytest
 from sklearn.metrics import accuracy_score
 
 from ambilm.cli.finetune import _report
+from ambilm.comparison.compare import compare
 from ambilm.errors import UserError
+from ambilm.evaluation.item_scores import unpack
 from ambilm.evaluation.provenance import Provenance
 from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import Trial
@@ -138,3 +140,18 @@ def test_overlap_with_training_or_dev_is_warned_of(tmp_path):
         "warning: 2 of 4 test items are also in the training data.",
         "warning: 1 of 4 test items are also in the dev data.",
     ]
+
+
+def test_every_metric_keeps_its_item_scores_by_seed_and_folders_compare(grids):
+    root, plain, tested = grids
+    assert all(unpack(result, name) for result in (plain, tested) for name in result["higher_is_better"])
+    files = sorted((root / "tested/trials").glob("causal-*.test.jsonl"))
+    hits = [[[line["prediction"]] == line["answers"] for line in lines(file)] for file in files]
+    assert unpack(tested, "causal/accuracy").totals.tolist() == hits
+    assert unpack(tested, "dev/matthews").totals.shape == (2, 23)
+    same = compare(root / "tested", root / "tested/result.json")
+    assert [(entry["metric"], entry["difference"]) for entry in same] == [
+        (n, 0) for n in tested["higher_is_better"]
+    ]
+    with pytest.raises(UserError, match=r"different items \(23 and 13"):
+        compare(root / "plain", root / "tested")
