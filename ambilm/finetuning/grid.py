@@ -4,9 +4,12 @@ import contextlib
 import functools
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from ambilm.evaluation.item_scores import ItemScores, content_ids
 from ambilm.evaluation.results import Result, Scores, make_result, store_result
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.preflight import ResolvedFinetune, split_name
@@ -50,21 +53,43 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
 
 def _conclude(resolved: ResolvedFinetune) -> Result:
     config, folder = resolved.config, resolved.folder
-    metrics, ranking = summarise(folder.outcomes(), config.trials(), folder.task)
+    metrics, ranking = summarise(
+        folder.outcomes(), config.trials(), folder.task, functools.partial(_item_scores, resolved)
+    )
+    reported = resolved.test or resolved.dev[""]
     details = {
         "task": config.task,
         **ranking,
-        "items": len(resolved.dev[""].items),
+        "reported": "test" if resolved.test else "dev",
+        "items": len(reported.items),
+        "dev_items": len(resolved.dev[""].items),
         "train_items": len(resolved.train.items),
         "truncated": {name: split.cuts for name, split in resolved.splits.items()},
         "out": str(folder.path),
     }
-    scores = Scores(metrics, details, stderr_by=resolved.dev[""].stderr_by, kind="finetuned")
+    scores = Scores(metrics, details, stderr_by=reported.stderr_by, kind="finetuned")
     result = make_result(
         config.result_name(), "finetune", resolved.start, config, resolved.provenance, scores
     )
-    folder.conclude(result, [*map(split_name, resolved.dev)])
+    folder.conclude(result, [name for name in resolved.splits if name != "train"])
     return result
+
+
+def _item_scores(
+    resolved: ResolvedFinetune, trials: Sequence[Trial], metric: str, on_test: bool
+) -> ItemScores:
+    """From the trials' stored predictions, so that a finished folder gains them without any training."""
+    prefix, _, name = metric.rpartition("/")  # the prefix is that of a second dev file
+    split = "test" if on_test else split_name(prefix)
+    folder, items, passages = resolved.folder, resolved.splits[split].items, resolved.splits[split].passages
+    answers, declared = [item.answers for item in items], folder.task.metrics[name]
+    by_trial = [declared.item_scores(folder.predicted(trial, split, len(items)), answers) for trial in trials]
+    return ItemScores(
+        np.concatenate([each.totals for each in by_trial]),
+        np.ones(len(items)),
+        content_ids((item.texts, item.answers, item.options) for item in items),
+        np.array(passages) if passages else None,
+    )
 
 
 def _introduction(resolved: ResolvedFinetune, finished: int) -> str:
