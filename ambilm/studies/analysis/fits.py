@@ -64,11 +64,16 @@ def fit_power_law(x: ArrayLike, y: ArrayLike) -> PowerLaw:
 
 def count_scales(x: ArrayLike) -> int:
     """How many distinct values `x` has, if those within 10% of one another count as one."""
-    count, last = 0, 0.0
-    for value in np.sort(np.asarray(x, np.float64)):
-        if value >= _DISTINCT * last:
-            count, last = count + 1, value
-    return count
+    return len(set(label_scales(x)))
+
+
+def label_scales(x: ArrayLike) -> NDArray[np.intp]:
+    """For each value, which of the scales of `count_scales` it belongs to: 0 for the smallest."""
+    values, starts = np.asarray(x, np.float64), [0.0]
+    for value in np.sort(values):
+        if value >= _DISTINCT * starts[-1]:
+            starts.append(value)
+    return np.searchsorted(starts[1:], values, side="right") - 1
 
 
 def mean_interval(values: ArrayLike) -> tuple[float, float | None]:

@@ -1,0 +1,1 @@
+"""Scaling laws with an irreducible term, for any runs. Start reading at `law.py`."""
