@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -120,6 +121,7 @@ def _objectives(records: Sequence[Record]) -> list[str]:
     for record in records:
         value = record["objective"]
         name = "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value).strip()
+        name = unicodedata.normalize("NFKC", name)
         if not name:
             raise UserError(f"{record.place}: objective is empty. Name it in every row, or drop the column.")
         if (first := spellings.setdefault(name.casefold(), name)) != name:

@@ -83,8 +83,9 @@ def test_objectives_are_fitted_apart_and_compared(write):
         (table("{0:.2E};{1:_};{2}", "parameters;tokens;loss").replace(".", ",").replace("_", "."), "utf-8"),
         (table().replace("000000000,", "B,").replace("000000,", " M,"), "utf-8"),
         (table(rows=ROWS[::-1]), "utf-8"),
+        (table("{0},{1},{2},é", "parameters,tokens,loss,objective").replace("é", "e\u0301", 1), "utf-8"),
     ],
-    ids=["bom", "utf-16 tabs", "untidy", "thousands", "german", "suffixes", "reversed"],
+    ids=["bom", "utf-16 tabs", "untidy", "thousands", "german", "suffixes", "reversed", "accents"],
 )
 def test_a_table_as_people_save_it_gives_the_clean_result(write, clean, text, encoding):
     assert ambilm.fit(write(text, encoding)) == clean
