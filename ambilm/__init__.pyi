@@ -48,6 +48,7 @@ from .studies.jobs.tracking import sync as sync
 from .studies.planning.plan import plan as plan
 from .studies.prefetch import prefetch as prefetch
 from .studies.report.report import report as report
+from .studies.scaling.fit import fit as fit
 from .studies.study import load_study as load_study
 from .training.pretrain import train as train
 

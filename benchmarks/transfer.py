@@ -5,7 +5,6 @@
 Losses are kept in --losses as they come, so it can be stopped and started again.
 """
 
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ from small_runs import Losses, parser_for
 
 WIDTHS, HEAD_WIDTH, STEPS = (24, 64, 192), 8, 400
 RATES = {"adamw": (2e-3, 4e-3, 8e-3, 16e-3, 32e-3), "muon": (4e-3, 8e-3, 16e-3, 32e-3, 64e-3)}
+COLUMNS = (("adamw", False), ("adamw", True), ("muon", True))
+"""Each optimizer, and whether it has `mup`."""
 OBJECTIVES: dict[str, dict[str, Any]] = {"nxtuni": {}, "bert": {"sentence_task": False, "mask_rate": 0.3}}
 
 
@@ -29,16 +30,15 @@ def settings(objective: str, optimizer: str, mup: bool, width: int, rate: float)
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--optimizers", nargs="+", choices=RATES, default=list(RATES))
     parser.add_argument("--losses", type=Path, default=Path("transfer.jsonl"))
     parser.add_argument("--figure", type=Path, default=Path("transfer.png"))
     arguments = parser.parse_args()
-    losses, columns = Losses(arguments.data, arguments.losses), arguments.optimizers
-    figure = Figure(figsize=(0.8 + 5 * len(columns), 5.4), layout="constrained")
-    panels = figure.subplots(len(OBJECTIVES), 2 * len(columns), sharey="row", squeeze=False)
+    losses = Losses(arguments.data, arguments.losses)
+    figure = Figure(figsize=(10, 5.6), layout="constrained")
+    panels = figure.subplots(len(OBJECTIVES), len(COLUMNS), sharey="row", squeeze=False)
     print(f"| Optimizer | Rules | Objective | {' | '.join(f'Width {width}' for width in WIDTHS)} |")
     print("|---" * (3 + len(WIDTHS)) + "|")
-    for column, (optimizer, mup) in enumerate(itertools.product(columns, (True, False))):
+    for column, (optimizer, mup) in enumerate(COLUMNS):
         rates, rules = RATES[optimizer], "mup" if mup else "standard"
         for row, objective in enumerate(OBJECTIVES):
             panel, cells = panels[row, column], []

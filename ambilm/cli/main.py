@@ -8,11 +8,12 @@ from typing import Annotated
 import typer
 
 from ambilm import __version__
-from ambilm.cli import compare, data, demo, doctor, evaluate, finetune, models, studies, train
+from ambilm.cli import data, demo, doctor, evaluate, finetune, models, studies, train
+from ambilm.cli.analysis import compare, fit
 from ambilm.errors import exit_on_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, data, train, evaluate, finetune, compare, models, studies, doctor):
+for module in (demo, data, train, evaluate, finetune, compare, models, studies, fit, doctor):
     app.add_typer(module.commands)
 
 

@@ -1,5 +1,6 @@
 """The keys of a study file."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -88,7 +89,8 @@ class TuneConfig(Settings):
     @field_validator("search", mode="before")
     @classmethod
     def _dotted(cls, search: Any) -> Any:
-        return flatten(search) if isinstance(search, Mapping) else search
+        """As plain JSON too, which is how a choice is recorded."""
+        return json.loads(json.dumps(flatten(search))) if isinstance(search, Mapping) else search
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -21,7 +21,7 @@ def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
     os.environ[TRUST] = ",".join([os.environ.get(TRUST, ""), *stored.get(TRUST, ())])
     result = entry.run(run.path, nproc)
     if is_main_rank():
-        print(json.dumps(result))
+        print(json.dumps({key: value for key, value in result.items() if key != "packed_scores"}))
         if (run.evaluation(entry.label, result["step"]) or {}).get("provenance") != result["provenance"]:
             raise UserError(f"The result could not be stored in {run.path}.")
 

@@ -1,0 +1,159 @@
+"""Which trials a `tune` section asks for, and what it chooses from given scores. Nothing trains."""
+
+import json
+
+import pytest
+
+from ambilm.errors import UserError
+from ambilm.studies.jobs.status import status
+from ambilm.studies.jobs.submit import submit
+from ambilm.studies.jobs.waves import settle
+from ambilm.studies.planning.plan import plan
+from ambilm.studies.tuning.grid import beyond_edges
+from ambilm.studies.tuning.trials import trials_of
+from tests.studies.samples import make_study, pretend_trained, size
+
+RATES = {"optimizer.lr": [1e-3, 2e-3, 4e-3]}
+BOTH = {"search": RATES | {"objective.mask_rate": [0.15, 0.3]}, "by": "infill"}
+PHASES = [{"objective": "nxtuni", "share": 0.5}, {"objective": "mskbi", "share": 0.5}]
+
+
+def finish(study, loss_at):
+    """Pretend that trials run until none is left. A loss of None is that of a run that diverged."""
+    for _ in range(3):
+        trials = trials_of(study).study
+        for cell in (cell for cell in trials.cells if not cell.run.exists()):
+            loss = loss_at(cell.config.optimizer.lr)
+            pretend_trained(trials, cell, steps=cell.config.train.steps)
+            cell.run.append_metrics({"step": cell.config.train.steps, "val_loss": loss})
+    return settle(study)
+
+
+def test_each_objective_tries_only_the_keys_that_it_uses_and_leaves_open(tmp_path):
+    objectives = {
+        **{name: name for name in ("nxtuni", "gpt2", "mskbi")},
+        "mask40": {"objective": {"name": "mskbi", "mask_rate": 0.4}},
+        "switch": {"objective": {"name": "schedule", "phases": PHASES}},
+    }
+    study = make_study(tmp_path, objectives=objectives, tune=BOTH | {"share": 0.5})
+    planned = plan(study)
+    assert {name: len(keys) for name, keys in planned.tuned.items()} == {
+        **dict.fromkeys(("nxtuni", "gpt2", "mask40"), 1),
+        **dict.fromkeys(("mskbi", "switch"), 2),
+    }
+    assert [run.steps for run in planned.trials] == [5] * 21 and planned.further_trials == 2 * 7
+    assert planned.trials[0].flops == planned.runs[0].flops / 2
+    first, second = trials_of(study).study.cells[-1].config.objective.phases
+    assert (first.objective.mask_rate, second.objective.mask_rate) == (0, 0.3)
+
+
+def test_another_batch_size_keeps_the_tokens(tmp_path):
+    trials = plan(make_study(tmp_path, tune={"search": {"train": {"global_batch": [2, 4, 8]}}})).trials
+    assert [run.steps for run in trials] == [20, 10, 5] and len({run.tokens for run in trials}) == 1
+
+
+def test_choosing_and_reporting_read_different_parts(tmp_path):
+    evaluations = {"infill": {}, "perplexity": {}, "other": {"method": "perplexity", "data": "wiki.txt"}}
+    keys = {
+        "objectives": "mskbi",
+        "evaluations": evaluations | {"same": {"method": "infill", "data": "./nowhere"}},
+    }
+    study = make_study(tmp_path, tune=BOTH, **keys)
+    assert [entry.config.part for entry in study.evaluations.values()] == ["test", "test", "all", "test"]
+    trials = trials_of(study).study
+    assert (
+        trials.evaluations["infill"].config.part == trials.cells[0].config.train.validate_on == "validation"
+    )
+    assert {entry.config.part for entry in make_study(tmp_path, **keys).evaluations.values()} == {"all"}
+
+
+def test_fine_tuning_chooses_on_dev_and_reports_its_test_file(tmp_path):
+    entry = {"method": "finetune", "task": "sst2", "data": "glue"}
+    tune = {"search": RATES, "by": "sst2"}
+    study = make_study(tmp_path, tune=tune, evaluations={"sst2": entry | {"test": "test.tsv"}})
+    assert study.searches["nxtuni"].by.config.test is None
+    with pytest.raises(UserError, match=r"items that 'sst2' reports\. Give that a `test` file"):
+        make_study(tmp_path, tune=tune, evaluations={"sst2": entry})
+
+
+@pytest.mark.parametrize(
+    ("tune", "message"),
+    [
+        ({"search": BOTH["search"]}, "objective.mask_rate changes the task"),
+        (BOTH | {"by": "exact"}, "Nor can 'exact'"),
+        (BOTH | {"by": "zeroshot"}, "choose on the items that 'zeroshot' reports"),
+        (BOTH | {"by": "infil"}, "Did you mean 'infill'"),
+        ({"search": {"optimizer.lrr": [1, 2]}}, "Did you mean 'optimizer.lr'"),
+        ({"search": {"optimizer.lr": [1e-3, -1]}}, "greater than 0"),
+        ({"search": {"optimizer.lr": [1e-3, 0.001]}}, "a value twice"),
+        ({"search": {"train.steps": [1, 2]}}, "cannot be searched"),
+        ({"search": RATES, "size": "126m"}, "Did you mean '125m'"),
+    ],
+)
+def test_a_search_that_could_not_choose_fairly_is_refused(tmp_path, tune, message):
+    evaluations = {"exact": {"method": "perplexity", "kind": "exact"}, "zeroshot": {}}
+    with pytest.raises(UserError, match=message):
+        make_study(tmp_path, objectives=["nxtuni", "mskbi"], evaluations=evaluations, tune=tune)
+
+
+@pytest.mark.parametrize(
+    ("axis", "best", "further"),
+    [
+        ([1e-3, 2e-3, 4e-3], 2e-3, None),
+        ([1e-3, 3e-3], 3e-3, 9e-3),
+        ([0.15, 0.3], 0.15, 0.075),
+        ([16, 32], 32, 64),
+        ([0, 0.1], 0.1, 0.2),
+        ([0, 0.1], 0, None),
+        (["adamw", "muon"], "muon", None),
+    ],
+)
+def test_a_grid_widens_as_it_was_spaced(axis, best, further):
+    assert beyond_edges({"key": best}, [{"key": each} for each in axis]).get("key") == further
+
+
+@pytest.mark.parametrize(
+    ("optimum", "chosen", "trials", "at_edge"),
+    [(2e-3, 2e-3, 3, False), (8e-3, 8e-3, 5, False), (1, 16e-3, 5, True)],
+)
+def test_an_edge_is_widened_twice_and_then_flagged(tmp_path, optimum, chosen, trials, at_edge):
+    study = finish(make_study(tmp_path, tune={"search": RATES}), lambda lr: abs(lr - optimum))
+    assert study.cells[0].config.optimizer.lr == chosen and len(study.choices["nxtuni"].trials) == trials
+    assert any("at the edge" in warning for warning in plan(study).warnings) == at_edge
+
+
+def test_a_diverged_trial_loses_and_only_losers_block_their_objective(tmp_path):
+    study = finish(
+        make_study(tmp_path, tune={"search": RATES}), lambda lr: None if lr > 6e-4 else 1 / lr / 1e3
+    )
+    assert study.choices["nxtuni"].values == {"optimizer.lr": 5e-4}
+    (other := tmp_path / "other").mkdir()
+    last = status(finish(make_study(other, tune={"search": RATES}), lambda lr: None))[-1]
+    assert (last.state, last.detail) == ("blocked", "every trial of nxtuni diverged")
+
+
+def test_later_seeds_sizes_endings_and_budgets_take_the_recorded_choice(tmp_path, corpus):
+    keys = {"data": corpus, "tune": {"search": RATES}}
+    finish(make_study(tmp_path, **keys, set={"optimizer.schedule": "wsd"}), lambda lr: abs(lr - 2e-3))
+    keys |= {"seeds": [1, 0], "sizes": {"s": size(16), "m": size(24)}, "endings": {"nxtuni": ["mskbi"]}}
+    for trial in (tmp_path / "runs").glob("trial-*"):
+        trial.rename(tmp_path / trial.name)
+    study = make_study(tmp_path, **keys, set={"optimizer.schedule": "wsd", "train.steps": 20})
+    assert [cell.config.optimizer.lr for cell in study.cells] == [2e-3] * 8
+    assert [each.run for each in submit(study, dry_run=True)] == [cell.name for cell in study.cells]
+
+
+def test_a_choice_does_not_outlive_the_settings_that_it_was_made_under(tmp_path, corpus):
+    keys = {"data": corpus, "tune": {"search": RATES}}
+    study = finish(make_study(tmp_path, **keys), lambda lr: abs(lr - 2e-3))
+    with pytest.raises(UserError, match=r"optimizer.clip=1.0 \(now 0.5\).*remove .*trial-s-nxtuni-\*"):
+        submit(make_study(tmp_path, **keys, set={"optimizer.clip": 0.5}))
+    wider = keys | {"tune": {"search": {"optimizer.lr": [*RATES["optimizer.lr"], 3e-3]}}}
+    due = submit(make_study(tmp_path, **wider), dry_run=True, only="tune")
+    assert [each.run for each in due] == ["trial-s-nxtuni-lr0.003"]
+    pretend_trained(study, study.cells[0])
+    with pytest.raises(UserError, match=r"s-nxtuni-s0 was tuned with tune\.search="):
+        submit(make_study(tmp_path, **wider))
+    (tmp_path / "runs/choices.json").write_text(json.dumps({"format": 1, "objectives": {"nxtuni": {}}}))
+    with pytest.raises(UserError, match=r"choices\.json is damaged"):
+        make_study(tmp_path, **keys)

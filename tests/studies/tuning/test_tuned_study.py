@@ -1,0 +1,106 @@
+"""Real tuned studies: here, killed half way, and under SLURM."""
+
+import json
+import subprocess
+
+import psutil
+import pytest
+
+import ambilm
+from ambilm.runs.folder import Run
+from tests.studies.jobs.test_slurm import User
+from tests.studies.private_slurm import wait_until
+from tests.studies.samples import AMBILM, make_study, size, write_study
+
+KEYS = {
+    "sizes": {"s": size(16, layers=1)},
+    "objectives": ["nxtuni", "mskbi"],
+    "set": {"train.max_skipped": 2},
+    "evaluations": {"perplexity": {"limit": 3, "kind": "pseudo"}},
+    "tune": {"search": {"optimizer.lr": [1e-3, 1e-2, 1e30]}, "by": "perplexity", "share": 0.5, "widen": 0},
+}
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, corpus):
+    study = make_study(tmp_path_factory.mktemp("tuned"), corpus, **KEYS)
+    ambilm.submit(study, jobs=2)
+    return study  # as it was read before there were any choices
+
+
+def choices(folder):
+    return json.loads((folder / "choices.json").read_text())["objectives"]
+
+
+def test_the_runs_start_with_the_values_of_the_best_trial(study):
+    def trial(objective, rate):
+        return Run(study.folder / f"trial-s-{objective}-lr{rate}")
+
+    scores = {
+        "nxtuni": {rate: trial("nxtuni", rate).metrics()[-1]["val_loss"] for rate in (1e-3, 1e-2)},
+        "mskbi": {
+            rate: trial("mskbi", rate).evaluation("perplexity", 5)["metrics"]["pseudo_perplexity"]
+            for rate in (1e-3, 1e-2)
+        },
+    }
+    for objective, by_rate in scores.items():
+        assert [each["score"] for each in choices(study.folder)[objective]["trials"]] == [
+            *by_rate.values(),
+            None,
+        ]
+        started_with = Run(study.folder / f"s-{objective}-s0").settings()["optimizer"]["lr"]
+        assert started_with == min(by_rate, key=by_rate.get) != 6e-4
+    assert {each.state for each in ambilm.status(study)} == {"done", "not applicable"}
+    assert ambilm.submit(study) == []
+
+
+def test_the_report_draws_the_trials_and_scores_the_test_part(study):
+    report = ambilm.report(study)
+    assert (
+        "tuning.png" in [file.name for file in report.files]
+        and "optimizer.lr=0.01" in report.page.read_text()
+    )
+    assert [row[1] for row in report.table.rows] == ["nxtuni", "mskbi"]
+    assert Run(study.folder / "s-mskbi-s0").evaluation("perplexity", 10)["settings"]["part"] == "test"
+
+
+def test_a_study_that_is_killed_half_way_makes_the_same_choices(study, corpus, tmp_path):
+    file = write_study(tmp_path, corpus, **KEYS)
+    submit = psutil.Popen([*AMBILM, "submit", file], stderr=subprocess.DEVNULL)
+    wait_until(lambda: (tmp_path / "runs/trial-s-mskbi-lr0.001/config.yaml").exists(), "half way")
+    processes = [submit, *submit.children(recursive=True)]
+    for process in processes:
+        process.kill()
+    psutil.wait_procs(processes, 5)
+    assert not (tmp_path / "runs/choices.json").exists()
+    again = ambilm.load_study(file)
+    assert ambilm.status(again)[-1].state == "blocked"
+    ambilm.submit(again, jobs=2)
+    assert choices(again.folder) == choices(study.folder)
+    assert ambilm.report(again).table == ambilm.report(study).table
+
+
+def test_one_submit_takes_a_cluster_through_the_trials_a_wider_grid_and_the_runs(slurm, corpus, tmp_path):
+    """In a container that has none of SLURM's commands, and with a limit on queued jobs."""
+    profile = {
+        "max_jobs": 5,
+        "python": AMBILM[0],
+        "container": {"runtime": "command", "arguments": ["env", "PATH=/none"]},
+    }
+    tune = {"search": {"optimizer.lr": [1e-3, 2e-3]}, "share": 0.5, "widen": 1}
+    user = User(slurm, tmp_path, corpus, profile, sizes=KEYS["sizes"], tune=tune)
+    assert [bool(each["slurm_id"]) for each in user.json("submit")] == [True, True, False]
+    assert user.states()[-1] == ("waiting", "for the trials") and user.json("submit") == []
+    slurm.drain()
+    assert user.states() == [("done", None), ("done", None), ("done", "chosen"), ("done", None)]
+    assert Run(tmp_path / "runs/s-nxtuni-s0").settings()["optimizer"]["lr"] == 4e-3
+    assert "at the edge" in (tmp_path / "runs/report/index.html").read_text()
+
+
+def test_cancelling_withdraws_what_was_to_follow_the_trials(slurm, corpus, tmp_path):
+    user = User(
+        slurm, tmp_path, corpus, {"directives": ["--hold"]}, tune={"search": {"optimizer.lr": [1, 2]}}
+    )
+    user.run("submit")
+    assert len(slurm.queue()) == 3 and len(user.json("cancel")) == 3 and not slurm.queue()
+    assert user.states() == [("stopped", "cancelled")] * 3
