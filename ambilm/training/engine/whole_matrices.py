@@ -38,7 +38,8 @@ class WholeMatrices:
             for flat in partitions
             for pieces in self._pieces[flat]
         ]
-        matrices.sort(key=lambda matrix: sorted(matrix[0].shape))  # so that a round's owners finish together
+        # By size, so that a round's owners finish together.
+        matrices.sort(key=lambda matrix: sorted(matrix[0].shape), reverse=True)
         ranks = self._mesh.stage.size()
         for start in range(0, len(matrices), ranks):
             self._round(function, matrices[start : start + ranks])

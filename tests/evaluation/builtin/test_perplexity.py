@@ -10,10 +10,14 @@ import torch
 
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
+from ambilm.example import pack
 from ambilm.exporting.export import export
 from ambilm.inference.model import load
 from ambilm.inference.scoring import Passage, Scorer, windows
+from ambilm.objectives import objective_from
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.corpus.mix import CorpusMix
+from ambilm.pipelines.loader.masker import Masker
 from tests.corpora import make_corpus, make_texts, write_jsonl
 from tests.evaluation.references import (
     END,
@@ -290,3 +294,16 @@ def test_diverged_weights_give_no_number(tmp_path, data):
     model.transformer.final_norm.weight.data[0] = math.nan
     with pytest.raises(AmbilmError, match="not finite"):
         measure(model, data=data)
+
+
+def test_the_validation_and_test_parts_divide_the_held_out_documents(model_of, corpus, data):
+    """And a trial's validation loss reads the same half as its evaluation."""
+    model = model_of("nxtuni")
+    for source in (data, str(corpus)):
+        whole, *parts = (measure(model, data=source, part=part) for part in ("all", "validation", "test"))
+        assert sum(map(total, parts)) == pytest.approx(total(whole), rel=1e-6)
+        assert [part["documents"] for part in parts] == [-(-whole["documents"] // 2), whole["documents"] // 2]
+    masker = Masker(CorpusMix([(Corpus.open(corpus), 1.0)]), objective_from("nxtuni"))
+    for name, result in zip(("validation", "test"), parts, strict=True):
+        labels = pack(masker.holdout(1000, part=name)).targets["token"].label
+        assert (labels != END).sum() == result["tokens"]

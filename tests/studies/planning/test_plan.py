@@ -153,3 +153,25 @@ def test_the_login_nodes_commands_import_nothing_heavy(tmp_path, arguments):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "6.7b-hybpre-s0" in result.stdout and "pydantic" in imported
     assert not imported & {"torch", "deepspeed", "mlflow", "transformers", "matplotlib", "scipy", "pyarrow"}
+
+
+def test_muon_is_planned_with_one_state_for_a_matrix_and_its_own_products(tmp_path):
+    keys = {"sizes": "1.3b", "objectives": {"adamw": "nxtuni", "muon": {"optimizer.name": "muon"}}}
+    study = make_study(tmp_path, **keys, set={"train.global_batch": 64})
+    adamw, muon = plan(study, make_cluster(nodes=1, gpus_per_node=8, peak_tflops=1, utilisation=1)).runs
+    width, matrices = 2048, 24 * 12 * 2048**2
+    assert adamw.disk - muon.disk == 4 * matrices and adamw.memory - muon.memory == pytest.approx(
+        4 * matrices / 8
+    )
+    products = sum(
+        5 * (4 * width**2 * long + 2 * width**3) for long in (3 * width, width, 4 * width, 4 * width)
+    )
+    assert muon.gpu_hours - adamw.gpu_hours == pytest.approx(10 * 24 * products / 1e12 / 3600)
+
+
+def test_the_fairseq_study_is_the_papers_grid_under_another_name():
+    old, new = load_study(PAPER), load_study(PAPER.with_stem("paper-fairseq"))
+    assert [cell.name for cell in new.cells] == [cell.name for cell in old.cells] and new.folder != old.folder
+    assert {cell.config.model.init for cell in new.cells} == {
+        "fairseq"
+    } and new.evaluations == old.evaluations
