@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from small_runs import Losses, parser_for
 
 WIDTHS, HEAD_WIDTH, STEPS = (24, 64, 192), 8, 400
-RATES = {"adamw": (2e-3, 4e-3, 8e-3, 16e-3, 32e-3), "muon": (4e-3, 8e-3, 16e-3, 32e-3, 64e-3)}
+RATES = {"adamw": (2e-3, 4e-3, 8e-3, 16e-3, 32e-3), "muon": (8e-3, 16e-3, 32e-3, 64e-3, 128e-3)}
 COLUMNS = (("adamw", False), ("adamw", True), ("muon", True))
 """Each optimizer, and whether it has `mup`."""
 OBJECTIVES: dict[str, dict[str, Any]] = {"nxtuni": {}, "bert": {"sentence_task": False, "mask_rate": 0.3}}

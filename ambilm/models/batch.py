@@ -16,10 +16,10 @@ from ambilm.models.attention.plan import AttentionPlan
 from ambilm.models.config import ModelSpec
 from ambilm.models.fast.elementwise import SLOT_BLOCK
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths
+from ambilm.models.fast.upload import upload
 from ambilm.models.flops import slots_read
 from ambilm.models.heads.base import HeadTargets, make_head
 from ambilm.models.placement import Placement
-from ambilm.models.upload import upload
 
 # The last layer skips the slots that no head reads, unless they read more than this share. Then picking
 # the slots out would cost more than it saves.

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from ambilm.example import Example
 from ambilm.models.attention import flex, sdpa, varlen
-from ambilm.models.upload import upload
+from ambilm.models.fast.upload import upload
 from rehearsal import prices
 from rehearsal.timeline import timeline
 

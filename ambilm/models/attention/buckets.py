@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ambilm.example import Bools, Example, Ints
 from ambilm.models.attention.sdpa import sdpa
-from ambilm.models.upload import upload
+from ambilm.models.fast.upload import upload
 
 _CALL_IN_SCORES = 2**22  # a bucket takes this much padding, which costs about what one more call would
 _MOST_SCORES = 2**28  # in a call: it bounds a bias's memory, and the kernel's offsets have 32 bits

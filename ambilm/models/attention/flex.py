@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from ambilm.example import NEVER, Bools, Example
-from ambilm.models.upload import upload
+from ambilm.models.fast.upload import upload
 
 BLOCK = 128
 

@@ -23,7 +23,7 @@ from ambilm.models.attention.sdpa import (
     unmasked_segments,
 )
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths
-from ambilm.models.upload import upload
+from ambilm.models.fast.upload import upload
 
 
 class AttentionPlan:

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from ambilm.example import Example
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.sdpa import Segment, sdpa
-from ambilm.models.upload import upload
+from ambilm.models.fast.upload import upload
 
 _SCORES_PER_TILE = {"cpu": 2**21, "cuda": 2**28}
 _PAIRS_KEPT = 2**23  # whose indices, at 9 bytes each, the layers share. Long rows' are made again in each.

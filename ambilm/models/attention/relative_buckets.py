@@ -16,7 +16,7 @@ from ambilm.example import Example, Ints
 from ambilm.models.attention.buckets import Buckets, Call, seen_slots
 from ambilm.models.attention.sdpa import sdpa
 from ambilm.models.config import KEYS_WITH_BIAS_KEPT
-from ambilm.models.upload import upload
+from ambilm.models.fast.upload import upload
 
 _ALIGNMENT = 8  # of a product's sizes, for the tensor cores
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ambilm.example import NEVER, Example, Ints
-from ambilm.models.upload import upload
+from ambilm.models.fast.upload import upload
 
 
 class Pattern(Enum):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ambilm.example import Ints
 from ambilm.models.attention.sdpa import Pattern, Segment
-from ambilm.models.upload import upload
+from ambilm.models.fast.upload import upload
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from ambilm.models.batch import Batch
 from ambilm.models.config import FastSetting, ModelSpec
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import verified
+from ambilm.models.fast.upload import upload
 from ambilm.models.flops import training_flops
 from ambilm.models.megatron import buffers_on_any_device
 from ambilm.models.transformer import Transformer, model_probes
-from ambilm.models.upload import upload
 from ambilm.optimizers.config import OptimizerConfig
 from ambilm.training.engine import zero
 from ambilm.training.engine.deepspeed_setup import Stage, init_deepspeed
