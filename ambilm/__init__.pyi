@@ -39,6 +39,7 @@ from .pipelines.readers.texts import read_records as read_records
 from .preview.show import show as show
 from .runs.config import RunConfig as RunConfig
 from .runs.presets import load_config as load_config
+from .studies.analysis.frame import results as results
 from .studies.cluster import load_cluster as load_cluster
 from .studies.demo import demo as demo
 from .studies.jobs.cancel import cancel as cancel

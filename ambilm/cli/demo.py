@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ambilm.cli.study_text import describe_table
+from ambilm.cli.study_text import describe_answers, describe_table
 
 commands = typer.Typer()
 
@@ -39,5 +39,6 @@ def demo(out: _Folder = Path("demo")) -> None:
         f"Figure:  {result.report.page.with_name('overview.png')}",
         f"Report:  {result.report.page}",
         f"MLflow:  {uri if uri.startswith('http') else opening}",
+        f"\n{describe_answers(result.report).rstrip()}",
     ]
     print("\n".join(lines))

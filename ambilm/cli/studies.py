@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import ambilm
 from ambilm.cli.flags import AsJson
-from ambilm.cli.study_text import describe_plan, describe_status, describe_table
+from ambilm.cli.study_text import describe_answers, describe_plan, describe_status, describe_table
 from ambilm.errors import AmbilmError
 from ambilm.io.progress import say
 
@@ -108,13 +108,14 @@ def cancel(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False
 
 @commands.command()
 def report(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
-    """Draw scaling curves, fit power laws, and write tables and one HTML page."""
+    """Say which objective wins, fit scaling laws, and write tables, figures and one HTML page."""
     result = ambilm.report(_load(file, profile)[0])
     if as_json:
         summary = {"page": result.page, "files": result.files, "table": asdict(result.table)}
+        summary |= {"answers": result.answers, "verdicts": result.verdicts}
         print(json.dumps(summary, default=str))
     else:
-        print(f"{describe_table(result.table)}\n\n{result.page}")
+        print(f"{describe_table(result.table)}\n\n{describe_answers(result)}{result.page}")
 
 
 @commands.command()

@@ -1,6 +1,7 @@
 """Plans, states and results as plain text. Nothing is cut to fit a terminal."""
 
 import json
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from ambilm.io.units import duration, in_bytes, short
 if TYPE_CHECKING:
     from ambilm.studies.jobs.status import JobStatus
     from ambilm.studies.planning.plan import Plan, PlannedRun
+    from ambilm.studies.report.report import Report
     from ambilm.studies.report.tables import Table
     from ambilm.studies.study import Study
 
@@ -83,6 +85,17 @@ def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:
 
 def describe_table(table: "Table") -> str:
     return _align(table.texts() + table.footer(), numbers=range(2, 2 + len(table.headings)))
+
+
+def describe_answers(report: "Report") -> str:
+    """A paragraph for each, with a blank line after it."""
+    from ambilm.studies.report.answers import ONE_SEED
+
+    texts = [f"{title}. {answer}" for title, answer in report.answers.items()]
+    texts += [ONE_SEED] if any(each["one_seed"] for each in report.verdicts) else []
+    return "".join(
+        f"{textwrap.fill(text, 100, subsequent_indent='  ', break_on_hyphens=False)}\n\n" for text in texts
+    )
 
 
 def _layout(run: "PlannedRun") -> str:

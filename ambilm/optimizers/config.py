@@ -86,14 +86,19 @@ class OptimizerConfig(Settings):
             raise ValueError(f"decay has no effect on the {self.schedule} schedule; it belongs to wsd")
         if self.final_lr and self.schedule == "constant":
             raise ValueError("final_lr has no effect on the constant schedule")
-        if self.schedule == "wsd" and self.warmup + (self.decay or _WSD_DECAY) > 1:
+        if self.schedule == "wsd" and self.warmup + self.decay_share > 1:
             raise ValueError("warmup and decay together are more than the whole run")
         return self
+
+    @property
+    def decay_share(self) -> float:
+        """For `wsd`."""
+        return self.decay or _WSD_DECAY
 
     def decay_start(self, steps: int) -> int:
         """How many of `steps` are done when the rate begins to fall."""
         if self.schedule == "wsd":
-            return max(steps - round((self.decay or _WSD_DECAY) * steps), self._warmup_steps(steps))
+            return max(steps - round(self.decay_share * steps), self._warmup_steps(steps))
         return steps if self.schedule == "constant" else self._warmup_steps(steps)
 
     def learning_rate(self, done: int, steps: int) -> float:

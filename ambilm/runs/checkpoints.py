@@ -5,6 +5,7 @@ A checkpoint is a torch.distributed.checkpoint folder of whole fp32 tensors, wit
 """
 
 import json
+import re
 import shutil
 import zlib
 from collections.abc import Collection
@@ -70,6 +71,12 @@ class CheckpointRecord(BaseModel, frozen=True, defer_build=True):
     def total_steps(self) -> int:
         """The budget that the run had when it wrote this."""
         return int(self.config["train"]["steps"])
+
+    @property
+    def fork_step(self) -> int:
+        """The step that the run forked at, if it named that checkpoint itself. Otherwise 0."""
+        parent = re.fullmatch(r"step-(\d+)", Path(self.config.get("fork_from") or "").name)
+        return int(parent[1]) if parent else 0
 
     @property
     def spec(self) -> ModelSpec:

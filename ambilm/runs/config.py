@@ -86,6 +86,11 @@ class TrainConfig(Settings):
             raise ValueError("give the budget as exactly one of train.steps, train.tokens and train.flops")
         return self
 
+    @property
+    def budget(self) -> tuple[str, float]:
+        """Its unit, which is one of `BUDGETS`, and its amount."""
+        return next((unit, getattr(self, unit)) for unit in BUDGETS if getattr(self, unit))
+
     def total_steps(self, seq_len: int) -> int:
         assert not self.flops, "a budget in FLOPs needs the data to be turned into steps"
         return self.steps or -(-(self.tokens or 0) // (self.global_batch * seq_len))

@@ -78,6 +78,10 @@ class Run:
         """From the last line, reading only as far as it is asked to."""
         return (_metrics_line(line, self.metrics_file) for _, line in lines_backwards(self.metrics_file))
 
+    def line_at(self, step: int) -> dict[str, Any] | None:
+        """The metrics of that step. Every step that is saved has some."""
+        return next((line for line in self.metrics_backwards() if line["step"] == step), None)
+
     def spread_metrics(self, count: int) -> list[dict[str, Any]]:
         """At most about `count` lines, from the first to the last."""
         return [_metrics_line(line, self.metrics_file) for line in spread_lines(self.metrics_file, count)]

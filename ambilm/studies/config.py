@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
 from ambilm.runs.config import DataSource
 from ambilm.settings import Settings, flatten
@@ -102,6 +102,23 @@ class TuneConfig(Settings):
         return self
 
 
+class PredictionTarget(Settings):
+    """Any two of these, or `flops` alone for the compute-optimal model. With one budget a size, any one."""
+
+    parameters: PositiveFloat | None = None
+    """The size to predict each evaluation at."""
+    tokens: PositiveFloat | None = None
+    """The tokens to predict it after."""
+    flops: PositiveFloat | None = None
+    """The budget to predict it at. Objectives are then compared there too."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not 1 <= len(self.model_dump(exclude_none=True)) <= 2:
+            raise ValueError("give one or two of parameters, tokens and flops")
+        return self
+
+
 class StudyConfig(Settings):
     """Sizes × objectives × seeds, and how each run is evaluated."""
 
@@ -122,6 +139,8 @@ class StudyConfig(Settings):
     """For an objective on the `wsd` schedule, more runs that fork from it where their own decay starts."""
     seeds: Annotated[tuple[int, ...], BeforeValidator(_as_list)] = Field((0,), min_length=1)
     """Each is one `train.seed`."""
+    budgets: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_as_list)] = ()
+    """FLOPs. Each size and objective is trained at each, which gives [IsoFLOP curves](studies.md#budgets)."""
     set: dict[str, Any] = Field(default_factory=dict)
     """Run settings for every run. They outrank presets and files, and yield to an entry's own mapping."""
     match: Literal["tokens", "flops", "none"] = "tokens"
@@ -132,12 +151,15 @@ class StudyConfig(Settings):
     """`label: {method, ...}`, where the other keys are the flags of that method's command."""
     tune: TuneConfig | None = None
     """[Trials](tuning.md) that choose settings for each objective."""
+    predict: PredictionTarget | None = None
+    """Where the report extends each scaling law to."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         runs = (
             len(self.sizes) * (len(self.objectives) + sum(map(len, self.endings.values()))) * len(self.seeds)
         )
+        runs *= len(self.budgets) or 1
         if self.tune:
             runs += len(self.objectives) * math.prod(map(len, self.tune.search.values()))
         if runs > _MOST_RUNS:
@@ -146,6 +168,6 @@ class StudyConfig(Settings):
             raise ValueError("a seed is there twice")
         if strays := self.endings.keys() - self.objectives.keys():
             raise ValueError(f"endings fork from '{min(strays)}', which is not among the objectives")
-        if self.endings and self.match == "flops":
-            raise ValueError("endings share their trunk's steps, so they cannot go with `match: flops`")
+        if len(self.budgets) != len({*self.budgets}):
+            raise ValueError("a budget is there twice")
         return self

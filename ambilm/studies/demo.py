@@ -1,6 +1,7 @@
 """The six variants as a study that needs no network and a few minutes of a laptop."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,7 @@ CREDIT = "Peters, Gerhard, and John T. Woolley, The American Presidency Project,
 _MOST_JOBS = 3  # each takes about 0.7 GiB
 _STUDY = """\
 # Written by `ambilm demo`. To build on it, edit it and use `ambilm submit` and `ambilm report`.
-name: demo
+name: {name}
 out: {runs}
 data: {data}
 sizes:
@@ -34,12 +35,14 @@ set:
   # A masked model predicts token frequencies until it finds a mask's neighbours. These settings hasten that.
   model: {{positions: rotary, rotary_base: 100, init_std: 0.07}}
   train: {{steps: 600, global_batch: 16, precision: fp32, log_every: 5, validate_rows: 0}}
-  optimizer: {{lr: 3e-3, schedule: wsd, warmup: 0.03, decay: 0.3}}
+  optimizer: {{{optimizer}, schedule: wsd, warmup: 0.03, decay: 0.3}}
   data.workers: 0
 evaluations:
   - perplexity: {{kind: exact}}
   - infill: {{gaps: 12}}
 """
+_OPTIMIZERS = {"demo-muon": "name: muon, lr: 1.6e-2", "demo": "lr: 3e-3"}
+"""By the study's name. The first is for new folders, and an older folder goes on as it began."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def demo(out: str | Path = "demo") -> Demo:
     folder = Path(out).expanduser().absolute()
     file, data = folder / "study.yaml", folder / "data"
     paths = {name: json.dumps(str(folder / name), ensure_ascii=False) for name in ("runs", "data")}
-    _claim(file, _STUDY.format(**paths))
+    _claim(file, [_STUDY.format(name=name, optimizer=own, **paths) for name, own in _OPTIMIZERS.items()])
     if not (data / MANIFEST).is_file():
         say(f"Preparing the State of the Union addresses ({CREDIT}).")
         text = _write_paragraphs(folder / "sotu.jsonl")
@@ -72,14 +75,14 @@ def demo(out: str | Path = "demo") -> Demo:
     return Demo(file, report(study), tracking_uri(study), *_unigram_baseline(Corpus.open(data)))
 
 
-def _claim(file: Path, study: str) -> None:
-    """Write the study file, unless that would mix the demo with someone's own work."""
+def _claim(file: Path, studies: Sequence[str]) -> None:
+    """Write the first of the study files, unless that would mix the demo with someone's own work."""
     folder = file.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not any(folder.iterdir()):
-            write_atomically(file, study)
-        ours = file.is_file() and file.read_bytes() == study.encode()
+            write_atomically(file, studies[0])
+        ours = file.is_file() and file.read_bytes() in map(str.encode, studies)
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     if not ours:

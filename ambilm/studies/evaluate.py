@@ -11,15 +11,18 @@ from pathlib import Path
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError, exit_on_error
 from ambilm.registry import TRUST
+from ambilm.runs.checkpoints import checkpoint_path
 from ambilm.runs.folder import Run
 from ambilm.settings import read_yaml
-from ambilm.studies.evaluations import stored_entry
+from ambilm.studies.evaluations import STEP, stored_entry
 
 
 def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
     entry = stored_entry(file, stored := read_yaml(file))
+    if STEP in stored and not checkpoint_path(run, stored[STEP]).is_dir():
+        raise UserError(f"{run.path} has not kept its checkpoint of step {stored[STEP]}.")
     os.environ[TRUST] = ",".join([os.environ.get(TRUST, ""), *stored.get(TRUST, ())])
-    result = entry.run(run.path, nproc)
+    result = entry.run(checkpoint_path(run, stored[STEP]) if STEP in stored else run.path, nproc)
     if is_main_rank():
         print(json.dumps({key: value for key, value in result.items() if key != "packed_scores"}))
         if (run.evaluation(entry.label, result["step"]) or {}).get("provenance") != result["provenance"]:

@@ -3,8 +3,8 @@
 The method is an evaluation or fine-tuning. The rest of `studies` asks an entry, and need not know which.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from ambilm.registry import TRUST
 from ambilm.settings import require_format
 
 FORMAT = 1
-_FINETUNE = "finetune"
+STEP = "ambilm.step"
+"""In a job's settings file: the checkpoint to score, if that is not the run's last."""
+_FINETUNE, _AT = "finetune", "-at-"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,22 @@ class Entry:
     config: Evaluation | FinetuneConfig
     shown: tuple[str, ...]
     """The metrics that the report draws. Empty means the headline."""
+    at: tuple[float, ...] = ()
+    """Shares of the budget at which it is made too, each by an entry of its own."""
+    share: float = 1.0
+    """How much of the budget the weights that it scores have had."""
+
+    @property
+    def base(self) -> str:
+        """The label that the study's file gives it."""
+        return self.label if self.share == 1 else self.label.rpartition(_AT)[0]
+
+    def along_training(self) -> Iterator["Entry"]:
+        for share in self.at:
+            label = f"{self.label}{_AT}{share:g}"
+            yield replace(
+                self, label=label, config=self.config.model_copy(update={"name": label}), at=(), share=share
+            )
 
     @property
     def saves(self) -> bool:
@@ -100,22 +118,30 @@ def parse_entry(label: str, entry: Mapping[str, Any]) -> Entry:
     method, shown = str(values.pop("method", label)), values.pop("show", [])
     if "name" in values:
         raise UserError(f"The label '{label}' is that evaluation's name. Remove its `name`.")
-    settings, source = {**values, "name": label}, f"the evaluation '{label}'"
+    source, kind = f"the evaluation '{label}'", _config_class(label, method)
+    shares = [] if "at" in kind.model_fields else values.pop("at", [])  # a user's class may have that name
+    shares = shares if isinstance(shares, list) else [shares]
+    if not all(isinstance(each, int | float) and each is not True and 0 < each <= 1 for each in shares):
+        raise UserError(f"In {source}: `at` takes shares of the budget, as in [0.25, 0.5], and not {shares}.")
     metrics = tuple(map(str, shown if isinstance(shown, list) else [shown]))
+    config = kind.parse({**values, "name": label}, source)
+    return Entry(label, method, values, config, metrics, tuple(sorted({*map(float, shares)} - {1.0})))
+
+
+def _config_class(label: str, method: str) -> type[Evaluation] | type[FinetuneConfig]:
     if method == _FINETUNE:
-        return Entry(label, method, values, FinetuneConfig.parse(settings, source), metrics)
+        return FinetuneConfig
     try:
-        evaluation = EVALUATIONS.get(method)
+        return EVALUATIONS.get(method)
     except ValueError as error:
         if ":" in method or method in (known := EVALUATIONS.names()):
-            raise UserError(f"In {source}: {error}") from None
+            raise UserError(f"In the evaluation '{label}': {error}") from None
         advice = suggest(method, [*known, _FINETUNE])
         raise UserError(f"The evaluation '{label}' needs a `method`. {advice}") from None
-    return Entry(label, method, values, evaluation.parse(settings, source), metrics)
 
 
 def stored_entry(file: Path, stored: Mapping[str, Any]) -> Entry:
     """The inverse of `Entry.stored`, for the content of a job's settings file."""
-    values = {key: value for key, value in stored.items() if key != TRUST}
+    values = {key: value for key, value in stored.items() if key not in (TRUST, STEP)}
     require_format(values.pop("format", None), FORMAT, file)
     return parse_entry(file.stem, values)

@@ -17,7 +17,8 @@ from ambilm.runs.checkpoints import (
     last_saved,
 )
 from ambilm.runs.folder import read_run_settings
-from ambilm.studies.study import Cell, Study
+from ambilm.studies.cells import Cell
+from ambilm.studies.study import Study
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Outcome:
     """By label, those that stand."""
     stale: dict[str, str]
     """By label, why a stored result does not."""
+    unkept: set[str]
+    """The evaluations along training whose checkpoint it does not have."""
 
 
 def outcomes(study: Study) -> dict[str, Outcome]:
@@ -50,12 +53,20 @@ def outcomes(study: Study) -> dict[str, Outcome]:
     for cell in study.cells:
         if not (record := _final_record(study, cell)):
             continue
-        results, stale = {}, {}
+        results, stale, unkept = {}, {}, set()
+        kept = {each.step: each for each in complete_checkpoints(cell.run)}
         for label, entry in study.evaluations.items():
-            if result := cell.run.evaluation(label, record.step):
+            step, weights = record.step, record.weights_digest if record.files else None
+            if entry.share < 1:
+                step = cell.step_at(entry.share, record.fork_step, record.step)
+                weights = kept[step].record.weights_digest if step in kept else None
+                unkept |= set() if weights else {label}
+            if not (entry.share < 1 and study.refusal(cell, label)) and (
+                result := cell.run.evaluation(label, step)
+            ):
                 second = study.second_run(cell, label)
                 now = wanted(label, second and str(second.run.path))
-                now = replace(now, weights=record.weights_digest if record.files else None)
+                now = replace(now, weights=weights)
                 if difference := Provenance.stored(result, entry.config).difference(now):
                     stale[label] = f"its result was made with {difference}"
                 elif result.get("evaluation", entry.evaluation_name) != entry.evaluation_name:
@@ -64,10 +75,9 @@ def outcomes(study: Study) -> dict[str, Outcome]:
                     stale[label] = "its result was made with a prompt that has since been corrected"
                 else:
                     results[label] = result
-        kept = complete_checkpoints(cell.run)
-        has_weights, can_resume = record.step in [c.step for c in kept], any(c.resumable for c in kept)
+        has_weights, can_resume = record.step in kept, any(each.resumable for each in kept.values())
         damage = None if has_weights else _damage(checkpoint_path(cell.run, record.step))
-        found[cell.name] = Outcome(record, has_weights, can_resume, damage, results, stale)
+        found[cell.name] = Outcome(record, has_weights, can_resume, damage, results, stale, unkept)
     return found
 
 

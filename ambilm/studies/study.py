@@ -9,45 +9,17 @@ from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
-from ambilm.errors import UserError, error_prefix, suggest
-from ambilm.runs.config import RunConfig
+from ambilm.errors import UserError, suggest
 from ambilm.runs.folder import Run
-from ambilm.runs.presets import load_config, undotted
-from ambilm.settings import flatten, read_yaml, require_format
-from ambilm.studies.config import FORMAT, Layer, StudyConfig
+from ambilm.settings import read_yaml, require_format
+from ambilm.studies.cells import Cell, budget_label, cells_of, layers_of
+from ambilm.studies.config import FORMAT, StudyConfig
 from ambilm.studies.evaluations import Entry, parse_entry
 from ambilm.studies.job import OWN, TRAIN, TUNE, Job
 from ambilm.studies.tuning.choices import Choice, read_choices
-from ambilm.studies.tuning.grid import settings_at
 from ambilm.studies.tuning.search import Search, reported_settings, searches_of
 
-_DECIDED_BY_THE_STUDY = {"train.seed": "seeds", "fork_from": "endings"}
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One run of a study."""
-
-    size: str
-    objective: str
-    seed: int
-    config: RunConfig
-    run: Run
-    trunk: "Cell | None" = None
-    """The run that this one is an ending of."""
-    trial_of: str | None = None
-    """For a trial, the objective that it tunes. Its `objective` then names its values too."""
-    by_own_loss: bool = False
-    """Whether it is a trial that needs no evaluation."""
-
-    @property
-    def root(self) -> "Cell":
-        """Its trunk, or else itself."""
-        return self.trunk or self
-
-    @property
-    def name(self) -> str:
-        return self.run.path.name
+_HAIR = 1e-7  # of a budget: a share that ends a phase belongs to it
 
 
 @dataclass(frozen=True)
@@ -101,7 +73,11 @@ class Study:
     def tags(self, cell: Cell, parent: str | None) -> dict[str, str]:
         """For a run in MLflow, where `parent` is the study's."""
         tags = {"study": self.name, "size": cell.size, "objective": cell.objective, "seed": str(cell.seed)}
-        more = {"trial_of": cell.trial_of, "mlflow.parentRunId": parent}
+        more = {
+            "budget": cell.budget and budget_label(cell.budget),
+            "trial_of": cell.trial_of,
+            "mlflow.parentRunId": parent,
+        }
         return tags | {key: value for key, value in more.items() if value}
 
     def files(self) -> list[Path]:
@@ -113,16 +89,19 @@ class Study:
     def matched_to(self, cell: Cell) -> Cell | None:
         """The run whose FLOPs decide this one's steps, if any: the first of its size."""
         first = next(each for each in self.cells if each.size == cell.size)
-        return first if self.config.match == "flops" and first.objective != cell.objective else None
+        matched = self.config.match == "flops" and not cell.root.config.train.flops
+        return first if matched and first.objective != cell.objective else None
 
     def matched_budget(self, cell: Cell) -> str | None:
         """For a run whose steps come from FLOPs: whose, and how many. A tag stores it, so a change shows."""
-        if not (source := self.matched_to(cell) or (cell.config.train.flops and cell)):
+        own = cell.trunk if cell.trunk and cell.is_ending else cell
+        if not (source := self.matched_to(cell) or (own.config.train.flops and own)):
             return None
-        train = source.config.train
-        if train.flops:
-            return f"{source.objective}'s FLOPs at {train.flops}"
-        return f"{source.objective} at {train.steps or train.tokens}"
+        unit, amount = source.config.train.budget
+        whose = f"{source.objective}'s FLOPs" if unit == "flops" else source.objective
+        if cell.is_ending:
+            whose += f" × {cell.share_of_trunk or 0:.3g}, with a decay of {cell.config.optimizer.decay_share}"
+        return f"{whose} at {amount}"
 
     def matched_budget_grew(self, cell: Cell, before: str | None) -> bool:
         """Whether `matched_budget` is now a larger one of the same objective than `before`."""
@@ -134,7 +113,14 @@ class Study:
     def select(self, patterns: Sequence[str]) -> set[Job]:
         """The jobs that any pattern names by run, size, objective or task, and those that they need."""
         names = {
-            (cell.name, task): (cell.name, cell.size, cell.objective, task, f"{cell.name}/{task}")
+            (cell.name, task): (
+                cell.name,
+                cell.size,
+                cell.objective,
+                task,
+                f"{cell.name}/{task}",
+                self._base_of(task),
+            )
             for cell, task in self.tasks()
         }
         for pattern in patterns:
@@ -153,6 +139,9 @@ class Study:
                 chosen |= {job, *self.prerequisites(cell, task)}
         return chosen
 
+    def _base_of(self, task: str) -> str:
+        return TRAIN if task == TRAIN else self.evaluations[task].base
+
     def objectives_to_tune(self, patterns: Sequence[str]) -> set[str]:
         """Those whose choices the selected jobs need. The pattern `tune` stands for all trials, alone."""
         runs = {job.run_name for job in self.select(patterns)}
@@ -169,9 +158,11 @@ class Study:
         return list(dict.fromkeys(self.job(each) for each in cells if each))
 
     def second_run(self, cell: Cell, task: str) -> Cell | None:
-        """The run of the same size and seed whose objective an evaluation names as its second model."""
-        wanted = (cell.size, self.evaluations[task].second_model(), cell.seed)
-        return next((each for each in self.cells if (each.size, each.objective, each.seed) == wanted), None)
+        """The run of the same scale and seed whose objective an evaluation names as its second model."""
+        if not (second := self.evaluations[task].second_model()):
+            return None
+        wanted = (cell.scale, second, cell.seed)
+        return next((each for each in self.cells if (each.scale, each.objective, each.seed) == wanted), None)
 
     def evaluation_settings(self, cell: Cell, task: str) -> dict[str, Any]:
         """What the job of one evaluation is given."""
@@ -186,7 +177,11 @@ class Study:
             return None
         if cell.by_own_loss:
             return "Its own validation loss decides."
-        return self.evaluations[task].config.refusal(cell.config.objective.abilities())
+        entry, objective = self.evaluations[task], cell.config.objective
+        if entry.share <= cell.inherited + _HAIR and cell.trunk:
+            return f"That part of its training is {cell.trunk.objective}'s."
+        in_force = objective.at(entry.share - _HAIR) if entry.share < 1 else objective
+        return entry.config.refusal(in_force.abilities())
 
 
 def load_study(path: str | Path) -> Study:
@@ -204,71 +199,32 @@ def expand(config: StudyConfig, folder: Path | None = None) -> Study:
     folder = folder or Path(config.out or f"runs/{config.name}").expanduser().absolute()
     searches, choices = {}, {}
     if config.tune:
-        size = config.tune.size or next(iter(config.sizes))
+        size, largest = config.tune.size or next(iter(config.sizes)), max(config.budgets, default=None)
         config = config.model_copy(update={"tune": config.tune.model_copy(update={"size": size})})
-        searches = searches_of(config, {name: _layers(config, size, name) for name in config.objectives})
+        searches = searches_of(
+            config, {name: layers_of(config, size, name, largest) for name in config.objectives}
+        )
         for objective, choice in read_choices(folder).items():
             if (search := searches.get(objective)) and not choice.difference(search.identity(), search.base):
                 choices[objective] = choice
-    cells = tuple(_cells(config, folder, choices))
+    cells = tuple(cells_of(config, folder, choices))
     if any(cell.config.train.flops for cell in cells):
         config = _with_budgets_in_flops(config)
-    for names in ([cell.name for cell in cells], [TRAIN, *config.evaluations]):
+    entries = [parse_entry(label, reported_settings(config, label)) for label in config.evaluations]
+    entries += [earlier for entry in entries for earlier in entry.along_training()]
+    for names in ([cell.name for cell in cells], [TRAIN, *(entry.label for entry in entries)]):
         name, count = Counter(map(str.lower, names)).most_common(1)[0]  # some filesystems ignore case
         if count > 1:
-            raise UserError(
-                f"Two things in the study would be called '{name}'. Give one of them another label."
-            )
-    evaluations = {
-        label: parse_entry(label, reported_settings(config, label)) for label in config.evaluations
-    }
+            raise UserError(f"Two things in the study would be called '{name}'. Give one another label.")
+    evaluations = {entry.label: entry for entry in entries}
     return Study(config, folder, cells, evaluations, searches, choices)
 
 
 def _with_budgets_in_flops(config: StudyConfig) -> StudyConfig:
-    if config.endings:
-        raise UserError("Endings share their trunk's steps, so they cannot go with train.flops.")
     if "match" not in config.model_fields_set:
         return config.model_copy(update={"match": "flops"})
     if config.match == "tokens":
-        raise UserError("Equal FLOPs are unequal tokens, so train.flops cannot go with `match: tokens`.")
+        raise UserError(
+            "Equal FLOPs are unequal tokens, so a budget in FLOPs cannot go with `match: tokens`."
+        )
     return config
-
-
-def _layers(study: StudyConfig, size: str, objective: str) -> list[Layer]:
-    """In the order in which they merge. Only the trials' size can be a preset that is not among `sizes`."""
-    own = (*study.sizes.get(size, [size]), *study.objectives[objective])
-    presets = [layer for layer in own if isinstance(layer, str)]
-    mappings = [layer for layer in own if not isinstance(layer, str)]
-    shared: dict[str, Any] = {"data.sources": [source.model_dump() for source in study.data]}
-    if study.tune:
-        shared["train.validate_on"] = "validation"
-    return list(_undotted([*presets, shared, study.set, *mappings]))
-
-
-def _cells(study: StudyConfig, folder: Path, choices: Mapping[str, Choice]) -> Iterator[Cell]:
-    def config_of(name: str, seed: int, layers: Sequence[Layer]) -> RunConfig:
-        with error_prefix(f"In the run {name}"):
-            return load_config(*layers, overrides={"train.seed": seed})
-
-    for size, objective, seed in product(study.sizes, study.objectives, study.seeds):
-        name = f"{size}-{objective}-s{seed}"
-        with error_prefix(f"In the run {name}"):
-            layers = _layers(study, size, objective)
-        if choice := choices.get(objective):
-            layers += undotted(settings_at(choice.values, config_of(name, seed, layers)))
-        yield (trunk := Cell(size, objective, seed, config_of(name, seed, layers), Run(folder / name)))
-        for ending, more in study.endings.get(objective, {}).items():
-            name = f"{size}-{(label := f'{objective}-then-{ending}')}-s{seed}"
-            config = config_of(name, seed, [*layers, *_undotted(more)])
-            yield Cell(size, label, seed, config, Run(folder / name), trunk)
-
-
-def _undotted(layers: Sequence[Layer]) -> Iterator[Layer]:
-    for layer in layers:
-        if isinstance(layer, str):
-            yield layer
-            continue
-        for key in _DECIDED_BY_THE_STUDY.keys() & flatten(layer).keys():
-            raise UserError(f"{key} comes from the study's `{_DECIDED_BY_THE_STUDY[key]}`. Remove it.")
-        yield from undotted(layer)

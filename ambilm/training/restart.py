@@ -5,9 +5,7 @@ so a run whose budget grows goes back to the end of its plateau. What came after
 """
 
 import itertools
-import re
 import shutil
-from pathlib import Path
 
 from ambilm.errors import UserError
 from ambilm.optimizers.config import optimizer_from
@@ -35,8 +33,7 @@ def plateau_step(run: Run, steps: int) -> int | None:
         return None
     if any(each.step == end and each.resumable for each in complete_checkpoints(run)):
         return end
-    parent = re.fullmatch(r"step-(\d+)", Path(record.config.get("fork_from") or "").name)
-    if parent and int(parent[1]) >= end:
+    if record.fork_step >= max(end, 1):
         return 0
     if end:
         raise UserError(

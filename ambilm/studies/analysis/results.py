@@ -3,13 +3,16 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, TypeVar, get_args
 
 from ambilm.errors import UserError, suggest
+from ambilm.evaluation.item_scores import KEY
 from ambilm.io.progress import say
 from ambilm.models.parameters import count_parameters
 from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
+from ambilm.studies.evaluations import Entry
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.checks import refuse_changes
 from ambilm.studies.outcomes import outcomes
@@ -20,7 +23,7 @@ Axis = Literal["parameters", "tokens", "flops"]
 AXES: tuple[Axis, ...] = get_args(Axis)
 # These kinds get columns of their own, since neither compares with an exact likelihood. Diffusion's bound
 # is for a text whose length is given.
-_INEXACT = {"bound": "a bound", "pseudo": "pseudo-likelihood"}
+INEXACT = {"bound": "a bound", "pseudo": "pseudo-likelihood"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,37 @@ class Score:
     higher_is_better: bool | None
     """None if the result does not say."""
     log_scale: bool
+    scale: str
+    """Its size, and any budget."""
+    budget: float | None
+    share: float
+    """Of the run's budget that had been spent."""
+    result: dict[str, Any] = field(repr=False, compare=False)
+
+    @property
+    def baseline(self) -> float | None:
+        """What a model that ignores the context gets on the same items."""
+        return self._baseline.get("value")
+
+    @property
+    def baseline_name(self) -> str | None:
+        return self._baseline.get("name")
+
+    @property
+    def has_items(self) -> bool:
+        return self.metric in self.result.get(KEY, {}).get("metrics", ())
+
+    @property
+    def is_accuracy(self) -> bool:
+        """Whether it judges answers, so that it compares however they were scored. Old results go by name."""
+        if self.has_items:
+            return bool(self.result[KEY]["metrics"][self.metric]["accuracy"])
+        return bool(re.search(r"(^|/)(acc|acc_norm|accuracy)$", self.metric))
+
+    @property
+    def _baseline(self) -> dict[str, Any]:
+        stored = self.result.get("baselines")
+        return own if isinstance(stored, dict) and isinstance(own := stored.get(self.metric), dict) else {}
 
 
 @dataclass(frozen=True)
@@ -58,7 +92,7 @@ class Column:
     def title(self) -> str:
         metric = self.metric.replace("_", " ")
         if self.inexact not in self.metric:
-            metric += f", by {_INEXACT[self.inexact]}"
+            metric += f", by {INEXACT[self.inexact]}"
         if self.evaluation == _plain(self.metric):  # `perplexity: perplexity` would say it twice
             return metric
         return f"{self.evaluation}: {metric}" if metric else self.evaluation
@@ -133,8 +167,11 @@ def read_scores(study: Study) -> list[Score]:
         for label, result in outcome.results.items():
             checked.setdefault(label, set()).add("provenance" in result)
         run = (cell.name, cell.size, cell.objective, cell.seed)
-        scale = (count_parameters(final.spec), final.counters.tokens, final.counters.flops)
         for label, record in sorted(outcome.results.items()):
+            share, spent = study.evaluations[label].share, final.counters.model_dump()
+            if share < 1 and not (spent := cell.run.line_at(record["step"]) or {}):
+                raise UserError(f"{cell.run.metrics_file} has no line for step {record['step']}. Restore it.")
+            scale = (count_parameters(final.spec), spent["tokens"], spent["flops"])
             numbers, evaluation = record["metrics"], (label, record.get("kind", "none"))
             names = [name for name in numbers if not name.endswith("_stderr")]
             declared = record if "higher_is_better" in record else _directions_of_old_result(names)
@@ -142,7 +179,19 @@ def read_scores(study: Study) -> list[Score]:
                 value = math.nan if numbers[name] is None else numbers[name]
                 measured = (name, value, numbers.get(f"{name}_stderr"))
                 direction = (declared["higher_is_better"].get(name), name in declared["log_scale"])
-                scores.append(Score(*run, *scale, *evaluation, *measured, *direction))
+                scores.append(
+                    Score(
+                        *run,
+                        *scale,
+                        *evaluation,
+                        *measured,
+                        *direction,
+                        cell.scale,
+                        cell.budget,
+                        share,
+                        record,
+                    )
+                )
     for label in (label for label, kinds in checked.items() if len(kinds) > 1):
         say(
             f"warning: some results of '{label}' are from a release that kept no provenance, so they may "
@@ -166,18 +215,35 @@ def _directions_of_old_result(names: Sequence[str]) -> dict[str, Any]:
 def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:
     """A column for each shown metric and kind. An evaluation with no result gets one for its failures."""
     columns = []
-    for label, evaluation in study.evaluations.items():
-        own = [score for score in scores if score.evaluation == label]
-        groups: dict[tuple[str, str], list[Score]] = {}
-        for score in _shown(own, evaluation.shown, label):
-            inexact = score.kind if score.kind in _INEXACT else ""
-            groups.setdefault((inexact, score.metric), []).append(score)
-        for group in groups.values():
-            _require_direction(group)
-        exact_first = sorted(groups.items(), key=lambda group: group[0][0])
-        found = [Column(label, metric, inexact, tuple(group)) for (inexact, metric), group in exact_first]
+    for label in study.config.evaluations:
+        found = _columns(study.evaluations[label], [score for score in scores if score.evaluation == label])
         columns += found or [Column(label, "", "", ())]
     return columns
+
+
+def arrange_along(study: Study, scores: Sequence[Score]) -> list[Column]:
+    """For the evaluations with an `at`: columns that have the earlier scores too."""
+    return [
+        column
+        for entry in study.evaluations.values()
+        if entry.at
+        for column in _columns(
+            entry, [s for s in scores if study.evaluations[s.evaluation].base == entry.label]
+        )
+        if any(score.share < 1 for score in column.scores)
+    ]
+
+
+def _columns(entry: Entry, scores: Sequence[Score]) -> list[Column]:
+    """Accuracies of any kind share one, since they answer the same questions."""
+    groups: dict[tuple[str, str], list[Score]] = {}
+    for score in _shown(scores, entry.shown, entry.label):
+        inexact = score.kind if score.kind in INEXACT and not score.is_accuracy else ""
+        groups.setdefault((inexact, score.metric), []).append(score)
+    for group in groups.values():
+        _require_direction(group)
+    exact_first = sorted(groups.items(), key=lambda group: group[0][0])
+    return [Column(entry.label, metric, inexact, tuple(group)) for (inexact, metric), group in exact_first]
 
 
 def _require_direction(scores: Sequence[Score]) -> None:
@@ -211,11 +277,11 @@ def fit_columns(columns: Sequence[Column]) -> list[Fit]:
     return fits
 
 
-def group_by(items: Iterable[_Item], field: str) -> dict[str, list[_Item]]:
+def group_by(items: Iterable[_Item], name: str) -> dict[Any, list[_Item]]:
     """By the value of an attribute, in order of first appearance."""
-    groups: dict[str, list[_Item]] = {}
+    groups: dict[Any, list[_Item]] = {}
     for item in items:
-        groups.setdefault(getattr(item, field), []).append(item)
+        groups.setdefault(getattr(item, name), []).append(item)
     return groups
 
 
@@ -227,7 +293,7 @@ def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterat
             raise UserError(f"The evaluation '{label}' has no metric '{metric}' to show. {advice}")
         yield from matching
     if not wanted:
-        yield from (of_run[0] for of_run in group_by(scores, "run").values())
+        yield from (next(group) for _, group in groupby(scores, lambda score: (score.run, score.evaluation)))
 
 
 def _plain(metric: str) -> str:

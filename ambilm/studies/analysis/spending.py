@@ -26,7 +26,7 @@ def spending(study: Study) -> list[Spending]:
     workloads, found = Workloads(study.config, needs_data=False, warn=False), {}
     for cell in study.cells:
         if (
-            (key := (cell.size, cell.objective)) not in found
+            (key := (cell.scale, cell.objective)) not in found
             and (last := last_saved(cell.run))
             and last.finished
         ):

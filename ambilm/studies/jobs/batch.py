@@ -11,6 +11,7 @@ from ambilm.errors import error_prefix
 from ambilm.io.storage import is_url
 from ambilm.io.yaml import dump_yaml
 from ambilm.studies.cluster import Cluster
+from ambilm.studies.evaluations import STEP
 from ambilm.studies.job import TRAIN, Job
 from ambilm.studies.jobs.script import render_script
 from ambilm.studies.planning.resolve import Resolved, resolve
@@ -93,4 +94,6 @@ class Batch:
                     settings["tracking"]["tags"]["matched_to"] = matched
             else:
                 settings = self.study.evaluation_settings(cell, job.task)
+                if step := self.runs[job.run_name].scored_steps.get(job.task):
+                    settings[STEP] = step
             job.reset(dump_yaml(settings))

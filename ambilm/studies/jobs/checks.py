@@ -18,13 +18,14 @@ from ambilm.runs.checkpoints import checkpoint_paths, last_saved
 from ambilm.runs.config import BUDGETS, TrainConfig
 from ambilm.runs.folder import read_run_settings
 from ambilm.settings import read_yaml
+from ambilm.studies.cells import Cell
 from ambilm.studies.cluster import Cluster
-from ambilm.studies.evaluations import stored_entry
+from ambilm.studies.evaluations import STEP, stored_entry
 from ambilm.studies.job import TRAIN, Job
 from ambilm.studies.jobs import slurm
 from ambilm.studies.outcomes import outcomes
 from ambilm.studies.planning.resolve import Resolved
-from ambilm.studies.study import Cell, Study
+from ambilm.studies.study import Study
 from ambilm.studies.tuning.grid import TRIAL
 from ambilm.training.preflight import resolve_config
 from ambilm.training.restart import checkpoints_up_to, plateau_step
@@ -57,6 +58,8 @@ def _training_changes(study: Study, cell: Cell, stored: Mapping[str, Any]) -> li
     allowed = {"fork_from"}  # `submit` works it out from the rest
     if cell.trunk:
         allowed.add("init_from")
+    if cell.is_ending and study.matched_budget(cell):  # `submit` works that out too, and `match` covers it
+        allowed.add("optimizer.decay")
     record = last_saved(cell.run)
     before = TrainConfig.parse(stored["train"], str(study.job(cell).settings_file))
     seq_len = (record and record.seq_len) or study.config.assume.seq_len
@@ -91,7 +94,7 @@ def _evaluation_changes(study: Study, cell: Cell, label: str) -> list[Change]:
     if (second := study.second_run(cell, label)) and Path(before.second_model() or "").name == second.name:
         values[str(now.config.second_model_key)] = now.second_model()  # the job was given that run's folder
     record = last_saved(cell.run)
-    by_content = record and "provenance" in (cell.run.evaluation(label, record.step) or {})
+    by_content = record and "provenance" in (cell.run.evaluation(label, stored.get(STEP, record.step)) or {})
     for key, path in now.config.input_locations().items():
         if (old := values.get(key)) and old != path and fingerprint(now.config, key):
             # Without provenance, only a file that has kept its name and left its old place counts as moved.
@@ -113,6 +116,8 @@ def refuse_new_budget(study: Study, cell: Cell) -> None:
 
 def refuse_orphans(study: Study, cell: Cell, task: str) -> None:
     """Refuse a job whose results came from a run that has since been removed, and would be retrained."""
+    if task == TRAIN and not cell.is_ending:  # a smaller budget may have been added since
+        return
     for source in study.prerequisites(cell, task):
         if not source.run.exists():
             made = cell.run.path if task == TRAIN else f"its result in {cell.run.path / 'evaluations'}"

@@ -15,10 +15,11 @@ from ambilm.errors import Diverged, Interrupted
 from ambilm.io.locks import Holder
 from ambilm.io.progress import say
 from ambilm.runs.folder import PEER_LOST, Run
+from ambilm.studies.cells import Cell
 from ambilm.studies.job import ATTEMPT, TRAIN, TUNE, Job, Receipt, submitter
 from ambilm.studies.jobs import backlog, slurm
 from ambilm.studies.outcomes import Outcome, outcomes
-from ambilm.studies.study import Cell, Study
+from ambilm.studies.study import Study
 from ambilm.studies.tuning.choices import Choice
 from ambilm.studies.tuning.trials import Trials, trials_of
 
@@ -133,6 +134,8 @@ def _states(study: Study, obstacles: Mapping[str, str]) -> list[JobStatus]:
             state, detail = "done", None
             if task == TRAIN and not outcome.has_weights:
                 detail = outcome.damage or "its weights are deleted"
+        elif outcome and task in outcome.unkept and task not in outcome.stale:
+            state, detail = "not applicable", "The run did not keep that checkpoint."
         elif job in unqueued:
             state, detail = ("waiting", "for room in the queue") if fed else ("stopped", "never queued")
         elif receipt and receipt.after_tuning:
@@ -165,7 +168,7 @@ def _is_done(study: Study, cell: Cell, task: str, outcome: Outcome) -> bool:
         return task in outcome.results
     if outcome.damage:
         return not outcome.can_resume
-    wanted = {label for label in study.evaluations if not study.refusal(cell, label)}
+    wanted = {label for label in study.evaluations if not study.refusal(cell, label)} - outcome.unkept
     return (
         outcome.has_weights or not outcome.can_resume or (bool(wanted) and wanted <= outcome.results.keys())
     )

@@ -78,11 +78,17 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
     study, workloads = study.current(), Workloads(study.config, needs_data=False)
     runs = list(resolve(study, cluster, workloads, nproc).values())
     first = runs[0].cell
-    by_size = {run.cell.size: run for run in runs if run.cell.objective == first.objective}
-    by_objective = {run.cell.objective: run for run in runs if run.cell.size == first.size}
+    by_size = {
+        run.cell.size: run
+        for run in runs
+        if (run.cell.objective, run.cell.budget) == (first.objective, first.budget)
+    }
+    by_objective = {run.cell.objective: run for run in runs if run.cell.scale == first.scale}
     planned, trials = [plan_run(study, run, workloads, cluster) for run in runs], trials_of(study)
     tried = resolve(trials.study, cluster, workloads, nproc).values()
-    repeats = unequal_repeats((run.size, run.objective, run.passes) for run in planned)
+    repeats = unequal_repeats(
+        (run.cell.scale, each.objective, each.passes) for run, each in zip(runs, planned, strict=True)
+    )
     return Plan(
         runs=planned,
         trials=[plan_run(trials.study, run, workloads, cluster) for run in tried],

@@ -2,7 +2,8 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,13 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from ambilm.example import Floats
 from ambilm.io.units import short
 from ambilm.runs.folder import Run
-from ambilm.studies.analysis.fits import count_scales, mean_interval
-from ambilm.studies.analysis.results import AXES, Axis, Column, Fit, Score, group_by
-from ambilm.studies.report.tables import TableCell
+from ambilm.studies.analysis.fits import count_scales
+from ambilm.studies.analysis.laws import Laws
+from ambilm.studies.analysis.results import AXES, Axis, Column, Score, group_by
+from ambilm.studies.analysis.verdicts import Contest, Standing
+from ambilm.studies.cells import budget_label
+from ambilm.studies.report.tables import TableCell, baseline_of
+from ambilm.studies.scaling.law import ScalingLaw
 from ambilm.studies.study import Study
 
 _TITLES = {"parameters": "Parameters", "tokens": "Training tokens", "flops": "Training FLOPs"}
@@ -28,28 +33,31 @@ _MARKERS = "osD^vPX*"
 _LINES_PER_POINT, _FEWEST_POINTS, _MOST_POINTS = 5, 20, 500
 
 
-def overview_figure(study: Study, columns: Sequence[Column], failed: Sequence[str]) -> Figure:
-    """One panel for each of `columns`: against scale, or where there is only one size, by objective."""
+def overview_figure(
+    study: Study, columns: Sequence[Column], held: Sequence[Contest], failed: Sequence[str]
+) -> Figure:
+    """One panel for each of `columns`: against scale, or where there is only one, by objective."""
     figure, panels = panel_grid(len(columns), 3.3)
     scores = [score for column in columns for score in column.scores]
     for panel, column in zip(panels, columns, strict=True):
-        panel.set_title(_title(column), fontsize="medium")
-        if len(study.config.sizes) > 1:
-            _draw_curves(panel, study, column, _varying_axes(scores)[0], ())
+        panel.set_title(title_of(column), fontsize="medium")
+        if len(group_by(study.cells, "scale")) > 1:
+            axis = "flops" if study.config.budgets else _varying_axes(scores)[0]
+            _draw_curves(panel, study, column, held, axis, {})
         else:
-            _draw_dots(panel, study, column)
-    return _finish(figure, study, failed)
+            _draw_dots(panel, study, column, _standings(column, held))
+    return finish(figure, study, failed)
 
 
-def scaling_figure(study: Study, column: Column, fits: Sequence[Fit], failed: Sequence[str]) -> Figure:
+def scaling_figure(study: Study, found: Laws, held: Sequence[Contest], failed: Sequence[str]) -> Figure:
     """One panel for each measure of scale that differs between the runs."""
-    axes = _varying_axes(column.scores)
-    figure, panels = panel_grid(len(axes), 3.5)
+    axes = _varying_axes(found.column.scores)
+    figure, panels = panel_grid(len(axes), 3.7)
     for panel, axis in zip(panels, axes, strict=True):
         panel.sharey(panels[0])
-        _draw_curves(panel, study, column, axis, fits)
-    figure.suptitle(_title(column))
-    return _finish(figure, study, failed)
+        _draw_curves(panel, study, found.column, held, axis, found.laws)
+    figure.suptitle(title_of(found.column))
+    return finish(figure, study, failed)
 
 
 def training_figure(study: Study) -> Figure | None:
@@ -82,8 +90,8 @@ def _losses(run: Run) -> Floats:
     return np.array([(line["tokens"], line["loss"]) for line in lines if line.get("loss") is not None])
 
 
-def panel_grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
-    across = {4: 2, 7: 4, 8: 4}.get(count, min(count, 3))
+def panel_grid(count: int, height: float, across: int | None = None) -> tuple[Figure, list[Axes]]:
+    across = across or {4: 2, 7: 4, 8: 4}.get(count, min(count, 3))
     down = math.ceil(count / across)
     figure = Figure(figsize=(1.5 + 3.8 * across, 0.5 + height * down))
     figure.set_layout_engine("constrained", wspace=0.06, hspace=0.08)
@@ -94,29 +102,79 @@ def panel_grid(count: int, height: float) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
-    """Add one legend for all the panels, and name the runs that failed."""
+def finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
+    """Add one legend for all the panels, say what the bars are, and name the runs that failed."""
     drawn: dict[str, Artist] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         drawn |= dict(zip(labels, handles, strict=True))
     if labels := sorted(drawn, key=study.objectives.index):
         figure.legend([drawn[label] for label in labels], labels, loc="outside right upper", frameon=False)
+    note = "Bars: 95% intervals over seeds and items. Hollow: not clearly better than the baseline."
     if failed:
         more = f" and {len(failed) - 3} more" if len(failed) > 3 else ""
-        note = f"Failed, and not drawn: {', '.join(failed[:3])}{more}"
-        figure.supxlabel(note, color=_RED, fontsize="small")
+        note += f"\nFailed, and not drawn: {', '.join(failed[:3])}{more}"
+    figure.supxlabel(
+        textwrap.fill(note, int(14 * figure.get_figwidth())), color=_RED if failed else "grey", size="small"
+    )
     return figure
 
 
-def _title(column: Column) -> str:
-    return f"{textwrap.fill(column.title, 44)}\n({'lower' if column.lower_is_better else 'higher'} is better)"
+def title_of(column: Column) -> str:
+    baseline = f"; baseline {baseline_of(column)}" if baseline_of(column) else ""
+    better = "lower" if column.lower_is_better else "higher"
+    return f"{textwrap.fill(column.title, 44)}\n{better} is better{baseline}"
 
 
-def _style(study: Study, objective: str) -> dict[str, Any]:
+def style_of(study: Study, objective: str) -> dict[str, Any]:
     """An objective keeps its colour across all figures."""
     index = study.objectives.index(objective)
-    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)], "capsize": 2}
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+
+
+def draw_points(
+    panel: Axes, study: Study, objective: str, standings: Sequence[Standing], axis: Axis, joined: bool = True
+) -> None:
+    """Means with their intervals."""
+    if not standings:
+        return
+    style, points = style_of(study, objective), sorted(standings, key=lambda each: _place(each, axis))
+    x, y = [_place(each, axis) for each in points], [each.mean for each in points]
+    line = "-" if joined and count_scales(x) == len(x) else "none"  # sizes that share a scale are not joined
+    errors = [each.reach or 0 for each in points]
+    panel.errorbar(
+        x, y, errors, linestyle=line, linewidth=1.2, markersize=5, capsize=2, label=objective, **style
+    )
+    for each in (each for each in points if each.at_baseline):
+        panel.plot(_place(each, axis), each.mean, markerfacecolor="white", markersize=5, zorder=3, **style)
+
+
+def draw_baseline(panel: Axes, column: Column, vertical: bool = False) -> None:
+    """Unless it is so far off that it would squeeze the scores together. The title has it anyway."""
+    low, high = panel.get_xlim() if vertical else panel.get_ylim()
+    known = [score.baseline for score in column.scores if score.baseline is not None]
+    if known and 2 * low - high < (value := fmean(known)) < 2 * high - low:
+        (panel.axvline if vertical else panel.axhline)(value, color="grey", linestyle="--", linewidth=1)
+
+
+def label_axis(panel: Axes, axis: Axis) -> None:
+    panel.set_xlabel(_TITLES[axis])
+    panel.xaxis.set_major_formatter(
+        lambda value, _: budget_label(value) if axis == "flops" and value else short(value)
+    )
+
+
+def _standings(column: Column, held: Sequence[Contest]) -> dict[str, list[Standing]]:
+    """By objective, one for each scale."""
+    found: dict[str, list[Standing]] = {}
+    for contest in (contest for contest in held if contest.column is column):
+        for objective, standing in contest.standings.items():
+            found.setdefault(objective, []).append(standing)
+    return found
+
+
+def _place(standing: Standing, axis: Axis) -> float:
+    return fmean(_along(standing.scores, axis))
 
 
 def _varying_axes(scores: Sequence[Score]) -> list[Axis]:
@@ -131,40 +189,59 @@ def _along(scores: Sequence[Score], axis: Axis) -> list[int]:
     return [getattr(score, axis) for score in scores]
 
 
-def _draw_dots(panel: Axes, study: Study, column: Column) -> None:
-    """For a study of one size: a row for each objective, with its mean and 95% interval over seeds."""
-    groups = group_by([score for score in column.scores if math.isfinite(score.value)], "objective")
+def _draw_dots(
+    panel: Axes, study: Study, column: Column, standings: Mapping[str, Sequence[Standing]]
+) -> None:
+    """For a study of one scale: a row for each objective."""
     for row, objective in enumerate(study.objectives):
-        if scores := groups.get(objective):
-            mean, half_width = mean_interval([score.value for score in scores])
-            panel.errorbar(mean, row, xerr=half_width, **_style(study, objective))
-            text = TableCell(mean).number
-            panel.annotate(text, (mean, row), (0, 6), textcoords="offset points", ha="center", size="small")
+        if objective in standings:
+            [each], style = standings[objective], style_of(study, objective)
+            panel.errorbar(
+                each.mean, row, xerr=each.reach, capsize=2, mfc="white" if each.at_baseline else None, **style
+            )
+            text = TableCell(each.mean).number
+            panel.annotate(
+                text, (each.mean, row), (0, 6), textcoords="offset points", ha="center", size="small"
+            )
         else:
             x_as_fraction = panel.get_yaxis_transform()
             panel.text(0.02, row, "no score", transform=x_as_fraction, va="center", color="grey")
     panel.margins(x=0.15)
+    draw_baseline(panel, column, vertical=True)
     panel.set_yticks(range(len(study.objectives)), study.objectives)
     panel.set_ylim(len(study.objectives) - 0.5, -0.7)
 
 
-def _draw_curves(panel: Axes, study: Study, column: Column, axis: Axis, fits: Sequence[Fit]) -> None:
-    """For each objective: its mean and 95% interval over seeds at each size, and any fitted law."""
-    laws = {fit.objective: fit.law for fit in fits if fit.column is column and fit.axis == axis}
-    drawn = [score for score in column.scores if math.isfinite(score.value)]
-    for objective, scores in group_by(drawn, "objective").items():
-        sizes, style = group_by(scores, "size").values(), _style(study, objective)
-        points = [(np.mean(_along(seeds, axis)), *mean_interval([s.value for s in seeds])) for seeds in sizes]
-        x, y, half_widths = zip(*sorted(points), strict=True)
-        errors = [each or math.nan for each in half_widths] if any(half_widths) else None
-        line = "-" if count_scales(x) == len(x) else "none"  # sizes that share a scale are not joined
-        panel.errorbar(x, y, errors, linestyle=line, linewidth=1.2, markersize=5, label=objective, **style)
-        if law := laws.get(objective):
-            grid = np.geomspace(x[0], x[-1], 32)
-            fitted = [column.from_fitted(each) for each in law(grid)]
-            panel.plot(grid, fitted, ":", color=style["color"], linewidth=1)
+def _draw_curves(
+    panel: Axes,
+    study: Study,
+    column: Column,
+    held: Sequence[Contest],
+    axis: Axis,
+    laws: Mapping[str, ScalingLaw],
+) -> None:
+    """For each objective, its scales and any law. With budgets: a curve for each, or each one's best size."""
+    best = min if column.lower_is_better else max
+    for objective, standings in _standings(column, held).items():
+        budgets: dict[float | None, list[Standing]] = {}
+        for each in standings:
+            budgets.setdefault(each.scores[0].budget, []).append(each)
+        if axis == "flops" and study.config.budgets:
+            budgets = {None: [best(sizes, key=lambda each: each.mean) for sizes in budgets.values()]}
+        for budget, points in budgets.items():
+            draw_points(panel, study, objective, points, axis)
+            if (law := laws.get(objective)) and (
+                axis == "flops" or (axis == "parameters" and (budget or law.fixed_tokens))
+            ):
+                places = [_place(each, axis) for each in points]
+                grid = np.geomspace(min(places), max(places), 16)
+                fitted = [
+                    column.from_fitted(law.predict(**{"flops": budget, axis: x}).loss.value) for x in grid
+                ]
+                panel.plot(grid, fitted, ":", color=style_of(study, objective)["color"], linewidth=1)
     _scale_axis(panel, axis, _along(column.scores, axis))
-    finite = [score.value for score in drawn]
+    draw_baseline(panel, column)
+    finite = [score.value for score in column.scores if math.isfinite(score.value)]
     if column.is_perplexity and finite and max(finite) > 4 * min(finite):
         panel.set_yscale("log")
         panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -175,8 +252,7 @@ def _draw_curves(panel: Axes, study: Study, column: Column, axis: Axis, fits: Se
 def _scale_axis(panel: Axes, axis: Axis, values: Sequence[float]) -> None:
     low, high = min(values), max(values)
     margin = max((high / low) ** 0.08, math.sqrt(4 * low / high))  # a factor of 4 or more holds two ticks
-    panel.set(xscale="log", xlim=(low / margin, high * margin), xlabel=_TITLES[axis])
+    panel.set(xscale="log", xlim=(low / margin, high * margin))
     panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
-    label = (lambda value: f"{value:.0e}".replace("e+", "e")) if axis == "flops" else short
-    panel.xaxis.set_major_formatter(lambda value, _: label(value))
+    label_axis(panel, axis)
     panel.xaxis.set_minor_formatter(NullFormatter())

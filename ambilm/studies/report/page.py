@@ -11,12 +11,13 @@ from ambilm.io.storage import without_secrets
 from ambilm.io.units import short
 from ambilm.objectives import Objective
 from ambilm.objectives.combined.variants import Variant
-from ambilm.studies.analysis.results import Column, Fit
-from ambilm.studies.analysis.spending import Spending
+from ambilm.studies.analysis.findings import Findings
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.status import JobStatus
 from ambilm.studies.planning.plan import as_written
-from ambilm.studies.report.tables import Table
+from ambilm.studies.report import law_tables
+from ambilm.studies.report.answers import ONE_SEED, rests_on_one_seed
+from ambilm.studies.report.tables import Table, caption_of
 from ambilm.studies.study import Study
 
 _TEMPLATES = jinja2.Environment(
@@ -31,13 +32,11 @@ _TEMPLATES = jinja2.Environment(
 
 def render_page(
     study: Study,
+    found: Findings,
+    answers: Mapping[str, str],
     table: Table,
-    fits: Sequence[Fit],
     figures: Mapping[str, bytes],
-    columns: Sequence[Column],
     states: Sequence[JobStatus],
-    spent: Sequence[Spending],
-    cautions: Sequence[str],
 ) -> str:
     """`figures` are PNG files, by their names."""
     trained = {each.run for each in states if each.task == TRAIN and each.state == "done"}
@@ -48,12 +47,13 @@ def render_page(
         version=__version__,
         study=study,
         results=table,
-        columns=columns,
-        fits=fits,
+        caption=caption_of(study),
+        found=found,
+        answers=answers,
+        one_seed=ONE_SEED if rests_on_one_seed(found.contests) else None,
+        rows=law_tables,
         images={name: _embedded(png) for name, png in figures.items()},
         trained=trained & objective_of.keys(),
-        spent=spent,
-        cautions=cautions,
         short=short,
         unfinished=[each for each in started if each.state not in ("done", "not applicable")],
         not_applicable=dict.fromkeys((each.task, objective_of[each.run], each.detail) for each in refused),
@@ -62,6 +62,7 @@ def render_page(
         evaluations={
             label: ", ".join([each.method, *(f"{key}={value}" for key, value in each.values.items())])
             for label, each in study.evaluations.items()
+            if each.share == 1
         },
     )
 

@@ -1,9 +1,10 @@
 """From a study's folder to figures, tables and one page, which also go to MLflow."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -11,18 +12,19 @@ from matplotlib.figure import Figure
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
-from ambilm.studies.analysis.results import Column, Fit, arrange, fit_columns, read_scores
-from ambilm.studies.analysis.spending import spending
+from ambilm.studies.analysis.findings import Findings
+from ambilm.studies.analysis.results import Fit
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.status import JobStatus, status
 from ambilm.studies.jobs.tracking import Unreachable, publish
-from ambilm.studies.planning.workload import unequal_repeats
 from ambilm.studies.report import tables
+from ambilm.studies.report.along import along_figure
+from ambilm.studies.report.answers import answers
 from ambilm.studies.report.figures import overview_figure, scaling_figure, training_figure
+from ambilm.studies.report.law_tables import laws_csv
 from ambilm.studies.report.page import render_page
 from ambilm.studies.report.tuning import sensitivity_figure
 from ambilm.studies.study import Study
-from ambilm.studies.tuning.cautions import tuning_warnings
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Report:
     files: Sequence[Path]
     table: tables.Table
     fits: Sequence[Fit]
+    answers: Mapping[str, str]
+    """By the title of each column of the table: who wins, in plain sentences."""
+    verdicts: Sequence[Mapping[str, Any]]
+    """The lines of verdicts.csv."""
 
 
 def report(study: Study) -> Report:
@@ -41,42 +47,39 @@ def report(study: Study) -> Report:
     states = [each for each in every if each.run in names]
     if all(each.state in ("new", "not applicable") for each in every):
         raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
-    scores = read_scores(study)
-    columns = arrange(study, scores)
-    fits, table = fit_columns(columns), tables.make_table(study, columns, states)
+    found = Findings.of(study)
+    table, verdicts = (
+        tables.make_table(study, found.columns, found.contests, states),
+        tables.verdicts(found.contests),
+    )
+    said = answers(found.columns, found.contests)
 
-    spent = spending(study)
-    cautions = [
-        *unequal_repeats((each.size, each.objective, each.passes) for each in spent),
-        *tuning_warnings(study),
-    ]
-
-    figures = _draw(study, columns, fits, states)
+    figures = _draw(study, found, states)
     pictures = {name: _render(figure, "png") for name, figure in figures.items()}
     contents: dict[str, str | bytes] = {
-        "index.html": render_page(study, table, fits, pictures, columns, every, spent, cautions),
-        "scores.csv": tables.scores_csv(study, scores, states),
-        "fits.csv": tables.fits_csv(fits),
+        "index.html": render_page(study, found, said, table, pictures, every),
+        "scores.csv": tables.scores_csv(study, found.scores, states),
+        "verdicts.csv": tables.verdicts_csv(verdicts),
+        "laws.csv": laws_csv(found.laws),
+        "fits.csv": tables.fits_csv(found.fits),
         "table.csv": tables.as_csv(table.texts()),
-        "table.tex": tables.table_latex(table),
+        "table.tex": tables.table_latex(study, table),
         **{f"{name}.png": picture for name, picture in pictures.items()},
         **{f"{name}.pdf": _render(figure, "pdf") for name, figure in figures.items()},
     }
-    for warning in cautions:
+    for warning in found.cautions:
         say(f"warning: {warning}")
     files = _replace_files(study.folder / "report", contents)
 
     if study.cells[0].config.tracking.enabled and any(cell.run.exists() for cell in study.cells):
         try:
-            publish(study, files, _exponents(fits))
+            publish(study, files, _exponents(found.fits))
         except Unreachable as error:
             say(f"warning: {error}\nThe report is on disk. Run it again later to send it.")
-    return Report(files[0], files, table, fits)
+    return Report(files[0], files, table, found.fits, said, verdicts)
 
 
-def _draw(
-    study: Study, columns: Sequence[Column], fits: Sequence[Fit], states: Sequence[JobStatus]
-) -> dict[str, Figure]:
+def _draw(study: Study, found: Findings, states: Sequence[JobStatus]) -> dict[str, Figure]:
     """By the names of their files."""
 
     def failed(*tasks: str) -> list[str]:
@@ -84,10 +87,16 @@ def _draw(
         return list(dict.fromkeys(each.run for each in broken))
 
     figures = {}
-    if scored := [column for column in columns if column.scores]:
-        figures["overview"] = overview_figure(study, scored, failed(*study.evaluations))
-    for column in scored if len(study.config.sizes) > 1 else ():
-        figures[f"scaling-{column.slug}"] = scaling_figure(study, column, fits, failed(column.evaluation))
+    if scored := [column for column in found.columns if column.scores]:
+        figures["overview"] = overview_figure(
+            study, scored, found.contests, failed(*study.config.evaluations)
+        )
+    for laws in found.laws:
+        figures[f"scaling-{laws.column.slug}"] = scaling_figure(
+            study, laws, found.contests, failed(laws.column.evaluation)
+        )
+    for column in found.along:
+        figures[f"along-{column.slug}"] = along_figure(study, column)
     if training := training_figure(study):
         figures["training"] = training
     if sensitivity := sensitivity_figure(study):

@@ -5,13 +5,26 @@ import io
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from typing import Any
 
-from ambilm.studies.analysis.fits import mean_interval
-from ambilm.studies.analysis.results import Column, Fit, Score, group_by
+from ambilm.comparison.statistics import Difference
+from ambilm.studies.analysis.results import INEXACT, Column, Fit, Score, group_by
+from ambilm.studies.analysis.verdicts import Contest
+from ambilm.studies.cells import Cell
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.status import ACTIVE, JobStatus
-from ambilm.studies.study import Cell, Study
+from ambilm.studies.study import Study
+
+_SCORE_COLUMNS = (
+    *("run", "size", "objective", "seed", "parameters", "tokens", "flops"),
+    *("evaluation", "kind", "metric", "value", "stderr", "state", "budget", "baseline"),
+)
+_CAPTION = (
+    "Means over {seeds}, ± half of the 95% interval over seeds and items. Bold marks an objective that beats "
+    "every other of its size in a paired test, corrected for the number of pairs. n/a is a score that the "
+    "objective cannot give."
+)
 
 
 @dataclass(frozen=True)
@@ -20,8 +33,9 @@ class TableCell:
 
     mean: float | None = None
     reach: float | None = None
-    """The half-width of the 95% interval over seeds."""
+    """The half-width of the 95% interval over seeds and items."""
     best: bool = False
+    """Whether it has been shown to beat every other objective."""
     note: str = ""
 
     @property
@@ -44,6 +58,8 @@ class Table:
     """Size, objective, and an entry for each heading."""
     errors: Sequence[float | None]
     """For each heading, the largest standard error of one score, from the size of the evaluation's data."""
+    baselines: Sequence[str] = ()
+    """For each heading, its baseline and that one's name, if it has one."""
 
     def texts(self) -> list[list[str]]:
         """The headings and the rows."""
@@ -54,38 +70,52 @@ class Table:
         return [["size", "objective", *self.headings], *rows]
 
     def footer(self) -> list[list[str]]:
-        """One row for the errors, if there are any."""
+        """A row for the baselines and one for the errors, if there are any."""
         errors = [
             "" if each is None else f"{each:.2g}" if each < 10 else f"{each:.0f}" for each in self.errors
         ]
-        return [["", "std. error", *errors]] if any(errors) else []
+        return [
+            ["", name, *row]
+            for name, row in (("baseline", self.baselines), ("std. error", errors))
+            if any(row)
+        ]
 
 
-def make_table(study: Study, columns: Sequence[Column], states: Sequence[JobStatus]) -> Table:
+def make_table(
+    study: Study, columns: Sequence[Column], held: Sequence[Contest], states: Sequence[JobStatus]
+) -> Table:
     by_job = {(each.run, each.task): each.state for each in states}
-    rows = []
-    for size, of_size in group_by(study.cells, "size").items():
-        groups = group_by(of_size, "objective")
-        by_column = []
-        for column in columns:
-            entries = [_table_cell(column, seeds, by_job) for seeds in groups.values()]
-            by_column.append(_mark_best(entries, column.lower_is_better))
-        rows += [(size, name, [each[row] for each in by_column]) for row, name in enumerate(groups)]
+    by_place = {(id(contest.column), contest.scale): contest for contest in held}
+    rows = [
+        (
+            scale,
+            name,
+            [_table_cell(column, by_place.get((id(column), scale)), seeds, by_job) for column in columns],
+        )
+        for scale, of_scale in group_by(study.cells, "scale").items()
+        for name, seeds in group_by(of_scale, "objective").items()
+    ]
     headings = [
         f"{column.title} {'↓' if column.lower_is_better else '↑'}" if column.metric else column.title
         for column in columns
     ]
     errors = [max((each.stderr for each in column.scores if each.stderr), default=None) for column in columns]
-    return Table(headings, rows, errors)
+    return Table(headings, rows, errors, list(map(baseline_of, columns)))
 
 
-def _mark_best(entries: Sequence[TableCell], lower_is_better: bool) -> list[TableCell]:
-    """Among the objectives of one size. None is best if all their means are equal."""
-    means = sorted({each.mean for each in entries if each.mean is not None}, reverse=not lower_is_better)
-    return [replace(each, best=len(means) > 1 and each.mean == means[0]) for each in entries]
+def baseline_of(column: Column) -> str:
+    """As in `0.045 (unigram)`. Runs with other corpora or tokenizers can each have their own."""
+    if not (
+        known := sorted({(s.baseline, s.baseline_name) for s in column.scores if s.baseline is not None})
+    ):
+        return ""
+    ends = dict.fromkeys(TableCell(value).number for value, _ in (known[0], known[-1]))
+    return f"{' to '.join(ends)} ({', '.join(dict.fromkeys(str(name) for _, name in known))})"
 
 
-def _table_cell(column: Column, seeds: Sequence[Cell], by_job: Mapping[tuple[str, str], str]) -> TableCell:
+def _table_cell(
+    column: Column, contest: Contest | None, seeds: Sequence[Cell], by_job: Mapping[tuple[str, str], str]
+) -> TableCell:
     """The mean over `seeds`. `by_job` has each job's state, by run and task."""
     runs = [cell.name for cell in seeds]
     values = [score.value for score in column.scores if score.run in runs]
@@ -93,10 +123,15 @@ def _table_cell(column: Column, seeds: Sequence[Cell], by_job: Mapping[tuple[str
     states = ["failed" if (train, own) == ("failed", "blocked") else own for train, own in jobs]
     if not all(map(math.isfinite, values)):
         return TableCell(note="not finite")
-    if values:
+    if contest and (standing := contest.standings.get(name := seeds[0].objective)):
         failed = f", {states.count('failed')} failed" if "failed" in states else ""
-        missing = f"{len(values)} of {len(states)} seeds{failed}"
-        return TableCell(*mean_interval(values), note=missing if len(values) < len(states) else "")
+        notes = {
+            f"{len(values)} of {len(states)} seeds{failed}": len(values) < len(states),
+            f"by {INEXACT.get(kind := standing.scores[0].kind)}": kind in INEXACT and not column.inexact,
+            "at baseline": standing.at_baseline,
+        }
+        note = ", ".join(text for text, holds in notes.items() if holds)
+        return TableCell(standing.mean, standing.reach, contest.winner == name, note)
     if "failed" in states:
         return TableCell(note="failed")
     if "not applicable" in states or "done" in states:  # done, but with a score of another kind
@@ -106,14 +141,35 @@ def _table_cell(column: Column, seeds: Sequence[Cell], by_job: Mapping[tuple[str
 
 def scores_csv(study: Study, scores: Sequence[Score], states: Sequence[JobStatus]) -> str:
     """A line for each metric, and one for each evaluation that has no result."""
-    names = [field.name for field in fields(Score) if field.name not in ("higher_is_better", "log_scale")]
     cells = {cell.name: cell for cell in study.cells}
-    rows = [[*(getattr(score, name) for name in names), "done"] for score in scores]
+    rows = [vars(score) | {"state": "done", "baseline": score.baseline} for score in scores]
     for each in states:
-        if each.state != "done":  # its cell gives the size, the objective and the seed
-            known = vars(cells[each.run]) | {"run": each.run, "evaluation": each.task}
-            rows.append([*map(known.get, names), each.state])
-    return as_csv([[*names, "state"], *rows])
+        if each.state != "done":  # its cell gives the size, the objective, the seed and the budget
+            rows.append(
+                vars(cells[each.run]) | {"run": each.run, "evaluation": each.task, "state": each.state}
+            )
+    return as_csv([_SCORE_COLUMNS, *(map(row.get, _SCORE_COLUMNS) for row in rows)])
+
+
+def verdicts(held: Sequence[Contest]) -> list[dict[str, Any]]:
+    """An entry for each pair of each contest. A number that is infinite is None."""
+    return [
+        {
+            "evaluation": contest.column.evaluation,
+            "metric": contest.column.metric,
+            "size": contest.scale,
+            "a": a,
+            "b": b,
+        }
+        | {key: None if value in (math.inf, -math.inf) else value for key, value in vars(difference).items()}
+        for contest in held
+        for (a, b), difference in contest.differences.items()
+    ]
+
+
+def verdicts_csv(entries: Sequence[Mapping[str, Any]]) -> str:
+    header = ["evaluation", "metric", "size", "a", "b", *(field.name for field in fields(Difference))]
+    return as_csv([header, *(map(entry.get, header) for entry in entries)])
 
 
 def fits_csv(fits: Sequence[Fit]) -> str:
@@ -126,27 +182,49 @@ def fits_csv(fits: Sequence[Fit]) -> str:
     return as_csv([["evaluation", "y", "kind", "objective", "x", "points", *law, "refusal"], *rows])
 
 
-def table_latex(table: Table) -> str:
+def caption_of(study: Study) -> str:
+    count = len(study.config.seeds)
+    return _CAPTION.format(seeds=f"{count} seeds" if count > 1 else "one seed, which ranks only these runs")
+
+
+def table_latex(study: Study, table: Table) -> str:
+    """A float that shrinks to the width of the line if it must."""
+
     def entry(each: TableCell) -> str:
-        return (rf"\textbf{{{each.number}}}" if each.best else each.number) + each.remark
+        return (rf"\textbf{{{_latex(each.number)}}}" if each.best else _latex(each.number)) + _latex(
+            each.remark
+        )
 
     def row(*cells: str) -> str:
-        return " & ".join(map(_latex, cells)) + r" \\"
+        return " & ".join(cells) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}"]
-    lines += [r"\toprule", row("Size", "Objective", *table.headings)]
+    # A heading takes a line for its evaluation and one for its metric.
+    headings = (r"\shortstack[r]{" + _latex(each).replace(": ", r" \\ ") + "}" for each in table.headings)
+    lines = [
+        r"% Needs \usepackage{booktabs,graphicx}.",
+        r"\begin{table}[htbp]",
+        r"\centering",
+        rf"\caption{{{_latex(f'The study {study.name}. {caption_of(study)}')}}}",
+        rf"\label{{tab:{study.name}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",
+        r"\toprule",
+        row("Size", "Objective", *headings),
+    ]
     previous = None
     for size, objective, entries in table.rows:
         if size != previous:
             lines.append(r"\midrule")
-        lines.append(row(size if size != previous else "", objective, *map(entry, entries)))
+        lines.append(row(_latex(size) if size != previous else "", _latex(objective), *map(entry, entries)))
         previous = size
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+    if any(table.baselines):
+        lines += [r"\midrule", row("", "baseline", *map(_latex, table.baselines))]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
 
 
 def _latex(text: str) -> str:
-    symbols = {"±": r"$\pm$", "↓": r"$\downarrow$", "↑": r"$\uparrow$"}
-    return re.sub(r"([_%&#$])", r"\\\1", text).translate(str.maketrans(symbols))
+    symbols = {"±": r"$\pm$", "↓": r"$\downarrow$", "↑": r"$\uparrow$", "^": r"\^{}", "~": r"\~{}"}
+    return re.sub(r"([_%&#${}])", r"\\\1", text).translate(str.maketrans(symbols))
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> str:

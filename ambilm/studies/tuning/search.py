@@ -8,7 +8,7 @@ from typing import Any
 from ambilm.errors import UserError, error_prefix, suggest
 from ambilm.evaluation.texts import TextEvaluation
 from ambilm.finetuning.config import FinetuneConfig
-from ambilm.runs.config import BUDGETS, RunConfig, TrainConfig
+from ambilm.runs.config import RunConfig, TrainConfig
 from ambilm.runs.presets import load_config, undotted
 from ambilm.settings import flatten
 from ambilm.studies.config import Layer, StudyConfig, TuneConfig
@@ -85,10 +85,10 @@ def reported_settings(study: StudyConfig, label: str) -> dict[str, Any]:
 
 
 def _trial_settings(train: TrainConfig, share: float, seed: int) -> dict[str, Any]:
-    key = next(key for key in BUDGETS if getattr(train, key))
+    unit, amount = train.budget
     rows = train.validate_rows or TrainConfig.model_fields["validate_rows"].default
-    budget = max(round(share * getattr(train, key)), 1)
-    return {key: budget, "seed": seed, "validate_rows": rows, "validate_on": "validation"}
+    budget = max(round(share * amount), 1)
+    return {unit: budget, "seed": seed, "validate_rows": rows, "validate_on": "validation"}
 
 
 def _without_by(search: Search, refusals: Sequence[str | None]) -> Search:

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 
 from ambilm.errors import Diverged, UserError, suggest
 from ambilm.runs.folder import Run
+from ambilm.studies.cells import Cell
 from ambilm.studies.outcomes import Outcome, outcomes
-from ambilm.studies.study import Cell, Study
+from ambilm.studies.study import Study
 from ambilm.studies.tuning.choices import Choice, Trial, shared_settings
 from ambilm.studies.tuning.grid import TRIAL, Point, beyond_edges, label_of, numeric_keys, points_of
 from ambilm.studies.tuning.search import Search

@@ -1,0 +1,82 @@
+"""The scaling law of each objective under each column, what it predicts, and how two of them compare."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from ambilm.studies.analysis.fits import Unfit
+from ambilm.studies.analysis.results import Column, Score
+from ambilm.studies.cells import Cell
+from ambilm.studies.scaling.comparison import Comparison, compare_laws
+from ambilm.studies.scaling.law import Prediction, ScalingLaw, fit_law
+from ambilm.studies.study import Study
+
+
+@dataclass(frozen=True)
+class Laws:
+    """Of `column.fitted`. Each mapping is by objective, and a string in it is the reason for a refusal."""
+
+    column: Column
+    laws: Mapping[str, ScalingLaw]
+    refused: Mapping[str, str]
+    predictions: Mapping[str, Prediction | str] = field(default_factory=dict)
+    """For the study's `predict`."""
+    optima: Mapping[str, Mapping[float, Prediction | str]] = field(default_factory=dict)
+    """For each of the study's `budgets`."""
+    comparisons: Mapping[tuple[str, str], Comparison] = field(default_factory=dict)
+
+
+def laws_of(study: Study, column: Column, usable: Sequence[Score]) -> Laws:
+    """`usable` are the column's scores that are clear of the baseline."""
+    cells, laws, refused = {cell.name: cell for cell in study.cells}, {}, {}
+    for objective in dict.fromkeys(_law_of(cells[score.run]) for score in column.scores):
+        own, every = (
+            [s for s in each if _law_of(cells[s.run]) == objective] for each in (usable, column.scores)
+        )
+        try:
+            if not own:
+                raise Unfit("it needs runs that are clear of the baseline")
+            axes = [[getattr(score, axis) for score in own] for axis in ("parameters", "tokens", "flops")]
+            loss, trunks = [column.to_fitted(s.value) for s in own], [cells[s.run].root.name for s in own]
+            laws[objective] = fit_law(axes[0], axes[1], loss, axes[2], trunks=trunks)
+        except Unfit as reason:
+            left_out = len(every) - len(own)
+            refused[objective] = (
+                f"{reason} ({left_out} at the baseline left out)" if own and left_out else str(reason)
+            )
+    target = study.config.predict.model_dump(exclude_none=True) if study.config.predict else {}
+    comparisons = {}
+    for a, b in combinations(laws, 2):
+        with suppress(Unfit):  # one has a single token count, and the other several
+            comparisons[a, b] = compare_laws(laws[a], laws[b], target.get("flops"))
+    return Laws(
+        column,
+        laws,
+        refused,
+        {name: _or_reason(law.predict, **target) for name, law in laws.items() if target},
+        {
+            name: {
+                flops: _or_reason(law.isoflop_minimum, flops=flops) for flops in sorted(study.config.budgets)
+            }
+            for name, law in laws.items()
+            if study.config.budgets
+        },
+        comparisons,
+    )
+
+
+def _law_of(cell: Cell) -> str:
+    """An ending that changes only the budget is one more point of its trunk's law."""
+    if cell.trunk and cell.is_ending:
+        rest = [each.config.model_dump(include={"objective", "optimizer"}) for each in (cell, cell.trunk)]
+        if rest[0] == rest[1] and cell.share_of_trunk != 1:
+            return cell.trunk.objective
+    return cell.objective
+
+
+def _or_reason(predict: Callable[..., Prediction], **named: float) -> Prediction | str:
+    try:
+        return predict(**named)
+    except Unfit as reason:
+        return str(reason)
