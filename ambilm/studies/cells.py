@@ -45,7 +45,7 @@ class Cell:
     @property
     def scale(self) -> str:
         """What the runs that it is compared with share: its size, and any budget."""
-        return f"{self.size} at {budget_label(self.budget)}" if self.budget else self.size
+        return f"{self.size} ({budget_label(self.budget)} FLOPs)" if self.budget else self.size
 
     @property
     def is_ending(self) -> bool:

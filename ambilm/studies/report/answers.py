@@ -61,7 +61,10 @@ def _verdict(contest: Contest, continues: bool) -> str:
     if not rivals:
         return f"{leader} wins with {score}, by {lead} over {second} ({interval})."
     text = f"{start('it')} cannot be told whether {_listed([leader, *rivals], 'or')} is best. "
-    text += f"{leader} has {score}, which leads {second} by {lead} ({interval})"
+    if gap.difference:
+        text += f"{leader} has {score}, which leads {second} by {lead} ({interval})"
+    else:
+        text += f"{leader} and {second} both have {score}"
     if low > 0:
         text += f", too little for one of {len(contest.differences)} comparisons"
     text += (

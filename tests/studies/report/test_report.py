@@ -9,12 +9,12 @@ import pytest
 from ambilm.errors import UserError
 from ambilm.io.yaml import dump_yaml
 from ambilm.models.parameters import count_parameters
-from ambilm.studies.analysis.results import arrange, fit_columns, read_scores
+from ambilm.studies.analysis.findings import Findings
+from ambilm.studies.analysis.results import arrange, read_scores
+from ambilm.studies.analysis.verdicts import contests
 from ambilm.studies.job import Receipt
-from ambilm.studies.jobs.status import status
 from ambilm.studies.report.figures import overview_figure, scaling_figure
 from ambilm.studies.report.report import report
-from ambilm.studies.report.tables import make_table, table_latex
 from tests.studies.samples import make_study, pretend_trained, size
 
 EXPONENTS = {"nxtuni": -0.1, "diffusion": -0.05, "mskbi": -0.2}
@@ -87,12 +87,11 @@ def test_fits_recover_the_exponents_and_refuse_a_single_scale(written):
 
 def test_the_kinds_of_likelihood_share_no_column_and_no_axis(study, written):
     assert written.table.headings == ["perplexity ↓", "perplexity bound ↓", "pseudo perplexity ↓"]
-    columns = arranged(study)
-    fits, expected = fit_columns(columns), [["nxtuni"], ["diffusion"], ["mskbi"]]
-    panels = overview_figure(study, columns, []).axes
+    found, expected = Findings.of(study), [["nxtuni"], ["diffusion"], ["mskbi"]]
+    panels = overview_figure(study, found.columns, found.contests, []).axes
     assert [panel.get_legend_handles_labels()[1] for panel in panels] == expected
     assert not panels[0].get_shared_y_axes().joined(panels[0], panels[2])
-    panels = scaling_figure(study, columns[0], fits, []).axes
+    panels = scaling_figure(study, found.laws[0], found.contests, []).axes
     assert [panel.get_xlabel() for panel in panels] == ["Parameters", "Training FLOPs"]
     assert all(panel.get_legend_handles_labels()[1] == expected[0] for panel in panels)
 
@@ -134,17 +133,19 @@ def test_results_are_not_passed_off_as_those_of_a_changed_file(study):
         report(make_study(folder, **KEYS, set={"train.steps": 5}))
 
 
-def test_show_picks_metrics_and_higher_accuracy_is_best(tmp_path):
+def test_show_picks_metrics_and_results_without_item_scores_get_no_verdict(tmp_path):
     evaluations = {"infill": {"r_bidir": 0, "show": ["accuracy", "recall"]}}
     study = make_study(tmp_path, objectives=["nxtuni", "mskuni", "hybuni"], evaluations=evaluations)
     for cell, accuracy in zip(study.cells[1:], (0.2, 0.3), strict=True):
         pretend_trained(study, cell)
         evaluated(study, cell, "infill", "none", {"accuracy": accuracy, "recall": 0.5, "other": 1})
-    table = make_table(study, arranged(study), status(study))
+    table = (written := report(study)).table
     assert table.texts()[0] == ["size", "objective", "infill: accuracy ↑", "infill: recall ↑"]
     assert [row[2] for row in table.texts()[1:]] == ["n/a", "0.200", "0.300"]
-    assert r"\textbf{0.300}" in table_latex(table)
-    assert [[each.best for each in entries] for *_, entries in table.rows] == [[0, 0], [0, 0], [1, 0]]
+    assert not any(each.best for *_, entries in table.rows for each in entries)
+    assert written.answers["infill: accuracy"] == (
+        "hybuni has the best mean, 0.3, but there is no verdict: the result of s-hybuni-s0 has no item scores."
+    )
 
 
 def column_of(folder, metric, *declarations):
@@ -153,7 +154,7 @@ def column_of(folder, metric, *declarations):
         pretend_trained(study, cell)
         evaluated(study, cell, "zeroshot", "exact", {metric: value}, **declared)
     [column] = arranged(study)
-    return column, [entry.best for *_, (entry,) in make_table(study, [column], status(study)).rows]
+    return column, next(iter(contests([column])[0].standings))
 
 
 def declaring(metric, higher, log_scale=False):
@@ -176,7 +177,7 @@ def test_the_direction_is_the_declared_one_and_only_an_old_result_goes_by_its_na
     tmp_path, metric, declared, fitted, lowest_is_best
 ):
     column, best = column_of(tmp_path, metric, declared, declared)
-    assert (column.fitted, best) == (fitted, [lowest_is_best, not lowest_is_best])
+    assert (column.fitted, best) == (fitted, "nxtuni" if lowest_is_best else "nxtpre")
 
 
 @pytest.mark.parametrize(("higher", "message"), [(None, "Nothing says whether"), (True, "disagree")])

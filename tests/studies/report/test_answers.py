@@ -1,0 +1,131 @@
+"""Verdicts, baselines and laws, on run folders whose item scores are drawn around known values."""
+
+import csv
+import math
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ambilm
+from ambilm.evaluation.item_scores import KEY, ItemScores, content_ids, pack
+from ambilm.io.yaml import dump_yaml
+from ambilm.studies.analysis.findings import Findings
+from ambilm.studies.report.figures import scaling_figure
+from tests.studies.report.test_report import parameters
+from tests.studies.samples import make_study, pretend_trained, size
+
+ITEMS = 2000
+DIFFICULTY = np.random.default_rng(0).permutation((np.arange(ITEMS) + 0.5) / ITEMS)
+
+
+def record(study, cell, label, metric, totals, *, kind="exact", baseline=None, ids=range(ITEMS)):
+    perplexity = metric == "perplexity"
+    items = replace(ItemScores.of(totals), ids=content_ids(ids), exponential=perplexity)
+    result = {"kind": kind, "metrics": {metric: float(items.values[0])}, KEY: pack({metric: items})}
+    result |= {"higher_is_better": {metric: not perplexity}, "log_scale": [metric] * perplexity}
+    result |= {"baselines": {metric: {"value": baseline, "name": "chance"}}} if baseline else {}
+    study.job(cell, label).reset(dump_yaml(study.evaluation_settings(cell, label)))
+    cell.run.record_evaluation(label, 10, result)
+
+
+def noise(cell, scale, size=None):
+    return np.random.default_rng(zlib.crc32(cell.name.encode())).normal(0, scale, size)
+
+
+def quiz(folder, accuracies, seeds=(0, 1, 2), **more):
+    study = make_study(folder, objectives=list(accuracies), seeds=list(seeds), evaluations=["zeroshot"])
+    for cell in study.cells:
+        pretend_trained(study, cell)
+        hits = DIFFICULTY + noise(cell, 0.05, ITEMS) < accuracies[cell.objective]
+        kind = "pseudo" if cell.objective == "mskbi" else "exact"
+        record(study, cell, "zeroshot", "acc", hits, kind=kind, baseline=0.25, **more.get(cell.objective, {}))
+    return ambilm.report(study)
+
+
+def test_a_clear_winner_is_named_with_its_lead_and_alone_is_bold(tmp_path):
+    report = quiz(tmp_path, {"nxtuni": 0.5, "mskbi": 0.6, "hybuni": 0.25})
+    answer = report.answers["zeroshot: acc"]
+    assert answer.startswith("mskbi wins with 0.") and " over nxtuni (95% interval 0.08" in answer
+    assert answer.endswith("hybuni is not clearly better than the chance baseline, 0.25.")
+    assert [(cell.best, cell.note) for *_, (cell,) in report.table.rows] == [
+        (False, ""),
+        (True, "by pseudo-likelihood"),  # in the same column as the exact ones
+        (False, "at baseline"),
+    ]
+    assert report.verdicts[0]["difference"] == pytest.approx(0.1, abs=0.01)
+    page, latex = report.page.read_text(), report.page.with_name("table.tex").read_text()
+    assert page.index("mskbi wins") < page.index("<table") and "ranks these runs" not in page
+    assert latex.count(r"\textbf") == 1 and r"\caption{" in latex and r"baseline & 0.250 (chance)" in latex
+
+
+def test_equal_objectives_cannot_be_told_apart_and_nothing_is_bold(tmp_path):
+    report = quiz(tmp_path, {"nxtuni": 0.5, "nxtpre": 0.5, "hybuni": 0.4})
+    answer = report.answers["zeroshot: acc"]
+    assert answer.startswith("It cannot be told whether") and "would have been detected" in answer
+    assert answer.endswith("does beat hybuni.") and not any(cell.best for *_, (cell,) in report.table.rows)
+
+
+def test_nothing_at_the_baseline_wins_even_against_a_worse_one(tmp_path):
+    report = quiz(tmp_path, {"nxtuni": 0.25, "nxtpre": 0.1}, seeds=[0])
+    assert report.answers["zeroshot: acc"].startswith("Nothing wins.") and not report.fits
+    assert report.verdicts[0]["verdict"] == "undecided" and "ranks these runs" in report.page.read_text()
+
+
+def test_results_on_other_items_get_no_verdict(tmp_path):
+    report = quiz(tmp_path, {"nxtuni": 0.5, "nxtpre": 0.4}, nxtpre={"ids": range(1, ITEMS + 1)})
+    assert (
+        "no verdict: they are on different items" in report.answers["zeroshot: acc"] and not report.verdicts
+    )
+
+
+def law(size, tokens):
+    return 1.5 + 60 / size**0.35 + 40 / tokens**0.3
+
+
+def isoflop_study(folder, objectives, **keys):
+    """Each objective gets as much from its tokens as nxtuni would from `objectives[name]` times as many."""
+    sizes = {f"w{width}": size(width) for width in (16, 32, 64, 128, 256)}
+    keys |= {
+        "sizes": sizes,
+        "objectives": list(objectives),
+        "seeds": [0, 1, 2],
+        "budgets": [1e11, 4e11, 16e11],
+    }
+    study = make_study(folder, **keys, evaluations=["perplexity"], set={"train": {"global_batch": 4}})
+    for cell in study.cells:
+        tokens = round(cell.budget / 6 / parameters(cell))
+        pretend_trained(study, cell, tokens=tokens, flops=round(cell.budget))
+        study.job(cell).settings_file.unlink()
+        loss = law(parameters(cell), objectives[cell.objective] * tokens) * (1 + noise(cell, 0.0005))
+        record(study, cell, "perplexity", "perplexity", loss + DIFFICULTY - 0.5, baseline=600)
+    return study
+
+
+def test_isoflop_runs_give_the_law_its_optima_a_prediction_and_the_multiplier(tmp_path):
+    study = isoflop_study(tmp_path, {"nxtuni": 1, "nxtpre": 0.5}, predict={"parameters": 1e7, "tokens": 1e8})
+    found = Findings.of(study)
+    [laws] = found.laws
+    fitted, best = laws.laws["nxtuni"], laws.optima["nxtuni"][4e11]
+    assert (fitted.E.value, fitted.alpha.value, fitted.beta.value) == pytest.approx(
+        (1.5, 0.35, 0.3), rel=0.03
+    )
+    grid = np.geomspace(1e4, 2e6, 500)
+    assert best.parameters.value == pytest.approx(grid[law(grid, 4e11 / 6 / grid).argmin()], rel=0.05)
+    assert laws.predictions["nxtuni"].loss.value == pytest.approx(law(1e7, 1e8), rel=0.01)
+    assert laws.comparisons["nxtuni", "nxtpre"].multiplier.value == pytest.approx(2, rel=0.05)
+    by_size, *_, by_flops = scaling_figure(study, laws, found.contests, []).axes
+    assert (len(by_size.containers), len(by_flops.containers)) == (
+        2 * 3,
+        2,
+    )  # a curve a budget; the best sizes
+
+    frame = ambilm.results(study)
+    assert len(frame) == 90 and set(frame.baseline) == {600} and set(frame.budget) == {1e11, 4e11, 16e11}
+    assert math.log(frame.value[0]) == pytest.approx(law(frame.parameters[0], frame.tokens[0]), rel=0.005)
+    report = ambilm.report(study)
+    assert (
+        float(next(csv.DictReader(report.page.with_name("laws.csv").open()))["alpha"]) == fitted.alpha.value
+    )
+    assert "(1.6e12 FLOPs), nxtuni wins" in report.answers["perplexity"]
