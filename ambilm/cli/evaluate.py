@@ -58,6 +58,7 @@ def _unusable(name: str, problem: str) -> TyperCommand:
 
 
 def _report(result: Mapping[str, Any]) -> Iterator[str]:
+    from ambilm.evaluation.results import baseline_note
     from ambilm.inference.methods import KINDS
 
     facts = [f"{result[unit]:,} {unit}" for unit in ("tokens", "items") if isinstance(result.get(unit), int)]
@@ -67,6 +68,6 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
     metrics = result["metrics"]
     for name in result["higher_is_better"]:
         spread = f" ± {metrics[f'{name}_stderr']:.4f}" if f"{name}_stderr" in metrics else ""
-        yield f"  {name:{max(map(len, metrics))}}{metrics[name]:12.4f}{spread}"
+        yield f"  {name:{max(map(len, metrics))}}{metrics[name]:12.4f}{spread}{baseline_note(result, name)}"
     if any(name.endswith("_stderr") for name in metrics):
         yield f"± is the standard error over {result['stderr_by']}s."

@@ -111,8 +111,11 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _metric_lines(result: Mapping[str, Any], also_over: str = "") -> Iterator[str]:
+    from ambilm.evaluation.results import baseline_note
+
     metrics = result["metrics"]
     names = [name for name in metrics if not name.endswith("_stderr")]
     for name in names:
-        yield f"  {name:{max(map(len, names))}}{metrics[name]:10.4f} ± {metrics[f'{name}_stderr']:.4f}"
+        score = f"{metrics[name]:10.4f} ± {metrics[f'{name}_stderr']:.4f}"
+        yield f"  {name:{max(map(len, names))}}{score}{baseline_note(result, name)}"
     yield f"± is the standard error over {result['stderr_by']}s{also_over}."

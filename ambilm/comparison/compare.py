@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.comparison.results import refusal
-from ambilm.comparison.statistics import compare_objectives
+from ambilm.comparison.statistics import against_baseline, compare_objectives
 from ambilm.errors import UserError, error_prefix
-from ambilm.evaluation.item_scores import unpack
-from ambilm.evaluation.results import Result
+from ambilm.evaluation.item_scores import ItemScores, unpack
+from ambilm.evaluation.results import Result, stored_baseline
 from ambilm.io.progress import say
 from ambilm.runs.checkpoints import RECORD, CheckpointRecord, last_saved
 from ambilm.runs.folder import EVALUATION_FORMAT, Run
@@ -65,11 +65,17 @@ def _entry(a: Result, b: Result, metric: str) -> dict[str, Any]:
     assert ours and theirs, "`refusal` has checked that"
     [found] = compare_objectives({"a": [ours], "b": [theirs]}, higher_is_better=direction).values()
     numbers = {key: getattr(found, key) for key in ("difference", "low", "high", "p_value", "detectable")}
+    reason = None
+    if found.verdict != "undecided":
+        winner = ours if found.verdict == "a" else theirs
+        if unbeaten := _unbeaten_baseline(winner, (a, b), metric):
+            reason = f"{found.verdict.upper()} is ahead, but does not clearly beat {unbeaten}"
     return {
         "evaluation": a["name"],
         "metric": metric,
         **{key: number if math.isfinite(number) else None for key, number in numbers.items()},
-        "verdict": found.verdict,
+        "verdict": "undecided" if reason else found.verdict,
+        "reason": reason,
         "a": a["metrics"][metric],
         "b": b["metrics"][metric],
         "higher_is_better": direction,
@@ -78,6 +84,15 @@ def _entry(a: Result, b: Result, metric: str) -> dict[str, Any]:
         "kind_a": a["kind"],
         "kind_b": b["kind"],
     }
+
+
+def _unbeaten_baseline(scores: ItemScores, results: tuple[Result, Result], metric: str) -> str | None:
+    """Both results' baselines are on these items, so a winner must beat both. One may be a mere guess."""
+    direction = results[0]["higher_is_better"][metric]
+    for value, name in filter(None, (stored_baseline(result, metric) for result in results)):
+        if against_baseline([scores], value, higher_is_better=direction).verdict != "a":
+            return f"the {name} baseline of {value:.4f}"
+    return None
 
 
 def _pairs(ours: list[Result], theirs: list[Result]) -> list[tuple[Result, Result]]:

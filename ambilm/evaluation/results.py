@@ -1,9 +1,10 @@
 """What an evaluation measures, and the JSON object that is made of it and stored."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 Result = dict[str, Any]
 """What `make_result` returns. The first of its `metrics` is the headline."""
+BaselineName = Literal["unigram", "chance", "majority"]
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,32 @@ class Metric:
     """None is only for a metric of lm-eval's that does not say. A report refuses to rank by it."""
     log_scale: bool = False
     """Whether it is the exponential of a loss, as a perplexity is. A report then fits its logarithm."""
+    baseline: float | None = None
+    """The value that a model which ignores the context gets on the same items."""
+    baseline_name: BaselineName = "chance"
+    """How that model answers: by the tokens' frequencies, at random, or with one constant label."""
     item_scores: ItemScores | None = field(default=None, compare=False, repr=False)
     """Each item's score, if the value was made of those."""
 
+    def __post_init__(self) -> None:
+        number = isinstance(self.baseline, int | float | np.number) and math.isfinite(self.baseline)
+        if not (number or self.baseline is None):
+            raise UserError(f"A metric's baseline must be one finite number, not {self.baseline!r:.40}.")
+        if self.baseline_name not in (names := get_args(BaselineName)):
+            raise UserError(
+                f"baseline_name is '{self.baseline_name}', but must be one of {', '.join(names)}."
+            )
+
     @classmethod
-    def mean(cls, values: ArrayLike, counts: ArrayLike = 1, *, higher_is_better: bool) -> Self:
+    def mean(
+        cls,
+        values: ArrayLike,
+        counts: ArrayLike = 1,
+        *,
+        higher_is_better: bool,
+        baseline: float | None = None,
+        baseline_name: BaselineName = "chance",
+    ) -> Self:
         """The mean of independent `values` [items], with its standard error if there are several.
 
         With `counts` [items], each value is a sum over that many parts which are not independent, such as a
@@ -49,7 +72,14 @@ class Metric:
         stderr = None
         if n > 1:
             stderr = float(np.sqrt(np.square(totals - mean * sizes).sum() * n / (n - 1)) / sizes.sum())
-        return cls(mean, stderr, higher_is_better=higher_is_better, item_scores=ItemScores.of(totals, sizes))
+        return cls(
+            mean,
+            stderr,
+            higher_is_better=higher_is_better,
+            baseline=baseline,
+            baseline_name=baseline_name,
+            item_scores=ItemScores.of(totals, sizes),
+        )
 
 
 def identified(metric: Metric, ids: Array, clusters: Array | None = None) -> Metric:
@@ -58,12 +88,19 @@ def identified(metric: Metric, ids: Array, clusters: Array | None = None) -> Met
     return replace(metric, item_scores=scores)
 
 
+def with_baseline(metric: Metric, baseline: tuple[float, BaselineName] | None) -> Metric:
+    return replace(metric, baseline=baseline[0], baseline_name=baseline[1]) if baseline else metric
+
+
 def perplexity_of(loss: Metric) -> Metric:
     """The exponential of a mean loss, with its standard error by the delta method."""
     value = math.exp(loss.value)
     stderr = None if loss.stderr is None else value * loss.stderr
     scores = loss.item_scores and replace(loss.item_scores, exponential=True)
-    return Metric(value, stderr, higher_is_better=False, log_scale=True, item_scores=scores)
+    metric = Metric(value, stderr, higher_is_better=False, log_scale=True, item_scores=scores)
+    if loss.baseline is None or loss.baseline > math.log(sys.float_info.max):
+        return metric
+    return with_baseline(metric, (math.exp(loss.baseline), loss.baseline_name))
 
 
 @dataclass(frozen=True)
@@ -142,9 +179,31 @@ def make_result(
         "log_scale": [key for key, metric in scores.metrics.items() if metric.log_scale],
         "stderr_by": scores.stderr_by,
     }
+    baselines = {
+        key: {"value": float(metric.baseline), "name": metric.baseline_name}
+        for key, metric in scores.metrics.items()
+        if metric.baseline is not None
+    }
+    if baselines or "baselines" not in scores.details:  # an older plugin may use the key for its own ends
+        result["baselines"] = baselines
     if taken := scores.details.keys() & (result | more).keys():
         raise UserError(f"ambilm itself stores '{min(taken)}' in a result. Give that detail another name.")
     return result | dict(scores.details) | more
+
+
+def stored_baseline(result: Mapping[str, Any], metric: str) -> tuple[float, BaselineName] | None:
+    """None if the metric has none, the result predates baselines, or a plugin keeps its own under the key."""
+    baselines = result.get("baselines")
+    match baselines.get(metric) if isinstance(baselines, dict) else None:
+        case {"value": float(value), "name": name} if name in get_args(BaselineName):
+            return value, name
+    return None
+
+
+def baseline_note(result: Mapping[str, Any], metric: str) -> str:
+    """What the terminal shows after a score."""
+    found = stored_baseline(result, metric)
+    return f"  ({found[1]} baseline {found[0]:.4f})" if found else ""
 
 
 def check_replaces(name: str, made: Provenance, config: Settled, model: "StoredModel") -> None:

@@ -137,13 +137,13 @@ def _location(model: "StoredModel", config: TextEvaluation) -> str:
     """`data`, or else the one corpus that the model was trained on."""
     if config.data:
         return config.data
-    if len(sources := _training_sources(model)) != 1:
+    if len(sources := training_sources(model)) != 1:
         reason = "read several corpora" if sources else "has no corpus of its own"
         raise UserError(f"This model {reason}. Give --data: a prepared corpus, or a text or JSONL file.")
     return sources[0]
 
 
-def _training_sources(model: "StoredModel") -> list[str]:
+def training_sources(model: "StoredModel") -> list[str]:
     """Where its corpora were last seen. A run's config is newer than its checkpoints' copies of it."""
     settings = (
         model.run.settings() if model.run else model.checkpoint.record.config if model.checkpoint else {}
@@ -157,7 +157,7 @@ def _refuse_replaced(model: "StoredModel", corpus: "Corpus") -> None:
 
     if not (trained_on := model.checkpoint and model.checkpoint.record.data) or corpus.is_among(trained_on):
         return
-    for location in _training_sources(model):
+    for location in training_sources(model):
         try:
             own = Corpus.open(location)
         except UserError:

@@ -2,7 +2,7 @@
 
 catalogue  the tasks by name: their columns and their `metrics`
 splits     a folder or files to training, dev and test items, which `items` parses
-tasks      items to examples, and logits to predictions
+tasks      items to examples, logits to predictions, and the baselines
 finetune   the entry point: `preflight`'s checks, which need no torch, and then the grid
 grid       every trial that the output `folder` lacks, then the `summary`
 trainer    one trial on the pre-training engine

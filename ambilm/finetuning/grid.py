@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ambilm.evaluation.item_scores import ItemScores, content_ids
-from ambilm.evaluation.results import Result, Scores, make_result, store_result
+from ambilm.evaluation.results import BaselineName, Result, Scores, make_result, store_result
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.preflight import ResolvedFinetune, split_name
 from ambilm.finetuning.summary import summarise
+from ambilm.finetuning.tasks.baselines import baseline
 from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
 from ambilm.models.fast.paths import describe
@@ -54,7 +55,11 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
 def _conclude(resolved: ResolvedFinetune) -> Result:
     config, folder = resolved.config, resolved.folder
     metrics, ranking = summarise(
-        folder.outcomes(), config.trials(), folder.task, functools.partial(_item_scores, resolved)
+        folder.outcomes(),
+        config.trials(),
+        folder.task,
+        functools.partial(_item_scores, resolved),
+        functools.partial(_baseline, resolved),
     )
     reported = resolved.test or resolved.dev[""]
     details = {
@@ -79,8 +84,7 @@ def _item_scores(
     resolved: ResolvedFinetune, trials: Sequence[Trial], metric: str, on_test: bool
 ) -> ItemScores:
     """From the trials' stored predictions, so that a finished folder gains them without any training."""
-    prefix, _, name = metric.rpartition("/")  # the prefix is that of a second dev file
-    split = "test" if on_test else split_name(prefix)
+    split, name = _split_and_name(metric, on_test)
     folder, items, passages = resolved.folder, resolved.splits[split].items, resolved.splits[split].passages
     answers, declared = [item.answers for item in items], folder.task.metrics[name]
     by_trial = [declared.item_scores(folder.predicted(trial, split, len(items)), answers) for trial in trials]
@@ -90,6 +94,16 @@ def _item_scores(
         content_ids((item.texts, item.answers, item.options) for item in items),
         np.array(passages) if passages else None,
     )
+
+
+def _baseline(resolved: ResolvedFinetune, metric: str, on_test: bool) -> tuple[float, BaselineName] | None:
+    split, name = _split_and_name(metric, on_test)
+    return baseline(resolved.folder.task, name, resolved.train.items, resolved.splits[split].items)
+
+
+def _split_and_name(metric: str, on_test: bool) -> tuple[str, str]:
+    prefix, _, name = metric.rpartition("/")  # the prefix is that of a second dev file
+    return "test" if on_test else split_name(prefix), name
 
 
 def _introduction(resolved: ResolvedFinetune, finished: int) -> str:

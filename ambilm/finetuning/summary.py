@@ -7,17 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from ambilm.evaluation.item_scores import ItemScores
-from ambilm.evaluation.results import Metric, as_numbers
+from ambilm.evaluation.results import BaselineName, Metric, as_numbers, with_baseline
 from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import Outcomes, best_trial
 
 ScoresOf = Callable[[Sequence[Trial], str, bool], ItemScores]
 """From some trials, a metric's name, and whether it is on test, to its item scores with a repeat for each."""
+BaselineOf = Callable[[str, bool], tuple[float, BaselineName] | None]
+"""From a metric's name, and whether it is on test, to its baseline."""
 
 
 def summarise(
-    outcomes: Outcomes, trials: Sequence[Trial], task: TaskSpec, scores_of: ScoresOf | None = None
+    outcomes: Outcomes,
+    trials: Sequence[Trial],
+    task: TaskSpec,
+    scores_of: ScoresOf | None = None,
+    baseline_of: BaselineOf | None = None,
 ) -> tuple[dict[str, Metric], dict[str, Any]]:
     """The result's metrics, and its `best` trial and `grid`.
 
@@ -43,7 +49,8 @@ def summarise(
         for label, group in (dict.fromkeys(names, seeds[ranking[0]]) | variants).items():
             name = headline if label in variants else label
             scores = scores_of(group, name, on_test) if scores_of else None
-            found[label] = replace(_mean_over_seeds(group, outcomes, task, key)[name], item_scores=scores)
+            metric = replace(_mean_over_seeds(group, outcomes, task, key)[name], item_scores=scores)
+            found[label] = with_baseline(metric, baseline_of(name, on_test) if baseline_of else None)
         return found
 
     metrics = report(on_test=False)

@@ -32,6 +32,19 @@ class Lengths(ambilm.LikelihoodEvaluation):
         return ambilm.Scores(metrics | {"percent": replace(mean, value=100 * mean.value)})
 
 
+class Hits(ambilm.Evaluation):
+    """So many of 100 questions are right. The setting is `samples`, which does not decide the items."""
+
+    samples: int
+
+    def score(self, model, inputs):
+        hits = np.arange(100) < self.samples
+        accuracy = ambilm.Metric.mean(hits, higher_is_better=True, baseline=0.5)
+        return ambilm.Scores(
+            {"acc": accuracy, "error": ambilm.Metric.mean(~hits, higher_is_better=False, baseline=0.5)}
+        )
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, texts = tmp_path_factory.mktemp("files"), make_texts(24)
@@ -139,8 +152,29 @@ def test_a_users_evaluation_compares_wherever_its_file_lies(model_of, gpt2, save
     assert list(by_metric(a, saved(name, model_of("mskbi"), "texts"))) == ["likely"]
 
 
+def test_a_model_that_does_not_clearly_beat_the_baseline_never_wins(model_of, tmp_path):
+    def stored(hits, **changes):
+        result = ambilm.evaluate(model_of("nxtuni"), Hits(samples=hits, name="hits")) | changes
+        (file := tmp_path / f"{hits}{len(changes)}.json").write_text(json.dumps(result))
+        return file
+
+    def verdicts(a, b):
+        return {entry["verdict"] for entry in ambilm.compare(a, b)}
+
+    # The 95% interval of 59 hits is 0.59 ± 0.098, and that of 60 is 0.60 ± 0.098.
+    worst, near, clear = stored(10), stored(59), stored(60)
+    assert (verdicts(clear, worst), verdicts(worst, clear)) == ({"a"}, {"b"})
+    assert verdicts(near, worst) == verdicts(worst, near) == verdicts(stored(30), worst) == {"undecided"}
+    why = "undecided (B is ahead, but does not clearly beat the chance baseline of 0.5000)"
+    assert command("compare", worst, near)[1].count(why) == 2
+    # Either side's baseline counts. What a plugin keeps under that key is none.
+    assert verdicts(stored(59, baselines={}), worst) == {"undecided"}
+    assert verdicts(stored(59, baselines=[1]), stored(10, baselines={"acc": 0.5})) == {"a"}
+
+
 def test_runs_and_checkpoints_are_compared_at_their_own_step(corpus, tmp_path, model_of, saved):
-    short, long = (trained(small(corpus, train__steps=n), tmp_path / f"run{n}") for n in (1, 12))
+    configs = {n: small(corpus, "nxtuni", train__steps=n, optimizer__lr=1e-2) for n in (1, 80)}
+    short, long = (trained(config, tmp_path / f"run{n}") for n, config in configs.items())
     assert "no results at step 1. Run `ambilm eval`" in command("compare", short.path, long.path)[2]
     for run in (short, long):
         code, out, _ = command("eval", "perplexity", run.path)

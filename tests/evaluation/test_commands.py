@@ -127,7 +127,8 @@ def test_the_table_names_the_kind_and_the_error(model_of, data):
     ].splitlines()
     assert title.endswith(f"{result['tokens']} tokens, by a pseudo-likelihood")
     error = result["metrics"]["pseudo_perplexity_stderr"]
-    assert line.split() == ["pseudo_perplexity", f"{result['perplexity']:.4f}", "±", f"{error:.4f}"]
+    assert line.split()[:4] == ["pseudo_perplexity", f"{result['perplexity']:.4f}", "±", f"{error:.4f}"]
+    assert line.endswith("(chance baseline 301.0000)")
     assert legend == "± is the standard error over documents."
     assert result["higher_is_better"] == dict.fromkeys(
         ["pseudo_perplexity", "pseudo_bits_per_byte", "pseudo_loss"], False

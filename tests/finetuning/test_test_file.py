@@ -82,6 +82,16 @@ def test_a_test_file_changes_nothing_on_dev_and_is_reported(grids):
     assert "13 test items; the setting that is best on dev" in "\n".join(_report(tested))
 
 
+def test_each_metric_has_the_baseline_of_its_own_split(grids):
+    """CAT and DOG tie in training, so the guess is CAT: 5 of the 13 test items, and 8 of the 23 of dev."""
+    tested = grids[2]
+    assert tested["baselines"].keys() == tested["higher_is_better"].keys()
+    for name in ("accuracy", "accuracy_best", "causal/accuracy"):
+        assert tested["baselines"][name] == {"value": pytest.approx(5 / 13), "name": "majority"}
+        assert tested["baselines"][f"dev/{name}"] == {"value": pytest.approx(8 / 23), "name": "majority"}
+    assert "(majority baseline 0.3846)" in "\n".join(_report(tested))
+
+
 def test_a_folder_keeps_to_one_test_file_which_may_move(barely_trained, grids, tmp_path):
     (root, _, tested), other = grids, write_test(tmp_path / "other.jsonl", seed=6)
 

@@ -48,7 +48,9 @@ def _report(entries: Sequence[Mapping[str, Any]]) -> Iterator[str]:
             )
             numbers = f"{each['a']:10.4f} {each['b']:10.4f} {each['difference']:+10.4f}"
             verdict = _VERDICTS[each["verdict"]]
-            if each["verdict"] == "undecided" and each["detectable"]:
+            if each["reason"]:
+                verdict += f" ({each['reason']})"
+            elif each["verdict"] == "undecided" and each["detectable"]:
                 verdict += f" (could detect {each['detectable']:.2g})"
             yield f"  {each['metric']:{width}} {numbers}  {interval:22}  {verdict}"
     yield "\nEach metric is tested by itself, on the items that both models were scored on."

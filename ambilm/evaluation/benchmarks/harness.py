@@ -1,12 +1,14 @@
 """lm-eval's tasks, answered by an ambilm model. Only this module needs the `zeroshot` extra."""
 
 import contextlib
+import functools
 import math
 import random
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,13 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 from ambilm.errors import UserError, suggest
+from ambilm.evaluation.benchmarks.baselines import baseline_of_task
 from ambilm.evaluation.benchmarks.samples import item_scores_of
 from ambilm.evaluation.benchmarks.squad_shim import squad_metrics_importable
 from ambilm.evaluation.benchmarks.task_names import is_task_file
 from ambilm.evaluation.item_scores import ItemScores, mean_of_tasks
-from ambilm.evaluation.results import Metric, Scores
+from ambilm.evaluation.results import BaselineName, Metric, Scores, with_baseline
+from ambilm.evaluation.unigram import Unigram
 from ambilm.inference.batching import map_across_ranks, require_same_prompts
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.prompts import PromptScorer
@@ -141,7 +145,10 @@ def score_tasks(tasks: Tasks, scorer: PromptScorer, limit: int | None, seed: int
     aggregates = [pair for task in tasks["tasks"].values() for pair in task.aggregation().items()]
     perplexities = {name for name, aggregate in aggregates if aggregate in (perplexity, weighted_perplexity)}
     names = (*tasks["tasks"], *tasks["groups"])
-    by_task = {name: found for name in names if (found := _metrics_of(name, tasks, outcome, perplexities))}
+    unigram = functools.cache(lambda: Unigram.of(scorer.model))  # only a perplexity needs it
+    with _inside_lm_eval(seed):  # a baseline runs the task's own code again
+        measured = {name: _metrics_of(name, tasks, outcome, perplexities, unigram) for name in names}
+    by_task = {name: found for name, found in measured.items() if found}
     if len(by_task) == 1:
         [metrics] = by_task.values()
     else:
@@ -153,7 +160,11 @@ def score_tasks(tasks: Tasks, scorer: PromptScorer, limit: int | None, seed: int
 
 
 def _metrics_of(
-    task: str, tasks: Tasks, outcome: Mapping[str, Any], perplexities: set[str]
+    task: str,
+    tasks: Tasks,
+    outcome: Mapping[str, Any],
+    perplexities: set[str],
+    unigram: Callable[[], Unigram],
 ) -> dict[str, Metric]:
     """A task's or group's finite metrics. lm-eval's keys are `METRIC,FILTER` and `METRIC_stderr,FILTER`."""
     numbers = {
@@ -171,9 +182,10 @@ def _metrics_of(
         label = re.sub(r"[^\w./-]", "_", name if filter_name == "none" else f"{filter_name}/{name}")
         stderr = numbers.get(f"{name}_stderr,{filter_name}")
         scores = _item_scores(task, key, tasks, outcome)
-        metrics[label] = Metric(
+        metric = Metric(
             value, stderr, higher_is_better=direction, log_scale=name in perplexities, item_scores=scores
         )
+        metrics[label] = with_baseline(metric, _baseline(task, key, tasks, outcome, unigram))
     return metrics
 
 
@@ -184,14 +196,34 @@ def _item_scores(task: str, key: str, tasks: Tasks, outcome: Mapping[str, Any]) 
         samples = [each for each in outcome["samples"][task] if each["filter"] == filter_name]
         scores = item_scores_of(samples, name, tasks["tasks"][task].aggregation().get(name, mean))
     else:
-        members = [
-            each.task_name for each in group.get_all_tasks() if key in outcome["results"][each.task_name]
-        ]
+        members, by_size = _members(group, key, outcome)
         parts = [part for member in members if (part := _item_scores(member, key, tasks, outcome))]
-        by_size = any(each.weight_by_size for each in group.aggregate_metric_list if each.metric == name)
         weights = [len(part.counts) if by_size else 1 for part in parts]
         scores = mean_of_tasks(parts, weights) if len(parts) == len(members) else None
     return scores if scores and scores.adds_up_to(outcome["results"][task][key]) else None
+
+
+def _baseline(
+    task: str, key: str, tasks: Tasks, outcome: Mapping[str, Any], unigram: Callable[[], Unigram]
+) -> tuple[float, BaselineName] | None:
+    """Of a task, or of a group whose members all have one."""
+    name, _, filter_name = key.partition(",")
+    if (group := tasks["groups"].get(task)) is None:
+        samples = [each for each in outcome["samples"][task] if each["filter"] == filter_name]
+        return baseline_of_task(tasks["tasks"][task], samples, name, unigram)
+    members, by_size = _members(group, key, outcome)
+    parts = [part for member in members if (part := _baseline(member, key, tasks, outcome, unigram))]
+    if not parts or len(parts) < len(members):
+        return None
+    weights = [outcome["n-samples"][member]["effective"] if by_size else 1 for member in members]
+    return fmean([value for value, _ in parts], weights), parts[0][1]
+
+
+def _members(group: Any, key: str, outcome: Mapping[str, Any]) -> tuple[list[str], bool]:
+    """The tasks that a group's metric is the mean of, and whether it weights them by their size."""
+    name = key.partition(",")[0]
+    members = [each.task_name for each in group.get_all_tasks() if key in outcome["results"][each.task_name]]
+    return members, any(each.weight_by_size for each in group.aggregate_metric_list if each.metric == name)
 
 
 def _mean_accuracy(tasks: Sequence[Mapping[str, Metric]]) -> dict[str, Metric]:
@@ -204,4 +236,6 @@ def _mean_accuracy(tasks: Sequence[Mapping[str, Metric]]) -> dict[str, Metric]:
     parts = [each.item_scores for each in found if each.item_scores]
     scores = mean_of_tasks(parts, [1] * len(parts)) if len(parts) == len(found) else None
     value = sum(each.value for each in found) / len(found)
-    return {"acc": Metric(value, stderr, higher_is_better=True, item_scores=scores)}
+    chances = [each.baseline for each in found if each.baseline is not None]
+    chance = fmean(chances) if len(chances) == len(found) else None
+    return {"acc": Metric(value, stderr, higher_is_better=True, baseline=chance, item_scores=scores)}

@@ -13,9 +13,10 @@ from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.base import EVALUATIONS
 from ambilm.evaluation.item_scores import ItemScores, content_ids
 from ambilm.evaluation.likelihood import BatchedEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, identified, merge_sweep
+from ambilm.evaluation.results import Metric, Result, Scores, identified, merge_sweep, with_baseline
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents
+from ambilm.evaluation.unigram import Unigram
 from ambilm.example import Ints, pack
 from ambilm.inference.batching import batches, map_across_ranks, rng_for
 from ambilm.inference.examples import TERM
@@ -94,7 +95,7 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
         if full:
             window = min(window, choose_window(model, self.window, builder.overhead("exact")))
         shares = self.r_bidir or [None]
-        # For each gap: its document, whether each share's guess hit, and whether any candidate did.
+        # For each gap: its document and answer, whether each share's guess hit, and whether a candidate did.
         rows, ids, count = [], [], 0
         for texts in documents():
             gaps = draw_gaps(texts, window, self.gaps, self.seed)
@@ -107,25 +108,32 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             ]
             by_gap = zip(gaps, *guesses, candidates or [[]] * len(gaps), strict=True)
             rows.append(
-                np.array([(count + gap.document, *(gap.answer in g for g in each)) for gap, *each in by_gap])
+                np.array(
+                    [
+                        (count + gap.document, gap.answer, *(gap.answer in g for g in each))
+                        for gap, *each in by_gap
+                    ]
+                )
             )
             text_ids = content_ids(text.tokens for text in texts).tolist()
             ids.append(content_ids((text_ids[gap.document], gap.start + gap.at) for gap in gaps))
             count += len(texts)
-        owners, *hits, recalled = np.concatenate(rows).T
+        owners, answers, *hits, recalled = np.concatenate(rows).T
         if len(owners) < _FEW_GAPS and model.world.is_main:
             fix = "Raise --gaps, or divide plain text into documents with --split."
             say(f"warning: the accuracy rests on few gaps ({len(owners)}). {fix}")
         # The gaps of one document are not independent, so the standard error is over documents, if it can be.
         unit, groups = ("document", owners) if count > 1 else ("gap", np.arange(len(owners)))
+        unigram = Unigram.of(model, self.data)
 
-        def rate(hit: Ints) -> Metric:
+        def rate(hit: Ints, guesses: int) -> Metric:
             mean = Metric.mean(np.bincount(groups, hit), np.bincount(groups), higher_is_better=True)
+            mean = with_baseline(mean, (unigram.hit_rate(answers, _allowed(proposer), guesses), unigram.name))
             return identified(replace(mean, item_scores=ItemScores.of(hit)), np.concatenate(ids), groups)
 
-        metrics = merge_sweep(self.r_bidir, [{"accuracy": rate(each)} for each in hits])
+        metrics = merge_sweep(self.r_bidir, [{"accuracy": rate(each, 1)} for each in hits])
         if full:
-            metrics["candidate_recall"] = rate(recalled)
+            metrics["candidate_recall"] = rate(recalled, self.top_k)
         details = {"items": len(owners), "documents": count, "window": window}
         return Scores(metrics, details, stderr_by=unit, kind="exact" if full else "none")
 
@@ -165,12 +173,17 @@ def draw_gaps(texts: Sequence[Text], window: int, count: int, seed: int) -> list
     return gaps
 
 
+def _allowed(model: "LanguageModel") -> Ints:
+    """The tokens that may fill a gap: all that the model can predict, but for the special ones."""
+    vocabulary = model.tokenizer.vocabulary
+    return np.setdiff1d(np.arange(min(vocabulary.size, model.spec.output_size)), vocabulary.special)
+
+
 def _propose(
     model: "LanguageModel", gaps: Sequence[Gap], count: int, r_bidir: float | None, batch_tokens: int
 ) -> list[list[int]]:
-    """[gaps, count]: the likeliest tokens for each gap, leaving out the special ones."""
-    vocabulary = model.tokenizer.vocabulary
-    allowed = np.setdiff1d(np.arange(min(vocabulary.size, model.spec.output_size)), vocabulary.special)
+    """[gaps, count]: the likeliest tokens for each gap."""
+    allowed = _allowed(model)
 
     def work(mine: Sequence[Gap]) -> list[list[int]]:
         examples = (model.builder.hide(gap.tokens, np.array([gap.at]), r_bidir) for gap in mine)

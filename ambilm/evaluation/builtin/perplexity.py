@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -14,9 +15,10 @@ from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS
 from ambilm.evaluation.item_scores import content_ids
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, identified, perplexity_of
+from ambilm.evaluation.results import BaselineName, Metric, Result, Scores, identified, perplexity_of
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents, read_stream
+from ambilm.evaluation.unigram import Unigram
 from ambilm.example import Floats, Ints
 from ambilm.inference.batching import map_across_ranks
 from ambilm.inference.methods import Kind
@@ -55,7 +57,7 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
         return read_stream(model, self) if self.stream else read_documents(model, self)
 
     def score(self, model: "LanguageModel", data: Documents | Ints) -> Scores:
-        scorer = self.scorer(model)
+        scorer, unigram = self.scorer(model), Unigram.of(model, self.data)
         kind, tallies = scorer.kind, list[Floats]()
         if callable(data):
             scorer = replace(scorer, builder=model.builder.with_start_token())
@@ -72,7 +74,7 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
                         _Unit([each], share, _ids(each, model.tokenizer))
                         for each, share in zip(whole.passages, shares, strict=True)
                     ]
-                tallies.append(_tally(scorer, units, len(tallies)))
+                tallies.append(_tally(scorer, unigram, units, len(tallies)))
                 read, documents = read + sum(len(text.tokens) for text in texts), documents + len(texts)
         else:
             scorer = replace(scorer, builder=replace(model.builder, start_tokens=()))
@@ -81,11 +83,11 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
             window = choose_window(model, self.window or published, overhead)
             stride = self._stride(window, default=window)
             units, unit = _cut_stream(data, model.tokenizer, window, stride, self.limit), "window"
-            tallies.append(_tally(scorer, units, 0))
+            tallies.append(_tally(scorer, unigram, units, 0))
             read, documents = min(len(data), window + (len(units) - 1) * stride), 1
 
-        nats, tokens, sizes, token_ids, text_ids = np.concatenate(tallies).T
-        metrics = _metrics(kind, nats, tokens, sizes, token_ids, text_ids)
+        tally = np.concatenate(tallies)
+        metrics, (tokens, sizes) = _metrics(kind, tally, unigram.name), tally.T[2:4]
         details = {
             "perplexity": metrics[_NAMES[kind].format("perplexity")].value,
             "tokens": round(tokens.sum()),
@@ -169,8 +171,11 @@ def _ids(passage: Passage, tokenizer: "Tokenizer") -> list[int]:
     return list(content_ids([tokens, tokenizer.decode(tokens)]).tolist())
 
 
-def _tally(scorer: Scorer, units: Sequence[_Unit], part: int) -> Floats:
-    """[units, 5]: the nats, tokens, bytes and two ids of each. A long split is scored a `part` at a time."""
+def _tally(scorer: Scorer, unigram: Unigram, units: Sequence[_Unit], part: int) -> Floats:
+    """[units, 6]: the model's nats, the unigram's nats, and the tokens, bytes and two ids of each.
+
+    A long split is scored a `part` at a time.
+    """
     tokens, kind = sum(each.scored for each in units), scorer.kind
     one_pass_each = kind == "pseudo" or (kind == "exact" and scorer.builder.appends_masks)
     if one_pass_each and tokens > _MANY_PASSES and scorer.model.world.is_main and not part:
@@ -180,15 +185,18 @@ def _tally(scorer: Scorer, units: Sequence[_Unit], part: int) -> Floats:
     title = "perplexity" if scorer.r_bidir is None else f"perplexity at r_bidir {scorer.r_bidir:g}"
     title += f", part {part + 1}" if part else ""
     scores = iter(scorer.score([passage for unit in units for passage in unit.passages], title))
-    return np.array(
-        [(sum(next(scores).loss for _ in unit.passages), unit.scored, unit.size, *unit.ids) for unit in units]
-    )
+    rows = []
+    for unit in units:
+        nats = sum(next(scores).loss for _ in unit.passages)
+        rows.append((nats, sum(map(unigram.loss, unit.passages)), unit.scored, unit.size, *unit.ids))
+    return np.array(rows)
 
 
-def _metrics(
-    kind: Kind, nats: Floats, tokens: Floats, sizes: Floats, token_ids: Floats, text_ids: Floats
-) -> dict[str, Metric]:
-    loss = identified(Metric.mean(nats, tokens, higher_is_better=False), token_ids)
-    bits = identified(Metric.mean(nats / math.log(2), sizes, higher_is_better=False), text_ids)
+def _metrics(kind: Kind, tally: Floats, baseline_name: BaselineName) -> dict[str, Metric]:
+    nats, unigram_nats, tokens, sizes, token_ids, text_ids = tally.T
+    mean = partial(Metric.mean, higher_is_better=False, baseline_name=baseline_name)
+    loss = identified(mean(nats, tokens, baseline=unigram_nats.sum() / tokens.sum()), token_ids)
+    unigram_bits = unigram_nats.sum() / math.log(2) / sizes.sum()
+    bits = identified(mean(nats / math.log(2), sizes, baseline=unigram_bits), text_ids)
     metrics = {"perplexity": perplexity_of(loss), "bits_per_byte": bits, "loss": loss}
     return {_NAMES[kind].format(name): metric for name, metric in metrics.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
@@ -13,8 +14,9 @@ from ambilm.evaluation.base import EVALUATIONS, without_repeats
 from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
 from ambilm.evaluation.item_scores import content_ids
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, identified, perplexity_of
+from ambilm.evaluation.results import Metric, Result, Scores, identified, perplexity_of, with_baseline
 from ambilm.evaluation.run import evaluate
+from ambilm.evaluation.unigram import Unigram
 from ambilm.inference.prompts import PromptScorer
 from ambilm.io.storage import is_url
 
@@ -143,12 +145,17 @@ class ZeroshotConfig(LikelihoodEvaluation):
             characters = [max(len(continuation), 1) for _, continuation in question.options]
             hits["acc"].append(likelihoods.argmax() in question.right)
             hits["acc_norm"].append((likelihoods / characters).argmax() in question.right)
-        return {name: Metric.mean(values, higher_is_better=True) for name, values in hits.items()}
+        chance = fmean(len(question.right) / len(question.options) for question in questions)
+        return {
+            name: Metric.mean(values, higher_is_better=True, baseline=chance) for name, values in hits.items()
+        }
 
     def _last_words(self, model: "LanguageModel", pairs: list[tuple[str, str]]) -> dict[str, Metric]:
         """As lm-eval scores LAMBADA: whether each token is the first choice, and the perplexity of a word."""
         scores = PromptScorer(self.scorer(model)).score(pairs, greedy=True)
         loss = Metric.mean([each.loss for each in scores], higher_is_better=False)
+        unigram = Unigram.of(model)
+        loss = with_baseline(loss, (fmean(unigram.continuation_loss(*pair) for pair in pairs), unigram.name))
         return {
             "acc": Metric.mean([bool(each.greedy) for each in scores], higher_is_better=True),
             "perplexity": perplexity_of(loss),

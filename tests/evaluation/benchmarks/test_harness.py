@@ -31,6 +31,7 @@ from ambilm.inference.prompts import PromptScorer
 from tests.corpora import WORDS, make_texts
 from tests.evaluation.benchmarks.questions import BENCHMARKS, COUNT, write_benchmark
 from tests.evaluation.references import END, save_gpt2
+from tests.finetuning.samples import lines
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -160,6 +161,8 @@ def test_a_group_counts_once_in_the_mean(models, benchmarks, tmp_path, monkeypat
     config = ZeroshotConfig(tasks=["both", benchmarks["openbookqa"][1]])
     metrics = (result := zeroshot(models[0], config))["metrics"]
     assert [len(unpack(result, name).ids) for name in ("both/acc", "acc")] == [2 * COUNT, 3 * COUNT]
+    chances = [result["baselines"][name]["value"] for name in ("both/acc", "openbookqa/acc", "acc")]
+    assert chances == [0.5, 0.25, 0.375]
     assert metrics["both/acc"] != metrics["openbookqa/acc"]
     assert metrics["acc"] == pytest.approx((metrics["both/acc"] + metrics["openbookqa/acc"]) / 2)
 
@@ -226,6 +229,12 @@ def test_each_metric_has_the_direction_that_its_task_gives(models, benchmarks, t
     }
     assert result["log_scale"] == ["rolling/word_perplexity"]
     assert [name for name in result["higher_is_better"] if unpack(result, name).accuracy] == ["choice/acc"]
+    assert [*result["baselines"]] == ["choice/acc", "rolling/word_perplexity", "rolling/bits_per_byte"]
+    goals = [row["goal"] for row in lines(Path(benchmarks["piqa"][0]))[:4]]
+    nats = sum(len(models[0].encode(goal)) for goal in goals) * math.log(models[1].model.config.vocab_size)
+    words, size = len(" ".join(goals).split()), len("".join(goals))
+    found = [each["value"] for each in result["baselines"].values()]
+    assert found == pytest.approx([0.5, math.exp(nats / words), nats / math.log(2) / size])
     assert "'own' does not say whether a higher odd is better" in capsys.readouterr().err
 
 
@@ -250,6 +259,14 @@ def test_the_questions_of_one_passage_are_one_cluster(models, benchmarks):
     for source, metric in (({"data": file}, "acc"), ({"tasks": task}, "em")):
         clusters = unpack(zeroshot(models[0], ZeroshotConfig(**source)), metric).clusters
         assert len(set(zip(clusters, passages, strict=True))) == len(set(clusters)) == len(set(passages)) > 1
+
+
+def test_chance_counts_every_right_option(models, benchmarks):
+    file, task = benchmarks["record"]
+    chance = sum(len({index % 3, index % 2}) / 3 for index in range(COUNT)) / COUNT
+    for source, names in (({"data": file}, ("acc", "acc_norm")), ({"tasks": task}, ("em", "f1"))):
+        found = zeroshot(models[0], ZeroshotConfig(**source))["baselines"]
+        assert found == {name: {"value": pytest.approx(chance), "name": "chance"} for name in names}
 
 
 def test_a_task_that_cannot_be_loaded_is_refused(tmp_path):

@@ -1,0 +1,84 @@
+"""The baseline of token predictions: a model that knows only how common each token is."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from ambilm.errors import UserError
+from ambilm.evaluation.item_scores import Array
+from ambilm.evaluation.results import BaselineName
+from ambilm.evaluation.texts import training_sources
+from ambilm.example import Ints
+from ambilm.inference.prompts import encode_pair
+from ambilm.inference.scoring import Passage
+from ambilm.io.progress import say
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
+    from ambilm.runs.stored_model import StoredModel
+
+
+@dataclass(frozen=True)
+class Unigram:
+    """The token frequencies of `model`'s training corpora, or a uniform guess if those cannot be read."""
+
+    model: "LanguageModel"
+    name: BaselineName
+    shares: Array
+    """[vocabulary]: each token's probability."""
+    floor: float
+    """The least probability of a token, so that one that training lacks has a finite loss."""
+
+    @classmethod
+    def of(cls, model: "LanguageModel", data: str | None = None) -> Self:
+        """Every rank must call this. `data` is one more place to look, for a corpus that has moved."""
+        if found := model.world.on_rank0(lambda: model.stored and _frequencies(model.stored, data)):
+            return cls(model, "unigram", *found)
+        size = model.tokenizer.vocabulary.size
+        return cls(model, "chance", np.zeros(size), floor=1 / min(size, model.spec.output_size))
+
+    def loss(self, passage: Passage) -> float:
+        """In nats, summed over the scored tokens."""
+        tokens = passage.tokens[passage.first :][: passage.scored]
+        return float(-np.log(np.maximum(self.shares[tokens], self.floor)).sum())
+
+    def continuation_loss(self, context: str, continuation: str) -> float:
+        """The same, on the tokens that `PromptScorer` scores."""
+        markers = self.model.spec.imported is not None
+        return self.loss(encode_pair(self.model.tokenizer, context, continuation, markers))
+
+    def hit_rate(self, answers: Ints, allowed: Ints, guesses: int) -> float:
+        """The share of `answers` that are among the commonest `guesses` of the `allowed` tokens."""
+        if self.name == "chance":
+            return float(np.isin(answers, allowed).mean()) * min(guesses / len(allowed), 1)
+        commonest = allowed[np.argsort(-self.shares[allowed], kind="stable")[:guesses]]
+        return float(np.isin(answers, commonest).mean())
+
+
+def _frequencies(model: "StoredModel", data: str | None) -> tuple[Array, float] | None:
+    """The corpora's frequencies, mixed as in training, and the share of a token that was seen once."""
+    if not (trained_on := model.checkpoint and model.checkpoint.record.data):
+        return None
+    with suppress(UserError, OSError):  # a baseline must never cost the score
+        locations = [*training_sources(model), *filter(None, [data])]
+        # Each entry reads "corpus FINGERPRINT at SHARE".
+        shares, sizes = zip(*(_read(entry, locations, model) for entry in trained_on), strict=True)
+        weights = [float(entry.split()[-1]) for entry in trained_on]
+        return np.average(np.array(shares, float), axis=0, weights=weights), 1 / sum(sizes)
+    say("warning: a corpus that this model trained on cannot be read, so its baseline is a uniform guess.")
+    return None
+
+
+def _read(entry: str, locations: Sequence[str], model: "StoredModel") -> tuple[Array, int]:
+    """The frequencies and the training tokens of the very corpus that `entry` names."""
+    from ambilm.pipelines.corpus.corpus import Corpus
+
+    for location in locations:
+        with suppress(UserError, OSError):
+            corpus = Corpus.open(location)
+            if corpus.is_among([entry]) and corpus.manifest.tokenizer == model.tokenizer.fingerprint:
+                return corpus.unigram(), corpus.tokens("train")
+    raise UserError(f"There is no {entry}.")

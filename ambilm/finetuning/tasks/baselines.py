@@ -1,0 +1,26 @@
+"""What a model that never reads an item scores on a fine-tuning task."""
+
+from collections.abc import Sequence
+from statistics import fmean, multimode
+
+from ambilm.evaluation.results import BaselineName
+from ambilm.finetuning import metrics
+from ambilm.finetuning.catalogue import TaskSpec
+from ambilm.finetuning.items import Item
+
+
+def baseline(
+    task: TaskSpec, name: str, train: Sequence[Item], scored: Sequence[Item]
+) -> tuple[float, BaselineName] | None:
+    """The metric `name` on the `scored` items, for a constant answer that is chosen on `train`."""
+    metric, labels = task.metrics[name], [item.answers[0] for item in train]
+    if task.kind == "choice":
+        return fmean(1 / len(item.options) for item in scored), "chance"
+    if metric in (metrics.matthews, metrics.pearson, metrics.spearman):
+        return 0.0, "chance"
+    guess = fmean(map(float, labels)) if task.kind == "regression" else min(multimode(labels))
+    # No constant text is a sensible answer, except "this passage has none".
+    if task.kind == "seq2seq" or (task.kind == "qa" and guess != ""):
+        return None
+    scores = metric.item_scores([guess] * len(scored), [item.answers for item in scored])
+    return float(scores.values[0]), "majority"
