@@ -17,6 +17,8 @@ from tests.finetuning.samples import write
 from tests.runs.stored import checkpoint
 from tests.training.runs import small, trained
 
+LEARNS = {"optimizer__lr": 5e-3, "model__init_std": 0.1}  # enough to leave the unigram loss behind
+
 
 class Lengths(ambilm.LikelihoodEvaluation):
     """A user's evaluation, which does not even declare its file."""
@@ -173,7 +175,7 @@ def test_a_model_that_does_not_clearly_beat_the_baseline_never_wins(model_of, tm
 
 
 def test_runs_and_checkpoints_are_compared_at_their_own_step(corpus, tmp_path, model_of, saved):
-    configs = {n: small(corpus, "nxtuni", train__steps=n, optimizer__lr=1e-2) for n in (1, 80)}
+    configs = {n: small(corpus, "nxtuni", train__steps=n, **LEARNS) for n in (1, 150)}
     short, long = (trained(config, tmp_path / f"run{n}") for n, config in configs.items())
     assert "no results at step 1. Run `ambilm eval`" in command("compare", short.path, long.path)[2]
     for run in (short, long):

@@ -166,7 +166,7 @@ def test_a_users_evaluation_gives_baselines_or_keeps_its_detail_of_that_name(mod
     assert ambilm.evaluate(model, Own())["baselines"] == {}
     assert ambilm.evaluate(model, Own(detail=True))["baselines"] == {"plain": "my own"}
     code, out, _ = command("eval", f"{__name__}:Own", model.stored.name, "--detail")
-    assert code == 0 and "baseline" not in out
+    assert code == 0 and out.split()[-2:] == ["plain", "1.0000"]
     with pytest.raises(UserError, match="itself stores 'baselines'"):
         ambilm.evaluate(model, Own(gives=True, detail=True))
 
