@@ -69,16 +69,22 @@ def submit(
         print(("\n" if cluster else "").join(each.script for each in started), end="")
     elif started and cluster:
         print("\n".join(f"{each.slurm_id or 'later'}  {each.run}  {each.task}" for each in started))
+    if not dry_run and (not cluster or (study.config.tune and not started)):
+        _check_finished(study, {(each.run, each.task) for each in started}, only or ["*"])
     if not started:
         say("Nothing to start: every job is done or under way.")
-    elif not dry_run and not cluster:
-        states = ambilm.status(study)
+
+
+def _check_finished(study: "Study", started: set[tuple[str, str]], only: list[str]) -> None:
+    """Of those that were asked for, a tuned study's may never have started."""
+    asked = started | {(job.run_name, job.task) for job in study.select(only) if study.config.tune}
+    states = ambilm.status(study) if asked else []
+    left = [each for each in states if (each.run, each.task) in asked and not each.active]
+    unfinished = [each for each in left if each.state not in ("done", "not applicable")]
+    if started or unfinished:
         say(describe_status(study, states))
-        asked = {(each.run, each.task) for each in started}
-        if any(
-            each.state not in ("done", "not applicable") for each in states if (each.run, each.task) in asked
-        ):
-            raise AmbilmError("Some jobs did not finish. Submitting again starts only those.")
+    if unfinished:
+        raise AmbilmError("Some jobs did not finish. Submitting again starts only those.")
 
 
 @commands.command()

@@ -84,6 +84,22 @@ def read_documents(model: "StoredModel", config: TextEvaluation) -> Documents:
     return lambda: batches(held or texts(), lambda text: len(text.tokens), _CHUNK_TOKENS)
 
 
+def require_parts(config: TextEvaluation) -> None:
+    """Refuse raw text in `data` that has no document for one of the two parts."""
+    from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
+    from ambilm.pipelines.readers.texts import read_texts
+
+    try:
+        divides = Corpus.open(data := str(config.data)).has_parts
+    except NotACorpus:
+        divides = len(list(itertools.islice(read_texts(data, **config.model_dump(include=_READING)), 2))) > 1
+    if not divides:
+        fix = "For plain text, set `split` to line or paragraph."
+        raise UserError(
+            f"{without_secrets(data)} is one document, so it has no validation and test parts. {fix}"
+        )
+
+
 def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
     """All the text as one sequence of tokens, joined as WikiText's published perplexities have it.
 

@@ -30,6 +30,12 @@ _Tally = dict[str, Any]
 """Of a trial so far: the mean loss of each epoch, and how many steps were skipped."""
 
 
+class _PlainAdamW(AdamW):
+    """A grid's rates are those that its result lists, also for a model that was pre-trained under `mup`."""
+
+    follows_mup = False
+
+
 class Trainer:
     """Trains the trials of one batch size on one engine, as a new one costs time and process groups."""
 
@@ -44,7 +50,7 @@ class Trainer:
         self.rows = [row for rows in resolved.train.rows for row in rows]
         self.per_epoch = math.ceil(len(self.rows) / batch)
         self.steps = config.epochs * self.per_epoch
-        self.optimizer = AdamW(warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS)
+        self.optimizer = _PlainAdamW(warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS)
         footprint = Footprint(
             resolved.spec,
             config.parallel,

@@ -43,6 +43,8 @@ class OptimizerConfig(Settings):
 
     counts_steps: ClassVar[bool] = False
     """Whether it counts its updates in `state["step"]`, a scalar tensor, as torch's own optimizers do."""
+    follows_mup: ClassVar[bool] = True
+    """Whether `model.mup` scales its rates, weight decay and epsilon."""
     needs_whole_matrices: ClassVar[bool] = False
     """Whether it treats the layers' matrices as matrices. Their groups then have `"matrices": True`.
 

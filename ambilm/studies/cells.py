@@ -101,15 +101,16 @@ def cells_of(study: StudyConfig, folder: Path, choices: Mapping[str, Choice]) ->
             tail = f"{budget_label(budget)}-s{seed}" if budget else f"s{seed}"
             with error_prefix(f"In the run {(name := f'{size}-{objective}-{tail}')}"):
                 layers = [*layers_of(study, size, objective, budget), {"train": {"seed": seed}}]
+                untuned = config = load_config(*layers)
                 if choice := choices.get(objective):
-                    layers += undotted(settings_at(choice.values, load_config(*layers)))
-                config = load_config(*layers)
+                    layers += undotted(settings_at(choice.values, untuned))
+                    config = load_config(*layers)
             trunk = smaller if smaller and _goes_on_from(smaller.config, config) else None
             yield (smaller := Cell(size, objective, seed, config, Run(folder / name), trunk, budget))
             for ending, more in study.endings.get(objective, {}).items():
                 label = f"{objective}-then-{ending}"
                 with error_prefix(f"In the run {(name := f'{size}-{label}-{tail}')}"):
-                    ended = load_config(*layers, *_ending_layers(more, config, study))
+                    ended = load_config(*layers, *_ending_layers(more, untuned, config, study))
                 yield Cell(size, label, seed, ended, Run(folder / name), smaller, budget)
 
 
@@ -126,10 +127,21 @@ def _goes_on_from(smaller: RunConfig, larger: RunConfig) -> bool:
     return optimizer.schedule == "wsd" and optimizer.decay_share < 1 and warm and not moves
 
 
-def _ending_layers(layers: Sequence[Layer], trunk: RunConfig, study: StudyConfig) -> Iterator[Layer]:
+def _ending_layers(
+    layers: Sequence[Layer], untuned: RunConfig, trunk: RunConfig, study: StudyConfig
+) -> Iterator[Layer]:
+    """If tuning gave the trunk another batch, an ending's own steps change to keep their tokens."""
     for layer in layers:
         if isinstance(layer, str) or _SHARE not in layer:
             yield from _undotted([layer], study)
+            if (
+                not isinstance(layer, str)
+                and isinstance(steps := flatten(layer).get("train.steps"), int)
+                and untuned != trunk
+            ):
+                yield {
+                    "train": {"steps": round(steps * untuned.train.global_batch / trunk.train.global_batch)}
+                }
             continue
         share, rest = layer[_SHARE], {key: value for key, value in layer.items() if key != _SHARE}
         if isinstance(share, bool) or not isinstance(share, int | float) or not share > 0:

@@ -168,6 +168,8 @@ class StudyConfig(Settings):
             raise ValueError("a seed is there twice")
         if strays := self.endings.keys() - self.objectives.keys():
             raise ValueError(f"endings fork from '{min(strays)}', which is not among the objectives")
+        if self.tune and any(f"{size}-".startswith("trial-") for size in self.sizes):
+            raise ValueError("the names of the trials start with `trial-`, so give that size another label")
         if len(self.budgets) != len({*self.budgets}):
             raise ValueError("a budget is there twice")
         return self

@@ -113,12 +113,16 @@ class Job:
         self.log.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self._file("json"), json.dumps(values) + "\n")
 
+    def forget(self) -> None:
+        """As if it had never been submitted."""
+        for file in (self.exits_file, self.stalls_file, self._file("json")):
+            file.unlink(missing_ok=True)
+
     def reset(self, settings: str) -> None:
         """Prepare a new submission. The old log moves aside, or `status` would report its errors again."""
         self.log.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.settings_file, settings)
-        for file in (self.exits_file, self.stalls_file, self._file("json")):
-            file.unlink(missing_ok=True)
+        self.forget()
         if self.log.exists():
             with (self.log.parent / f"earlier {self.log.name}").open("ab") as earlier:
                 earlier.write(self.log.read_bytes())

@@ -14,10 +14,11 @@ from ambilm.runs.folder import Run
 from ambilm.settings import read_yaml, require_format
 from ambilm.studies.cells import Cell, budget_label, cells_of, layers_of
 from ambilm.studies.config import FORMAT, StudyConfig
-from ambilm.studies.evaluations import Entry, parse_entry
+from ambilm.studies.evaluations import Entry
 from ambilm.studies.job import OWN, TRAIN, TUNE, Job
 from ambilm.studies.tuning.choices import Choice, read_choices
-from ambilm.studies.tuning.search import Search, reported_settings, searches_of
+from ambilm.studies.tuning.fairness import reported_entry
+from ambilm.studies.tuning.search import Search, searches_of, with_effort_of
 
 _HAIR = 1e-7  # of a budget: a share that ends a phase belongs to it
 
@@ -33,6 +34,8 @@ class Study:
     """By objective, for those that are tuned."""
     choices: Mapping[str, Choice] = field(default_factory=dict)
     """Those that had been made when it was read. The cells of the other objectives lack their values."""
+    reference: Cell | None = None
+    """For trials: the first objective as it is before tuning, to which their FLOPs are matched."""
 
     def current(self) -> "Study":
         """With the choices that have been made since."""
@@ -86,9 +89,13 @@ class Study:
         names = (layer for axis in axes for own in axis.values() for layer in own if isinstance(layer, str))
         return [path.absolute() for name in names if (path := Path(name).expanduser()).is_file()]
 
+    def first_of(self, cell: Cell) -> Cell:
+        """The run whose budget those of this one's scale must match."""
+        return self.reference or next(each for each in self.cells if each.scale == cell.scale)
+
     def matched_to(self, cell: Cell) -> Cell | None:
-        """The run whose FLOPs decide this one's steps, if any: the first of its size."""
-        first = next(each for each in self.cells if each.size == cell.size)
+        """The run whose FLOPs decide this one's steps, if any."""
+        first = self.first_of(cell)
         matched = self.config.match == "flops" and not cell.root.config.train.flops
         return first if matched and first.objective != cell.objective else None
 
@@ -207,10 +214,11 @@ def expand(config: StudyConfig, folder: Path | None = None) -> Study:
         for objective, choice in read_choices(folder).items():
             if (search := searches.get(objective)) and not choice.difference(search.identity(), search.base):
                 choices[objective] = choice
+        searches = with_effort_of(searches, choices)
     cells = tuple(cells_of(config, folder, choices))
     if any(cell.config.train.flops for cell in cells):
         config = _with_budgets_in_flops(config)
-    entries = [parse_entry(label, reported_settings(config, label)) for label in config.evaluations]
+    entries = [reported_entry(config, label) for label in config.evaluations]
     entries += [earlier for entry in entries for earlier in entry.along_training()]
     for names in ([cell.name for cell in cells], [TRAIN, *(entry.label for entry in entries)]):
         name, count = Counter(map(str.lower, names)).most_common(1)[0]  # some filesystems ignore case

@@ -8,9 +8,13 @@ from torch import nn
 from ambilm.distributed.world import join
 from ambilm.errors import UserError
 from ambilm.example import Example, Targets
+from ambilm.finetuning.trainer import _PlainAdamW
+from ambilm.models.transformer import Transformer
 from ambilm.models.weights import initial_weights
+from ambilm.optimizers.adamw import AdamW
 from ambilm.runs.presets import load_config
 from ambilm.training.engine.engine import Engine
+from ambilm.training.engine.optimizer import build_optimizer
 from ambilm.training.engine.state import load_weights
 from tests.distributed.ranks import run_ranks
 from tests.training.engine.test_layouts import RECIPES, layout, reference
@@ -106,3 +110,12 @@ def test_coordinate_check(optimizer):
     assert 0.5 < movements.min() <= movements.max() < 1.3
     [(base, *larger)] = run_ranks(1, coordinates, optimizer, False, shapes)
     assert (larger / base)[:, :, 0].min() > 3  # without it, the residual stream does grow
+
+
+def test_fine_tuning_takes_its_rates_as_given():
+    spec = load_config("tiny", MUP).model_spec(101, 32)
+    model = Transformer.whole(spec, initial_weights(spec, 0))
+    for config, scales in ((AdamW(), {1, 0.5}), (_PlainAdamW(), {1})):
+        assert {
+            group["lr_scale"] for group in build_optimizer(model, config, math.inf).param_groups
+        } == scales

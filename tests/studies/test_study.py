@@ -68,7 +68,7 @@ def test_an_objective_can_be_a_schedule_or_have_parameters(tmp_path):
         ({"endings": {"nxtuni": ["mskbi"]}}, "optimizer.schedule: wsd"),
         ({"endings": {"nxtuni": {"wide": size(32)}}, "set": WSD}, "cannot change its model"),
         ({"endings": {"nxtuni": {"long": {"train.steps": 20}}}, "set": WSD}, "not at its peak rate"),
-        ({"endings": {"nxtuni": ["mskbi"]}, "set": WSD, "match": "flops"}, "cannot go with"),
+        ({"endings": {"nxtuni": {"a": {"train.tokens": 9}}}, "set": WSD, "match": "flops"}, "as a `share`"),
         ({"objectives": {"a": "nxtuni", "b": {"train.steps": 20}}}, "say `match: none`"),
     ],
 )

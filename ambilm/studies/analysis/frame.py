@@ -1,13 +1,11 @@
 """A study's scores for a user's own analysis."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from pandas import DataFrame
 
 from ambilm.studies.analysis.results import read_scores
 from ambilm.studies.study import Study, load_study
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 _COLUMNS = (
     *("run", "size", "objective", "seed", "budget", "share", "parameters", "tokens", "flops"),
@@ -15,13 +13,11 @@ _COLUMNS = (
 )
 
 
-def results(study: Study | str | Path) -> "DataFrame":
+def results(study: Study | str | Path) -> DataFrame:
     """A row for each metric of each finished evaluation of a study, or of a study's file.
 
     `share` is how much of the run's budget had been spent, which is 1 but for an evaluation's `at`.
     """
-    from pandas import DataFrame
-
     scores = read_scores(study.current() if isinstance(study, Study) else load_study(study))
     frame = DataFrame([[getattr(score, name) for name in _COLUMNS] for score in scores], columns=_COLUMNS)
     return frame.astype(dict.fromkeys(("budget", "flops", "stderr", "baseline"), float))

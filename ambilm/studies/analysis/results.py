@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.item_scores import KEY
+from ambilm.evaluation.results import stored_baseline
 from ambilm.io.progress import say
 from ambilm.models.parameters import count_parameters
 from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
@@ -55,11 +56,11 @@ class Score:
     @property
     def baseline(self) -> float | None:
         """What a model that ignores the context gets on the same items."""
-        return self._baseline.get("value")
+        return found[0] if (found := stored_baseline(self.result, self.metric)) else None
 
     @property
     def baseline_name(self) -> str | None:
-        return self._baseline.get("name")
+        return found[1] if (found := stored_baseline(self.result, self.metric)) else None
 
     @property
     def has_items(self) -> bool:
@@ -71,11 +72,6 @@ class Score:
         if self.has_items:
             return bool(self.result[KEY]["metrics"][self.metric]["accuracy"])
         return bool(re.search(r"(^|/)(acc|acc_norm|accuracy)$", self.metric))
-
-    @property
-    def _baseline(self) -> dict[str, Any]:
-        stored = self.result.get("baselines")
-        return own if isinstance(stored, dict) and isinstance(own := stored.get(self.metric), dict) else {}
 
 
 @dataclass(frozen=True)

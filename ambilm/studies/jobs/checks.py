@@ -10,6 +10,7 @@ from typing import Any
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.errors import UserError, error_prefix
 from ambilm.evaluation.provenance import fingerprint
+from ambilm.evaluation.texts import TextEvaluation, require_parts
 from ambilm.io.progress import say
 from ambilm.io.storage import without_secrets
 from ambilm.objectives import Abilities
@@ -26,7 +27,6 @@ from ambilm.studies.jobs import slurm
 from ambilm.studies.outcomes import outcomes
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.study import Study
-from ambilm.studies.tuning.grid import TRIAL
 from ambilm.training.preflight import resolve_config
 from ambilm.training.restart import checkpoints_up_to, plateau_step
 
@@ -42,11 +42,11 @@ def refuse_changes(study: Study, cell: Cell, task: str) -> None:
     else:
         changes, fix = _evaluation_changes(study, cell, task), "give the evaluation a new label"
     if changes:
-        fix = (
-            f"remove {study.folder / TRIAL}{cell.size}-{cell.trial_of}-* to try again"
-            if cell.trial_of
-            else fix
-        )
+        if cell.trial_of:
+            folders = ", ".join(
+                each.name for each in study.cells if each.trial_of == cell.trial_of and each.run.exists()
+            )
+            fix = f"to tune it anew remove these from {study.folder}: {folders}"
         details = without_secrets(
             ", ".join(f"{key}={before!r} (now {now!r})" for key, before, now in changes)
         )
@@ -65,12 +65,14 @@ def _training_changes(study: Study, cell: Cell, stored: Mapping[str, Any]) -> li
     seq_len = (record and record.seq_len) or study.config.assume.seq_len
     if study.matched_budget(cell) or cell.config.train.total_steps(seq_len) >= before.total_steps(seq_len):
         allowed |= {f"train.{key}" for key in BUDGETS}
+    if cell.trial_of and not study.matched_budget(cell):  # a stretched schedule is no fair trial
+        allowed = {"fork_from"}
     changes = [c for c in forbidden_changes(stored, cell.config, MayChange.ALWAYS) if c.key not in allowed]
     moved = [each for each in changes if re.fullmatch(r"data\.sources\[\d+\]\.path", each.key)]
     if record and record.data and all(_may_be_among(each.now, record.data) for each in moved):
         changes = [each for each in changes if each not in moved]
     match = Change("match", stored["tracking"]["tags"].get("matched_to"), study.matched_budget(cell))
-    same = match.before == match.now or study.matched_budget_grew(cell, match.before)
+    same = match.before == match.now or (study.matched_budget_grew(cell, match.before) and not cell.trial_of)
     return changes if same else [*changes, match]
 
 
@@ -233,6 +235,8 @@ def _open_inputs(study: Study, label: str) -> None:
     """Read what an evaluation takes from outside the study, as its job will after the training."""
     entry = study.evaluations[label]
     try:
+        if isinstance(config := entry.config, TextEvaluation) and config.part != "all" and config.data:
+            require_parts(config)
         entry.read_inputs(without_second_model=entry.second_model() in study.objectives)
     except UserError as error:
         key = entry.config.second_model_key

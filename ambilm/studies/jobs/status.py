@@ -89,7 +89,7 @@ def status(study: Study) -> list[JobStatus]:
         for each in _states(trials.study, {})
     ]
     obstacles = {objective_of[each.run]: f"needs {each.run}" for each in tried[::-1] if each.state in _BROKEN}
-    obstacles |= {name: f"every trial of {name} diverged" for name in trials.hopeless}
+    obstacles |= trials.obstacles
     return [*tried, *_states(study, obstacles)]
 
 

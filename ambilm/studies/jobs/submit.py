@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
@@ -29,7 +29,7 @@ from ambilm.studies.jobs.queueing import enqueue, make_room
 from ambilm.studies.jobs.script import check_syntax
 from ambilm.studies.jobs.status import FOR_TRIALS, JobStatus, status
 from ambilm.studies.jobs.tracking import Unreachable, close_parent, parent_for_jobs, tracking_uri
-from ambilm.studies.jobs.waves import next_wave, promise, refuse_retuning, settle
+from ambilm.studies.jobs.waves import forget_unlisted, next_wave, promise, refuse_retuning, settle
 from ambilm.studies.planning.resolve import Resolved, resolve
 from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.study import Study
@@ -73,7 +73,7 @@ def submit(
     resolve(study, cluster, site.workloads, nproc)  # so that a mistake leaves no folder behind
     with nullcontext() if dry_run else submitting(study.folder):
         study = study if dry_run else settle(study)
-        refuse_retuning(study)
+        refuse_retuning(study, site.workloads)
         states = {study.job_called(each.run, each.task): each for each in status(study)}
         promised = {job for job, entry in states.items() if entry.detail == FOR_TRIALS}
         own = _checked_batch(study, site, states, chosen | promised, dry_run)
@@ -86,6 +86,8 @@ def submit(
         if (trials or own.due) and not dry_run:
             _refuse_two_stores(study, cluster)
             make_room(study, [job for batch in batches for job in batch.due])
+            if trials:
+                forget_unlisted(trials.study)
             if cluster:
                 ids = _queue(own, trials)
             else:
@@ -121,10 +123,9 @@ def _trials_due(
     for warning in tuning_warnings(study):
         say(f"warning: {warning}")
     trials = trials_of(study).study
+    trials = replace(trials, cells=tuple(cell for cell in trials.cells if cell.trial_of not in study.choices))
     jobs = {trials.job(cell, task): cell.trial_of for cell, task in trials.tasks()}
-    chosen = {
-        job for job, objective in jobs.items() if objective in objectives and objective not in study.choices
-    }
+    chosen = {job for job, objective in jobs.items() if objective in objectives}
     batch = _checked_batch(trials, site, states, chosen, dry_run)
     return batch if batch.due or any(states[job].active for job in jobs) else None
 
@@ -148,8 +149,6 @@ def _due(study: Study, states: Mapping[Job, JobStatus], queued: bool, dry_run: b
             raise UserError(f"{job.name} is in SLURM's queue. Give --cluster, or cancel the study.")
         under_way = entry.active and entry.detail != FOR_TRIALS  # a promised job has been given nothing yet
         has_output = entry.state in ("done", "stale") or (task == TRAIN and bool(last_saved(cell.run)))
-        if cell.trial_of and not cell.run.exists():  # a choice outlives its trials' folders
-            has_output = False
         if has_output or under_way:
             refuse_changes(study, cell, task)
         if under_way and task == TRAIN:

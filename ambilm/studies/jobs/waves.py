@@ -17,8 +17,8 @@ from ambilm.runs.checkpoints import last_saved
 from ambilm.settings import read_yaml, require_format
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import FORMAT, StudyConfig
-from ambilm.studies.job import REPORT, TRAIN, TUNE, Job, Receipt, submitting
-from ambilm.studies.jobs import backlog
+from ambilm.studies.job import REPORT, TRAIN, TUNE, Job, Receipt, recorded_jobs, submitting
+from ambilm.studies.jobs import backlog, slurm
 from ambilm.studies.jobs.batch import Batch, Site
 from ambilm.studies.jobs.checks import refuse_changes
 from ambilm.studies.jobs.queueing import add_to_backlog
@@ -27,6 +27,7 @@ from ambilm.studies.outcomes import outcomes
 from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.study import Study, expand
 from ambilm.studies.tuning.choices import FILE, read_choices, record_choices
+from ambilm.studies.tuning.grid import TRIAL
 from ambilm.studies.tuning.trials import trials_of
 
 
@@ -43,17 +44,42 @@ def settle(study: Study) -> Study:
     return study.current()
 
 
-def refuse_retuning(study: Study) -> None:
-    """Refuse to tune an objective whose runs have started with values that no standing choice gave them."""
+def refuse_retuning(study: Study, workloads: Workloads) -> None:
+    """Refuse to tune an objective whose runs have started, and to use a choice from another corpus."""
     recorded = read_choices(study.folder)
     for cell in study.cells:
         search = study.searches.get(objective := cell.root.objective)
+        made, data = study.choices.get(objective), workloads.of(cell.config).data
+        if (
+            search
+            and made
+            and made.data
+            and data
+            and cell.config.data.sources == search.base.data.sources
+            and made.data != data.identity()
+        ):
+            fix = f"To tune it again, remove {study.folder / FILE} and its trials' folders."
+            raise UserError(
+                f"{objective} was tuned on another corpus: {made.data}, now {data.identity()}. {fix}"
+            )
         if search and objective not in study.choices and last_saved(cell.run):
             if choice := recorded.get(objective):
                 cause = f"was tuned with {choice.difference(search.identity(), search.base)}"
             else:
                 cause = f"has trained, and {study.folder / FILE} has no choice for {objective}"
             raise UserError(f"{cell.name} {cause}. Change the study back, or give the objective a new label.")
+
+
+def forget_unlisted(trials: Study) -> None:
+    """Clear the receipts of trials from another grid, so that `next_wave` can start them again."""
+    listed = {cell.name for cell in trials.cells}
+    others = [
+        job
+        for job in recorded_jobs(trials.name, trials.folder)
+        if job.run_name.startswith(TRIAL) and job.run_name not in listed
+    ]
+    for job in {*others} - slurm.in_queue(others).keys():
+        job.forget()
 
 
 def promise(study: Study, jobs: Collection[Job], receipt: Receipt) -> None:
@@ -65,13 +91,17 @@ def promise(study: Study, jobs: Collection[Job], receipt: Receipt) -> None:
 def next_wave(study: Study, site: Site) -> Batch:
     """Call it once no trial is running. The last wave is the one whose `study` has no trials as cells."""
     trials = trials_of(study := settle(study))
-    tasks = [
-        (cell, task)
-        for cell, task in trials.study.tasks()
-        if cell.name in trials.widened and cell.trial_of not in study.choices
-    ]
-    new = [trials.study.job(*each) for each in tasks if not trials.study.refusal(*each)]
-    if due := [job for job in new if not job.receipt()]:
+    begun = {cell.trial_of for cell in trials.study.cells if trials.study.job(cell).receipt()}
+    due: list[Job] = []
+    for cell, task in trials.study.tasks():
+        job, training = trials.study.job(cell, task), trials.study.job(cell)
+        ready = task == TRAIN or training in due or training not in trials.lacking
+        # One with a receipt has been tried, and failed. Only the objectives that the user asked for go on.
+        if job in trials.lacking and ready and not job.receipt() and cell.trial_of in begun:
+            if last_saved(cell.run):
+                refuse_changes(trials.study, cell, TRAIN)
+            due.append(job)
+    if due:
         return Batch(trials.study, site, due)
     settled, finished = {cell.name for cell in study.cells if study.is_settled(cell)}, outcomes(study)
     unfinished = [study.job(cell, TRAIN) for cell in study.cells if cell.name not in finished]

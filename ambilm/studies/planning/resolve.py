@@ -106,7 +106,7 @@ def _steps(study: Study, cell: Cell, workloads: Workloads) -> int:
     steps = steps_of(cell.config)
     if cell.is_ending or study.config.match == "none":
         return steps
-    first = next(each for each in study.cells if each.scale == cell.scale)
+    first = study.first_of(cell)
     first_steps, fix = steps_of(first.config), "Give both one budget under `set`, or say `match: none`."
     if cell.config.train.flops or first.config.train.flops:
         if cell.config.train.flops != first.config.train.flops:

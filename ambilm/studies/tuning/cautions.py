@@ -12,11 +12,18 @@ def tuning_warnings(study: Study) -> Iterator[str]:
                 f"{objective} did best at {key}={choice.values[key]}, at the edge of what was tried. "
                 "A better value may lie beyond it."
             )
-    trial = next((each.base.model for each in study.searches.values() if "optimizer.lr" in each.grid), None)
-    for model, size in ((cell.config.model, cell.size) for cell in study.cells if trial):
-        if trial and model.width >= 2 * trial.width and not (model.mup and model.mup == trial.mup):
-            yield (
-                f"{size} takes the rate that was best at a width of {trial.width}, in place of its own. "
-                "That is likely too high for it. Give every size the preset `mup`."
-            )
-            return
+    for objective, search in (each for each in study.searches.items() if "optimizer.lr" in each[1].grid):
+        trial = search.base.model
+        for size, model in {c.size: c.config.model for c in study.cells if c.objective == objective}.items():
+            if model.mup != trial.mup:
+                yield (
+                    f"{size} takes its rate from trials with another model.mup, under which a rate means "
+                    "something else. Give `tune.size` the label of a size that has the same."
+                )
+                return
+            if model.width >= 2 * trial.width and not model.mup:
+                yield (
+                    f"{size} takes the rate that was best at a width of {trial.width}, in place of its own. "
+                    "That is likely too high for it. Give every size the preset `mup`."
+                )
+                return

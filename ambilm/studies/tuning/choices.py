@@ -15,8 +15,8 @@ from ambilm.settings import read_record
 
 FORMAT = 1
 FILE = "choices.json"
-_FREE = (*(f"train.{key}" for key in (*BUDGETS, "seed")), "data.sources", "init_from")
-"""A longer study keeps its choices, and what it reads may move."""
+_FREE = (*(f"train.{key}" for key in (*BUDGETS, "seed")), "data.sources")
+"""A longer study keeps its choices, and a corpus may move."""
 
 
 class Trial(BaseModel, frozen=True, defer_build=True):
@@ -37,6 +37,8 @@ class Choice(BaseModel, frozen=True, defer_build=True):
     """The study's `tune`, as it applied to this objective."""
     config: dict[str, Any]
     """The settings that its trials shared."""
+    data: list[str] | None = None
+    """`CorpusMix.identity()`."""
 
     def describe(self) -> str:
         return ", ".join(f"{key}={value}" for key, value in self.values.items())

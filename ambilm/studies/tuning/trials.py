@@ -6,11 +6,12 @@ They are a study of their own in the same folder, so that they are planned, run 
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ambilm.errors import Diverged, UserError, suggest
 from ambilm.runs.folder import Run
 from ambilm.studies.cells import Cell
+from ambilm.studies.job import TRAIN, Job
 from ambilm.studies.outcomes import Outcome, outcomes
 from ambilm.studies.study import Study
 from ambilm.studies.tuning.choices import Choice, Trial, shared_settings
@@ -18,6 +19,7 @@ from ambilm.studies.tuning.grid import TRIAL, Point, beyond_edges, label_of, num
 from ambilm.studies.tuning.search import Search
 
 _DIVERGED_LOSS = 100.0  # nats. No trained model comes near, and a perplexity would overflow not far above
+_ESCAPE = "Search other values, or set them in its own entry of `objectives`."
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Score:
     value: float
     metric: str
     higher_is_better: bool
+    data: list[str] | None
+    """What its run was trained on."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,12 @@ class Trials:
     """Each cell's `trial_of` is its objective."""
     diverged: set[str]
     """The names of the runs that have lost in that way."""
-    widened: set[str]
-    """The names of those that lie beyond the grid in the file."""
+    lacking: list[Job]
+    """The jobs whose outcome a choice still waits for."""
     choices: Mapping[str, Choice]
     """For the objectives whose trials are over, and which the study has yet to record."""
-    hopeless: set[str]
-    """The objectives all of whose trials have diverged."""
+    obstacles: Mapping[str, str]
+    """By objective, why its trials cannot choose though they have run."""
     most_to_come: int
     """How many more trials widening could add."""
 
@@ -46,51 +50,60 @@ class Trials:
 def trials_of(study: Study) -> Trials:
     """Each round scores the trials so far, and adds one beyond each edge at which a best one lies."""
     points = {objective: points_of(search.grid) for objective, search in study.searches.items()}
-    first = {cell.name for cell in _as_study(study, points).cells}
     points |= {name: [trial.values for trial in choice.trials] for name, choice in study.choices.items()}
-    searching, choices, hopeless = [name for name in points if name not in study.choices], {}, set()
     diverged = {each.run for choice in study.choices.values() for each in choice.trials if each.score is None}
+    choices, obstacles, lacking = dict[str, Choice](), dict[str, str](), list[Job]()
     trials, rounds, to_come = _as_study(study, points), 0, 0
+    searching = [name for name in points if name not in study.choices]
     while searching:
         finished, widening = outcomes(trials), []
         for objective in searching:
             search, cells = study.searches[objective], [c for c in trials.cells if c.trial_of == objective]
             diverged |= {cell.name for cell in cells if _has_diverged(trials, cell, finished.get(cell.name))}
-            scores = {
-                c.name: _score(search, c, finished.get(c.name)) for c in cells if c.name not in diverged
-            }
-            if None in scores.values():
-                to_come += (search.tune.widen - rounds) * len(numeric_keys(points[objective]))
+            sound = [(cell, finished.get(cell.name)) for cell in cells if cell.name not in diverged]
+            if due := [job for cell, outcome in sound for job in _lacking(trials, cell, outcome)]:
+                lacking += due
+                to_come += (search.tune.widen - rounds) * len(_widening_keys(points[objective]))
+                continue
+            try:
+                scores = {cell.name: _score(search, cell, outcome) for cell, outcome in sound if outcome}
+            except UserError as error:
+                obstacles[objective] = str(error)
                 continue
             tried = dict(zip((cell.name for cell in cells), points[objective], strict=True))
-            best, choice = _choose(search, tried, {name: each for name, each in scores.items() if each})
+            best, choice = _choose(search, tried, scores)
             if rounds < search.tune.widen and (more := _further_points(search, best, points[objective])):
                 points[objective] += more
                 widening.append(objective)
             elif choice:
                 choices[objective] = choice
             else:
-                hopeless.add(objective)
+                obstacles[objective] = f"every trial of {objective} diverged. {_ESCAPE}"
         trials, rounds, searching = _as_study(study, points), rounds + 1, widening
-    return Trials(trials, diverged, {cell.name for cell in trials.cells} - first, choices, hopeless, to_come)
+    return Trials(trials, diverged, lacking, choices, obstacles, to_come)
 
 
 def _as_study(study: Study, points: Mapping[str, list[Point]]) -> Study:
-    cells = []
+    cells, reference = [], None
     for objective, search in study.searches.items():
+        size, seed, own_loss = str(search.tune.size), search.base.train.seed, search.by is None
+        reference = reference or Cell(size, objective, seed, search.base, Run(study.folder / TRIAL))
         for point in points[objective]:
-            size, label, config = (
-                str(search.tune.size),
-                f"{objective}-{label_of(point)}",
-                search.config_at(point),
-            )
-            run, skipped = Run(study.folder / f"{TRIAL}{size}-{label}"), search.by is None
+            run = Run(study.folder / f"{TRIAL}{size}-{(label := f'{objective}-{label_of(point)}')}")
             cells.append(
-                Cell(size, label, config.train.seed, config, run, trial_of=objective, by_own_loss=skipped)
+                Cell(
+                    size, label, seed, search.config_at(point), run, trial_of=objective, by_own_loss=own_loss
+                )
             )
     by = {search.by.label: search.by for search in study.searches.values() if search.by}
-    matched = study.config.model_copy(update={"match": "flops" if study.config.match == "flops" else "none"})
-    return replace(study, config=matched, cells=tuple(cells), evaluations=by, searches={}, choices={})
+    config = study.config.model_copy(update={"match": "flops" if study.config.match == "flops" else "none"})
+    return Study(config, study.folder, tuple(cells), by, reference=reference)
+
+
+def _lacking(trials: Study, cell: Cell, outcome: Outcome | None) -> list[Job]:
+    tasks = [TRAIN, *(label for label in trials.evaluations if not cell.by_own_loss)]
+    done = [TRAIN, *outcome.results] if outcome else []
+    return [trials.job(cell, task) for task in tasks if task not in done]
 
 
 def _has_diverged(trials: Study, cell: Cell, outcome: Outcome | None) -> bool:
@@ -100,24 +113,20 @@ def _has_diverged(trials: Study, cell: Cell, outcome: Outcome | None) -> bool:
     return loss is None or loss > _DIVERGED_LOSS
 
 
-def _score(search: Search, cell: Cell, outcome: Outcome | None) -> Score | None:
-    """None until the trial has one."""
-    if not outcome:
-        return None
+def _score(search: Search, cell: Cell, outcome: Outcome) -> Score:
     if not search.by:
         if (loss := next(cell.run.metrics_backwards(), {}).get("val_loss")) is None:
             fix = "Remove its folder and submit again, with a corpus that holds out enough text."
             raise UserError(f"{cell.name} has finished without a validation loss. {fix}")
-        return Score(loss, "val_loss", higher_is_better=False)
-    if not (result := outcome.results.get(search.by.label)):
-        return None
+        return Score(loss, "val_loss", higher_is_better=False, data=outcome.record.data)
+    result = outcome.results[search.by.label]
     metric = next(iter(search.by.shown or result["metrics"]))
     if (direction := result["higher_is_better"].get(metric)) is None:
         advice = suggest(
             metric, [name for name, known in result["higher_is_better"].items() if known is not None]
         )
         raise UserError(f"tune.by has no metric '{metric}' that is known to be better high or low. {advice}")
-    return Score(result["metrics"][metric], f"{search.by.label}: {metric}", direction)
+    return Score(result["metrics"][metric], f"{search.by.label}: {metric}", direction, outcome.record.data)
 
 
 def _choose(
@@ -137,6 +146,7 @@ def _choose(
         trials=[Trial(run=name, values=point, score=values[name]) for name, point in tried.items()],
         search=search.identity(),
         config=shared_settings(search.base),
+        data=scores[winner].data,
     )
 
 
@@ -145,6 +155,12 @@ def _further_points(search: Search, best: Point, tried: list[Point]) -> list[Poi
     further = []
     for key, value in beyond_edges(best, tried).items():
         with suppress(UserError):
-            if (point := best | {key: value}) not in tried and search.config_at(point):
+            point = best | {key: value}
+            if key in _widening_keys(tried) and point not in tried and search.config_at(point):
                 further.append(point)
     return further
+
+
+def _widening_keys(points: list[Point]) -> list[str]:
+    """Another batch size might not suit the ranks, which nobody has checked, so its edge is only flagged."""
+    return [key for key in numeric_keys(points) if key != "train.global_batch"]

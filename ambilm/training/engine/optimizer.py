@@ -39,14 +39,15 @@ class _GroupSettings(NamedTuple):
 
 def _group_settings(model: Transformer, config: OptimizerConfig, name: str) -> _GroupSettings:
     """Under `model.mup`, a wider matrix gets a lower rate, and a decay that makes up for it."""
-    spec, widening = model.parameter_specs[name], model.spec.config.widening
+    spec, shape = model.parameter_specs[name], model.spec.config
+    widening, deepening = (shape.widening, shape.deepening) if config.follows_mup else (1.0, 1.0)
     in_layer, decays = is_layer_matrix(name, spec), _decays(model, name)
     lr_scale = config.matrix_rate(widening) if in_layer else 1 / widening if spec.linear else 1.0
     return _GroupSettings(
         decays,
         weight_decay=config.weight_decay / lr_scale if decays else 0.0,
         lr_scale=lr_scale,
-        eps_scale=1 / (widening * model.spec.config.deepening),  # as the gradients shrink
+        eps_scale=1 / (widening * deepening),  # as the gradients shrink
         matrices=in_layer and config.needs_whole_matrices,
     )
 

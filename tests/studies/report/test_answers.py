@@ -23,7 +23,12 @@ DIFFICULTY = np.random.default_rng(0).permutation((np.arange(ITEMS) + 0.5) / ITE
 def record(study, cell, label, metric, totals, *, kind="exact", baseline=None, ids=range(ITEMS)):
     perplexity = metric == "perplexity"
     items = replace(ItemScores.of(totals), ids=content_ids(ids), exponential=perplexity)
-    result = {"kind": kind, "metrics": {metric: float(items.values[0])}, KEY: pack({metric: items})}
+    result = {
+        "evaluation": label,
+        "kind": kind,
+        "metrics": {metric: float(items.values[0])},
+        KEY: pack({metric: items}),
+    }
     result |= {"higher_is_better": {metric: not perplexity}, "log_scale": [metric] * perplexity}
     result |= {"baselines": {metric: {"value": baseline, "name": "chance"}}} if baseline else {}
     study.job(cell, label).reset(dump_yaml(study.evaluation_settings(cell, label)))

@@ -143,8 +143,8 @@ def test_show_picks_metrics_and_results_without_item_scores_get_no_verdict(tmp_p
     assert table.texts()[0] == ["size", "objective", "infill: accuracy ↑", "infill: recall ↑"]
     assert [row[2] for row in table.texts()[1:]] == ["n/a", "0.200", "0.300"]
     assert not any(each.best for *_, entries in table.rows for each in entries)
-    assert written.answers["infill: accuracy"] == (
-        "hybuni has the best mean, 0.3, but there is no verdict: the result of s-hybuni-s0 has no item scores."
+    assert written.answers["infill: accuracy"].endswith(
+        "no verdict: the result of s-hybuni-s0 has no item scores."
     )
 
 

@@ -15,6 +15,7 @@ from tests.studies.samples import make_study, pretend_trained, size
 
 RATES = {"optimizer.lr": [1e-3, 2e-3, 4e-3]}
 BOTH = {"search": RATES | {"objective.mask_rate": [0.15, 0.3]}, "by": "infill"}
+TUNING = {"method": "finetune", "task": "sst2", "data": "glue"}
 PHASES = [{"objective": "nxtuni", "share": 0.5}, {"objective": "mskbi", "share": 0.5}]
 
 
@@ -129,7 +130,7 @@ def test_a_diverged_trial_loses_and_only_losers_block_their_objective(tmp_path):
     assert study.choices["nxtuni"].values == {"optimizer.lr": 5e-4}
     (other := tmp_path / "other").mkdir()
     last = status(finish(make_study(other, tune={"search": RATES}), lambda lr: None))[-1]
-    assert (last.state, last.detail) == ("blocked", "every trial of nxtuni diverged")
+    assert last.state == "blocked" and last.detail.startswith("every trial of nxtuni diverged")
 
 
 def test_later_seeds_sizes_endings_and_budgets_take_the_recorded_choice(tmp_path, corpus):
@@ -146,7 +147,7 @@ def test_later_seeds_sizes_endings_and_budgets_take_the_recorded_choice(tmp_path
 def test_a_choice_does_not_outlive_the_settings_that_it_was_made_under(tmp_path, corpus):
     keys = {"data": corpus, "tune": {"search": RATES}}
     study = finish(make_study(tmp_path, **keys), lambda lr: abs(lr - 2e-3))
-    with pytest.raises(UserError, match=r"optimizer.clip=1.0 \(now 0.5\).*remove .*trial-s-nxtuni-\*"):
+    with pytest.raises(UserError, match=r"optimizer.clip=1.0 \(now 0.5\).*remove .*trial-s-nxtuni-lr0.004"):
         submit(make_study(tmp_path, **keys, set={"optimizer.clip": 0.5}))
     wider = keys | {"tune": {"search": {"optimizer.lr": [*RATES["optimizer.lr"], 3e-3]}}}
     due = submit(make_study(tmp_path, **wider), dry_run=True, only="tune")
@@ -157,3 +158,62 @@ def test_a_choice_does_not_outlive_the_settings_that_it_was_made_under(tmp_path,
     (tmp_path / "runs/choices.json").write_text(json.dumps({"format": 1, "objectives": {"nxtuni": {}}}))
     with pytest.raises(UserError, match=r"choices\.json is damaged"):
         make_study(tmp_path, **keys)
+
+
+@pytest.mark.parametrize(
+    ("by", "reported"),
+    [
+        ({"method": "zeroshot", "tasks": ["piqa"]}, {"method": "zeroshot"}),
+        ({"method": "zeroshot", "tasks": ["sciq", "piqa"]}, {"method": "zeroshot", "tasks": ["piqa"]}),
+        (TUNING | {"dev": "test.csv"}, TUNING | {"test": "./test.csv"}),
+        (TUNING | {"test": "test.csv"}, TUNING),
+        (None, {"method": "perplexity", "part": "all"}),
+    ],
+)
+def test_any_overlap_between_choosing_and_reporting_is_refused(tmp_path, by, reported):
+    with pytest.raises(UserError, match="would choose on the items that 'mine' reports"):
+        make_study(tmp_path, tune={"search": RATES, "by": by}, evaluations={"mine": reported})
+
+
+def test_text_that_cannot_be_divided_is_refused_before_any_trial(tmp_path, corpus):
+    (file := tmp_path / "wiki.txt").write_text("One.\nTwo.\n")
+    keys = {"tune": {"search": RATES, "by": "perplexity"}, "evaluations": {"perplexity": {"data": str(file)}}}
+    with pytest.raises(UserError, match=r"is one document.*set `split`"):
+        submit(make_study(tmp_path, corpus, **keys))
+
+
+def test_a_value_in_an_objectives_own_file_is_not_searched(tmp_path):
+    (file := tmp_path / "m40.yaml").write_text("objective: {name: mskbi, mask_rate: 0.4}")
+    study = make_study(tmp_path, objectives={"mskbi": "mskbi", "m40": str(file)}, tune=BOTH)
+    assert [len(search.grid) for search in study.searches.values()] == [2, 1]
+
+
+def test_trials_never_stretch_and_a_later_objective_gets_the_same_effort(tmp_path, corpus):
+    keys = {"data": corpus, "tune": {"search": RATES, "share": 0.5}}
+    finish(make_study(tmp_path, **keys), lambda lr: abs(lr - 2e-3))
+    later = make_study(tmp_path, **keys, objectives=["nxtuni", "mskbi"], seeds=7, set={"train.steps": 1000})
+    assert {(run.steps, run.seed) for run in plan(later).trials} == {(5, 0)}
+    with pytest.raises(UserError, match=r"train.steps=5 \(now 10\)"):
+        submit(make_study(tmp_path, **keys | {"tune": {"search": RATES}}))
+
+
+def test_matched_trials_do_not_depend_on_the_order_of_the_grid(tmp_path, corpus):
+    def steps(rates):
+        tune = {"search": {"objective.mask_rate": rates}, "by": "infill"}
+        trials = plan(make_study(tmp_path, corpus, objectives="mskbi", match="flops", tune=tune)).trials
+        return {run.name: run.steps for run in trials}
+
+    assert (
+        steps([0.15, 0.6]) == steps([0.6, 0.15]) and steps([0.6, 0.15])["trial-s-mskbi-mask_rate0.15"] == 10
+    )
+
+
+def test_a_tuned_batch_keeps_the_tokens_of_an_ending_too(tmp_path):
+    keys = {"endings": {"nxtuni": {"short": {"train.steps": 6}}}, "set": {"optimizer.schedule": "wsd"}}
+    study = finish(make_study(tmp_path, tune={"search": {"train.global_batch": [8]}}, **keys), lambda _: 1)
+    assert [cell.config.train.steps for cell in study.cells] == [5, 3]
+
+
+def test_a_rate_from_trials_without_mup_is_warned_of(tmp_path):
+    study = make_study(tmp_path, sizes={"base": ["125m", "mup"]}, tune={"search": RATES, "size": "125m"})
+    assert plan(study).warnings[0].startswith("base takes its rate from trials with another model.mup")

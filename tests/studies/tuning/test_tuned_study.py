@@ -1,6 +1,7 @@
 """Real tuned studies: here, killed half way, and under SLURM."""
 
 import json
+import shutil
 import subprocess
 
 import psutil
@@ -10,7 +11,7 @@ import ambilm
 from ambilm.runs.folder import Run
 from tests.studies.jobs.test_slurm import User
 from tests.studies.private_slurm import wait_until
-from tests.studies.samples import AMBILM, make_study, size, write_study
+from tests.studies.samples import AMBILM, command, make_study, size, write_study
 
 KEYS = {
     "sizes": {"s": size(16, layers=1)},
@@ -104,3 +105,17 @@ def test_cancelling_withdraws_what_was_to_follow_the_trials(slurm, corpus, tmp_p
     user.run("submit")
     assert len(slurm.queue()) == 3 and len(user.json("cancel")) == 3 and not slurm.queue()
     assert user.states() == [("stopped", "cancelled")] * 3
+
+
+def test_tuning_anew_widens_again_and_a_study_that_cannot_start_fails(corpus, tmp_path):
+    def submit(warmup, code):
+        settings = {"optimizer.warmup": warmup, "train.max_skipped": 1}
+        tune = {"search": {"optimizer.lr": [1e30, 2e30]}, "widen": 1}
+        file = write_study(tmp_path, corpus, sizes=KEYS["sizes"], tune=tune, set=settings)
+        return command("submit", file, code=code).stderr
+
+    assert "every trial of nxtuni diverged" in submit(0.1, code=1)
+    for trial in (tmp_path / "runs").glob("trial-*"):
+        shutil.rmtree(trial)
+    assert "starting 1/1: study/trial-s-nxtuni-lr5e+29/train" in submit(0.2, code=1)
+    assert "Some jobs did not finish" in submit(0.2, code=1)
