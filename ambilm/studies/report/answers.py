@@ -8,6 +8,7 @@ from ambilm.studies.analysis.results import Column
 from ambilm.studies.analysis.verdicts import Contest
 
 ONE_SEED = "A verdict from one seed ranks these runs and not the objectives. To rank those, run more seeds."
+_MOST_NAMED = 4
 
 
 def answers(columns: Sequence[Column], held: Sequence[Contest]) -> dict[str, str]:
@@ -89,7 +90,10 @@ def _elsewhere(others: Sequence[Contest]) -> Iterator[str]:
     for contest in others:
         by_winner.setdefault(contest.winner, []).append(contest.scale)
     for winner, scales in by_winner.items():
-        yield f"At {_listed(scales, 'and')}, {f'{winner} wins' if winner else 'there is no clear winner'}."
+        where = _listed(scales, "and")
+        if len(scales) > _MOST_NAMED:
+            where = f"{'all' if len(by_winner) == 1 else f'{len(scales)} of'} the {len(others)} other scales"
+        yield f"At {where}, {f'{winner} wins' if winner else 'there is no clear winner'}."
 
 
 def _listed(names: Sequence[str], last: str) -> str:

@@ -221,7 +221,7 @@ def _draw_curves(
     laws: Mapping[str, ScalingLaw],
 ) -> None:
     """For each objective, its scales and any law. With budgets: a curve for each, or each one's best size."""
-    best = min if column.lower_is_better else max
+    best, named = min if column.lower_is_better else max, set()
     for objective, standings in _standings(column, held).items():
         budgets: dict[float | None, list[Standing]] = {}
         for each in standings:
@@ -230,6 +230,18 @@ def _draw_curves(
             budgets = {None: [best(sizes, key=lambda each: each.mean) for sizes in budgets.values()]}
         for budget, points in budgets.items():
             draw_points(panel, study, objective, points, axis)
+            if budget and budget not in named:  # once, under the best point of the first curve that has it
+                named.add(budget)
+                at = best(points, key=lambda each: each.mean)
+                place, offset = (_place(at, axis), at.mean), (0, -12 if column.lower_is_better else 6)
+                panel.annotate(
+                    budget_label(budget),
+                    place,
+                    offset,
+                    textcoords="offset points",
+                    ha="center",
+                    size="x-small",
+                )
             if (law := laws.get(objective)) and (
                 axis == "flops" or (axis == "parameters" and (budget or law.fixed_tokens))
             ):
