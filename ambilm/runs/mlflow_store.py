@@ -4,6 +4,7 @@ import logging
 import os
 import sqlite3
 import uuid
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,7 +69,7 @@ def find_or_create_run(
     It is found by a random key that the folder keeps, under the tag `key_tag`. That works on any server, and
     even if the reply that created the run was lost. A copy of the folder gets a key, and a run, of its own.
     """
-    where, database = _experiment_id(client, experiment), sqlite_file(client.tracking_uri)
+    where, database = experiment_id(client, experiment), sqlite_file(client.tracking_uri)
     # Relative to a database, so that a study which is copied together with its database keeps its runs.
     here = os.path.relpath(folder.resolve(), database.parent.resolve()) if database else str(folder.resolve())
     if (key := _key(folder)) and (found := client.search_runs([where], f"tags.`{key_tag}` = '{key}'")):
@@ -103,14 +104,15 @@ def _key(folder: Path) -> str | None:
         raise UserError(f"{folder / KEY_FILE} is damaged. Remove it to log to a new MLflow run.") from None
 
 
-def _experiment_id(client: "MlflowClient", name: str) -> str:
+def experiment_id(client: "MlflowClient", name: str, tags: Mapping[str, str] = {}) -> str:
+    """The experiment is created if need be, with the `tags`."""
     from mlflow.exceptions import MlflowException
 
     if not (experiment := client.get_experiment_by_name(name)):
         database = sqlite_file(client.tracking_uri)
         artifacts = (database.parent / _ARTIFACTS).as_uri() if database else None
         try:
-            return str(client.create_experiment(name, artifacts))
+            return str(client.create_experiment(name, artifacts, dict(tags)))
         except MlflowException:
             if not (experiment := client.get_experiment_by_name(name)):  # another run may have been quicker
                 raise

@@ -7,11 +7,12 @@ again later, from a thread that training never waits for.
 import contextlib
 import itertools
 import math
+import os
 import re
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ambilm import __version__
@@ -43,6 +44,9 @@ _SECONDS_FOR_LAST_SYNC = {"local": 120.0, "remote": 15.0}
 _Point = tuple[str, float, int, float]  # key, value, step, time
 _Known = dict[tuple[str, int], float]  # (key, step) -> the value that the server has
 _SPEEDS = {"tokens_per_s", "flops_per_s", "seconds_per_step", "data_wait", "peak_memory", "mfu"}
+_VAL_LOSS_BY_TOKENS, _VAL_LOSS_BY_COMPUTE = "val_loss_by/tokens", "val_loss_by/MFLOPs"
+_SLURM_JOBS = "logs/slurm-jobs"
+"""In a run folder. It has an empty file `TASK.ID` for each job, so that writers need no lock."""
 
 
 def uri_of(run: Run) -> str:
@@ -58,7 +62,8 @@ class _Mirror:
     def __init__(self, run: Run, uri: str | None = None, tags: Mapping[str, str] | None = None) -> None:
         self.run, self.settings = run, run.settings()
         self.uri = uri or uri_of(run)
-        self.tags = {"ambilm.version": __version__, **self.settings["tracking"]["tags"], **(tags or {})}
+        self.tags = {"ambilm.version": __version__, **_slurm_tags(run), **self.settings["tracking"]["tags"]}
+        self.tags |= tags or {}
         self._client: MlflowClient | None = None
         self._run_id, self._sent = "", (0, 0.0)
 
@@ -99,7 +104,7 @@ class _Mirror:
         return self._run_id
 
     def _open_run(self, client: "MlflowClient") -> tuple[list[_Point], _Known]:
-        """Send the config. Return the evaluations' points that may be new, and what the server has."""
+        """Send the config. Return the points that the new lines will not bring, and what the server has."""
         from mlflow.entities import Param, RunTag
 
         config = self.settings["tracking"]
@@ -119,6 +124,8 @@ class _Mirror:
         step, _, at = run.data.tags.get(_SENT_TAG, "0 0").partition(" ")
         self._sent, latest = (int(step), float(at)), run.data.metrics
         points = [point for point in _evaluation_points(self.run) if latest.get(point[0]) != point[1]]
+        if latest.get("val_loss") != latest.get(_VAL_LOSS_BY_COMPUTE):  # sent by a release without that chart
+            points += [point for line in self.run.metrics() for point in _validation_points(line)]
         # The first release left no tag, so its runs' history is read, once.
         keys = latest.keys() & {point[0] for point in points} if _SENT_TAG in run.data.tags else latest
         history = [metric for key in keys for metric in client.get_metric_history(self._run_id, key)]
@@ -180,28 +187,72 @@ def mirroring(run: Run, training: bool = True) -> Iterator[None]:
     finally:
         statuses.append(status if training else None)
         ended.set()
-        thread.join(_SECONDS_FOR_LAST_SYNC["local" if sqlite_file(mirror.uri) else "remote"])
+        thread.join(patience(mirror.uri))
         if thread.is_alive() or failures:
             reason = without_secrets(str(failures[-1]))[:300] if failures else "no answer"
             say(f"warning: MLflow is behind ({reason}). `ambilm sync {run.path}` sends the rest.")
 
 
+def patience(uri: str) -> float:
+    """The seconds that a job which has done its work waits for this store."""
+    return _SECONDS_FOR_LAST_SYNC["local" if sqlite_file(uri) else "remote"]
+
+
 def forget(run: Run) -> None:
     """Make the folder's next mirror a new MLflow run."""
     (run.path / KEY_FILE).unlink(missing_ok=True)
+    shutil.rmtree(run.path / _SLURM_JOBS, ignore_errors=True)
 
 
 def hand_over(run: Run, heir: Run) -> None:
     """Give the folder's MLflow run to another folder. Its own next mirror is a new one."""
     if (run.path / SERVER_FILE).exists():
         shutil.copyfile(run.path / SERVER_FILE, heir.path / SERVER_FILE)
+    if (run.path / _SLURM_JOBS).exists():
+        shutil.copytree(run.path / _SLURM_JOBS, heir.path / _SLURM_JOBS, dirs_exist_ok=True)
     if (run.path / KEY_FILE).exists():
         (run.path / KEY_FILE).replace(heir.path / KEY_FILE)
 
 
+def note_slurm_job(run: Run, task: str, ids: Iterable[str] | None = None) -> None:
+    """Keep the `ids`, by default that of this process's SLURM job. `task` is `train` or an evaluation."""
+    for id in [os.environ.get("SLURM_JOB_ID", "")] if ids is None else ids:
+        if id.isdecimal() and run.exists():
+            with contextlib.suppress(OSError):  # a folder that is only read keeps no new ids
+                (run.path / _SLURM_JOBS).mkdir(parents=True, exist_ok=True)
+                (run.path / _SLURM_JOBS / f"{task}.{id}").touch()
+
+
+def _slurm_tags(run: Run) -> dict[str, str]:
+    """Such as {"slurm.train": "812, 907"}."""
+    ids: dict[str, list[int]] = {}
+    for file in (run.path / _SLURM_JOBS).glob("*"):
+        if (id := file.suffix[1:]).isdecimal():
+            ids.setdefault(file.stem, []).append(int(id))
+    return {f"slurm.{task}": ", ".join(map(str, sorted(each))) for task, each in ids.items()}
+
+
+def megaflops(flops: float) -> int:
+    """Compute as a step, which has 64 bits. This unit keeps four digits at 1e9 FLOPs, and reaches 9e24."""
+    return round(flops / 10**6)
+
+
 def _points(line: Mapping[str, Any]) -> list[_Point]:
     values = {key: value for key, value in line.items() if key not in ("step", "time") and value is not None}
-    return [(valid_key(key), float(value), line["step"], line["time"]) for key, value in values.items()]
+    points = [(valid_key(key), float(value), line["step"], line["time"]) for key, value in values.items()]
+    return points + _validation_points(line)
+
+
+def _validation_points(line: Mapping[str, Any]) -> list[_Point]:
+    """`val_loss` again, with the tokens and the compute as its step.
+
+    A chart of one metric against another thins each to 320 points by itself, and keeps the steps that both
+    still have. On a long run, that leaves almost nothing of `val_loss` against `tokens`.
+    """
+    if line.get("val_loss") is None:
+        return []
+    steps = {_VAL_LOSS_BY_TOKENS: line["tokens"], _VAL_LOSS_BY_COMPUTE: megaflops(line["flops"])}
+    return [(key, float(line["val_loss"]), step, line["time"]) for key, step in steps.items()]
 
 
 def _evaluation_points(run: Run) -> list[_Point]:

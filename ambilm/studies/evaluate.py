@@ -12,18 +12,22 @@ from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError, exit_on_error
 from ambilm.registry import TRUST
 from ambilm.runs.folder import Run
+from ambilm.runs.tracking import note_slurm_job
 from ambilm.settings import read_yaml
 from ambilm.studies.evaluations import stored_entry
+from ambilm.studies.jobs.tracking import redraw_after_job
 
 
 def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
     entry = stored_entry(file, stored := read_yaml(file))
     os.environ[TRUST] = ",".join([os.environ.get(TRUST, ""), *stored.get(TRUST, ())])
+    note_slurm_job(run, entry.label)
     result = entry.run(run.path, nproc)
     if is_main_rank():
         print(json.dumps({key: value for key, value in result.items() if key != "packed_scores"}))
         if (run.evaluation(entry.label, result["step"]) or {}).get("provenance") != result["provenance"]:
             raise UserError(f"The result could not be stored in {run.path}.")
+        redraw_after_job(run)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bo
         if not finished:
             resolved = _fit_to_hardware(resolved, world, latest)
             world.on_rank0(lambda: _prepare_folder(run, resolved, latest))
+            world.on_rank0(lambda: tracking.note_slurm_job(run, "train"))
         if world.is_main and resolved.config.tracking.enabled:
             stack.enter_context(tracking.mirroring(run))
         if finished:

@@ -83,3 +83,19 @@ def test_a_deleted_experiment_comes_with_the_way_out(uri, tmp_path):
         UserError, match=f"experiments restore --experiment-id {id}`, or set tracking.experiment"
     ):
         sync(logged(tmp_path / "run", uri=uri, experiment="old").path)
+
+
+def test_val_loss_has_the_tokens_and_the_compute_as_steps_also_if_a_release_sent_it_without(uri, tmp_path):
+    run, client = logged(tmp_path / "run", steps=0, uri=uri), connect(uri)
+    id = sync(run.path)
+    for step in range(1, 7):
+        line = {"step": step, "tokens": 500 * step, "flops": 10**23 * step, "time": 1000.0 + step}
+        run.append_metrics(line | ({} if step % 2 else {"val_loss": 12 / step}))
+        if step == 2:  # as an earlier release left it
+            client.log_metric(id, "val_loss", 6.0, step=2)
+            client.set_tag(id, "ambilm.sent", "2 1002.0")
+        elif step > 3:
+            sync(run.path)
+    for key, unit in (("val_loss", 1), ("val_loss_by/tokens", 500), ("val_loss_by/MFLOPs", 10**17)):
+        points = sorted((point.step, point.value) for point in client.get_metric_history(id, key))
+        assert points == [(pytest.approx(unit * step), 12 / step) for step in (2, 4, 6)]

@@ -100,6 +100,16 @@ def test_the_default_is_a_database_beside_the_run_and_replayed_steps_appear_once
     )
 
 
+def test_a_folder_keeps_the_slurm_jobs_that_trained_it_for_a_later_sync(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "99")
+    stopped_at(2, small(corpus), tmp_path / "run")
+    for id in ("100", "101"):  # the last finds nothing left to do
+        monkeypatch.setenv("SLURM_JOB_ID", id)
+        run = trained(small(corpus), tmp_path / "run")
+    found = tracking.connect(tracking.uri_of(run)).get_run(tracking.sync(run))
+    assert found.data.tags["slurm.train"] == "99, 100"
+
+
 @pytest.mark.parametrize(
     ("given", "expected"), [({}, "true"), ({"MLFLOW_DISABLE_TELEMETRY": "false"}, "false")]
 )

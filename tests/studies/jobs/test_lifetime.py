@@ -87,6 +87,17 @@ def test_the_parent_run_ends_with_the_last_job(scores):
     assert [each.info.status for each in found] == ["FINISHED"] * 3
 
 
+def test_the_jobs_themselves_have_drawn_the_curves(scores):
+    client = connect(tracking_uri(study_here()))
+    [curve] = client.search_runs([client.get_experiment_by_name("study curves").experiment_id])
+    assert curve.data.metrics == {
+        f"{axis}/{score.evaluation} perplexity": score.value
+        for axis in ("parameters", "MFLOPs")
+        for score in scores
+        if score.metric == "perplexity"
+    }
+
+
 def test_a_study_and_all_that_it_reads_can_move(scores):
     Path("data").rename("corpus")
     Path("text.jsonl").rename("prose.jsonl")

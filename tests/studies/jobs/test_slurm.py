@@ -112,6 +112,9 @@ def test_a_signalled_job_requeues_and_ends_as_if_uninterrupted(slurm, tracking_s
         {each["key"]: each["value"] for each in child["data"][part]} for part in ("tags", "metrics")
     )
     assert (tags["mlflow.parentRunId"], tags["objective"]) == (parent["info"]["run_id"], "hybpre")
+    for task in ("train", "perplexity"):
+        receipt = json.loads((cell.run.path.parent / "jobs" / cell.name / f"{task}.json").read_text())
+        assert tags[f"slurm.{task}"] == receipt["slurm_id"]
     assert child["info"]["status"] == parent["info"]["status"] == "FINISHED"
     assert (cell.run.path.parent / "report" / "index.html").exists()  # which the last job wrote
     assert metrics["eval/perplexity/perplexity"] == pytest.approx(cell.run.evaluations()[0]["perplexity"])
