@@ -10,11 +10,12 @@ import time
 
 import pytest
 
-from ambilm import sync
+from ambilm import load_study, sync
 from ambilm.models.parameters import count_parameters
 from ambilm.runs import tracking
 from ambilm.runs.mlflow_store import connect
 from ambilm.studies.jobs.tracking import parent_for_jobs, redraw_after_job, tracking_uri
+from tests.compatibility.snapshots import restore
 from tests.studies.samples import make_study, pretend_trained, size
 
 KEYS = {"sizes": {"s": size(16), "m": size(32)}, "seeds": [0, 1], "evaluations": ["perplexity"]}
@@ -241,3 +242,14 @@ def test_sync_finds_the_slurm_ids_of_an_earlier_release_in_its_logs(study_with):
     sync(study)
     tags = connect(tracking_uri(study)).get_run(sync(run.path)).data.tags
     assert (tags["slurm.train"], tags["slurm.perplexity"]) == ("98, 102", "103")
+
+
+def test_a_released_study_gets_the_curves_of_its_stored_results(empty_store, tmp_path):
+    study = load_study(restore(tmp_path.resolve() / "released") / "study.yaml")
+    sync(study, uri := f"sqlite:///{shutil.copy(empty_store, tmp_path)}")
+    found = drawn(study, uri, f"{study.name} curves")
+    for cell in study.cells:
+        x = round(cell.run.metrics()[-1]["flops"] / 1e6)
+        headlines = [next(iter(result["metrics"].values())) for result in cell.run.evaluations()]
+        own = [each for (name, chart), each in found.items() if name == cell.objective and "MFLOPs" in chart]
+        assert own and sorted(own) == [[(x, value)] for value in sorted(headlines)]

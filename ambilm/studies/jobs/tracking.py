@@ -41,7 +41,8 @@ _DRAWN_TAG = "ambilm.drawn"  # on a curve: the digest of what it shows
 _SECONDS_FOR_LOCK = 120.0
 _HOW_TO_READ = (
     "In the chart view, Step is what a chart's name begins with: parameters, or MFLOPs (10⁶ FLOPs) of "
-    "training. A point is the mean over the seeds that have finished."
+    "training. A point is the mean over the seeds that have finished.\n\nOnly the first ten "
+    "curves are drawn, until you click the eye above the list of runs and Show all runs."
 )
 
 
@@ -172,7 +173,9 @@ def _redraw(client: "MlflowClient", folder: Path, listing: Listing) -> None:
             client.set_tag(parent.info.run_id, _CURVES_IN_TAG, where)
         due = {curve.digest(): curve for curve in curves}
         for run in found:
-            if not (run.info.experiment_id == where and due.pop(run.data.tags.get(_DRAWN_TAG), None)):
+            if run.info.experiment_id == where and (digest := run.data.tags.get(_DRAWN_TAG)) in due:
+                del due[digest]
+            else:
                 client.delete_run(run.info.run_id)
         for curve in due.values():
             _draw(client, where, parent.info, curve)

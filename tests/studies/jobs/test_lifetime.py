@@ -279,7 +279,7 @@ def test_an_objective_that_nothing_would_score_is_named_before_it_trains(tmp_pat
 
 
 def test_a_study_and_its_runs_remember_their_server(tmp_path, monkeypatch):
-    (study := make_study(tmp_path)).folder.mkdir()
+    (study := make_study(tmp_path, set={"tracking.enabled": True})).folder.mkdir()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server := f"sqlite:///{tmp_path}/server.db")
     parent_for_jobs(study)
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
