@@ -10,11 +10,14 @@ from pathlib import Path
 
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError, exit_on_error
+from ambilm.evaluation.item_scores import KEY
 from ambilm.registry import TRUST
 from ambilm.runs.checkpoints import checkpoint_path
 from ambilm.runs.folder import Run
+from ambilm.runs.tracking import note_slurm_job
 from ambilm.settings import read_yaml
 from ambilm.studies.evaluations import STEP, stored_entry
+from ambilm.studies.jobs.tracking import redraw_after_job
 
 
 def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
@@ -22,11 +25,13 @@ def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
     if STEP in stored and not checkpoint_path(run, stored[STEP]).is_dir():
         raise UserError(f"{run.path} has not kept its checkpoint of step {stored[STEP]}.")
     os.environ[TRUST] = ",".join([os.environ.get(TRUST, ""), *stored.get(TRUST, ())])
+    note_slurm_job(run, entry.label)
     result = entry.run(checkpoint_path(run, stored[STEP]) if STEP in stored else run.path, nproc)
     if is_main_rank():
-        print(json.dumps({key: value for key, value in result.items() if key != "packed_scores"}))
+        print(json.dumps({key: value for key, value in result.items() if key != KEY}))
         if (run.evaluation(entry.label, result["step"]) or {}).get("provenance") != result["provenance"]:
             raise UserError(f"The result could not be stored in {run.path}.")
+        redraw_after_job(run)
 
 
 if __name__ == "__main__":

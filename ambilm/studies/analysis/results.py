@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, TypeVar, get_args
@@ -66,13 +66,6 @@ class Score:
     def has_items(self) -> bool:
         return self.metric in self.result.get(KEY, {}).get("metrics", ())
 
-    @property
-    def is_accuracy(self) -> bool:
-        """Whether it judges answers, so that it compares however they were scored. Old results go by name."""
-        if self.has_items:
-            return bool(self.result[KEY]["metrics"][self.metric]["accuracy"])
-        return bool(re.search(r"(^|/)(acc|acc_norm|accuracy)$", self.metric))
-
 
 @dataclass(frozen=True)
 class Column:
@@ -89,7 +82,7 @@ class Column:
         metric = self.metric.replace("_", " ")
         if self.inexact not in self.metric:
             metric += f", by {INEXACT[self.inexact]}"
-        if self.evaluation == _plain(self.metric):  # `perplexity: perplexity` would say it twice
+        if self.evaluation == plain_metric(self.metric):  # `perplexity: perplexity` would say it twice
             return metric
         return f"{self.evaluation}: {metric}" if metric else self.evaluation
 
@@ -234,7 +227,7 @@ def _columns(entry: Entry, scores: Sequence[Score]) -> list[Column]:
     """Accuracies of any kind share one, since they answer the same questions."""
     groups: dict[tuple[str, str], list[Score]] = {}
     for score in _shown(scores, entry.shown, entry.label):
-        inexact = score.kind if score.kind in INEXACT and not score.is_accuracy else ""
+        inexact = score.kind if score.kind in INEXACT and not is_accuracy(score.result, score.metric) else ""
         groups.setdefault((inexact, score.metric), []).append(score)
     for group in groups.values():
         _require_direction(group)
@@ -284,7 +277,9 @@ def group_by(items: Iterable[_Item], name: str) -> dict[Any, list[_Item]]:
 def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterator[Score]:
     """The scores of the `wanted` metrics, or if there are none each run's headline."""
     for metric in wanted if scores else ():
-        if not (matching := [score for score in scores if _plain(score.metric) == _plain(metric)]):
+        if not (
+            matching := [score for score in scores if plain_metric(score.metric) == plain_metric(metric)]
+        ):
             advice = suggest(metric, {score.metric for score in scores})
             raise UserError(f"The evaluation '{label}' has no metric '{metric}' to show. {advice}")
         yield from matching
@@ -292,6 +287,15 @@ def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterat
         yield from (next(group) for _, group in groupby(scores, lambda score: (score.run, score.evaluation)))
 
 
-def _plain(metric: str) -> str:
+def is_accuracy(result: Mapping[str, Any], metric: str) -> bool:
+    """Whether it judges answers, so that it compares however they were scored. Old results go by its name."""
+    if stored := result.get(KEY, {}).get("metrics", {}).get(metric):
+        return bool(stored["accuracy"])
+    return bool(
+        re.fullmatch(r"(.*/)?(acc|acc_norm|acc_bytes|acc_mutual_info|accuracy|exact_match|f1|mcc)", metric)
+    )
+
+
+def plain_metric(metric: str) -> str:
     """`perplexity` for `pseudo_perplexity` and `perplexity_bound`, so that `show` finds all three."""
     return metric.replace("pseudo_", "").removesuffix("_bound")

@@ -120,7 +120,7 @@ def _fill_backlog(file: Path) -> None:
         batch = next_wave(study, Site(cluster, None, Workloads(study.config, needs_data=True)))
         last = study.own_job(TUNE if batch.study.holds_trials else REPORT)
         backlog.remove(study, [*batch.due, last])
-        batch.write_settings(parent_for_jobs(study))
+        batch.write_settings(parent_for_jobs(study.current()))
         add_to_backlog(batch, last)
 
 

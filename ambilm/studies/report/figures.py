@@ -230,27 +230,11 @@ def _draw_curves(
             budgets = {None: [best(sizes, key=lambda each: each.mean) for sizes in budgets.values()]}
         for budget, points in budgets.items():
             draw_points(panel, study, objective, points, axis)
-            if budget and budget not in named:  # once, under the best point of the first curve that has it
+            if budget and budget not in named:
                 named.add(budget)
-                at = best(points, key=lambda each: each.mean)
-                place, offset = (_place(at, axis), at.mean), (0, -12 if column.lower_is_better else 6)
-                panel.annotate(
-                    budget_label(budget),
-                    place,
-                    offset,
-                    textcoords="offset points",
-                    ha="center",
-                    size="x-small",
-                )
-            if (law := laws.get(objective)) and (
-                axis == "flops" or (axis == "parameters" and (budget or law.fixed_tokens))
-            ):
-                places = [_place(each, axis) for each in points]
-                grid = np.geomspace(min(places), max(places), 16)
-                fitted = [
-                    column.from_fitted(law.predict(**{"flops": budget, axis: x}).loss.value) for x in grid
-                ]
-                panel.plot(grid, fitted, ":", color=style_of(study, objective)["color"], linewidth=1)
+                _name_budget(panel, budget, best(points, key=lambda each: each.mean), axis)
+            if law := laws.get(objective):
+                _draw_law(panel, column, law, points, axis, style_of(study, objective)["color"])
     _scale_axis(panel, axis, _along(column.scores, axis))
     draw_baseline(panel, column)
     finite = [score.value for score in column.scores if math.isfinite(score.value)]
@@ -259,6 +243,26 @@ def _draw_curves(
         panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter("{x:,g}")
         panel.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _name_budget(panel: Axes, budget: float, best: Standing, axis: Axis) -> None:
+    offset = (0, 6 if best.scores[0].higher_is_better else -12)  # points, to the outside of the curve
+    place = _place(best, axis), best.mean
+    panel.annotate(
+        budget_label(budget), place, offset, textcoords="offset points", ha="center", size="x-small"
+    )
+
+
+def _draw_law(
+    panel: Axes, column: Column, law: ScalingLaw, points: Sequence[Standing], axis: Axis, colour: str
+) -> None:
+    """Against FLOPs, its best for each. Against parameters, only where the points share tokens or FLOPs."""
+    budget = points[0].scores[0].budget
+    if axis == "flops" or (axis == "parameters" and (budget or law.fixed_tokens)):
+        places = [_place(each, axis) for each in points]
+        grid = np.geomspace(min(places), max(places), 16)
+        losses = (law.predict(**{"flops": budget, axis: x}).loss.value for x in grid)
+        panel.plot(grid, list(map(column.from_fitted, losses)), ":", color=colour, linewidth=1)
 
 
 def _scale_axis(panel: Axes, axis: Axis, values: Sequence[float]) -> None:
