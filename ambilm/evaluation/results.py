@@ -195,7 +195,7 @@ def stored_baseline(result: Mapping[str, Any], metric: str) -> tuple[float, Base
     """None if the metric has none, the result predates baselines, or a plugin keeps its own under the key."""
     baselines = result.get("baselines")
     match baselines.get(metric) if isinstance(baselines, dict) else None:
-        case {"value": float(value), "name": name} if name in get_args(BaselineName):
+        case {"value": int(value) | float(value), "name": name} if name in get_args(BaselineName):
             return value, name
     return None
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ambilm.errors import UserError, error_prefix
 from ambilm.objectives.validation import built_in
+from ambilm.runs.checkpoints import CheckpointRecord, complete_checkpoints, last_saved
 from ambilm.runs.config import BUDGETS, RunConfig
 from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config, undotted
@@ -33,6 +34,8 @@ class Cell:
     """The run that it forks from: the one that it is an ending of, or its own at a smaller budget."""
     budget: float | None = None
     """Its entry of the study's `budgets`."""
+    begun: CheckpointRecord | None = None
+    """With `budgets`, what it had saved when the study was read. It keeps that fork, whatever is added."""
     trial_of: str | None = None
     """For a trial, the objective that it tunes. Its `objective` then names its values too."""
     by_own_loss: bool = False
@@ -52,9 +55,9 @@ class Cell:
         return self.trunk is not None and self.trunk.objective != self.objective
 
     @property
-    def root(self) -> "Cell":
-        """The run that trains its first step."""
-        return self.trunk.root if self.trunk else self
+    def own_objective(self) -> str:
+        """The entry of the study's `objectives` that it comes from."""
+        return self.trunk.objective if self.trunk else self.objective
 
     @property
     def share_of_trunk(self) -> float | None:
@@ -66,14 +69,26 @@ class Cell:
     @property
     def inherited(self) -> float:
         """The share of its budget that is spent before it forks."""
-        if self.trunk and not self.is_ending:
-            return (1 - self.trunk.config.optimizer.decay_share) / (self.share_of_trunk or 1)
-        return 1 - self.config.optimizer.decay_share if self.trunk else 0.0
+        if self.is_ending:
+            return 1 - self.config.optimizer.decay_share
+        if self.begun:
+            return self.begun.fork_step / self.begun.total_steps
+        return (
+            (1 - self.trunk.config.optimizer.decay_share) / (self.share_of_trunk or 1) if self.trunk else 0.0
+        )
+
+    @property
+    def competes(self) -> bool:
+        """False for an ending with a budget of its own, which would be no match for the others."""
+        return not self.is_ending or self.share_of_trunk == 1
 
     def step_at(self, share: float, first_step: int, steps: int) -> int:
-        """The step by which it has spent `share` of its budget, which must be more than it `inherited`."""
-        own = (share - self.inherited) / (1 - self.inherited)
-        return first_step + max(round(own * (steps - first_step)), 1)
+        """The step at `share` of its training, which must be more than it `inherited`."""
+        if self.is_ending:  # with matched FLOPs, its own steps are not as long as its trunk's
+            return first_step + max(
+                round((share - self.inherited) / (1 - self.inherited) * (steps - first_step)), 1
+            )
+        return max(round(share * steps), first_step + 1)
 
 
 def budget_label(flops: float) -> str:
@@ -96,7 +111,7 @@ def layers_of(study: StudyConfig, size: str, objective: str, budget: float | Non
 def cells_of(study: StudyConfig, folder: Path, choices: Mapping[str, Choice]) -> Iterator[Cell]:
     """A trunk comes before the runs that fork from it."""
     for size, objective, seed in product(study.sizes, study.objectives, study.seeds):
-        smaller: Cell | None = None
+        smaller: list[Cell] = []
         for budget in sorted(study.budgets) or [None]:  # type: ignore[list-item]
             tail = f"{budget_label(budget)}-s{seed}" if budget else f"s{seed}"
             with error_prefix(f"In the run {(name := f'{size}-{objective}-{tail}')}"):
@@ -105,13 +120,33 @@ def cells_of(study: StudyConfig, folder: Path, choices: Mapping[str, Choice]) ->
                 if choice := choices.get(objective):
                     layers += undotted(settings_at(choice.values, untuned))
                     config = load_config(*layers)
-            trunk = smaller if smaller and _goes_on_from(smaller.config, config) else None
-            yield (smaller := Cell(size, objective, seed, config, Run(folder / name), trunk, budget))
+            run = Run(folder / name)
+            begun = last_saved(run) if budget else None
+            yield (
+                cell := Cell(
+                    size, objective, seed, config, run, _trunk_among(smaller, config, begun), budget, begun
+                )
+            )
+            smaller.append(cell)
             for ending, more in study.endings.get(objective, {}).items():
                 label = f"{objective}-then-{ending}"
                 with error_prefix(f"In the run {(name := f'{size}-{label}-{tail}')}"):
                     ended = load_config(*layers, *_ending_layers(more, untuned, config, study))
-                yield Cell(size, label, seed, ended, Run(folder / name), smaller, budget)
+                run = Run(folder / name)
+                yield Cell(size, label, seed, ended, run, cell, budget, last_saved(run) if budget else None)
+
+
+def _trunk_among(smaller: Sequence[Cell], config: RunConfig, begun: CheckpointRecord | None) -> Cell | None:
+    """The budget that a run went on from, or else the largest whose plateau it can go on from."""
+    if begun:
+        parent = Path(begun.config.get("fork_from") or "").parent.parent.name
+        return next((cell for cell in smaller if cell.name == parent), None)
+    for cell in (cell for cell in reversed(smaller) if _goes_on_from(cell.config, config)):
+        end = cell.begun and cell.config.optimizer.decay_start(cell.begun.total_steps)
+        kept = (each.step for each in complete_checkpoints(cell.run) if each.resumable)
+        if not (cell.begun and end) or cell.begun.step < end or end in kept:
+            return cell
+    return None
 
 
 def _goes_on_from(smaller: RunConfig, larger: RunConfig) -> bool:

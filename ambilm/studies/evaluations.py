@@ -37,6 +37,8 @@ class Entry:
     """The metrics that the report draws. Empty means the headline."""
     at: tuple[float, ...] = ()
     """Shares of the budget at which it is made too, each by an entry of its own."""
+    sizes: tuple[str, ...] = ()
+    """The only sizes at which it is made. Empty means all."""
     share: float = 1.0
     """How much of the budget the weights that it scores have had."""
 
@@ -119,13 +121,17 @@ def parse_entry(label: str, entry: Mapping[str, Any]) -> Entry:
     if "name" in values:
         raise UserError(f"The label '{label}' is that evaluation's name. Remove its `name`.")
     source, kind = f"the evaluation '{label}'", _config_class(label, method)
-    shares = [] if "at" in kind.model_fields else values.pop("at", [])  # a user's class may have that name
-    shares = shares if isinstance(shares, list) else [shares]
+
+    def listed(key: str) -> list[Any]:
+        given = [] if key in kind.model_fields else values.pop(key, [])  # a user's class may have that name
+        return given if isinstance(given, list) else [given]
+
+    shares, sizes = listed("at"), tuple(map(str, listed("sizes")))
     if not all(isinstance(each, int | float) and each is not True and 0 < each <= 1 for each in shares):
         raise UserError(f"In {source}: `at` takes shares of the budget, as in [0.25, 0.5], and not {shares}.")
     metrics = tuple(map(str, shown if isinstance(shown, list) else [shown]))
     config = kind.parse({**values, "name": label}, source)
-    return Entry(label, method, values, config, metrics, tuple(sorted({*map(float, shares)} - {1.0})))
+    return Entry(label, method, values, config, metrics, tuple(sorted({*map(float, shares)} - {1.0})), sizes)
 
 
 def _config_class(label: str, method: str) -> type[Evaluation] | type[FinetuneConfig]:

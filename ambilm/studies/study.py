@@ -1,4 +1,4 @@
-"""A study file, expanded into its runs and their jobs. Of its folder this reads only the tuned values."""
+"""A study file, expanded into its runs and their jobs. Of its folder this reads only choices and forks."""
 
 import fnmatch
 import re
@@ -47,7 +47,7 @@ class Study:
 
     def tuned_first(self, cell: Cell) -> set[str]:
         """The objectives whose trials must choose before this run can start."""
-        return {cell.root.objective, (self.matched_to(cell) or cell.root).objective} & self.searches.keys()
+        return {cell.own_objective, (self.matched_to(cell) or cell).own_objective} & self.searches.keys()
 
     @property
     def holds_trials(self) -> bool:
@@ -96,7 +96,7 @@ class Study:
     def matched_to(self, cell: Cell) -> Cell | None:
         """The run whose FLOPs decide this one's steps, if any."""
         first = self.first_of(cell)
-        matched = self.config.match == "flops" and not cell.root.config.train.flops
+        matched = self.config.match == "flops" and not (cell.trunk or cell).config.train.flops
         return first if matched and first.objective != cell.objective else None
 
     def matched_budget(self, cell: Cell) -> str | None:
@@ -185,8 +185,10 @@ class Study:
         if cell.by_own_loss:
             return "Its own validation loss decides."
         entry, objective = self.evaluations[task], cell.config.objective
-        if entry.share <= cell.inherited + _HAIR and cell.trunk:
-            return f"That part of its training is {cell.trunk.objective}'s."
+        if entry.sizes and cell.size not in entry.sizes and not cell.trial_of:
+            return f"The study makes it only at {', '.join(entry.sizes)}."
+        if entry.share <= cell.inherited + _HAIR and cell.inherited:
+            return "That part of its training is done by the run that it forks from."
         in_force = objective.at(entry.share - _HAIR) if entry.share < 1 else objective
         return entry.config.refusal(in_force.abilities())
 
@@ -219,6 +221,11 @@ def expand(config: StudyConfig, folder: Path | None = None) -> Study:
     if any(cell.config.train.flops for cell in cells):
         config = _with_budgets_in_flops(config)
     entries = [reported_entry(config, label) for label in config.evaluations]
+    for entry in entries:
+        for stray in set(entry.sizes) - config.sizes.keys():
+            raise UserError(
+                f"The evaluation '{entry.label}' names the size '{stray}'. {suggest(stray, config.sizes)}"
+            )
     entries += [earlier for entry in entries for earlier in entry.along_training()]
     for names in ([cell.name for cell in cells], [TRAIN, *(entry.label for entry in entries)]):
         name, count = Counter(map(str.lower, names)).most_common(1)[0]  # some filesystems ignore case

@@ -53,6 +53,8 @@ class ResolvedConfig:
         """That only its record exists is enough."""
         changes = forbidden_changes(checkpoint.record.config, self.config, MayChange.ON_RESUME)
         changes = [each for each in changes if not (each.key == "fork_from" and self._same_parent(each))]
+        if self.plateau == 0:  # a fork that starts again has a new decay, which need not be the same share
+            changes = [each for each in changes if each.key != "optimizer.decay"]
         if changes := self._by_content(changes, checkpoint):
             raise UserError(
                 f"{checkpoint.path.parent.parent} was started with other settings:{_listed(changes)}\n"

@@ -8,6 +8,8 @@ import ambilm
 from ambilm.errors import UserError
 from ambilm.runs.checkpoints import checkpoint_path
 from ambilm.studies.analysis.findings import Findings
+from ambilm.studies.planning.resolve import resolve
+from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.report.along import along_figure
 from tests.studies.samples import make_study, size
 from tests.training.runs import tensors, trained
@@ -77,6 +79,33 @@ def test_more_budgets_and_shares_leave_what_has_run_alone(study, corpus, tmp_pat
     assert {each.run.split("-")[-2] for each in ambilm.submit(grown, dry_run=True)} == {"5e7", "4e8"}
     details = {(each.run, each.task): each.detail for each in ambilm.status(grown)}
     assert details["s-nxtuni-1e8-s0", "perplexity-at-0.9"] == "The run did not keep that checkpoint."
+    for budgets in ([5e7, 1e8, 1.5e8, 2e8], [2e8]):
+        changed = make_study(tmp_path, corpus, **KEYS | {"budgets": budgets})
+        now, before = (list(ambilm.results(each).query("budget == 2e8").value) for each in (changed, study))
+        assert now == before
+        assert "2e8" not in {each.run.split("-")[-2] for each in ambilm.submit(changed, dry_run=True)}
+    for file in (tmp_path / "runs/s-nxtuni-2e8-s0").rglob("optimizer-*"):
+        file.unlink()
+    larger = make_study(tmp_path, corpus, **KEYS | {"budgets": [1e8, 2e8, 4e8], "endings": {}})
+    assert larger.cells[2].trunk.name == "s-nxtuni-1e8-s0" and ambilm.submit(larger, dry_run=True)
+
+
+def test_a_short_ending_forks_from_the_budget_that_trained_its_step(tmp_path, corpus):
+    study = make_study(tmp_path, corpus, **KEYS | {"endings": {"nxtuni": {"short": {"share": 0.4}}}})
+    runs = resolve(study, None, Workloads(study.config, needs_data=True))
+    ending = runs["s-nxtuni-then-short-2e8-s0"]
+    assert ending.config.fork_from.endswith("s-nxtuni-1e8-s0/checkpoints/step-000000010")
+    assert 10 in runs["s-nxtuni-1e8-s0"].config.checkpoint.milestones
+
+
+def test_a_study_with_a_matched_ending_and_early_scores_trains_longer(tmp_path, corpus):
+    keys = {"endings": KEYS["endings"], "sizes": KEYS["sizes"], "match": "flops"}
+    keys["evaluations"] = {"perplexity": {"kind": "exact", "limit": 2, "at": 0.25}}
+    for steps in (20, 33):
+        study = make_study(tmp_path, corpus, **keys, set=WSD | {"train.steps": steps})
+        started = ambilm.submit(study, jobs=2)
+        assert {each.state for each in ambilm.status(study)} == {"done", "not applicable"}
+    assert [each.task for each in started] == ["train", "train", "perplexity"]
 
 
 @pytest.mark.parametrize("match", ["tokens", "flops"])
@@ -104,3 +133,11 @@ def test_an_ending_takes_a_share_of_the_budget(tmp_path, corpus, match):
 def test_a_budget_that_is_given_twice_or_wrongly_is_refused(tmp_path, keys, message):
     with pytest.raises(UserError, match=message):
         make_study(tmp_path, **keys)
+
+
+def test_an_evaluation_can_be_made_at_some_sizes_only(tmp_path):
+    keys = {"sizes": {"s": size(16), "m": size(32)}}
+    planned = ambilm.plan(make_study(tmp_path, **keys, evaluations={"perplexity": {"sizes": "m"}}))
+    assert [run.evaluations for run in planned.runs] == [[], ["perplexity"]]
+    with pytest.raises(UserError, match="names the size 'l'"):
+        make_study(tmp_path, **keys, evaluations={"perplexity": {"sizes": ["l"]}})

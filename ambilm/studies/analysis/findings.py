@@ -15,7 +15,7 @@ from ambilm.studies.analysis.results import (
     read_scores,
 )
 from ambilm.studies.analysis.spending import Spending, spending
-from ambilm.studies.analysis.verdicts import Contest, clear_of_baseline, contests
+from ambilm.studies.analysis.verdicts import Contest, contests, frontier, scores_at_baseline
 from ambilm.studies.planning.workload import unequal_repeats
 from ambilm.studies.study import Study
 from ambilm.studies.tuning.cautions import tuning_warnings
@@ -27,7 +27,9 @@ class Findings:
     columns: Sequence[Column]
     along: Sequence[Column]
     """With the scores along training."""
-    contests: Sequence[Contest]
+    contests: list[Contest]
+    frontier: list[Contest]
+    """With `budgets` and several sizes: each budget's, with every objective at its best size."""
     fits: Sequence[Fit]
     """Plain power laws."""
     laws: Sequence[Laws]
@@ -38,14 +40,11 @@ class Findings:
     @classmethod
     def of(cls, study: Study) -> Self:
         scores, spent = read_scores(study), spending(study)
-        held = contests(columns := arrange(study, scores))
-        usable = [clear_of_baseline(column, held) for column in columns]
-        scaled = len({cell.scale for cell in study.cells}) > 1
-        laws = [
-            laws_of(study, a, b.scores) for a, b in zip(columns, usable, strict=True) if a.scores and scaled
-        ]
+        held = contests(study, columns := arrange(study, scores))
+        stuck, scaled = scores_at_baseline(held), len({cell.scale for cell in study.cells}) > 1
+        laws = [laws_of(study, column, stuck) for column in columns if column.scores and scaled]
+        best_sizes = frontier(held) if len(study.config.sizes) > 1 else []
         repeats = unequal_repeats((each.size, each.objective, each.passes) for each in spent)
         cautions = [*repeats, *tuning_warnings(study)]
-        return cls(
-            scores, columns, arrange_along(study, scores), held, fit_columns(usable), laws, spent, cautions
-        )
+        along, fits = arrange_along(study, scores), fit_columns(columns, stuck)
+        return cls(scores, columns, along, held, best_sizes, fits, laws, spent, cautions)

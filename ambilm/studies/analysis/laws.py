@@ -1,12 +1,13 @@
 """The scaling law of each objective under each column, what it predicts, and how two of them compare."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import combinations
 
 from ambilm.studies.analysis.fits import Unfit
-from ambilm.studies.analysis.results import Column, Score
+from ambilm.studies.analysis.results import AT_BASELINE, AXES, Column, Score
 from ambilm.studies.cells import Cell
 from ambilm.studies.scaling.comparison import Comparison, compare_laws
 from ambilm.studies.scaling.law import Prediction, ScalingLaw, fit_law
@@ -27,24 +28,22 @@ class Laws:
     comparisons: Mapping[tuple[str, str], Comparison] = field(default_factory=dict)
 
 
-def laws_of(study: Study, column: Column, usable: Sequence[Score]) -> Laws:
-    """`usable` are the column's scores that are clear of the baseline."""
+def laws_of(study: Study, column: Column, at_baseline: Collection[Score]) -> Laws:
     cells, laws, refused = {cell.name: cell for cell in study.cells}, {}, {}
     for objective in dict.fromkeys(_law_of(cells[score.run]) for score in column.scores):
-        own, every = (
-            [s for s in each if _law_of(cells[s.run]) == objective] for each in (usable, column.scores)
-        )
+        every = [score for score in column.scores if _law_of(cells[score.run]) == objective]
+        own = [score for score in every if score not in at_baseline and math.isfinite(score.value)]
         try:
             if not own:
-                raise Unfit("it needs runs that are clear of the baseline")
-            axes = [[getattr(score, axis) for score in own] for axis in ("parameters", "tokens", "flops")]
-            loss, trunks = [column.to_fitted(s.value) for s in own], [cells[s.run].root.name for s in own]
-            laws[objective] = fit_law(axes[0], axes[1], loss, axes[2], trunks=trunks)
+                raise Unfit(f"{AT_BASELINE}, with finite scores")
+            parameters, tokens, flops = ([getattr(score, axis) for score in own] for axis in AXES)
+            loss = [column.to_fitted(score.value) for score in own]
+            # A size and seed's runs may share a plateau, and start from the same weights and rows anyway.
+            trunks = [f"{score.size} {score.seed}" for score in own]
+            laws[objective] = fit_law(parameters, tokens, loss, flops, trunks=trunks)
         except Unfit as reason:
-            left_out = len(every) - len(own)
-            refused[objective] = (
-                f"{reason} ({left_out} at the baseline left out)" if own and left_out else str(reason)
-            )
+            left_out = f" ({len(every) - len(own)} runs are at the baseline or not finite)"
+            refused[objective] = f"{reason}{left_out if 0 < len(own) < len(every) else ''}"
     target = study.config.predict.model_dump(exclude_none=True) if study.config.predict else {}
     comparisons = {}
     for a, b in combinations(laws, 2):
@@ -70,7 +69,7 @@ def _law_of(cell: Cell) -> str:
     """An ending that changes only the budget is one more point of its trunk's law."""
     if cell.trunk and cell.is_ending:
         rest = [each.config.model_dump(include={"objective", "optimizer"}) for each in (cell, cell.trunk)]
-        if rest[0] == rest[1] and cell.share_of_trunk != 1:
+        if rest[0] == rest[1] and not cell.competes:
             return cell.trunk.objective
     return cell.objective
 

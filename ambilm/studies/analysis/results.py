@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, TypeVar, get_args
@@ -12,7 +12,9 @@ from ambilm.evaluation.item_scores import KEY
 from ambilm.evaluation.results import stored_baseline
 from ambilm.io.progress import say
 from ambilm.models.parameters import count_parameters
+from ambilm.runs.checkpoints import CheckpointRecord
 from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
+from ambilm.studies.cells import Cell
 from ambilm.studies.evaluations import Entry
 from ambilm.studies.job import TRAIN
 from ambilm.studies.jobs.checks import refuse_changes
@@ -22,6 +24,7 @@ from ambilm.studies.study import Study
 _Item = TypeVar("_Item")
 Axis = Literal["parameters", "tokens", "flops"]
 AXES: tuple[Axis, ...] = get_args(Axis)
+AT_BASELINE = "it needs runs that are clear of the baseline"
 # These kinds get columns of their own, since neither compares with an exact likelihood. Diffusion's bound
 # is for a text whose length is given.
 INEXACT = {"bound": "a bound", "pseudo": "pseudo-likelihood"}
@@ -131,7 +134,7 @@ class Fit:
 
 def read_scores(study: Study) -> list[Score]:
     """Every metric of every finished evaluation, with each one's headline first."""
-    scores, finished = [], outcomes(study)
+    scores, finished = list[Score](), outcomes(study)
     checked: dict[str, set[bool]] = {}
     corpora: dict[object, tuple[str, list[str]]] = {}  # by the study's sources, a run and what it read
     for cell in study.cells:
@@ -155,38 +158,44 @@ def read_scores(study: Study) -> list[Score]:
             )
         for label, result in outcome.results.items():
             checked.setdefault(label, set()).add("provenance" in result)
-        run = (cell.name, cell.size, cell.objective, cell.seed)
-        for label, record in sorted(outcome.results.items()):
-            share, spent = study.evaluations[label].share, final.counters.model_dump()
-            if share < 1 and not (spent := cell.run.line_at(record["step"]) or {}):
-                raise UserError(f"{cell.run.metrics_file} has no line for step {record['step']}. Restore it.")
-            scale = (count_parameters(final.spec), spent["tokens"], spent["flops"])
-            numbers, evaluation = record["metrics"], (label, record.get("kind", "none"))
-            names = [name for name in numbers if not name.endswith("_stderr")]
-            declared = record if "higher_is_better" in record else _directions_of_old_result(names)
-            for name in names:
-                value = math.nan if numbers[name] is None else numbers[name]
-                measured = (name, value, numbers.get(f"{name}_stderr"))
-                direction = (declared["higher_is_better"].get(name), name in declared["log_scale"])
-                scores.append(
-                    Score(
-                        *run,
-                        *scale,
-                        *evaluation,
-                        *measured,
-                        *direction,
-                        cell.scale,
-                        cell.budget,
-                        share,
-                        record,
-                    )
-                )
+        for label, result in sorted(outcome.results.items()):
+            scores += _scores_in(result, cell, study.evaluations[label], final)
     for label in (label for label, kinds in checked.items() if len(kinds) > 1):
         say(
             f"warning: some results of '{label}' are from a release that kept no provenance, so they may "
             "not compare with the rest. Remove those, and submit again."
         )
     return scores
+
+
+def _scores_in(result: dict[str, Any], cell: Cell, entry: Entry, final: CheckpointRecord) -> Iterator[Score]:
+    spent = cell.run.line_at(result["step"]) if entry.share < 1 else final.counters.model_dump()
+    if not spent:
+        raise UserError(f"{cell.run.metrics_file} has no line for step {result['step']}. Restore it.")
+    numbers, parameters = result["metrics"], count_parameters(final.spec)
+    names = [name for name in numbers if not name.endswith("_stderr")]
+    declared = result if "higher_is_better" in result else _directions_of_old_result(names)
+    for name in names:
+        yield Score(
+            run=cell.name,
+            size=cell.size,
+            objective=cell.objective,
+            seed=cell.seed,
+            parameters=parameters,
+            tokens=spent["tokens"],
+            flops=spent["flops"],
+            evaluation=entry.label,
+            kind=result.get("kind", "none"),
+            metric=name,
+            value=math.nan if numbers[name] is None else numbers[name],
+            stderr=numbers.get(f"{name}_stderr"),
+            higher_is_better=declared["higher_is_better"].get(name),
+            log_scale=name in declared["log_scale"],
+            scale=cell.scale,
+            budget=cell.budget,
+            share=entry.share,
+            result=result,
+        )
 
 
 def _directions_of_old_result(names: Sequence[str]) -> dict[str, Any]:
@@ -251,14 +260,17 @@ def _require_direction(scores: Sequence[Score]) -> None:
         )
 
 
-def fit_columns(columns: Sequence[Column]) -> list[Fit]:
+def fit_columns(columns: Sequence[Column], at_baseline: Collection[Score]) -> list[Fit]:
     """A power law for each column, objective and axis, or the reason why there is none."""
     fits = []
     for column in columns:
-        for objective, scores in group_by(column.scores, "objective").items():
+        for objective, every in group_by(column.scores, "objective").items():
+            scores = [score for score in every if score not in at_baseline]
             y = [column.to_fitted(score.value) for score in scores]
             for axis in AXES:
                 try:
+                    if not scores:
+                        raise Unfit(AT_BASELINE)
                     law, refusal = fit_power_law([getattr(score, axis) for score in scores], y), None
                 except Unfit as error:
                     law, refusal = None, str(error)

@@ -56,7 +56,7 @@ def refuse_changes(study: Study, cell: Cell, task: str) -> None:
 def _training_changes(study: Study, cell: Cell, stored: Mapping[str, Any]) -> list[Change]:
     """A budget may grow, and a corpus may move."""
     allowed = {"fork_from"}  # `submit` works it out from the rest
-    if cell.trunk:
+    if stored["fork_from"]:
         allowed.add("init_from")
     if cell.is_ending and study.matched_budget(cell):  # `submit` works that out too, and `match` covers it
         allowed.add("optimizer.decay")
@@ -156,6 +156,14 @@ def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job],
         _open_inputs(study, label)
 
 
+def is_passed(run: Resolved, task: str) -> bool:
+    """Whether this is an evaluation along training, of a step that the run is past and did not keep."""
+    if (step := run.scored_steps.get(task)) is None:
+        return False
+    saved = checkpoints_up_to(run.cell.run, plateau_step(run.cell.run, run.steps))
+    return bool(saved) and saved[-1].step > step and step not in [each.step for each in saved]
+
+
 def warn_of_unscored(study: Study, due: Sequence[Job]) -> None:
     """An objective of one's own that declares no abilities would be trained, and then never scored."""
     for objective, cell in {cell.objective: cell for cell in study.cells if study.job(cell) in due}.items():
@@ -208,11 +216,13 @@ def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) 
 def _check_training(study: Study, runs: Mapping[str, Resolved], run: Resolved, due: Sequence[Job]) -> None:
     """An ending that starts, or starts again, may fork from a checkpoint that is still to be written."""
     folder = run.cell.run
-    if not (trunk := run.cell.trunk) or (checkpoint_paths(folder) and plateau_step(folder, run.steps) != 0):
+    if not (run.cell.trunk and run.parent) or (
+        checkpoint_paths(folder) and plateau_step(folder, run.steps) != 0
+    ):
         resolve_config(run.config, folder, run.ranks)
     else:
         resolve_config(run.config, folder, run.ranks, parent_is_due=True)
-        _check_fork_point(study, runs[trunk.name], run, due)
+        _check_fork_point(study, runs[run.parent], run, due)
 
 
 def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:

@@ -19,6 +19,7 @@ from ambilm.studies.jobs.checks import (
     check_nodes_can_start,
     check_packages,
     check_weights_exist,
+    is_passed,
     refuse_changes,
     refuse_new_budget,
     refuse_orphans,
@@ -102,6 +103,7 @@ def _checked_batch(
     """Those of the `chosen` jobs that are due."""
     due = [job for job in _due(study, states, bool(site.cluster), dry_run) if job in chosen]
     batch = Batch(study, site, due, [job for job, entry in states.items() if entry.active])
+    due = batch.due = [job for job in due if not is_passed(batch.runs[job.run_name], job.task)]
     check_inputs(study, batch.runs, due, warn=dry_run)
     check_weights_exist(study, batch.runs, due)
     if not study.holds_trials:

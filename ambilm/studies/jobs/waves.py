@@ -48,7 +48,7 @@ def refuse_retuning(study: Study, workloads: Workloads) -> None:
     """Refuse to tune an objective whose runs have started, and to use a choice from another corpus."""
     recorded = read_choices(study.folder)
     for cell in study.cells:
-        search = study.searches.get(objective := cell.root.objective)
+        search = study.searches.get(objective := cell.own_objective)
         made, data = study.choices.get(objective), workloads.of(cell.config).data
         if (
             search

@@ -43,7 +43,7 @@ def along_figure(study: Study, column: Column) -> Figure:
         label_axis(panel, axis)
         draw_baseline(panel, column)
     figure.suptitle(f"{title_of(column)}\nA dotted line marks where that objective switches its phase.")
-    return finish(figure, study, ())
+    return finish(figure, study, [column], ())
 
 
 def _switches(cell: Cell, axis: Axis) -> Iterator[float]:

@@ -21,7 +21,7 @@ from ambilm.studies.analysis.laws import Laws
 from ambilm.studies.analysis.results import AXES, Axis, Column, Score, group_by
 from ambilm.studies.analysis.verdicts import Contest, Standing
 from ambilm.studies.cells import budget_label
-from ambilm.studies.report.tables import TableCell, baseline_of
+from ambilm.studies.report.tables import TableCell, baseline_of, intervals_over
 from ambilm.studies.scaling.law import ScalingLaw
 from ambilm.studies.study import Study
 
@@ -46,7 +46,7 @@ def overview_figure(
             _draw_curves(panel, study, column, held, axis, {})
         else:
             _draw_dots(panel, study, column, _standings(column, held))
-    return finish(figure, study, failed)
+    return finish(figure, study, columns, failed)
 
 
 def scaling_figure(study: Study, found: Laws, held: Sequence[Contest], failed: Sequence[str]) -> Figure:
@@ -57,7 +57,7 @@ def scaling_figure(study: Study, found: Laws, held: Sequence[Contest], failed: S
         panel.sharey(panels[0])
         _draw_curves(panel, study, found.column, held, axis, found.laws)
     figure.suptitle(title_of(found.column))
-    return finish(figure, study, failed)
+    return finish(figure, study, [found.column], failed)
 
 
 def training_figure(study: Study) -> Figure | None:
@@ -102,7 +102,7 @@ def panel_grid(count: int, height: float, across: int | None = None) -> tuple[Fi
     return figure, panels
 
 
-def finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
+def finish(figure: Figure, study: Study, columns: Sequence[Column], failed: Sequence[str]) -> Figure:
     """Add one legend for all the panels, say what the bars are, and name the runs that failed."""
     drawn: dict[str, Artist] = {}
     for panel in figure.axes:
@@ -110,7 +110,9 @@ def finish(figure: Figure, study: Study, failed: Sequence[str]) -> Figure:
         drawn |= dict(zip(labels, handles, strict=True))
     if labels := sorted(drawn, key=study.objectives.index):
         figure.legend([drawn[label] for label in labels], labels, loc="outside right upper", frameon=False)
-    note = "Bars: 95% intervals over seeds and items. Hollow: not clearly better than the baseline."
+    note = (
+        f"Bars: 95% intervals over {intervals_over(columns)}. Hollow: not clearly better than the baseline."
+    )
     if failed:
         more = f" and {len(failed) - 3} more" if len(failed) > 3 else ""
         note += f"\nFailed, and not drawn: {', '.join(failed[:3])}{more}"
@@ -168,7 +170,7 @@ def _standings(column: Column, held: Sequence[Contest]) -> dict[str, list[Standi
     """By objective, one for each scale."""
     found: dict[str, list[Standing]] = {}
     for contest in (contest for contest in held if contest.column is column):
-        for objective, standing in contest.standings.items():
+        for objective, standing in (contest.standings | contest.aside).items():
             found.setdefault(objective, []).append(standing)
     return found
 

@@ -47,7 +47,7 @@ def render_page(
         version=__version__,
         study=study,
         results=table,
-        caption=caption_of(study),
+        caption=caption_of(study, found.columns),
         found=found,
         answers=answers,
         one_seed=ONE_SEED if rests_on_one_seed(found.contests) else None,

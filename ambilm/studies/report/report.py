@@ -50,9 +50,9 @@ def report(study: Study) -> Report:
     found = Findings.of(study)
     table, verdicts = (
         tables.make_table(study, found.columns, found.contests, states),
-        tables.verdicts(found.contests),
+        tables.verdicts([*found.frontier, *found.contests]),
     )
-    said = answers(found.columns, found.contests)
+    said = answers(found.columns, found.frontier or found.contests)
 
     figures = _draw(study, found, states)
     pictures = {name: _render(figure, "png") for name, figure in figures.items()}
@@ -63,7 +63,7 @@ def report(study: Study) -> Report:
         "laws.csv": laws_csv(found.laws),
         "fits.csv": tables.fits_csv(found.fits),
         "table.csv": tables.as_csv(table.texts()),
-        "table.tex": tables.table_latex(study, table),
+        "table.tex": tables.table_latex(study, table, tables.caption_of(study, found.columns)),
         **{f"{name}.png": picture for name, picture in pictures.items()},
         **{f"{name}.pdf": _render(figure, "pdf") for name, figure in figures.items()},
     }

@@ -21,7 +21,7 @@ _SCORE_COLUMNS = (
     *("evaluation", "kind", "metric", "value", "stderr", "state", "budget", "baseline"),
 )
 _CAPTION = (
-    "Means over {seeds}, ± half of the 95% interval over seeds and items. Bold marks an objective that beats "
+    "Means over {seeds}, ± half of the 95% interval over {over}. Bold marks an objective that beats "
     "every other of its size in a paired test, corrected for the number of pairs. n/a is a score that the "
     "objective cannot give."
 )
@@ -123,15 +123,16 @@ def _table_cell(
     states = ["failed" if (train, own) == ("failed", "blocked") else own for train, own in jobs]
     if not all(map(math.isfinite, values)):
         return TableCell(note="not finite")
-    if contest and (standing := contest.standings.get(name := seeds[0].objective)):
+    if contest and (standing := (contest.standings | contest.aside).get(name := seeds[0].objective)):
         failed = f", {states.count('failed')} failed" if "failed" in states else ""
         notes = {
             f"{len(values)} of {len(states)} seeds{failed}": len(values) < len(states),
             f"by {INEXACT.get(kind := standing.scores[0].kind)}": kind in INEXACT and not column.inexact,
             "at baseline": standing.at_baseline,
+            "own budget": not seeds[0].competes,
         }
         note = ", ".join(text for text, holds in notes.items() if holds)
-        return TableCell(standing.mean, standing.reach, contest.winner == name, note)
+        return TableCell(standing.mean, standing.reach, contest.winner == name and not contest.gaps, note)
     if "failed" in states:
         return TableCell(note="failed")
     if "not applicable" in states or "done" in states:  # done, but with a score of another kind
@@ -176,18 +177,27 @@ def fits_csv(fits: Sequence[Fit]) -> str:
     law = ("coefficient", "exponent", "low", "high", "r_squared")
     rows = []
     for fit in fits:
-        subject = (fit.column.evaluation, fit.column.fitted, fit.column.scores[0].kind, fit.objective)
+        kind = next(score.kind for score in fit.column.scores if score.objective == fit.objective)
+        subject = (fit.column.evaluation, fit.column.fitted, kind, fit.objective)
         numbers = (getattr(fit.law, name, None) for name in law)
         rows.append([*subject, fit.axis, fit.points, *numbers, fit.refusal])
     return as_csv([["evaluation", "y", "kind", "objective", "x", "points", *law, "refusal"], *rows])
 
 
-def caption_of(study: Study) -> str:
+def intervals_over(columns: Sequence[Column]) -> str:
+    """What the ± and the error bars cover."""
+    if all(score.has_items for column in columns for score in column.scores):
+        return "seeds and items"
+    return "seeds and items (without item scores: over seeds, or with one seed over items)"
+
+
+def caption_of(study: Study, columns: Sequence[Column]) -> str:
     count = len(study.config.seeds)
-    return _CAPTION.format(seeds=f"{count} seeds" if count > 1 else "one seed, which ranks only these runs")
+    seeds = f"{count} seeds" if count > 1 else "one seed, which ranks only these runs"
+    return _CAPTION.format(seeds=seeds, over=intervals_over(columns))
 
 
-def table_latex(study: Study, table: Table) -> str:
+def table_latex(study: Study, table: Table, caption: str) -> str:
     """A float that shrinks to the width of the line if it must."""
 
     def entry(each: TableCell) -> str:
@@ -204,7 +214,7 @@ def table_latex(study: Study, table: Table) -> str:
         r"% Needs \usepackage{booktabs,graphicx}.",
         r"\begin{table}[htbp]",
         r"\centering",
-        rf"\caption{{{_latex(f'The study {study.name}. {caption_of(study)}')}}}",
+        rf"\caption{{{_latex(f'The study {study.name}. {caption}')}}}",
         rf"\label{{tab:{study.name}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",

@@ -188,7 +188,7 @@ def _check_terms(runs: Runs, curves: Curves) -> None:
             coefficient * (axis.min() ** -exponent - axis.max() ** -exponent) / runs.loss.mean()
         )
         if fall.value < _LEAST_FALL:
-            raise Unfit(f"the loss does not fall with {what}. It needs a score for which lower is better")
+            raise Unfit(f"the loss does not fall with {what}. A law needs one that does")
         if fall.low < _LEAST_FALL:
             raise Unfit(
                 f"the loss does not fall with {what} by more than its noise. "

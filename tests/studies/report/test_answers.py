@@ -39,9 +39,9 @@ def noise(cell, scale, size=None):
     return np.random.default_rng(zlib.crc32(cell.name.encode())).normal(0, scale, size)
 
 
-def quiz(folder, accuracies, seeds=(0, 1, 2), **more):
+def quiz(folder, accuracies, seeds=(0, 1, 2), unrun=(), **more):
     study = make_study(folder, objectives=list(accuracies), seeds=list(seeds), evaluations=["zeroshot"])
-    for cell in study.cells:
+    for cell in (cell for cell in study.cells if cell.name not in unrun):
         pretend_trained(study, cell)
         hits = DIFFICULTY + noise(cell, 0.05, ITEMS) < accuracies[cell.objective]
         kind = "pseudo" if cell.objective == "mskbi" else "exact"
@@ -60,6 +60,12 @@ def test_a_clear_winner_is_named_with_its_lead_and_alone_is_bold(tmp_path):
         (False, "at baseline"),
     ]
     assert report.verdicts[0]["difference"] == pytest.approx(0.1, abs=0.01)
+    fits = csv.DictReader(report.page.with_name("fits.csv").read_text().splitlines())
+    assert {row["objective"]: row["kind"] for row in fits} == {
+        "nxtuni": "exact",
+        "mskbi": "pseudo",
+        "hybuni": "exact",
+    }
     page, latex = report.page.read_text(), report.page.with_name("table.tex").read_text()
     assert page.index("mskbi wins") < page.index("<table") and "ranks these runs" not in page
     assert latex.count(r"\textbf") == 1 and r"\caption{" in latex and r"baseline & 0.250 (chance)" in latex
@@ -74,7 +80,9 @@ def test_equal_objectives_cannot_be_told_apart_and_nothing_is_bold(tmp_path):
 
 def test_nothing_at_the_baseline_wins_even_against_a_worse_one(tmp_path):
     report = quiz(tmp_path, {"nxtuni": 0.25, "nxtpre": 0.1}, seeds=[0])
-    assert report.answers["zeroshot: acc"].startswith("Nothing wins.") and not report.fits
+    assert report.answers["zeroshot: acc"].startswith("Nothing wins.") and not any(
+        fit.points for fit in report.fits
+    )
     assert report.verdicts[0]["verdict"] == "undecided" and "ranks these runs" in report.page.read_text()
 
 
@@ -133,4 +141,43 @@ def test_isoflop_runs_give_the_law_its_optima_a_prediction_and_the_multiplier(tm
     assert (
         float(next(csv.DictReader(report.page.with_name("laws.csv").open()))["alpha"]) == fitted.alpha.value
     )
-    assert "(1.6e12 FLOPs), nxtuni wins" in report.answers["perplexity"]
+    assert report.answers["perplexity"].startswith("At 1.6e12 FLOPs, nxtuni wins")
+
+
+def test_nothing_wins_while_an_objective_lacks_a_seed(tmp_path):
+    report = quiz(tmp_path, {"nxtuni": 0.5, "nxtpre": 0.4}, unrun=["s-nxtpre-s2"])
+    answer = report.answers["zeroshot: acc"]
+    assert answer.startswith("nxtuni leads so far") and answer.endswith(
+        "nxtpre has no score in 1 of 3 seeds."
+    )
+    assert not any(cell.best for *_, (cell,) in report.table.rows)
+
+
+def perplexities(folder, value_of, **keys):
+    study = make_study(folder, **keys, evaluations=["perplexity"])
+    for cell in study.cells:
+        pretend_trained(study, cell)
+        study.job(cell).settings_file.unlink()
+        losses = math.log(value_of(cell)) + DIFFICULTY - 0.5 + noise(cell, 0.1, ITEMS)
+        record(study, cell, "perplexity", "perplexity", losses, baseline=400)
+    return ambilm.report(study)
+
+
+def test_at_a_budget_each_objective_has_its_own_best_size(tmp_path):
+    table = {"nxtuni": {"s": 130, "m": 100}, "nxtpre": {"s": 100, "m": 125}}
+    keys = {"sizes": {"s": size(16), "m": size(32)}, "budgets": [1e11], "set": {"train": {"global_batch": 4}}}
+    report = perplexities(
+        tmp_path, lambda cell: table[cell.objective][cell.size], objectives=list(table), **keys
+    )
+    answer = report.answers["perplexity"]
+    assert answer.startswith("It cannot be told") and "nxtuni at m" in answer and "nxtpre at s" in answer
+
+
+def test_a_shorter_ending_is_not_compared_and_two_unlike_seeds_are_not_at_the_baseline(tmp_path):
+    keys = {
+        "endings": {"nxtuni": {"half": {"share": 0.5}}},
+        "seeds": [0, 1],
+        "set": {"optimizer.schedule": "wsd"},
+    }
+    report = perplexities(tmp_path, lambda cell: 100 + 50 * cell.seed, **keys)
+    assert not report.verdicts and [cell.note for *_, (cell,) in report.table.rows] == ["", "own budget"]

@@ -154,7 +154,7 @@ def column_of(folder, metric, *declarations):
         pretend_trained(study, cell)
         evaluated(study, cell, "zeroshot", "exact", {metric: value}, **declared)
     [column] = arranged(study)
-    return column, next(iter(contests([column])[0].standings))
+    return column, next(iter(contests(study, [column])[0].standings))
 
 
 def declaring(metric, higher, log_scale=False):
