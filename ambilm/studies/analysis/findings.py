@@ -5,15 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from ambilm.studies.analysis.laws import Laws, laws_of
-from ambilm.studies.analysis.results import (
-    Column,
-    Fit,
-    Score,
-    arrange,
-    arrange_along,
-    fit_columns,
-    read_scores,
-)
+from ambilm.studies.analysis.results import Column, Fit, arrange, arrange_along, fit_columns
+from ambilm.studies.analysis.scores import Score, read_scores
 from ambilm.studies.analysis.spending import Spending, spending
 from ambilm.studies.analysis.verdicts import Contest, contests, frontier, scores_at_baseline
 from ambilm.studies.planning.workload import unequal_repeats

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pandas import DataFrame
 
-from ambilm.studies.analysis.results import read_scores
+from ambilm.studies.analysis.scores import read_scores
 from ambilm.studies.study import Study, load_study
 
 _COLUMNS = (

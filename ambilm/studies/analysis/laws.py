@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from ambilm.studies.analysis.fits import Unfit
-from ambilm.studies.analysis.results import AT_BASELINE, AXES, Column, Score
+from ambilm.studies.analysis.results import AT_BASELINE, AXES, Column
+from ambilm.studies.analysis.scores import Score
 from ambilm.studies.cells import Cell
 from ambilm.studies.scaling.comparison import Comparison, compare_laws
 from ambilm.studies.scaling.law import Prediction, ScalingLaw, fit_law

@@ -1,24 +1,17 @@
-"""A study's evaluation results, arranged as the columns of a table and the curves of a figure."""
+"""A study's scores, arranged as the columns of a table and the curves of a figure."""
 
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal, TypeVar, get_args
 
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.item_scores import KEY
-from ambilm.evaluation.results import stored_baseline
-from ambilm.io.progress import say
-from ambilm.models.parameters import count_parameters
-from ambilm.runs.checkpoints import CheckpointRecord
 from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
-from ambilm.studies.cells import Cell
+from ambilm.studies.analysis.scores import Score
 from ambilm.studies.evaluations import Entry
-from ambilm.studies.job import TRAIN
-from ambilm.studies.jobs.checks import refuse_changes
-from ambilm.studies.outcomes import outcomes
 from ambilm.studies.study import Study
 
 _Item = TypeVar("_Item")
@@ -28,46 +21,6 @@ AT_BASELINE = "it needs runs that are clear of the baseline"
 # These kinds get columns of their own, since neither compares with an exact likelihood. Diffusion's bound
 # is for a text whose length is given.
 INEXACT = {"bound": "a bound", "pseudo": "pseudo-likelihood"}
-
-
-@dataclass(frozen=True)
-class Score:
-    """One metric of one run's evaluation. An ending's tokens and FLOPs include its trunk's."""
-
-    run: str
-    size: str
-    objective: str
-    seed: int
-    parameters: int
-    tokens: int
-    flops: int
-    evaluation: str
-    kind: str
-    metric: str
-    value: float
-    stderr: float | None
-    higher_is_better: bool | None
-    """None if the result does not say."""
-    log_scale: bool
-    scale: str
-    """Its size, and any budget."""
-    budget: float | None
-    share: float
-    """Of the run's budget that had been spent."""
-    result: dict[str, Any] = field(repr=False, compare=False)
-
-    @property
-    def baseline(self) -> float | None:
-        """What a model that ignores the context gets on the same items."""
-        return found[0] if (found := stored_baseline(self.result, self.metric)) else None
-
-    @property
-    def baseline_name(self) -> str | None:
-        return found[1] if (found := stored_baseline(self.result, self.metric)) else None
-
-    @property
-    def has_items(self) -> bool:
-        return self.metric in self.result.get(KEY, {}).get("metrics", ())
 
 
 @dataclass(frozen=True)
@@ -130,84 +83,6 @@ class Fit:
     points: int
     law: PowerLaw | None
     refusal: str | None
-
-
-def read_scores(study: Study) -> list[Score]:
-    """Every metric of every finished evaluation, with each one's headline first."""
-    scores, finished = list[Score](), outcomes(study)
-    checked: dict[str, set[bool]] = {}
-    corpora: dict[object, tuple[str, list[str]]] = {}  # by the study's sources, a run and what it read
-    for cell in study.cells:
-        if not (outcome := finished.get(cell.name)):
-            continue
-        refuse_changes(study, cell, TRAIN)
-        final = outcome.record
-        if (
-            final.data
-            and (first := corpora.setdefault(cell.config.data.sources, (cell.name, final.data)))[1]
-            != final.data
-        ):
-            raise UserError(
-                f"{first[0]} and {cell.name} were trained on different preparations of one corpus."
-            )
-        for label in (*outcome.stale, *outcome.results):
-            refuse_changes(study, cell, label)
-        for label, reason in outcome.stale.items():
-            raise UserError(
-                f"The evaluation '{label}' of {cell.name} is stale: {reason}. Submit the study again."
-            )
-        for label, result in outcome.results.items():
-            checked.setdefault(label, set()).add("provenance" in result)
-        for label, result in sorted(outcome.results.items()):
-            scores += _scores_in(result, cell, study.evaluations[label], final)
-    for label in (label for label, kinds in checked.items() if len(kinds) > 1):
-        say(
-            f"warning: some results of '{label}' are from a release that kept no provenance, so they may "
-            "not compare with the rest. Remove those, and submit again."
-        )
-    return scores
-
-
-def _scores_in(result: dict[str, Any], cell: Cell, entry: Entry, final: CheckpointRecord) -> Iterator[Score]:
-    spent = cell.run.line_at(result["step"]) if entry.share < 1 else final.counters.model_dump()
-    if not spent:
-        raise UserError(f"{cell.run.metrics_file} has no line for step {result['step']}. Restore it.")
-    numbers, parameters = result["metrics"], count_parameters(final.spec)
-    names = [name for name in numbers if not name.endswith("_stderr")]
-    declared = result if "higher_is_better" in result else _directions_of_old_result(names)
-    for name in names:
-        yield Score(
-            run=cell.name,
-            size=cell.size,
-            objective=cell.objective,
-            seed=cell.seed,
-            parameters=parameters,
-            tokens=spent["tokens"],
-            flops=spent["flops"],
-            evaluation=entry.label,
-            kind=result.get("kind", "none"),
-            metric=name,
-            value=math.nan if numbers[name] is None else numbers[name],
-            stderr=numbers.get(f"{name}_stderr"),
-            higher_is_better=declared["higher_is_better"].get(name),
-            log_scale=name in declared["log_scale"],
-            scale=cell.scale,
-            budget=cell.budget,
-            share=entry.share,
-            result=result,
-        )
-
-
-def _directions_of_old_result(names: Sequence[str]) -> dict[str, Any]:
-    """`higher_is_better` and `log_scale` for a result of the first release, which stored neither.
-
-    That release had only its own metrics and lm-eval's, of which these are the ones that should be low.
-    """
-    lower = re.compile("perplexity|bits_per|loss|rmse|brier|(^|/)ter$")
-    return {
-        "higher_is_better": {name: not lower.search(name) for name in names},
-        "log_scale": [name for name in names if "perplexity" in name],
-    }
 
 
 def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:

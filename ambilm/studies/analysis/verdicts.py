@@ -8,7 +8,8 @@ from ambilm.comparison.results import refusal
 from ambilm.comparison.statistics import Difference, against_baseline, compare_objectives, estimate
 from ambilm.evaluation.item_scores import ItemScores, unpack
 from ambilm.studies.analysis.fits import mean_interval
-from ambilm.studies.analysis.results import Column, Score, group_by
+from ambilm.studies.analysis.results import Column, group_by
+from ambilm.studies.analysis.scores import Score
 from ambilm.studies.cells import budget_label
 from ambilm.studies.study import Study
 

@@ -12,6 +12,7 @@ from ambilm.io.progress import say
 from ambilm.io.yaml import dump_yaml
 from ambilm.runs.checkpoints import last_saved
 from ambilm.studies.cluster import Cluster
+from ambilm.studies.edits import refuse_changes, refuse_new_budget, refuse_orphans
 from ambilm.studies.job import TRAIN, Job, Receipt, submitting
 from ambilm.studies.jobs.batch import Batch, Site
 from ambilm.studies.jobs.checks import (
@@ -20,9 +21,6 @@ from ambilm.studies.jobs.checks import (
     check_packages,
     check_weights_exist,
     is_passed,
-    refuse_changes,
-    refuse_new_budget,
-    refuse_orphans,
     warn_of_unscored,
 )
 from ambilm.studies.jobs.local import LocalJob, run_locally

@@ -17,10 +17,10 @@ from ambilm.runs.checkpoints import last_saved
 from ambilm.settings import read_yaml, require_format
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import FORMAT, StudyConfig
+from ambilm.studies.edits import refuse_changes
 from ambilm.studies.job import REPORT, TRAIN, TUNE, Job, Receipt, recorded_jobs, submitting
 from ambilm.studies.jobs import backlog, slurm
 from ambilm.studies.jobs.batch import Batch, Site
-from ambilm.studies.jobs.checks import refuse_changes
 from ambilm.studies.jobs.queueing import add_to_backlog
 from ambilm.studies.jobs.tracking import parent_for_jobs
 from ambilm.studies.outcomes import outcomes

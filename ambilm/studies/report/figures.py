@@ -18,7 +18,8 @@ from ambilm.io.units import short
 from ambilm.runs.folder import Run
 from ambilm.studies.analysis.fits import count_scales
 from ambilm.studies.analysis.laws import Laws
-from ambilm.studies.analysis.results import AXES, Axis, Column, Score, group_by
+from ambilm.studies.analysis.results import AXES, Axis, Column, group_by
+from ambilm.studies.analysis.scores import Score
 from ambilm.studies.analysis.verdicts import Contest, Standing
 from ambilm.studies.cells import budget_label
 from ambilm.studies.report.tables import TableCell, baseline_of, intervals_over

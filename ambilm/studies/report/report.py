@@ -21,6 +21,7 @@ from ambilm.studies.report import tables
 from ambilm.studies.report.along import along_figure
 from ambilm.studies.report.answers import answers
 from ambilm.studies.report.figures import overview_figure, scaling_figure, training_figure
+from ambilm.studies.report.latex import table_latex
 from ambilm.studies.report.law_tables import laws_csv
 from ambilm.studies.report.page import render_page
 from ambilm.studies.report.tuning import sensitivity_figure
@@ -63,7 +64,7 @@ def report(study: Study) -> Report:
         "laws.csv": laws_csv(found.laws),
         "fits.csv": tables.fits_csv(found.fits),
         "table.csv": tables.as_csv(table.texts()),
-        "table.tex": tables.table_latex(study, table, tables.caption_of(study, found.columns)),
+        "table.tex": table_latex(study, table, tables.caption_of(study, found.columns)),
         **{f"{name}.png": picture for name, picture in pictures.items()},
         **{f"{name}.pdf": _render(figure, "pdf") for name, figure in figures.items()},
     }

@@ -1,15 +1,15 @@
-"""The table of runs by evaluation, and how it and the fits are written as CSV and LaTeX."""
+"""The table of runs by evaluation, and how it and the fits are written as CSV."""
 
 import csv
 import io
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from ambilm.comparison.statistics import Difference
-from ambilm.studies.analysis.results import INEXACT, Column, Fit, Score, group_by
+from ambilm.studies.analysis.results import INEXACT, Column, Fit, group_by
+from ambilm.studies.analysis.scores import Score
 from ambilm.studies.analysis.verdicts import Contest
 from ambilm.studies.cells import Cell
 from ambilm.studies.job import TRAIN
@@ -195,46 +195,6 @@ def caption_of(study: Study, columns: Sequence[Column]) -> str:
     count = len(study.config.seeds)
     seeds = f"{count} seeds" if count > 1 else "one seed, which ranks only these runs"
     return _CAPTION.format(seeds=seeds, over=intervals_over(columns))
-
-
-def table_latex(study: Study, table: Table, caption: str) -> str:
-    """A float that shrinks to the width of the line if it must."""
-
-    def entry(each: TableCell) -> str:
-        return (rf"\textbf{{{_latex(each.number)}}}" if each.best else _latex(each.number)) + _latex(
-            each.remark
-        )
-
-    def row(*cells: str) -> str:
-        return " & ".join(cells) + r" \\"
-
-    # A heading takes a line for its evaluation and one for its metric.
-    headings = (r"\shortstack[r]{" + _latex(each).replace(": ", r" \\ ") + "}" for each in table.headings)
-    lines = [
-        r"% Needs \usepackage{booktabs,graphicx}.",
-        r"\begin{table}[htbp]",
-        r"\centering",
-        rf"\caption{{{_latex(f'The study {study.name}. {caption}')}}}",
-        rf"\label{{tab:{study.name}}}",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",
-        r"\toprule",
-        row("Size", "Objective", *headings),
-    ]
-    previous = None
-    for size, objective, entries in table.rows:
-        if size != previous:
-            lines.append(r"\midrule")
-        lines.append(row(_latex(size) if size != previous else "", _latex(objective), *map(entry, entries)))
-        previous = size
-    if any(table.baselines):
-        lines += [r"\midrule", row("", "baseline", *map(_latex, table.baselines))]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
-
-
-def _latex(text: str) -> str:
-    symbols = {"±": r"$\pm$", "↓": r"$\downarrow$", "↑": r"$\uparrow$", "^": r"\^{}", "~": r"\~{}"}
-    return re.sub(r"([_%&#${}])", r"\\\1", text).translate(str.maketrans(symbols))
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> str:

@@ -12,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.evaluation.provenance import fingerprint
 from ambilm.runs.mlflow_store import connect
 from ambilm.runs.tracking import uri_of
-from ambilm.studies.analysis.results import read_scores
+from ambilm.studies.analysis.scores import read_scores
 from ambilm.studies.job import Receipt
 from ambilm.studies.jobs.tracking import parent_for_jobs, publish, tracking_uri
 from tests.corpora import make_corpus, make_texts, write_jsonl

@@ -10,7 +10,8 @@ from ambilm.errors import UserError
 from ambilm.io.yaml import dump_yaml
 from ambilm.models.parameters import count_parameters
 from ambilm.studies.analysis.findings import Findings
-from ambilm.studies.analysis.results import arrange, read_scores
+from ambilm.studies.analysis.results import arrange
+from ambilm.studies.analysis.scores import read_scores
 from ambilm.studies.analysis.verdicts import contests
 from ambilm.studies.job import Receipt
 from ambilm.studies.report.figures import overview_figure, scaling_figure
