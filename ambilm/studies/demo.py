@@ -41,7 +41,7 @@ evaluations:
   - perplexity: {{kind: exact}}
   - infill: {{gaps: 12}}
 """
-_OPTIMIZERS = {"demo-muon": "name: muon, lr: 1.6e-2", "demo": "lr: 3e-3"}
+_OPTIMIZERS = {"demo-muon": "name: muon, lr: 8e-3", "demo": "lr: 3e-3"}
 """By the study's name. The first is for new folders, and an older folder goes on as it began."""
 
 

@@ -19,10 +19,12 @@ def test_a_folder_with_other_work_is_left_alone(tmp_path, name, fix):
 def test_every_variant_beats_token_frequencies_and_a_second_run_trains_nothing(tmp_path):
     first, second = (command("demo", "--out", tmp_path / "my demo") for _ in range(2))
     assert second.stdout == first.stdout and "starting" not in second.stderr
-    perplexity, accuracy = map(
-        float, re.search(r"of (\d+) and an accuracy of (0\.\d+)", first.stdout).groups()
-    )
-    rows = re.findall(r"^mini +\w+ +(\S+) +(\S+)$", first.stdout, re.M)
-    assert [float(each) < perplexity / 2 for each, _ in rows if each != "n/a"] == [True] * 4
-    assert [float(each) > accuracy for _, each in rows if each != "n/a"] == [True] * 4
+    perplexity, accuracy = map(float, re.findall(r"(\S+) \(unigram\)", first.stdout))
+    result = demo(tmp_path / "my demo")  # counts the whole text, where infilling scores a sample of it
+    assert perplexity == pytest.approx(result.unigram_perplexity, rel=0.01)
+    assert accuracy == pytest.approx(result.unigram_accuracy, abs=0.01)
+    rows = re.findall(r"^mini +\w+ +(\S+)(?: ± \S+)? +(\S+)(?: ± \S+)?$", first.stdout, re.M)
+    assert [float(each) < perplexity / 4 for each, _ in rows if each != "n/a"] == [True] * 4
+    assert [float(each) > 2 * result.unigram_accuracy for _, each in rows if each != "n/a"] == [True] * 4
+    assert "nxtuni wins" in first.stdout and "ranks these runs and not the objectives" in first.stdout[-200:]
     assert (tmp_path / "my demo/runs/report/overview.png").read_bytes().startswith(b"\x89PNG")
