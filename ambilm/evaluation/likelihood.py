@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator, Field, PositiveInt
+from pydantic import AfterValidator, Field, PositiveInt, field_validator
 
 from ambilm.changes import MayChange, non_default
+from ambilm.errors import suggest
 from ambilm.evaluation.base import Evaluation, without_repeats
 from ambilm.evaluation.results import Scores, merge_sweep
 from ambilm.inference.config import Share
-from ambilm.inference.methods import Kind, refuse_kind, refuse_prefix, resolve_kind
+from ambilm.inference.methods import KINDS, Kind, refuse_kind, refuse_prefix, resolve_kind
 from ambilm.inference.prompts import PromptScorer
 from ambilm.inference.scoring import Scorer
 from ambilm.objectives import Abilities
@@ -37,10 +38,22 @@ class LikelihoodEvaluation(BatchedEvaluation):
     that has none, and calls `score` once for each value of `r_bidir`.
     """
 
-    kind: Kind | None = None
-    """The kind of likelihood. Unset, the first of `exact`, `bound` and `pseudo` that the model can give."""
+    kind: Kind | Annotated[tuple[Kind, ...], Field(min_length=1)] | None = None
+    """The kind of likelihood: exact, bound, given_length, pseudo or within_word. Of a list, the first that
+    the model can give. Unset, that list."""
     samples: PositiveInt = 16
     """How many random maskings of each window estimate a diffusion model's bound."""
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _known_kinds(cls, value: Any) -> Any:
+        given = value.split(",") if isinstance(value, str) else value
+        if not isinstance(given, list | tuple):
+            return value
+        names = [str(name).strip().replace("-", "_") for name in given]
+        if unknown := [name for name in names if name not in KINDS]:
+            raise ValueError(f"there is no kind '{unknown[0]}'. {suggest(unknown[0], KINDS)}")
+        return names[0] if len(names) == 1 else names
 
     def log_likelihoods(self, model: "LanguageModel", pairs: Sequence[tuple[str, str]]) -> list[float]:
         """ln p(continuation | context) for each (context, continuation) pair. No space is put between them.

@@ -9,16 +9,27 @@ from ambilm.objectives.abilities import Abilities, Framing
 if TYPE_CHECKING:
     from ambilm.runs.stored_model import StoredModel
 
-Kind = Literal["exact", "bound", "pseudo"]
-"""A true likelihood, a lower bound on one, or each token's probability given all the others."""
+Kind = Literal["exact", "bound", "given_length", "pseudo", "within_word"]
+"""
+- `exact`: the likelihood, left to right.
+- `bound`: a diffusion model's lower bound on the likelihood, given the text's length.
+- `given_length`: its exact likelihood when it unmasks from left to right, also given the length.
+- `pseudo`: each token's probability given all the others.
+- `within_word`: the same, but with the later tokens of its word masked too (Kauf and Ivanova, 2023).
+"""
+Wanted = Kind | Sequence[Kind] | None
+"""One kind, several in order of preference, or None for the model's best."""
 NextTokenMethod = Literal["next_token", "append_mask", "query"]
 """Where the next token is predicted: at the last token, an appended mask (UniLM), or a query (XLNet)."""
 
 KINDS: dict[Kind, str] = {
     "exact": "an exact likelihood",
     "bound": "a bound on the likelihood",
+    "given_length": "an exact likelihood conditioned on the length",
     "pseudo": "a pseudo-likelihood",
+    "within_word": "a within-word pseudo-likelihood",
 }
+PSEUDO_KINDS = ("pseudo", "within_word")
 
 
 def abilities_of(model: "StoredModel") -> Abilities:
@@ -39,22 +50,28 @@ def next_token_method(abilities: Abilities) -> NextTokenMethod | None:
 
 def kinds(abilities: Abilities) -> list[Kind]:
     """The kinds of likelihood that the model can give, best first."""
-    able = (next_token_method(abilities), abilities.diffusion, abilities.filling)
+    able = (next_token_method(abilities), *[abilities.diffusion] * 2, *[abilities.filling] * 2)
     return [kind for kind, ability in zip(KINDS, able, strict=True) if ability]
 
 
-def resolve_kind(abilities: Abilities, kind: Kind | None) -> Kind:
-    return kind or kinds(abilities)[0]
+def resolve_kind(abilities: Abilities, wanted: Wanted) -> Kind:
+    """The first of the `wanted` kinds that the model can give. Ask `refuse_kind` before."""
+    return next(kind for kind in _listed(wanted) if kind in kinds(abilities))
 
 
-def refuse_kind(abilities: Abilities, kind: Kind | None) -> str | None:
+def _listed(wanted: Wanted) -> Sequence[Kind]:
+    return [wanted] if isinstance(wanted, str) else wanted or list(KINDS)
+
+
+def refuse_kind(abilities: Abilities, wanted: Wanted) -> str | None:
     if not (possible := kinds(abilities)):
         return (
             "This model's objective states no way to score text: neither left to right nor by filling "
             "masks. Compare it by `ambilm finetune`."
         )
-    if kind and kind not in possible:
-        return f"This model cannot give {KINDS[kind]}. Use --kind {possible[0]} for {KINDS[possible[0]]}."
+    if set(possible).isdisjoint(_listed(wanted)):
+        asked = " or ".join(KINDS[kind] for kind in _listed(wanted))
+        return f"This model cannot give {asked}. Use --kind {possible[0]} for {KINDS[possible[0]]}."
     return None
 
 

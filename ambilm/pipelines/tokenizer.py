@@ -17,8 +17,9 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors,
 
 from ambilm.document import Document, Vocabulary
 from ambilm.errors import UserError
-from ambilm.example import Ints
+from ambilm.example import Bools, Ints
 from ambilm.io.atomic import write_atomically
+from ambilm.pipelines.boundaries import find_boundaries
 from ambilm.pipelines.encoder import Encoded, Encoder
 from ambilm.pipelines.tokenizer_files import FILES, read_tokenizer
 from ambilm.settings import require_format
@@ -165,11 +166,29 @@ class Tokenizer:
         tokens, words, sentences = batch.tokens, batch.word_start, batch.sentence_start
         return [Document(index, tokens[span], words[span], sentences[span]) for index, span in spans]
 
+    def word_starts(self, ids: Ints) -> Bools:
+        """[tokens]: which begin a word, by the rules of `encode_batch`, but without the text."""
+        stream = decoders.DecodeStream(skip_special_tokens=False)
+        pieces = [stream.step(self._backend, id) or "" for id in ids.tolist()]
+        # A token that ends inside a character adds no text yet. It shares the span of the one that does.
+        edges = np.cumsum([0, *map(len, pieces)])
+        starts = edges[:-1]
+        ends = np.append(edges, edges[-1] + 1)[edges.searchsorted(starts, "right")]
+        return find_boundaries("".join(pieces) + "\ufffd", starts, ends, np.zeros(1, np.int64))[0]
+
     def leading_tokens(self) -> tuple[int, ...]:
         """What the tokenizer's own template puts before a text: Llama's `<s>`, and for GPT-2 nothing."""
+        return self._around_text()[0]
+
+    def trailing_tokens(self) -> tuple[int, ...]:
+        """What it puts after a text."""
+        return self._around_text()[1]
+
+    def _around_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         bare = self._backend.encode("a", add_special_tokens=False)
         encoding = bare if self._template is None else self._template.process(bare)
-        return tuple(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+        start = [*encoding.special_tokens_mask, 0].index(0)
+        return tuple(encoding.ids[:start]), tuple(encoding.ids[start + len(bare) :])
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of `ids`, special tokens included."""

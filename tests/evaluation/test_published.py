@@ -2,7 +2,7 @@
 
 import pytest
 
-from ambilm.evaluation.benchmarks.layouts import read_questions
+from ambilm.evaluation.benchmarks.files import read_questions
 from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
 from ambilm.inference.model import load

@@ -19,6 +19,7 @@ from lm_eval.tasks import TaskManager
 
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.benchmarks.baselines import baseline_of_task
+from ambilm.evaluation.benchmarks.means import mean_accuracies
 from ambilm.evaluation.benchmarks.samples import item_scores_of
 from ambilm.evaluation.benchmarks.squad_shim import squad_metrics_importable
 from ambilm.evaluation.benchmarks.task_names import is_task_file
@@ -153,7 +154,9 @@ def score_tasks(tasks: Tasks, scorer: PromptScorer, limit: int | None, seed: int
         [metrics] = by_task.values()
     else:
         in_a_group = {member for group in tasks["group_map"].values() for member in group}
-        metrics = _mean_accuracy([by_task.get(name, {}) for name in names if name not in in_a_group])
+        outer = {name: by_task.get(name, {}) for name in names if name not in in_a_group}
+        open_ended = [name for name, task in tasks["tasks"].items() if task.OUTPUT_TYPE != "multiple_choice"]
+        metrics = mean_accuracies(outer, open_ended)
         metrics |= {f"{task}/{name}": each for task, found in by_task.items() for name, each in found.items()}
     items = sum(count["effective"] for count in outcome["n-samples"].values())
     return Scores(metrics, {"tasks": list(tasks["tasks"]), "items": items}, stderr_by="question")
@@ -224,18 +227,3 @@ def _members(group: Any, key: str, outcome: Mapping[str, Any]) -> tuple[list[str
     name = key.partition(",")[0]
     members = [each.task_name for each in group.get_all_tasks() if key in outcome["results"][each.task_name]]
     return members, any(each.weight_by_size for each in group.aggregate_metric_list if each.metric == name)
-
-
-def _mean_accuracy(tasks: Sequence[Mapping[str, Metric]]) -> dict[str, Metric]:
-    """The unweighted mean as `acc`, if every task has an accuracy. ReCoRD calls its own `em`."""
-    found = [accuracy for metrics in tasks if (accuracy := metrics.get("acc", metrics.get("em")))]
-    if len(found) < len(tasks):
-        return {}
-    errors = [each.stderr for each in found if each.stderr is not None]
-    stderr = math.hypot(*errors) / len(found) if len(errors) == len(found) else None
-    parts = [each.item_scores for each in found if each.item_scores]
-    scores = mean_of_tasks(parts, [1] * len(parts)) if len(parts) == len(found) else None
-    value = sum(each.value for each in found) / len(found)
-    chances = [each.baseline for each in found if each.baseline is not None]
-    chance = fmean(chances) if len(chances) == len(found) else None
-    return {"acc": Metric(value, stderr, higher_is_better=True, baseline=chance, item_scores=scores)}

@@ -8,42 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ambilm.errors import UserError
-from ambilm.evaluation.benchmarks.questions import Question, answer_of, passage_of, question_of
+from ambilm.evaluation.benchmarks.questions import Question, answer_of, question_of
 from ambilm.evaluation.benchmarks.squad import normalize_answer
 from ambilm.io.progress import say
-from ambilm.io.text import read_text
 from ambilm.pipelines.readers.rows import Record
-from ambilm.pipelines.readers.texts import read_records
-
-_TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
-def read_questions(location: str) -> tuple[str, list[Question]]:
-    """The name of the layout, which is recognised from the first row's fields, and the questions."""
-    location = _only_file(location)
-    if not (records := list(read_records(location))):
-        raise UserError(f"{location} holds no questions.")
-    name, parse = _recognise(records[0])
-    if name in ("piqa", "social_iqa") and "label" not in records[0]:
-        records = _with_labels(records, Path(location).expanduser())
-    return name, [replace(each, passage=passage_of(row.get)) for row in records for each in parse(row)]
-
-
-def layout_of(location: str) -> str | None:
-    return next((_recognise(record)[0] for record in read_records(_only_file(location))), None)
-
-
-def benchmark_files(location: str) -> list[str]:
-    """The file of questions, and that of their answers if there is one."""
-    labels = _labels_file(Path(file := _only_file(location)).expanduser())
-    return [file, str(labels)] if labels.is_file() else [file]
-
-
-def _labels_file(path: Path) -> Path:
-    return path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
-
-
-def _recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Question]]]:
+def recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Question]]]:
+    """The name of a row's layout, and its parser."""
     if "question.stem" in record or ("question" in record and "choices.text" in record):
         return _science_exam(record)
     # Any text file has a `text`, so LAMBADA is known by having nothing else, and by its name.
@@ -211,6 +183,15 @@ def _schema(record: Record) -> Iterator[Question]:
     yield Question(options, [answer_of(record, "gold", range(len(options)))])
 
 
+def _blimp(record: Record) -> Iterator[Question]:
+    """The bad sentence comes first, so that it wins a tie: the good one must be strictly likelier."""
+    bad, good = (record.text(key).strip() for key in ("sentence_bad", "sentence_good"))
+    if not (bad and good):
+        raise UserError(f"{record.place}: one of the sentences is blank. Fill it in, or remove the pair.")
+    task = str(record.get("UID") or Path(record.file).name.partition(".")[0])
+    yield Question([("", bad), ("", good)], [1], task=re.sub(r"[^\w.-]", "_", task))
+
+
 def _openbookqa(record: Record) -> Iterator[Question]:
     """As the publisher's JSONL, the publisher's TSV, or the hub's table."""
     if "question.stem" in record or "choices.text" in record:
@@ -270,6 +251,7 @@ def _cloze(record: Record, passage: str, query: str, entities: list[str], answer
 
 # Each layout's name, the fields by which it is recognised, and its parser. The first match is used.
 _LAYOUTS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]]]] = [
+    ("blimp", ("sentence_good", "sentence_bad"), _blimp),
     ("piqa", ("goal", "sol1", "sol2"), _piqa),
     ("winogrande", ("sentence", "option1", "option2"), _winogrande),
     ("winogrande", ("context_options", "continuation"), _schema),
@@ -289,25 +271,3 @@ _LAYOUTS: list[tuple[str, tuple[str, ...], Callable[[Record], Iterator[Question]
     ("multiple_choice", ("context", "choices"), _simple),
     ("multiple_choice", ("query", "choices"), _simple),
 ]
-
-
-def _with_labels(records: Sequence[Record], path: Path) -> list[Record]:
-    """PIQA's or Social IQa's rows with a `label`, from the file of answers beside them."""
-    file = _labels_file(path)
-    if not file.is_file():
-        raise UserError(f"This benchmark keeps its answers in {file.name}. Put that file beside {path}.")
-    if len(labels := read_text(file).split()) != len(records):
-        raise UserError(f"{file} has {len(labels)} answers for the {len(records)} questions of {path}.")
-    pairs = zip(records, labels, strict=True)
-    return [replace(record, fields={**record.fields, "label": label}) for record, label in pairs]
-
-
-def _only_file(location: str) -> str:
-    """The one table in a folder. Several would be a benchmark's splits, which must not be scored as one."""
-    if not (folder := Path(location).expanduser()).is_dir():
-        return location
-    files = sorted(path for path in folder.iterdir() if set(path.suffixes) & set(_TABLES))
-    if len(files) != 1:
-        found = ", ".join(file.name for file in files) or "no JSONL, CSV, TSV or Parquet file"
-        raise UserError(f"{location} holds {found}. Give --data the one file to score.")
-    return str(files[0])

@@ -15,7 +15,8 @@ from ambilm.pipelines.readers.rows import Record
 @dataclass(frozen=True)
 class Question:
     options: Sequence[tuple[str, str]]
-    """Each option's context and continuation, which a space joins. A lone one is a word to predict."""
+    """Each option's context and continuation, joined by a space if it is not BLiMP's. A lone one
+    is a word to predict."""
     right: Sequence[int]
     """The indices of the options that count as right."""
     heading: str = ""
@@ -24,6 +25,8 @@ class Question:
     """The text that it is about, if other questions may be about it too."""
     preamble: str = ""
     """The solved examples with which each context begins."""
+    task: str = ""
+    """Which of a benchmark's tasks it belongs to, if each is scored by itself."""
 
     @property
     def content(self) -> object:

@@ -21,7 +21,7 @@ from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_docume
 from ambilm.evaluation.unigram import Unigram
 from ambilm.example import Floats, Ints
 from ambilm.inference.batching import map_across_ranks
-from ambilm.inference.methods import Kind
+from ambilm.inference.methods import PSEUDO_KINDS, Kind
 from ambilm.inference.scoring import Passage, Scorer, choose_window, windows
 from ambilm.io.progress import say
 
@@ -30,7 +30,13 @@ if TYPE_CHECKING:
     from ambilm.pipelines.tokenizer import Tokenizer
     from ambilm.runs.stored_model import StoredModel
 
-_NAMES: dict[Kind, str] = {"exact": "{}", "bound": "{}_bound", "pseudo": "pseudo_{}"}
+_NAMES: dict[Kind, str] = {
+    "exact": "{}",
+    "bound": "{}_bound",
+    "given_length": "{}_given_length",
+    "pseudo": "pseudo_{}",
+    "within_word": "within_word_pseudo_{}",
+}
 _MANY_PASSES = 100_000
 
 
@@ -63,7 +69,7 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
             scorer = replace(scorer, builder=model.builder.with_start_token())
             window = choose_window(model, self.window, scorer.builder.overhead(kind))
             stride = self._stride(window, default=max(window // 2, 1))
-            ahead = (window - stride) // 2 if kind == "pseudo" else 0  # it reads both sides of a token
+            ahead = (window - stride) // 2 if kind in PSEUDO_KINDS else 0  # it reads both sides of a token
             unit, read, documents = "document", 0, 0
             for texts, following in pairwise(chain(data(), [[]])):
                 units = _cut_documents(texts, model, window, stride, ahead, self.suffix)
@@ -177,7 +183,7 @@ def _tally(scorer: Scorer, unigram: Unigram, units: Sequence[_Unit], part: int) 
     A long split is scored a `part` at a time.
     """
     tokens, kind = sum(each.scored for each in units), scorer.kind
-    one_pass_each = kind == "pseudo" or (kind == "exact" and scorer.builder.appends_masks)
+    one_pass_each = scorer.builder.appends_masks if kind == "exact" else kind != "bound"
     if one_pass_each and tokens > _MANY_PASSES and scorer.model.world.is_main and not part:
         say(
             f"This model needs one pass for each of {tokens:,} tokens or more. --limit takes fewer documents."

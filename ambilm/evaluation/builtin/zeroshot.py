@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import groupby, islice
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -11,6 +12,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_v
 
 from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS, without_repeats
+from ambilm.evaluation.benchmarks.means import mean_accuracies
 from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
 from ambilm.evaluation.item_scores import content_ids
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
@@ -37,7 +39,7 @@ class ZeroshotConfig(LikelihoodEvaluation):
     input_files = ("data", "shots_from")
 
     data: str | None = None
-    """A local multiple-choice file, or its folder, instead of lm-eval's tasks."""
+    """A local file of questions, its folder, or BLiMP's archive, instead of lm-eval's tasks."""
     tasks: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], AfterValidator(without_repeats)] = ()
     """lm-eval's tasks, by name or as YAML files. Unset, ReCoRD, HellaSwag, PIQA, WinoGrande, StoryCloze and
     OpenBookQA."""
@@ -46,7 +48,7 @@ class ZeroshotConfig(LikelihoodEvaluation):
     shots_from: str | None = None
     """For `data`: the file that the solved examples come from. Unset, the other rows of `data`."""
     limit: PositiveInt | None = None
-    """Use only the first so many questions."""
+    """Use only the first so many questions of each task."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -58,14 +60,16 @@ class ZeroshotConfig(LikelihoodEvaluation):
 
     def read(self) -> _LocalFile | None:
         """lm-eval imports torch and downloads its tasks, so those are left to `read_for`."""
-        from ambilm.evaluation.benchmarks.layouts import read_questions
+        from ambilm.evaluation.benchmarks.files import read_questions
 
         if not self.data:
             check_task_names(self.tasks)
             return None
         layout, questions = read_questions(self.data)
         solved = read_questions(self.shots_from)[1] if self.shots_from else questions
-        questions = questions[: self.limit]
+        if self.shots and any(each.task for each in (questions[0], solved[0])):
+            raise UserError("BLiMP's sentences are scored with nothing before them. Leave out --shots.")
+        questions = [each for task in _by_task(questions).values() for each in task[: self.limit]]
         if self.shots:
             questions = [
                 question.after_examples(solved, self.shots, np.random.default_rng([self.seed, index]))
@@ -101,13 +105,13 @@ class ZeroshotConfig(LikelihoodEvaluation):
         return super().input_locations() | files
 
     def files_read(self, key: str, location: str) -> list[str]:
-        from ambilm.evaluation.benchmarks.layouts import benchmark_files
+        from ambilm.evaluation.benchmarks.files import benchmark_files
 
         return benchmark_files(location) if key in self.input_files else [location]
 
     def outdates(self, result: Mapping[str, Any]) -> bool:
         """That release took ARC for OpenBookQA, and put no `Answer:` after llm-foundry's questions."""
-        from ambilm.evaluation.benchmarks.layouts import layout_of
+        from ambilm.evaluation.benchmarks.files import layout_of
 
         with suppress(UserError):  # a report needs no data
             return bool(self.data and not is_url(self.data)) and result.get("tasks") != [
@@ -126,6 +130,8 @@ class ZeroshotConfig(LikelihoodEvaluation):
         from ambilm.evaluation.benchmarks.questions import passage_clusters
 
         layout, questions = inputs
+        if layout == "blimp":
+            return self._minimal_pairs(model, questions)
         pairs = [(each.heading + context, f" {rest}") for each in questions for context, rest in each.options]
         if layout in ("lambada", "last_word"):
             metrics = self._last_words(model, pairs)
@@ -135,6 +141,19 @@ class ZeroshotConfig(LikelihoodEvaluation):
         clusters = passage_clusters([each.passage for each in questions])
         metrics = {name: identified(metric, ids, clusters) for name, metric in metrics.items()}
         return Scores(metrics, {"tasks": [layout], "items": len(questions)}, stderr_by="question")
+
+    def _minimal_pairs(self, model: "LanguageModel", questions: list["Question"]) -> Scores:
+        """Each of BLiMP's paradigms is a task, and several are reported as lm-eval's are."""
+        found = iter(self.log_likelihoods(model, [pair for each in questions for pair in each.options]))
+        tasks = {}
+        for name, own in _by_task(questions).items():  # `read` has put each task's questions together
+            accuracy = self._choices(own, list(islice(found, 2 * len(own))))["acc"]
+            tasks[name] = {"acc": identified(accuracy, content_ids(each.content for each in own))}
+        if len(tasks) == 1:
+            [metrics] = tasks.values()
+        else:
+            metrics = mean_accuracies(tasks) | {f"{name}/acc": own["acc"] for name, own in tasks.items()}
+        return Scores(metrics, {"tasks": list(tasks), "items": len(questions)}, stderr_by="question")
 
     def _choices(self, questions: list["Question"], of_options: list[float]) -> dict[str, Metric]:
         """The accuracies, from the log-likelihoods of all the questions' options in turn."""
@@ -160,6 +179,12 @@ class ZeroshotConfig(LikelihoodEvaluation):
             "acc": Metric.mean([bool(each.greedy) for each in scores], higher_is_better=True),
             "perplexity": perplexity_of(loss),
         }
+
+
+def _by_task(questions: list["Question"]) -> dict[str, list["Question"]]:
+    """In order of their names, so that an archive and its unpacked folder give one result."""
+    ordered = sorted(questions, key=lambda each: each.task)
+    return {name: list(own) for name, own in groupby(ordered, lambda each: each.task)}
 
 
 def zeroshot(model: "str | Path | LanguageModel", config: ZeroshotConfig, *, nproc: int = 1) -> Result:

@@ -18,9 +18,14 @@ _Item = TypeVar("_Item")
 Axis = Literal["parameters", "tokens", "flops"]
 AXES: tuple[Axis, ...] = get_args(Axis)
 AT_BASELINE = "it needs runs that are clear of the baseline"
-# These kinds get columns of their own, since neither compares with an exact likelihood. Diffusion's bound
-# is for a text whose length is given.
-INEXACT = {"bound": "a bound", "pseudo": "pseudo-likelihood"}
+# These kinds get columns of their own, since none compares with a left-to-right likelihood. Both of
+# diffusion's are for a text whose length is given.
+INEXACT = {
+    "bound": "a bound",
+    "given_length": "the likelihood given the length",
+    "pseudo": "pseudo-likelihood",
+    "within_word": "within-word pseudo-likelihood",
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Column:
     evaluation: str
     metric: str
     inexact: str
-    """`bound` or `pseudo` for the scores that rest on one, and otherwise empty."""
+    """A key of `INEXACT` for the scores that rest on one, and otherwise empty."""
     scores: tuple[Score, ...]
 
     @property
@@ -184,5 +189,5 @@ def is_accuracy(result: Mapping[str, Any], metric: str) -> bool:
 
 
 def plain_metric(metric: str) -> str:
-    """`perplexity` for `pseudo_perplexity` and `perplexity_bound`, so that `show` finds all three."""
-    return metric.replace("pseudo_", "").removesuffix("_bound")
+    """`perplexity` for `pseudo_perplexity` and `perplexity_bound`, so that `show` finds every kind."""
+    return re.sub(r"(within_word_)?pseudo_|_(bound|given_length)$", "", metric)

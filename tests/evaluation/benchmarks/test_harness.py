@@ -22,8 +22,8 @@ from lm_eval.tasks import TaskManager
 from ambilm.distributed.world import World
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.benchmarks import squad, squad_shim
+from ambilm.evaluation.benchmarks.files import read_questions
 from ambilm.evaluation.benchmarks.harness import DEFAULT_TASKS, Adapter, load_tasks
-from ambilm.evaluation.benchmarks.layouts import read_questions
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
 from ambilm.evaluation.item_scores import unpack
 from ambilm.inference.model import load

@@ -7,8 +7,8 @@ import lm_eval
 import pytest
 
 from ambilm import UserError, ZeroshotConfig, zeroshot
+from ambilm.evaluation.benchmarks.files import read_questions
 from ambilm.evaluation.benchmarks.harness import load_tasks
-from ambilm.evaluation.benchmarks.layouts import read_questions
 from tests.corpora import make_texts
 from tests.evaluation.benchmarks.questions import write_benchmark, write_rows
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.evaluation.benchmarks.layouts import read_questions
+from ambilm.evaluation.benchmarks.files import read_questions
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
 from ambilm.inference.model import load
 from ambilm.inference.prompts import PromptScorer, encode_pair
