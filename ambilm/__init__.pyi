@@ -11,8 +11,12 @@ from .evaluation.builtin.infill import InfillConfig as InfillConfig
 from .evaluation.builtin.infill import infill as infill
 from .evaluation.builtin.perplexity import PerplexityConfig as PerplexityConfig
 from .evaluation.builtin.perplexity import perplexity as perplexity
+from .evaluation.builtin.retrieval import RetrievalConfig as RetrievalConfig
+from .evaluation.builtin.similarity import SimilarityConfig as SimilarityConfig
 from .evaluation.builtin.zeroshot import ZeroshotConfig as ZeroshotConfig
 from .evaluation.builtin.zeroshot import zeroshot as zeroshot
+from .evaluation.embeddings.embed import EmbedConfig as EmbedConfig
+from .evaluation.embeddings.embed import embed as embed
 from .evaluation.likelihood import LikelihoodEvaluation as LikelihoodEvaluation
 from .evaluation.results import Metric as Metric
 from .evaluation.results import Scores as Scores

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -70,4 +71,5 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
         spread = f" ± {metrics[f'{name}_stderr']:.4f}" if f"{name}_stderr" in metrics else ""
         yield f"  {name:{max(map(len, metrics))}}{metrics[name]:12.4f}{spread}{baseline_note(result, name)}"
     if any(name.endswith("_stderr") for name in metrics):
-        yield f"± is the standard error over {result['stderr_by']}s."
+        units = re.sub(r"(?<![aeiou])y$", "ie", result["stderr_by"]) + "s"
+        yield f"± is the standard error over {units}."

@@ -1,4 +1,4 @@
-"""`ambilm generate` and `export`: using a pre-trained model."""
+"""`ambilm generate`, `embed` and `export`: using a pre-trained model."""
 
 import json
 from dataclasses import asdict
@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 import ambilm
-from ambilm.cli.flags import Model, Precision, flags_of, with_flags
+from ambilm.cli.flags import Model, Nproc, Precision, flags_of, with_flags
 
 commands = typer.Typer()
 
@@ -34,6 +34,23 @@ def generate(
         print(json.dumps({"prompt": text, "text": written, "masks": masks}))
     else:
         print(written)
+
+
+@commands.command(cls=with_flags(lambda: flags_of(ambilm.EmbedConfig)))
+def embed(
+    context: typer.Context,
+    model: Model,
+    data: Annotated[str, Option(metavar="PATH", help="The texts: a line each, or rows as `prepare` reads.")],
+    out: Annotated[str, Option(metavar="FILE.npy", help="It gets a row for each text, in order.")],
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace that file.")] = False,
+    nproc: Nproc = 1,
+) -> None:
+    """Write an embedding of each text to a file that numpy reads."""
+    from ambilm.distributed.launch import is_main_rank
+
+    count, width = ambilm.embed(model, data, out, overwrite=overwrite, nproc=nproc, **context.obj).shape
+    if is_main_rank():
+        print(f"Wrote {count:,} embeddings of width {width:,} to {out}")
 
 
 @commands.command()

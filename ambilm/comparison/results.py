@@ -9,6 +9,8 @@ _DECIDE_THE_ITEMS = {
     "perplexity": "text, --limit and --suffix, and except for bits per byte the same tokenizer",
     "infill": "text, tokenizer, --limit, --gaps and --seed",
     "zeroshot": "questions and --limit",
+    "similarity": "pairs and --limit",
+    "retrieval": "queries, judgments and --limit",
     "finetune": "dev file and --test",
 }
 

@@ -10,5 +10,6 @@ unigram      the baseline of token predictions, from the training corpus's frequ
 identity     which items a user's evaluation scored
 run          the one way to run an evaluation, on any number of ranks
 builtin      one file for each evaluation
+embeddings   what similarity and retrieval share and read, and `ambilm embed`
 benchmarks   what the zero-shot evaluation reads: local files, and lm-eval's tasks
 """

@@ -5,6 +5,7 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_origin
 
@@ -29,6 +30,16 @@ _RESERVED_KEYS = {"model", "nproc", "json", "as_json", "help", "method", "show",
 
 def without_repeats(values: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(values))
+
+
+@dataclass(frozen=True)
+class TestItem:
+    """One of the things that a result scores, for checking whether a corpus holds it."""
+
+    place: str
+    texts: Sequence[str]
+    contents: Sequence[object]
+    """What its item scores' ids, or their clusters, are made from."""
 
 
 class ResultSettings(Settings):
@@ -90,6 +101,10 @@ class ResultSettings(Settings):
         """The paths that an input leads to, if it reads only part of a folder or also a file beside one."""
         return [location]
 
+    def test_items(self) -> list[TestItem] | None:
+        """What it scores, if that is known without a model."""
+        return None
+
     def outdates(self, result: Mapping[str, Any]) -> bool:
         """Whether a result of the first release, which has no revision, was measured otherwise than now."""
         return False
@@ -143,6 +158,8 @@ class Evaluation(ResultSettings):
         """Measure `model` on what `read` returned. Every rank calls this, and all must ask the same of it."""
 
     # The rest is not public. The built-in evaluations override it, and `evaluate` calls it.
+
+    needs_token_head: ClassVar[bool] = True
 
     def read_for(self, model: "StoredModel") -> Any:
         """What the job itself reads: `read`, and anything that needs the model's tokenizer or a download."""

@@ -41,6 +41,8 @@ class ItemScores:
     """Whether the metric is the exponential of the ratio, as a perplexity is."""
     accuracy: bool = False
     """Whether it judges answers and not likelihoods, so that it compares however the answers were found."""
+    pseudo: bool = False
+    """Whether the totals are pseudo-values. The mean of only some is then just near the metric on those."""
 
     @classmethod
     def of(cls, totals: ArrayLike, counts: ArrayLike = 1) -> Self:
@@ -58,7 +60,7 @@ class ItemScores:
         `influence` [items] is how far each item pulls it, times the number of items. For a mean, that would
         be the item's distance from it.
         """
-        return cls((value + influence - influence.mean())[None], np.ones(len(influence)))
+        return cls((value + influence - influence.mean())[None], np.ones(len(influence)), pseudo=True)
 
     @classmethod
     def jackknifed(cls, value: float, left_out: Array) -> Self:
@@ -127,7 +129,11 @@ def pack(scores: Mapping[str, ItemScores]) -> dict[str, Any]:
     for name, each in scores.items():
         present = {key: array for key in _ARRAYS if (array := getattr(each, key)) is not None}
         places = {key: arrays.setdefault(_encode(array), len(arrays)) for key, array in present.items()}
-        metrics[name] = places | {"exponential": each.exponential, "accuracy": each.accuracy}
+        metrics[name] = places | {
+            "exponential": each.exponential,
+            "accuracy": each.accuracy,
+            "pseudo": each.pseudo,
+        }
     return {"metrics": metrics, "arrays": list(arrays)}
 
 
@@ -139,7 +145,7 @@ def unpack(result: Mapping[str, Any], metric: str) -> ItemScores | None:
         arrays = {key: _decode(result[KEY]["arrays"][entry[key]]) for key in _ARRAYS if key in entry}
         counts = arrays["counts"].astype(float)
         totals = arrays["totals"].astype(float).reshape(-1, len(counts))
-        flags = entry["exponential"], entry["accuracy"]
+        flags = entry["exponential"], entry["accuracy"], entry.get("pseudo", False)
         scores = ItemScores(totals, counts, arrays["ids"], arrays.get("clusters"), *flags)
         if scores.adds_up_to(result["metrics"][metric]):
             return scores

@@ -39,7 +39,7 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
 
     stored = open_model(model) if isinstance(model, str | Path) else model.stored
     assert stored, "`stored` is None only for the model inside a Predictor, which is private"
-    if refusal := config.refusal(abilities_of(stored)):
+    if refusal := config.refusal(abilities_of(stored, config.needs_token_head)):
         raise UserError(refusal)
     name, made = config.result_name(), Provenance.for_model(stored, config)
     check_replaces(name, made, config, stored)
@@ -52,7 +52,7 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
     tf32 = config.fast_paths is not False and current_world().device.type == "cuda"
     with tf32_products(tf32):  # while loading too, so that the attention that is checked is the one that runs
         if isinstance(model, str | Path):
-            model = load_stored(stored, config.precision, config.fast_paths)
+            model = load_stored(stored, config.precision, config.fast_paths, config.needs_token_head)
         else:
             _check_loaded(model, config)
         scores, dtype = config.score_sweep(model, inputs), str(model.dtype).removeprefix("torch.")

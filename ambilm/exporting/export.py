@@ -91,10 +91,8 @@ def _after_tuning(stored: StoredModel, abilities: Abilities) -> Abilities:
                 "cannot do. Use `ambilm predict`, or fine-tune a causal model with causal attention."
             )
         return Abilities(framing=replace(framing, close=framing.between), left_to_right=True)
-    if framing.summary == "appended" or (framing.summary == "first" and not framing.close):
-        framing = replace(framing, close=(*framing.close, "end"))
     first = framing.summary == "first" and attention == "bidirectional"
-    return Abilities(attention, replace(framing, summary="first" if first else "last"))
+    return Abilities(attention, replace(framing.closed(), summary="first" if first else "last"))
 
 
 def _config(stored: StoredModel, target: ExportTarget) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """The rows of a file as a task's items: tables, RACE's layout and SQuAD's."""
 
-import math
-import re
 import string
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +8,11 @@ from itertools import chain
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS, TaskSpec
 from ambilm.io.progress import say
+from ambilm.pipelines.readers.fields import NO_FIELD, numbers
 from ambilm.pipelines.readers.rows import Record, no_field
 from ambilm.pipelines.readers.texts import read_records
 
 LETTERS = string.ascii_uppercase
-_NO_FIELD = "there is no field"
 _NO_LABEL = {"-1", "-1.0", "-"}
 _NLI_CLASSES = TASKS["mnli"].classes
 _WITH_INSTRUCTION = ("input", "context")
@@ -29,7 +27,6 @@ _INPUT_FIELDS = (
     "title",
     "hypothesis",
 )
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 class Unlabelled(UserError):
@@ -147,7 +144,7 @@ class ItemReader:
             try:
                 first = next(records, None)
             except UserError as error:
-                if _NO_FIELD not in str(error):
+                if NO_FIELD not in str(error):
                     raise
                 missing = error if missing is None or names == ("text",) else missing
             else:
@@ -176,24 +173,9 @@ class ItemReader:
 
 
 def _with_numbers(items: Sequence[Item]) -> list[Item]:
-    """The items with each label checked to be a number, and spelled as Python does.
-
-    Commas are decimal marks if no label has a point, and some comma cannot be marking thousands.
-    """
-    cells = [item.answers[0] for item in items]
-    decimal_comma = any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells)
-    commas = decimal_comma and not any("." in cell for cell in cells)
-    spelled = []
-    for item, cell in zip(items, cells, strict=True):
-        try:
-            number = float((cell.replace(",", ".") if commas else cell).replace("\N{MINUS SIGN}", "-"))
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            problem = "has a comma that could mean two things" if "," in cell else "is not a number"
-            raise UserError(f"{item.place}: '{cell[:40]}' {problem}. Write every label as in 1234.5.")
-        spelled.append(replace(item, answers=(repr(number),)))
-    return spelled
+    """The items with each label checked to be a number, and spelled as Python does."""
+    found = numbers([(item.place, item.answers[0]) for item in items])
+    return [replace(item, answers=(repr(number),)) for item, number in zip(items, found, strict=True)]
 
 
 def _choices(record: Record) -> Iterator[Item]:

@@ -39,7 +39,7 @@ class Files:
             )
 
     def config(self) -> dict[str, Any]:
-        if path := self._find(CONFIG):
+        if path := self.find(CONFIG):
             return read_json(path)
         if self._folder is None:
             raise UserError(self._not_on_hub(f"it has no {CONFIG}, or cannot be reached"))
@@ -51,9 +51,9 @@ class Files:
     def tensors(self) -> dict[str, Path]:
         """The file that holds each tensor. Those of a hub model are downloaded."""
         for name in (SAFETENSORS, _PICKLED):
-            if path := self._find(name):
+            if path := self.find(name):
                 return dict.fromkeys(_names(path), path)
-            if index := self._find(name + INDEX):
+            if index := self.find(name + INDEX):
                 return {tensor: path for path in self._shards(index) for tensor in _names(path)}
         hint = "" if self._folder else " Check the connection."
         raise UserError(f"{self.name} has neither {SAFETENSORS} nor {_PICKLED}, whole or in shards.{hint}")
@@ -69,7 +69,7 @@ class Files:
         return digest.hexdigest()[:32]
 
     def generation_config(self) -> dict[str, Any]:
-        return read_json(path) if (path := self._find(GENERATION_CONFIG)) else {}
+        return read_json(path) if (path := self.find(GENERATION_CONFIG)) else {}
 
     def read(self, name: str) -> "Tensor":
         path = self.tensors[name]
@@ -100,11 +100,11 @@ class Files:
         if not isinstance(places, dict):
             raise UserError(f"{index} has no weight_map.")
         for name in sorted(set(map(str, places.values()))):
-            if Path(name).name != name or not (path := self._find(name)):
+            if Path(name).name != name or not (path := self.find(name)):
                 raise UserError(f"{index} names the shard {name}, which is not beside it.")
             yield path
 
-    def _find(self, file: str) -> Path | None:
+    def find(self, file: str) -> Path | None:
         """The local path of one of the model's files, downloaded if need be. None if it has no such file."""
         if self._folder is not None:
             return self._folder / file if (self._folder / file).is_file() else None

@@ -96,7 +96,7 @@ class Pretrained:
         }
         return Imported.parse(values, source)
 
-    def weights(self) -> "Weights":
+    def weights(self, heads_matter: bool = True) -> "Weights":
         """Every parameter of `spec` in fp32, each read when it is asked for."""
         from ambilm.huggingface.tensors import join
         from ambilm.models.weights import LazyWeights
@@ -120,9 +120,11 @@ class Pretrained:
                 "Set tie_word_embeddings to false in it."
             )
         for head in ("token", "sentence") if self.objective.get("sentence_task") else ("token",):
-            if head not in self.spec.heads:
+            if heads_matter and head not in self.spec.heads:
                 say(f"warning: {model} has no {head} head. Training that needs one starts it afresh.")
-        if unused := source.unused_modules(links.values()):
+        if unused := [
+            each for each in source.unused_modules(links.values()) if heads_matter or "pooler" not in each
+        ]:
             say(f"warning: {model} has weights that ambilm does not use: {_first_few(unused)}.")
         return LazyWeights(links, fetch)
 

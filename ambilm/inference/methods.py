@@ -32,9 +32,9 @@ KINDS: dict[Kind, str] = {
 PSEUDO_KINDS = ("pseudo", "within_word")
 
 
-def abilities_of(model: "StoredModel") -> Abilities:
+def abilities_of(model: "StoredModel", needs_token_head: bool = True) -> Abilities:
     """A checkpoint from the middle of a schedule has the abilities of its own phase."""
-    if "token" not in model.spec.heads:
+    if needs_token_head and "token" not in model.spec.heads:
         raise UserError("This model has no head that predicts tokens. Use the one it was fine-tuned from.")
     return model.last_objective.abilities()
 

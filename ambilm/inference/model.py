@@ -179,12 +179,17 @@ def load(model: str | Path, precision: Precision = "fp32", fast_paths: FastSetti
     return load_stored(open_model(model), precision, fast_paths)
 
 
-def load_stored(stored: StoredModel, precision: Precision, fast_paths: FastSetting) -> LanguageModel:
+def load_stored(
+    stored: StoredModel, precision: Precision, fast_paths: FastSetting, needs_token_head: bool = True
+) -> LanguageModel:
     """Read the weights of a model that is already open, onto this rank's device."""
-    abilities, world = abilities_of(stored), current_world()
+    abilities, world = abilities_of(stored, needs_token_head), current_world()
     tune_allocator(frugal=False)
     dtype = world.dtype(precision)
-    transformer = Transformer.whole(stored.spec, stored.weights(), world.device, dtype, fast_paths)
+    spec = stored.spec if needs_token_head else stored.spec.model_copy(update={"heads": {}})
+    transformer = Transformer.whole(
+        spec, stored.weights(heads_matter=needs_token_head), world.device, dtype, fast_paths
+    )
     return LanguageModel(transformer, stored.tokenizer, abilities, world=world, stored=stored)
 
 

@@ -77,6 +77,9 @@ class Batch:
         self.kept: dict[int, Tensor] = {}
         """XLNet's memory going out, which the forward pass fills in: layer -> [`keep` slots, width]."""
 
+        self.logits: dict[str, Tensor] | None = None
+        """Set it to {} for a forward pass that puts each head's logits here, and takes no loss."""
+
         read = np.union1d(slots_read(example), [0])  # at least one: Megatron cannot reshape no slots
         read = np.pad(read, (0, -len(read) % slot_block), "edge")
         narrow = len(read) < _NARROW_BELOW * len(example) and not placement.sequence

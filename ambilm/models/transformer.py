@@ -14,12 +14,13 @@ from ambilm.models import embedding
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.probes import attention_probes
 from ambilm.models.batch import Batch
-from ambilm.models.config import FastSetting, ModelSpec
+from ambilm.models.config import FastSetting, HeadConfig, ModelSpec
 from ambilm.models.embedding import Embedding
 from ambilm.models.fast import elementwise, softmax
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths, Probe, verified
-from ambilm.models.heads.base import predicts_tokens
+from ambilm.models.heads.base import make_head, predicts_tokens
+from ambilm.models.heads.kinds.embedding import EMBEDDING
 from ambilm.models.heads.module import HeadModule
 from ambilm.models.layer import Layer, make_norm, megatron_config
 from ambilm.models.megatron import tensor_parallel
@@ -111,6 +112,10 @@ class Transformer(nn.Module):
             return hidden
         if self.training and self.spec.config.dropout:
             batch.reseed(self.spec.config.layers + 1, divided=False)
+        if batch.logits is not None:
+            heads = cast(dict[str, HeadModule], self.heads)
+            batch.logits |= {name: head.logits(hidden, batch.heads[name]) for name, head in heads.items()}
+            return hidden.new_zeros((), dtype=torch.float32), {}
         results = {name: head(hidden, batch.heads[name]) for name, head in self.heads.items()}
         total = torch.stack([total for total, _ in results.values()]).sum()
         return total, {name: losses for name, (_, losses) in results.items()}
@@ -130,6 +135,14 @@ class Transformer(nn.Module):
             {h: cast(HeadModule, self.heads[h]).logits(states, batch.heads[h]) for h in heads}
         )
 
+    @torch.no_grad()
+    def embeddings(self, example: Example) -> Tensor:
+        """For a whole model, whatever heads it has: [targets, width] in fp32, for the embedding's targets."""
+        head = HeadConfig(kind=EMBEDDING)
+        spec = self.spec.model_copy(update={"heads": {EMBEDDING: head}})
+        batch = Batch(example, spec, self.placement, self.device, fast=self.fast)
+        return make_head(head).forward({}, self._encode(batch, None), batch.heads[EMBEDDING])
+
     def _encode(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         """The embedding and the layers. On the last stage, the result is normalised: [slots read, width]."""
         if self.embedding is not None and self.words is not None:
@@ -138,7 +151,7 @@ class Transformer(nn.Module):
         for index, layer in self.layers.items():
             if len(batch.memory_slots) or len(batch.keep):
                 hidden = self._scatter(_exchange_memory(self._gather(hidden), batch, int(index)))
-            if self.recompute and self.training:  # ZeRO 3 needs the re-entrant kind
+            if self.recompute and self.training and batch.logits is None:  # ZeRO 3 needs the re-entrant kind
                 hidden = checkpoint(layer, hidden, batch, use_reentrant=True, preserve_rng_state=False)
             else:
                 hidden = layer(hidden, batch)

@@ -51,6 +51,11 @@ class Framing:
             types[-1] = self.last_type
         return tokens, types, text
 
+    def closed(self) -> "Framing":
+        """As fine-tuning frames a text: with a special token after it, which sees it all under any attention."""
+        is_open = self.summary == "appended" or (self.summary == "first" and not self.close)
+        return replace(self, close=(*self.close, "end")) if is_open else self
+
 
 @cache
 def _special_ids(framing: Framing, vocabulary: Vocabulary) -> list[Ints]:

@@ -22,6 +22,7 @@ from ambilm.runs.checkpoints import (
 from ambilm.runs.folder import Run
 
 if TYPE_CHECKING:
+    from ambilm.huggingface.sentence_files import Recipe
     from ambilm.models.weights import Weights
 
 
@@ -33,7 +34,8 @@ class StoredModel:
     spec: ModelSpec
     tokenizer: Tokenizer
     objective_settings: Mapping[str, Any]
-    weights: Callable[[], "Weights"]
+    weights: Callable[..., "Weights"]
+    """With `heads_matter=False`, it does not warn of the heads that a Hugging Face model lacks."""
     weights_digest: Callable[[], str]
     """Equal for the same stored weights, wherever they lie."""
     seq_len: int
@@ -43,6 +45,20 @@ class StoredModel:
     checkpoint: Checkpoint | None = None
     foreign: bool = False
     """Whether it is neither one of ambilm's checkpoints nor one of its exports."""
+
+    @property
+    def has_task_head(self) -> bool:
+        """Whether it was fine-tuned for anything but writing text."""
+        return bool(self.finetuned) and "token" not in self.spec.heads
+
+    def recipe(self) -> "Recipe":
+        """How it was trained to embed a text, by ambilm or by sentence-transformers."""
+        from ambilm.huggingface.files import Files
+        from ambilm.huggingface.sentence_files import Recipe, read_recipe
+
+        if pooling := (setup := self.finetuned.get("setup", {})).get("pooling"):
+            return Recipe(pooling, normalize=True, max_length=setup["max_length"])
+        return Recipe() if self.checkpoint else read_recipe(Files(self.name))
 
     @property
     def objective(self) -> Objective:
@@ -74,7 +90,7 @@ def open_model(name: str | Path) -> StoredModel:
             spec,
             Tokenizer.load(checkpoint.path / "tokenizer"),
             record.config["objective"],
-            lambda: _weights(checkpoint),
+            lambda heads_matter=True: _weights(checkpoint),
             lambda: record.weights_digest,
             seq_len=record.seq_len or spec.max_positions,
             finetuned=record.finetuned or {},
@@ -90,10 +106,10 @@ def open_model(name: str | Path) -> StoredModel:
     size = max(spec.vocab_size, tokenizer.vocabulary.size)
     spec = spec.model_copy(update={"vocab_size": size, "imported": imported})
 
-    def with_added_tokens() -> "Weights":
+    def with_added_tokens(heads_matter: bool = True) -> "Weights":
         from ambilm.models.weights import initial_weights
 
-        return initial_weights(spec, seed=0, start=pretrained.weights())
+        return initial_weights(spec, seed=0, start=pretrained.weights(heads_matter))
 
     return StoredModel(
         str(name),
@@ -109,8 +125,12 @@ def open_model(name: str | Path) -> StoredModel:
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
-    """The checkpoint at `path`, or a run's newest complete one. None if `path` is neither."""
+    """The checkpoint at `path`, a run's newest complete one, or a fine-tuning's best. Otherwise None."""
     run = Run(path := path.expanduser())
+    if (path / "finetune.json").is_file():
+        if not (path / "model" / RECORD).exists():
+            raise UserError(f"The fine-tuning in {path} has no model yet. Run its command again.")
+        return Checkpoint.open(path / "model")
     if (path / RECORD).exists() or path in checkpoint_paths(Run(path.parent.parent)):
         return Checkpoint.open(path)
     if not run.exists():

@@ -133,10 +133,8 @@ class Task(ABC, Generic[Features]):
     def _frame(self, attention: Attention, *texts: Ints) -> tuple[Example, int, Ints]:
         """A text or a pair with pre-training's special tokens, the index that a classifier reads (as BERT's
         reads `[CLS]`), and the indices of the texts' own tokens."""
-        framing, vocabulary = self.abilities.framing, self.tokenizer.vocabulary
+        framing, vocabulary = self.abilities.framing.closed(), self.tokenizer.vocabulary
         tokens, types, slots = framing.lay_out(vocabulary, *texts)
-        if framing.summary == "appended" or (framing.summary == "first" and not framing.close):
-            tokens, types = np.append(tokens, vocabulary.end), np.append(types, types[-1])
         both_ways = attention == "bidirectional"  # under causal attention, only the last token sees all
         summary = 0 if framing.summary == "first" and both_ways else len(tokens) - 1
         return Example.of(tokens, reveal=0 if both_ways else None, types=types), summary, slots

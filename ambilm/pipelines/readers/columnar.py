@@ -1,5 +1,6 @@
 """Parquet, Arrow and Hugging Face datasets."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -25,8 +26,9 @@ def read(stream: Stream, name: str, request: Request) -> Iterator[RecordOrSkip]:
         for batch in _batches(stream, name, request):
             request.trace.inflated += batch.nbytes
             check_inflation(name, request.trace)
+            classes = _class_names(batch.schema) if request.class_names else {}
             for fields in batch.to_pylist():
-                yield Record(_as_text(fields), name, next(numbers), "row")
+                yield Record(_named(_as_text(fields), classes), name, next(numbers), "row")
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         place = f"{name}, row {next(numbers)} to its end"
         yield Skipped(place, f"the file is damaged or cut short ({error})")
@@ -44,8 +46,11 @@ def read_dataset(location: str, request: Request) -> Iterator[RecordOrSkip]:
         dataset = _load(location, streaming=True)
         if dataset.column_names:
             dataset = dataset.select_columns(_columns(dataset.column_names, location, request))
+        classes = (
+            _class_names(dataset.features.arrow_schema) if request.class_names and dataset.features else {}
+        )
         for number, fields in enumerate(dataset, 1):
-            yield Record(_as_text(fields), location, number, "row")
+            yield Record(_named(_as_text(fields), classes), location, number, "row")
 
 
 def _load(location: str, streaming: bool) -> Any:
@@ -103,6 +108,22 @@ def _columns(names: list[str], place: str, request: Request) -> list[str]:
             raise UserError(f"{place}: {no_field(field, names)}.{fix}")
         needed.append(column)
     return needed if request.documents else names
+
+
+def _class_names(schema: Any) -> dict[str, dict[int, str]]:
+    """For each column that holds lists of numbered classes: their names, which `datasets` keeps in the schema."""
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = (stored.get("info") or {}).get("features") or {}
+    inner = {
+        key: each[0] if isinstance(each, list) else each.get("feature") for key, each in features.items()
+    }
+    named = {key: each.get("names") for key, each in inner.items() if isinstance(each, dict)}
+    return {key: dict(enumerate(names)) for key, names in named.items() if isinstance(names, list)}
+
+
+def _named(fields: dict[str, Any], classes: dict[str, dict[int, str]]) -> dict[str, Any]:
+    listed = (key for key in classes if isinstance(fields.get(key), list))
+    return fields | {key: [classes[key].get(each, each) for each in fields[key]] for key in listed}
 
 
 def _as_text(fields: dict[str, Any]) -> dict[str, Any]:

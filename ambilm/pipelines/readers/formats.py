@@ -43,9 +43,9 @@ def read_file(stream: Stream, name: str, request: Request) -> Iterator[RecordOrS
         yield Skipped(name, "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
     elif kind == "text" and suffix(name) in _NEVER_TEXT and not request.reading.format:
         yield Skipped(name, f"it is not the {suffix(name)} file that its name promises. Fetch it again")
-    elif kind == "text":
+    elif kind == "text" or (kind == "csv" and request.lines and not request.documents):
         request.trace.plain = True
-        yield from plain.read(text, name, request)
+        yield from plain.lines(text, name) if request.lines else plain.read(text, name, request)
     else:
         request.trace.structured = True
         if request.flags and not request.reading.format and suffix(name) not in _BY_SUFFIX:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ambilm.io.text import TextStream
-from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Request, Skipped, whole_lines
+from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Line, Request, Skipped, whole_lines
 
 
 def read(text: TextStream, name: str, request: Request) -> Iterator[str | Skipped]:
@@ -29,6 +29,16 @@ def read(text: TextStream, name: str, request: Request) -> Iterator[str | Skippe
             held, size = [], 0
     if held:
         yield _checked(text, "".join(held).removesuffix("\n"), name, first)
+
+
+def lines(text: TextStream, name: str) -> Iterator[Line | Skipped]:
+    for number, line in enumerate(whole_lines(text), 1):
+        if line is None:
+            yield Skipped(f"{name}, line {number}", f"the line {TOO_LONG}")
+        elif isinstance(checked := _checked(text, line, name, number), Skipped):
+            yield checked
+        else:  # files joined by `cat` keep their byte-order marks
+            yield Line({"text": line.removesuffix("\n").lstrip("\ufeff")}, name, number)
 
 
 def _whole(text: TextStream, name: str, request: Request) -> str | Skipped:

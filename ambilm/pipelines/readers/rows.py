@@ -74,6 +74,10 @@ class Request:
     """Whether quotation marks enclose a table's cells. None: yes in CSV, and by the content in TSV."""
     flags: bool = False
     """Whether the command has the flags of `prepare`, so that messages may suggest them."""
+    lines: bool = False
+    """Whether plain text gives a `Line` for each line. Unless `documents` is set, a table does so too."""
+    class_names: bool = False
+    """Whether numbered classes are replaced by their names, where a dataset from the hub stores those."""
 
     def offer(self, advice: str) -> str:
         """`advice` about a flag, or "" if the command has no such flags."""
@@ -151,6 +155,10 @@ class Record:
         if not all(isinstance(value, dict) for value in values):
             raise UserError(f"{self.place}: each entry of '{name}' must be an object.")
         return [Record(value, self.file, self.line, self.unit) for value in values]
+
+
+class Line(Record):
+    """A line of plain text, blank or not, as the field `text` and without its newline."""
 
 
 RecordOrSkip = Record | Skipped

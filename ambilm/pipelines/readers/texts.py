@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError
-from ambilm.io.storage import is_url
+from ambilm.io.storage import is_url, without_secrets
 from ambilm.pipelines.readers import rows
 from ambilm.pipelines.readers.archives import Unpacker
 from ambilm.pipelines.readers.columnar import read_dataset
-from ambilm.pipelines.readers.rows import Reading, Record, Request, Skipped, Trace
+from ambilm.pipelines.readers.rows import Line, Reading, Record, Request, Skipped, Trace
 from ambilm.pipelines.readers.sources import SourceFile, find_sources
 from ambilm.pipelines.readers.streams import Stream, fetch
 
@@ -24,6 +24,39 @@ def read_texts(sources: str | Path | Sequence[str | Path], **options: Any) -> It
     files = find_sources([sources] if isinstance(sources, str | Path) else sources)
     items = (item for file in files for item in read_source(file, reading, trace, flags=False))
     return (item for item in items if isinstance(item, str))
+
+
+def read_every_text(source: str, **options: Any) -> Iterator[str]:
+    """As `read_texts`, but plain text is divided into lines unless `split` says otherwise, and an empty row
+    or line gives "". So text i is always row i. Only the blank lines that end a file are left out."""
+    reading, trace = Reading(**options), Trace()
+    field = reading.text_field or "text"
+    request = Request(reading, trace, (field,), documents=True, lines=reading.split in (None, "line"))
+    for file in find_sources([source]):
+        blank_lines = 0
+        for row in _rows(file, request):
+            if trace.plain and reading.text_field and not trace.structured:
+                raise UserError(f"{file.name} is plain text, which has no fields. Leave out --text-field.")
+            text = (
+                _document(row, "text" if isinstance(row, Line) else field, request)
+                if isinstance(row, Record)
+                else row
+            )
+            if isinstance(text, Skipped) and text.bad:
+                raise UserError(f"{text.place}: {text.reason}.")
+            if isinstance(text, Skipped) and isinstance(row, Line):
+                blank_lines += 1
+            elif isinstance(row, Record | str):
+                yield from [""] * blank_lines
+                yield text if isinstance(text, str) else ""
+                blank_lines = 0
+    if reading.split and trace.structured and not trace.plain:
+        raise UserError(f"{without_secrets(source)} has rows, and --split is for plain text. Leave it out.")
+
+
+def read_lines_or_records(path: str, encoding: str | None = None) -> Iterator[Record]:
+    """The rows of JSON or Parquet, with the names of any numbered classes, and the `Line`s of other text."""
+    return _records(path, Request(Reading(encoding=encoding), Trace(), lines=True, class_names=True))
 
 
 def read_records(
@@ -42,10 +75,14 @@ def read_records(
     """
     names = None if columns is None else tuple(columns)
     request = Request(Reading(encoding=encoding), Trace(), tuple(fields), columns=names, quoted=quoted)
+    return _records(path, request)
+
+
+def _records(path: str | Path, request: Request) -> Iterator[Record]:
     for source in find_sources([path]):
         for row in _rows(source, request):
             if isinstance(row, Record):
-                if missing := [field for field in fields if field not in row]:
+                if missing := [field for field in request.fields if field not in row]:
                     raise UserError(f"{row.place}: {rows.no_field(missing[0], row.fields)}.")
                 yield row
             elif isinstance(row, Skipped) and row.bad:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.distributed.mesh import make_mesh
 from ambilm.distributed.world import World
-from ambilm.example import MEMORY, Example, pack
+from ambilm.example import MEMORY, Example, Floats, pack
 from ambilm.models.batch import Batch
 from ambilm.models.config import FastSetting, ModelSpec
 from ambilm.models.fast.job import Job
@@ -122,6 +122,27 @@ class Engine:
         normalisers = self._normalisers(rows)
         micro_batches = max(*self.world.gather(math.ceil(len(rows) / self._micro_batch)), 1)
         self._batch_queue = self._batches(rows, micro_batches, {}, 0)
+        self._forward_only(micro_batches)
+        return self._result(rows, normalisers)
+
+    def look_ahead(self, rows: Sequence[Example], done: int, head: str) -> Floats:
+        """The logits that `step` is about to compute for `head`, under the very same dropout masks.
+
+        Every rank gets those of the whole global batch, in its order: [targets, outputs]. From them a loss
+        that ties all the rows together can be differentiated, before `step` takes the rows a few at a time.
+        """
+        batches = list(self._batches(rows, self._micro_batches, {}, done))
+        for batch, _ in batches:
+            batch.logits = {}
+        self._batch_queue = iter(batches)
+        self._forward_only(self._micro_batches)
+        mine = [batch.logits[head].cpu().numpy() for batch, _ in batches if batch.logits]  # on the last stage
+        shares = self.world.gather((self.lanes.start, [] if self.mesh.placement.tensor_rank else mine))
+        return np.concatenate(
+            [part for _, parts in sorted(shares, key=lambda each: each[0]) for part in parts]
+        )
+
+    def _forward_only(self, micro_batches: int) -> None:
         self._engine.eval()
         with buffers_on_any_device(), torch.no_grad():
             if self._pipelined:
@@ -129,7 +150,6 @@ class Engine:
             else:
                 for _ in range(micro_batches):
                     self._engine(None)
-        return self._result(rows, normalisers)
 
     def close(self) -> None:
         """Free the memory, which DeepSpeed's hooks would otherwise keep."""
@@ -163,6 +183,8 @@ class Engine:
     def _forward(self, hidden: Tensor) -> Tensor:
         """Run the next micro-batch. Returns [slots, 1, width] for the next stage; on the last, the loss."""
         batch, rows = self._announced.popleft() if self._announced else next(self._batch_queue)
+        if batch.logits is not None:
+            self.model.train()  # for dropout. DeepSpeed has no other way to go forward only.
         output = self.model(batch, hidden)
         if self.model.training and batch.kept:
             kept = {

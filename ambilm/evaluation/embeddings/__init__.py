@@ -1,0 +1,1 @@
+"""What the evaluations of embeddings share and read, and `ambilm embed`."""
