@@ -1,5 +1,6 @@
 # The public interface. Type checkers read this file, and so does `lazy_loader` in `__init__.py`.
 from .comparison.compare import compare as compare
+from .contamination.overlap import overlap as overlap
 from .diagnostics.doctor import doctor as doctor
 from .document import Document as Document
 from .errors import AmbilmError as AmbilmError

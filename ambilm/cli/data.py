@@ -1,16 +1,17 @@
-"""`ambilm prepare`, `inspect` and `show`: from raw text to what a model is trained on."""
+"""`ambilm prepare`, `inspect`, `overlap` and `show`: from raw text to what a model is trained on."""
 
 import json
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 import ambilm
-from ambilm.cli.flags import AsJson, Encoding, ReadingOption, RunningOption
+from ambilm.cli.flags import AsJson, Encoding, Json, ReadingOption, RunningOption
 from ambilm.errors import UserError
 from ambilm.io.progress import say
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ambilm.pipelines.corpus.summary import Summary
 
 commands = typer.Typer()
+_SHOWN_ITEMS = 10
 
 
 @commands.command()
@@ -78,6 +80,34 @@ def inspect(
 
 
 @commands.command()
+def overlap(
+    data: Annotated[str, Argument(metavar="DATA", help="A prepared corpus: a folder or a URL.")],
+    against: Annotated[
+        list[str],
+        Option(metavar="PATH", help="Test data, or a study for all of its own. It may be repeated."),
+    ],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Save the result for `report --without`.")
+    ] = None,
+    words: Annotated[int, Option(help="How many words in a row an item must share with the corpus.")] = 13,
+    layout: Annotated[
+        str | None,
+        ReadingOption(
+            help="zeroshot, similarity, retrieval, text, or a task of `finetune`.", show_default="recognised"
+        ),
+    ] = None,
+    encoding: Encoding = None,
+    workers: Annotated[int | None, RunningOption(help="Processes to use.", show_default="all cores")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find the test items that occur in a corpus's training split."""
+    result = ambilm.overlap(
+        data, against, out, words=words, layout=layout, encoding=encoding, workers=workers
+    )
+    print(json.dumps(result) if as_json else "\n".join(_describe_overlap(result)))
+
+
+@commands.command()
 def show(
     objectives: Annotated[
         list[str], Argument(metavar="OBJECTIVE...", help="Objectives, presets or YAML files.")
@@ -110,6 +140,18 @@ def _parse_part(part: str) -> tuple[int, int]:
     if not (numbers := re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", part)):
         raise UserError(f"--part takes an index and a count, as in 0/8, not '{part}'.")
     return int(numbers[1]), int(numbers[2])
+
+
+def _describe_overlap(result: Mapping[str, Any]) -> Iterator[str]:
+    for source in result["sources"]:
+        found, count = source["found"], source["items"]
+        share = f"{len(found):,} of {count:,} items ({len(found) / count:.1%})"
+        yield f"{source['name']} ({source['layout']}): {share} share {result['words']} words with the corpus."
+        yield from (f"  {item['place']}: {item['run']}" for item in found[:_SHOWN_ITEMS])
+        if len(found) > _SHOWN_ITEMS:
+            yield f"  and {len(found) - _SHOWN_ITEMS:,} more, which --json and --out list."
+        if source["too_short"]:
+            yield f"  {source['too_short']:,} have fewer words, so they cannot be found. See --words."
 
 
 def _describe(summary: "Summary") -> str:

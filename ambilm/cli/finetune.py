@@ -20,8 +20,8 @@ def _config_flags() -> list[Any]:
     from ambilm.finetuning.config import FinetuneConfig, Trial
 
     grid = dict.fromkeys(Trial._fields, "The grid (each takes a value or a list)")
-    reading = ("task", "data", "dev", "test", "text_fields", "label_field", "encoding")
-    keys = (*reading, *grid, "epochs", "max_length", "limit", "name")  # the others take --set
+    reading = ("task", "data", "dev", "test", "text_fields", "label_field", "tags", "encoding")
+    keys = (*reading, *grid, "epochs", "max_length", "pooling", "limit", "name")  # the others take --set
     return flags_of(FinetuneConfig, only=keys, unset=keys, panels=grid)
 
 

@@ -33,7 +33,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Precision = Literal["auto", "fp32", "bf16"]
 
 _PANELS = {
-    **dict.fromkeys(("text_field", "text_fields", "label_field", "split", "encoding"), READING),
+    **dict.fromkeys(("text_field", "text_fields", "label_field", "tags", "split", "encoding"), READING),
     **dict.fromkeys(("name", "precision", "fast_paths", "batch_tokens"), RUNNING),
 }
 

@@ -113,9 +113,16 @@ def cancel(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False
 
 
 @commands.command()
-def report(file: StudyFile, profile: SameProfile = None, as_json: AsJson = False) -> None:
+def report(
+    file: StudyFile,
+    profile: SameProfile = None,
+    without: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Leave out the items that `ambilm overlap` found.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Say which objective wins, fit scaling laws, and write tables, figures and one HTML page."""
-    result = ambilm.report(_load(file, profile)[0])
+    result = ambilm.report(_load(file, profile)[0], without=without or ())
     if as_json:
         summary = {"page": result.page, "files": result.files, "table": asdict(result.table)}
         summary |= {"answers": result.answers, "verdicts": result.verdicts}

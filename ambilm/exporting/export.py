@@ -21,6 +21,7 @@ from ambilm.exporting.target import ExportTarget, export_target, reads_masks
 from ambilm.exporting.tokenizer import framed, token_ids, with_end, write_tokenizer
 from ambilm.huggingface.files import CONFIG, GENERATION_CONFIG
 from ambilm.huggingface.pretrained import FORMAT
+from ambilm.huggingface.sentence_files import WRITTEN, write_recipe
 from ambilm.io.atomic import sync
 from ambilm.models.heads.base import predicts_tokens
 from ambilm.objectives.abilities import Abilities
@@ -67,6 +68,8 @@ def export(model: str | Path, out: str | Path, *, overwrite: bool = False) -> Ex
         (draft / CONFIG).write_text(json.dumps(_config(stored, target), indent=2) + "\n")
         if generation := _generation_config(stored, target):
             (draft / GENERATION_CONFIG).write_text(json.dumps(generation, indent=2) + "\n")
+        if stored.finetuned.get("setup", {}).get("pooling"):
+            write_recipe(draft, stored.recipe(), target.spec.config.width)
         write_tokenizer(draft, stored, target)
         check_tokenizer(draft, stored, target)
         write_weights(draft, target, weights)
@@ -112,7 +115,7 @@ def _config(stored: StoredModel, target: ExportTarget) -> dict[str, Any]:
     values = {**target.config(), **token_ids(stored, target), "dtype": "float32", "ambilm": ours}
     if target.family.needs_mask_token_id:
         values["mask_token_id"] = vocabulary.mask
-    if target.task == "class":
+    if target.task in ("class", "tag"):
         ours["classifier"], head = next(iter(spec.heads.items()))
         labels = tuned.get("setup", {}).get("labels") or [f"LABEL_{index}" for index in range(head.classes)]
         values["id2label"] = dict(enumerate(labels))
@@ -171,12 +174,15 @@ def _draft(folder: Path) -> Iterator[Path]:
         for leftover in folder.glob(f"{_DRAFT}*"):
             shutil.rmtree(leftover)
         yield (draft := Path(tempfile.mkdtemp(prefix=_DRAFT, dir=folder)))
-        for file in draft.iterdir():
-            shutil.copymode(draft / CONFIG, file)  # safetensors writes files that only their owner can read
+        for file in draft.rglob("*"):
+            if file.is_file():  # safetensors writes files that only their owner can read
+                shutil.copymode(draft / CONFIG, file)
             sync(file)
         # The config goes first and comes last, so that a mix of two exports is never a model.
         for file in sorted(folder.iterdir(), key=lambda file: file.name != CONFIG):
-            if _EXPORTED.fullmatch(file.name):
+            if file.name in WRITTEN and file.is_dir():
+                shutil.rmtree(file)
+            elif file.name in WRITTEN or _EXPORTED.fullmatch(file.name):
                 file.unlink()
         for file in sorted(draft.iterdir(), key=lambda file: file.name == CONFIG):
             file.rename(folder / file.name)

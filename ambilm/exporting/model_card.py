@@ -19,13 +19,16 @@ def model_card(name: str, stored: StoredModel, target: ExportTarget, difference:
     """`difference` is the largest that the check found between transformers' logits and ambilm's."""
     objective = stored.last_objective
     front = {"library_name": "transformers", "tags": ["ambilm", objective.name]}
-    if pipeline := _pipeline(target):
+    if pooling := stored.finetuned.get("setup", {}).get("pooling"):
+        front |= {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
+    elif pipeline := _pipeline(target):
         front["pipeline_tag"] = pipeline
     jinja = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     jinja.filters["thousands"] = "{:,}".format
     return jinja.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
         front_matter=dump_yaml(front),
         name=name,
+        pooling=pooling,
         version=__version__,
         stored=stored,
         target=target,
@@ -72,7 +75,12 @@ def _pipeline(target: ExportTarget) -> str | None:
         return "text-generation"
     if target.task == "masked" and _filling(target.abilities) == "in_place":
         return "fill-mask"
-    return {"class": "text-classification", "backbone": "feature-extraction"}.get(target.task)
+    by_task = {
+        "class": "text-classification",
+        "tag": "token-classification",
+        "backbone": "feature-extraction",
+    }
+    return by_task.get(target.task)
 
 
 def _notes(target: ExportTarget) -> list[str]:
@@ -81,6 +89,11 @@ def _notes(target: ExportTarget) -> list[str]:
         notes.append(
             "The config sets `is_causal` to false. Software that ignores this key, such as transformers 4, "
             "attends causally and gives wrong results without an error."
+        )
+    if target.task == "tag":
+        notes.append(
+            "A word's tag is that of its first token. Give the tokenizer the words joined by spaces: with "
+            "`is_split_into_words`, a byte-level tokenizer would leave the spaces out."
         )
     if target.identity_transform:
         notes.append(

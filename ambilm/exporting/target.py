@@ -7,6 +7,8 @@ from ambilm.errors import UserError
 from ambilm.huggingface.family import FAMILIES, Family
 from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.models.heads.base import predicts_tokens, pretraining_heads
+from ambilm.models.heads.kinds.embedding import EMBEDDING
+from ambilm.models.heads.kinds.tag import TAG
 from ambilm.objectives import Abilities
 
 
@@ -61,7 +63,7 @@ def export_target(spec: ModelSpec, abilities: Abilities) -> ExportTarget:
     hf_config = ModelConfig.parse(family.read_config(family.write_config(spec.config, causal)))
     kept = _heads_kept(spec, family, causal, framing.summary)
     source = spec.model_copy(update={"heads": {name: spec.heads[name] for name in kept}})
-    left_out = [f"The {name} head." for name in spec.heads if name not in kept]
+    left_out = [f"The {name} head." for name in spec.heads if name not in (*kept, EMBEDDING)]
 
     folds_types = spec.config.segment_types > 0 and not hf_config.segment_types
     if folds_types and spec.config.segment_types > 1:
@@ -75,6 +77,8 @@ def export_target(spec: ModelSpec, abilities: Abilities) -> ExportTarget:
 
     if not kept:
         task = "backbone"
+    elif kept[0] == TAG:
+        task = "tag"
     elif kept[0] != "token":
         task = "class"
     else:
@@ -115,6 +119,8 @@ def _heads_kept(spec: ModelSpec, family: Family, causal: bool, summary: str) -> 
 
     A transformers model has one pooler, which serves a fine-tuned classifier or else the sentence head.
     """
+    if TAG in spec.heads and "tag" in family.classes:
+        return [TAG]
     pooling = [name for name, head in spec.heads.items() if head.kind in ("class", "regression")]
     tuned = [name for name in pooling if name not in pretraining_heads()]
     if tuned and family.pools == summary:

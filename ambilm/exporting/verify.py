@@ -20,6 +20,7 @@ from ambilm.exporting.tokenizer import framed
 from ambilm.huggingface.family import AUTO_CLASSES
 from ambilm.models.config import HeadConfig
 from ambilm.models.heads.base import predicts_tokens
+from ambilm.models.heads.kinds.tag import TAG
 from ambilm.models.transformer import Transformer
 from ambilm.models.weights import Weights
 from ambilm.runs.stored_model import StoredModel
@@ -103,7 +104,7 @@ def _with_targets(text: Example, target: ExportTarget) -> Example:
             types=np.append(text.types, text.types[:2]),
         )
     pooled = slots[:1] if target.family.pools == "first" else slots[-1:]
-    read = {head: slots if head == "token" else pooled for head in spec.heads}
+    read = {head: slots if head in ("token", TAG) else pooled for head in spec.heads}
     return replace(text, targets={head: Targets.of(at, np.zeros_like(at)) for head, at in read.items()})
 
 
@@ -151,6 +152,8 @@ def _their_logits(model: Any, target: ExportTarget, example: Example, head: str,
     found: Tensor = model(**inputs)[0][0]
     if head == _PROBE:
         return _probe(found.shape[1]) @ found[before : before + length].T
+    if head == TAG:
+        return found[before : before + length]
     if head != "token":
         return found[None]
     return (found if queries.any() else found[before : before + length])[:, : target.spec.output_size]

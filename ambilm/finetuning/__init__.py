@@ -1,7 +1,8 @@
 """Fine-tuning over a grid of settings and seeds.
 
 catalogue  the tasks by name: their columns and their `metrics`
-splits     a folder or files to training, dev and test items, which `items` parses
+reading    a folder or files to training, dev and test `items`
+entities   what a sequence of tags marks
 tasks      items to examples, logits to predictions, and the baselines
 finetune   the entry point: `preflight`'s checks, which need no torch, and then the grid
 grid       every trial that the output `folder` lacks, then the `summary`

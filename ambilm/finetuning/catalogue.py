@@ -10,7 +10,7 @@ from ambilm.errors import UserError
 from ambilm.finetuning import metrics
 from ambilm.finetuning.metrics import Metrics
 
-Kind = Literal["classification", "regression", "choice", "qa", "seq2seq"]
+Kind = Literal["classification", "regression", "choice", "qa", "seq2seq", "tagging", "contrastive"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ _BY_CLASS = _ACCURACY | {"macro_f1": metrics.macro_f1, "matthews": metrics.matth
 _ROUGE = {"rouge_l": metrics.rouge_l, "rouge_1": metrics.rouge_1, "rouge_2": metrics.rouge_2}
 _WITH_RMSE = _CORRELATIONS | {"rmse": metrics.rmse}
 _WITH_MATCH = _ROUGE | {"exact_match": metrics.text_match}
+_BY_ENTITY = {"f1": metrics.span_f1, "precision": metrics.span_precision, "recall": metrics.span_recall}
 _BINARY, _ENTAILMENT = ("0", "1"), ("entailment", "not_entailment")
 _SENTENCE, _PAIR = ("sentence",), ("sentence1", "sentence2")
 _OWN_PAIRS = (("text", "text_pair"), _PAIR, ("premise", "hypothesis"), ("question", "sentence"))
@@ -87,8 +88,12 @@ TASKS = {
     "choice": TaskSpec("choice", _ACCURACY),
     "qa": TaskSpec("qa", {"f1": metrics.answer_f1, "exact_match": metrics.answer_match}),
     "seq2seq": TaskSpec("seq2seq", _WITH_MATCH, _SOURCES, ("target", "output", "response")),
+    "tagging": TaskSpec("tagging", _BY_ENTITY, dev={"": "dev|val|valid|validation|testa"}),
+    "contrastive": TaskSpec(
+        "contrastive", {"mrr": metrics.reciprocal_rank, "accuracy": metrics.ranked_first}
+    ),
 }
-_ALIASES = {"race": "choice", "multiplechoice": "choice", "squad": "qa"}
+_ALIASES = {"race": "choice", "multiplechoice": "choice", "squad": "qa", "ner": "tagging"}
 
 
 def task_name(spelling: str) -> str:
@@ -104,18 +109,20 @@ def find_files(task: str, data: str, dev_file: str | None) -> tuple[str, dict[st
         return data, dev
     within = (path for path in _entries(folder) if path.is_dir() and task_name(path.name) == task)
     folder = next(within, folder)
-    if (train := _file_named(folder, "train|training")) is None:
+    anywhere = task == "tagging"  # as in wnut17train.conll, emerging.dev.conll and eng.testa
+    if (train := _file_named(folder, "train|training", anywhere)) is None:
         fix = "Give --data the training file."
         raise UserError(f"{folder} has no file or folder whose name begins with 'train'. {fix}")
     if not dev:
-        found = {prefix: _file_named(folder, stems) for prefix, stems in TASKS[task].dev.items()}
+        found = {prefix: _file_named(folder, stems, anywhere) for prefix, stems in TASKS[task].dev.items()}
         dev = {prefix: file for prefix, file in found.items() if file and found[""]}
     return train, dev
 
 
-def _file_named(folder: Path, stems: str) -> str | None:
-    """The one entry whose name begins with a match of the regex `stems`, if there is one."""
-    found = [path for path in _entries(folder) if re.match(rf"({stems})([-._ ]|$)", path.name, re.IGNORECASE)]
+def _file_named(folder: Path, stems: str, anywhere: bool) -> str | None:
+    """The one entry whose name begins with a match of the regex `stems`, or has it `anywhere` as a word."""
+    pattern = rf"{'(?<![a-z])' if anywhere else '^'}({stems})([-._ ]|$)"
+    found = [path for path in _entries(folder) if re.search(pattern, path.name, re.IGNORECASE)]
     exact = [path for path in found if re.fullmatch(stems, path.stem, re.IGNORECASE)]
     found = exact or found  # MRPC has dev_ids.tsv beside dev.tsv
     if len(found) > 1:

@@ -1,7 +1,7 @@
 """What to fine-tune on, and the grid of trials. Nothing here imports torch."""
 
 import itertools
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -10,18 +10,23 @@ from ambilm.distributed.layout import ParallelConfig
 from ambilm.errors import suggest
 from ambilm.evaluation.base import ResultSettings, without_repeats
 from ambilm.finetuning.catalogue import TASKS, find_files, task_name
+from ambilm.finetuning.entities import is_tag
+from ambilm.huggingface.sentence_files import Pooling
+from ambilm.inference.embedding import Attention as Attention
 from ambilm.models.config import FastSetting, Precision
 
-Attention = Literal["causal", "bidirectional"]
 T = TypeVar("T")
 Axis = Annotated[tuple[T, ...], Field(min_length=1), MayChange.ON_RESUME]
 """The values that one setting takes in the grid. A later command may add more."""
 
 _ONLY_FOR = {
-    "text_fields": ("classification", "regression", "seq2seq"),
-    "label_field": ("classification", "regression", "seq2seq"),
+    "text_fields": ("classification", "regression", "seq2seq", "tagging", "contrastive"),
+    "label_field": ("classification", "regression", "seq2seq", "tagging"),
+    "tags": ("tagging",),
+    "pooling": ("contrastive",),
+    "scale": ("contrastive",),
     "max_answer": ("qa", "seq2seq"),
-    "stride": ("qa",),
+    "stride": ("qa", "tagging"),
     "beams": ("seq2seq",),
 }
 
@@ -46,17 +51,20 @@ class FinetuneConfig(ResultSettings):
 
     task: str
     """cola, sst2, mrpc, qqp, stsb, mnli, qnli, rte or wnli; or for your own data classification, regression,
-    choice, qa or seq2seq."""
+    choice, qa, seq2seq, tagging or contrastive."""
     data: Annotated[str, MayChange.ON_RESUME] = Field(min_length=1)
     """A folder with the training and dev files, or the training file."""
     dev: Annotated[str | None, MayChange.ON_RESUME] = None
     """The dev file. Unset, the folder's; if there is none, a tenth of the training data is held out."""
     test: Annotated[str | None, MayChange.ON_RESUME] = Field(None, min_length=1)
     """A labelled test file. Dev still chooses the setting, and the result reports its scores on this file."""
-    text_fields: tuple[str, ...] = Field((), max_length=2)
-    """The column of the text, or the two of a pair. Unset, the usual names are tried."""
+    text_fields: tuple[str, ...] = ()
+    """The column of the text, or the two of a pair, and for `contrastive` then a hard negative's. Unset, the
+    usual names are tried."""
     label_field: str | None = None
-    """The column of the label, the number or the target text."""
+    """The column of the label, the number, the tags or the target text."""
+    tags: tuple[str, ...] = ()
+    """For `tagging`: what the tags 0, 1 and so on stand for, in a file that does not say."""
     encoding: Annotated[str | None, MayChange.ON_RESUME] = None
     """The encoding of files that are not Unicode."""
     limit: PositiveInt | None = None
@@ -67,7 +75,7 @@ class FinetuneConfig(ResultSettings):
     lr: Axis[PositiveFloat] = (5e-6, 1e-5, 2e-5, 5e-5)
     """Peak learning rates."""
     batch: Axis[PositiveInt] = (16, 32, 64)
-    """Items per step, over all ranks. For `qa`, windows."""
+    """Items per step, over all ranks. For `qa` and `tagging`, windows."""
     seed: Axis[Annotated[int, Field(ge=0, lt=2**32)]] = (0, 1, 2)
     """Each decides a trial's new head, its order of items and its dropout."""
 
@@ -84,9 +92,14 @@ class FinetuneConfig(ResultSettings):
     max_answer: PositiveInt | None = None
     """For `qa` and `seq2seq`: the most tokens in a prediction. Unset, as in the longest training answer."""
     stride: PositiveInt | None = None
-    """For `qa`: the most tokens by which a window moves on. Unset, half a window."""
+    """For `qa` and `tagging`: the most tokens by which a window moves on. Unset, half a window."""
     beams: PositiveInt = 1
     """For `seq2seq`: the width of the beam search."""
+    pooling: Pooling | None = None
+    """For `contrastive`: the mean of all tokens' hidden states, or the last or first token's. Unset, as the
+    model was trained to embed, and otherwise the mean."""
+    scale: PositiveFloat | None = None
+    """For `contrastive`: what cosines are multiplied by before the softmax. Unset, 20."""
 
     precision: Annotated[Precision, MayChange.ON_RESUME] = "auto"
     """`auto` is bf16 where the hardware has it."""
@@ -129,6 +142,14 @@ class FinetuneConfig(ResultSettings):
                 raise ValueError(f"{key} is for {' or '.join(tasks)}, not for {self.task}. Leave it out.")
         if self.task == "seq2seq" and len(self.text_fields) > 1:
             raise ValueError("seq2seq reads one text. Name the target's column with --label-field.")
+        allowed = {"contrastive": (2, 3), "tagging": (1,)}.get(self.task, (1, 2))
+        if self.text_fields and len(self.text_fields) not in allowed:
+            counts = " or ".join(map(str, allowed))
+            raise ValueError(f"{self.task} takes {counts} in --text-fields, and not {len(self.text_fields)}.")
+        if odd := [tag for tag in self.tags if not is_tag(tag)]:
+            raise ValueError(f"'{odd[0]}' in --tags is not a tag, such as O or B-PER.")
+        if self.task == "contrastive" and 1 in self.batch:
+            raise ValueError("contrastive takes its negatives from the batch, so --batch must be above 1.")
         if self.label_field in self.text_fields:
             raise ValueError(f"'{self.label_field}' cannot be both a text and the label.")
         return self

@@ -91,14 +91,16 @@ def _item_scores(
     return ItemScores(
         np.concatenate([each.totals for each in by_trial]),
         np.ones(len(items)),
-        content_ids((item.texts, item.answers, item.options) for item in items),
+        content_ids(item.content for item in items),
         np.array(passages) if passages else None,
+        pseudo=by_trial[0].pseudo,
     )
 
 
 def _baseline(resolved: ResolvedFinetune, metric: str, on_test: bool) -> tuple[float, BaselineName] | None:
     split, name = _split_and_name(metric, on_test)
-    return baseline(resolved.folder.task, name, resolved.train.items, resolved.splits[split].items)
+    scored = resolved.splits[split]
+    return baseline(resolved.folder.task, name, resolved.train.items, scored.items, scored.rows)
 
 
 def _split_and_name(metric: str, on_test: bool) -> tuple[str, str]:
@@ -110,6 +112,8 @@ def _introduction(resolved: ResolvedFinetune, finished: int) -> str:
     config, labels = resolved.config, resolved.task.setup.labels
     sizes = ", ".join(f"{len(split.items):,} {name}" for name, split in resolved.splits.items())
     classes = f" in {len(labels)} classes" if labels else ""
+    if config.task == "tagging":
+        classes = f" with {len(labels)} tags"
     axes = " × ".join(f"{len(getattr(config, axis))} {axis}" for axis in Trial._fields)
     done = f", {finished} of them already done" if finished else ""
     return f"{config.task}: {sizes} items{classes}. Trials: {len(config.trials())} ({axes}){done}."

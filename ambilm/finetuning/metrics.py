@@ -20,6 +20,7 @@ from ambilm.evaluation import influence
 from ambilm.evaluation.benchmarks.squad import normalize_answer
 from ambilm.evaluation.item_scores import Array, ItemScores
 from ambilm.evaluation.results import Metric
+from ambilm.finetuning.entities import entities
 
 Answers = Sequence[Sequence[str]]
 """For each item, every answer that counts as right."""
@@ -37,7 +38,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 class MeanMetric:
     """The mean over items of `compare(prediction, answer)`, for the answer that suits the prediction best."""
 
-    compare: Callable[[str, str], float]
+    compare: Callable[[Any, str], float]
     higher_is_better: bool
 
     def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
@@ -51,6 +52,28 @@ class MeanMetric:
     def item_scores(self, predictions: Sequence[Any], answers: Answers) -> ItemScores:
         pairs = zip(predictions, answers, strict=True)
         return ItemScores.of([max(self.compare(given, each) for each in right) for given, right in pairs])
+
+
+@dataclass(frozen=True)
+class SpanMetric:
+    """Over all sentences together: the entities that are exactly right, as a share of a weighted mean of the
+    predicted and the true ones. A prediction and its answers are each a tag for every word."""
+
+    of_predicted: float
+    """1 for precision, 0 for recall, and a half for F1."""
+    higher_is_better: bool = True
+
+    def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
+        mean = Metric.mean(self.item_scores(predictions, answers).totals[0], higher_is_better=True)
+        return mean.value, mean.stderr or 0.0
+
+    def item_scores(self, predictions: Sequence[Any], answers: Answers) -> ItemScores:
+        """Pseudo-values, since what a sentence counts for depends on the model."""
+        pairs = ((set(entities(a)), set(entities(b))) for a, b in zip(predictions, answers, strict=True))
+        hits, said, true = np.array([(len(a & b), len(a), len(b)) for a, b in pairs]).T
+        counts = self.of_predicted * said + (1 - self.of_predicted) * true
+        value = hits.sum() / (counts.sum() or 1)
+        return ItemScores.linearised(value, (hits - value * counts) / (counts.mean() or 1))
 
 
 @dataclass(frozen=True)
@@ -71,7 +94,7 @@ class BootstrapMetric:
         return self.pseudo_values(np.array(predictions), np.array([right[0] for right in answers]))
 
 
-Metrics = Mapping[str, MeanMetric | BootstrapMetric]
+Metrics = Mapping[str, MeanMetric | SpanMetric | BootstrapMetric]
 
 
 def score(metrics: Metrics, predictions: Sequence[Any], answers: Answers, groups: Groups) -> dict[str, float]:
@@ -211,3 +234,6 @@ text_match = MeanMetric(lambda a, b: a.split() == b.split(), higher_is_better=Tr
 rouge_1 = MeanMetric(partial(_rouge_n, 1), higher_is_better=True)
 rouge_2 = MeanMetric(partial(_rouge_n, 2), higher_is_better=True)
 rouge_l = MeanMetric(_rouge_l, higher_is_better=True)
+span_f1, span_precision, span_recall = SpanMetric(0.5), SpanMetric(1.0), SpanMetric(0.0)
+reciprocal_rank = MeanMetric(lambda rank, _: 1 / rank, higher_is_better=True)
+ranked_first = MeanMetric(lambda rank, _: rank == 1, higher_is_better=True)

@@ -10,8 +10,9 @@ from ambilm.distributed.world import World, join
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.folder import FORMAT, MODEL, trial_of
-from ambilm.finetuning.items import LETTERS, Item, ItemReader
+from ambilm.finetuning.items import LETTERS, Item
 from ambilm.finetuning.metrics import score
+from ambilm.finetuning.reading.reader import ItemReader
 from ambilm.finetuning.tasks import Encoded, Prediction, Setup, Task, task_class
 from ambilm.inference.batching import batches, map_across_ranks
 from ambilm.inference.model import LanguageModel
@@ -49,13 +50,21 @@ class Predictor:
         elif not 2 <= len(options) <= len(LETTERS):
             raise UserError(f"This model chooses among options. Give it from 2 to {len(LETTERS)}.")
         item = Item("The input", tuple(texts), options=tuple(options))
-        return self._model.predict(self._encode([item]), heartbeat=lambda: None)[0]
+        prediction = self._model.predict(self._encode([item]), heartbeat=lambda: None)[0]
+        if self._task.setup.pooling:  # a lone pair has no rank
+            return {"prediction": prediction["cosine"]}
+        return prediction
 
     def predict_file(self, data: str | Path, encoding: str | None = None) -> dict[str, Any]:
         """For a file like the training data: `predictions`, what was `truncated`, and any `metrics`."""
         setup = self._task.setup
         source = ItemReader(
-            setup.task, setup.text_fields, setup.label_field, encoding, instructions=setup.instructions
+            setup.task,
+            setup.text_fields,
+            setup.label_field,
+            encoding,
+            instructions=setup.instructions,
+            tags=setup.tags,
         )
         encoded = self._encode(source.read(str(data), labelled=False))
         predictions, metrics = self._model.evaluate(encoded)
@@ -99,7 +108,7 @@ class TrialModel:
                     heartbeat()
             return predictions
 
-        return map_across_ranks(self.world, encoded.rows, work)
+        return self.task.conclude(encoded.rows, map_across_ranks(self.world, encoded.rows, work))
 
     def evaluate(
         self, encoded: Encoded[Any], heartbeat: Callable[[], None] = lambda: None

@@ -14,8 +14,10 @@ from ambilm.evaluation.provenance import Provenance
 from ambilm.evaluation.results import check_replaces
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
-from ambilm.finetuning.splits import Splits, digest_of, draw, read_splits
+from ambilm.finetuning.reading.splits import Splits, digest_of, draw, read_splits
 from ambilm.finetuning.tasks import Encoded, Setup, Task, task_class
+from ambilm.huggingface.sentence_files import Recipe
+from ambilm.inference.embedding import check_pooling
 from ambilm.io.progress import say
 from ambilm.io.storage import checksum
 from ambilm.models.config import ModelSpec
@@ -67,6 +69,12 @@ def resolve_finetune(
     objective, splits = start.last_objective, read_splits(config, tell)
     passed_on = config.model_dump(include=set(Setup.model_fields) - {"max_length", "instructions"})
     length = config.max_length or start.seq_len
+    if config.task == "contrastive":
+        recipe = Recipe() if config.pooling else start.recipe()
+        passed_on["pooling"] = config.pooling or recipe.pooling
+        length = config.max_length or min(recipe.max_length or length, most)
+        for attention in config.attention:
+            check_pooling(passed_on["pooling"], attention)
     setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length, instructions=True)
     task = task_class(config.task)(setup, start.tokenizer, objective.abilities()).fitted(splits.train)
     changes = {
@@ -105,5 +113,6 @@ def _model_identity(start: StoredModel) -> dict[str, str]:
 def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dict[str, Any]:
     # The data is compared by its content, so its files may move.
     fixed = config.model_dump(mode="json", exclude=changeable_keys(FinetuneConfig, MayChange.ON_RESUME))
+    fixed["tags"] = fixed["tags"] or None  # as a folder of the first release reads
     data = {"data": splits.digest(), "test": digest_of(splits.test) if splits.test else None}
     return fixed | _model_identity(start) | data

@@ -1,7 +1,8 @@
 """One trial, on the engine that pre-training uses."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ import torch
 from ambilm.distributed.memory import Footprint
 from ambilm.distributed.world import World
 from ambilm.errors import Interrupted
+from ambilm.example import Example, Ints
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import FORMAT
 from ambilm.finetuning.predictor import TrialModel
 from ambilm.finetuning.preflight import ResolvedFinetune, split_name
+from ambilm.finetuning.tasks.contrastive import DEFAULT_SCALE, Contrastive, loss_and_gradient
 from ambilm.finetuning.tasks.labelling import HEAD
 from ambilm.io.progress import Progress
+from ambilm.models.heads.kinds.embedding import EMBEDDING
 from ambilm.models.weights import LazyWeights, Weights, initial_weights
 from ambilm.optimizers.adamw import AdamW
 from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord
@@ -94,17 +98,34 @@ class Trainer:
                 if order is None or turn == 0:
                     order = np.random.default_rng([trial.seed, epoch]).permutation(len(self.rows))
                 # This rank's share of the batch, which is short or empty at the end of an epoch.
-                mine = order[turn * trial.batch :][engine.lanes.start : engine.lanes.stop]
+                batch = order[turn * trial.batch :][: trial.batch]
+                mine = batch[engine.lanes.start : engine.lanes.stop]
                 rngs = {i: np.random.default_rng([trial.seed, epoch, i, 1]) for i in mine}
                 examples = [task.example(self.rows[i], trial.attention, rngs[i]) for i in mine]
-                outcome, grad_norm = engine.step(examples, done, schedule.learning_rate(done, self.steps))
+                loss, grad_norm = self.step(batch, examples, done, schedule.learning_rate(done, self.steps))
                 if math.isfinite(grad_norm):
-                    tally["losses"][epoch] += outcome.loss / self.per_epoch
+                    tally["losses"][epoch] += loss / self.per_epoch
                 else:
                     tally["skipped"] += 1
                 progress.advance()
         self._unstandardise_regression_head()
         return self._save(folder.candidate, trial, self.steps, tally, optimizer=False)
+
+    def step(self, batch: Ints, examples: Sequence[Example], done: int, lr: float) -> tuple[float, float]:
+        """`batch` indexes all of the step's rows, and `examples` are this rank's. Returns the loss and the
+        gradient's norm."""
+        if not isinstance(self.resolved.task, Contrastive):
+            outcome, grad_norm = self.engine.step(examples, done, lr)
+            return outcome.loss, grad_norm
+        rows, embeddings = [self.rows[i] for i in batch], self.engine.look_ahead(examples, done, EMBEDDING)
+        loss, gradient = loss_and_gradient(rows, embeddings, self.resolved.config.scale or DEFAULT_SCALE)
+        # The engine takes a mean over the texts, which this factor cancels.
+        by_row = np.split(gradient * len(gradient), np.cumsum([len(row.tokens) for row in rows])[:-1])
+        labelled = [
+            replace(example, targets={EMBEDDING: replace(example.targets[EMBEDDING], label=label)})
+            for example, label in zip(examples, by_row[self.engine.lanes.start :], strict=False)
+        ]
+        return loss, self.engine.step(labelled, done, lr)[1]
 
     def score(self, trial: Trial, candidate: Checkpoint, heartbeat: Callable[[], None]) -> dict[str, Any]:
         """Score a trial's saved checkpoint on dev and test, and record the outcome in the folder."""

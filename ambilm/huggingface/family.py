@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.models.heads.base import predicts_tokens
+from ambilm.models.heads.kinds.tag import TAG
 from ambilm.models.parameters import parameter_specs
 from ambilm.registry import Registry
 
@@ -21,6 +22,7 @@ AUTO_CLASSES = {
     "masked": "AutoModelForMaskedLM",
     "sentence": "AutoModelForNextSentencePrediction",
     "class": "AutoModelForSequenceClassification",
+    "tag": "AutoModelForTokenClassification",
     "backbone": "AutoModel",
 }
 
@@ -87,6 +89,8 @@ class Family(ABC):
     """The name of the projection onto the vocabulary."""
     pools: ClassVar[str | None] = None
     """The slot that its classifier reads, `first` or `last`, if that classifier is built like ambilm's."""
+    tagger: ClassVar[str] = "classifier"
+    """The name of its token classifier's linear layer."""
     classes: ClassVar[Mapping[str, str]]
     """The transformers class for each key of `AUTO_CLASSES` that a model can be exported as."""
     needs_mask_token_id: ClassVar[bool] = False
@@ -141,9 +145,13 @@ class Family(ABC):
         for index in range(spec.config.layers):
             links += self.layer(spec.config, f"layers.{index}", index)
         for name in spec.heads:
-            links += self.head(name, spec.config)
+            links += self.head_links(name, spec.config)
         found = {link.ours: link for link in links}
         return {name: found[name] for name in parameter_specs(spec)}
+
+    def head_links(self, name: str, config: ModelConfig) -> Iterator[Link]:
+        """`head`, but for a tagger, which is built alike in every family."""
+        return affine(f"heads.{TAG}.output", self.tagger) if name == TAG else self.head(name, config)
 
     def head(self, name: str, config: ModelConfig) -> Iterator[Link]:
         """The links of the head `name`: `token`, `sentence`, or anything else for a fine-tuned classifier."""

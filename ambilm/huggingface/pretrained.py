@@ -13,6 +13,7 @@ from ambilm.huggingface.files import CONFIG, Files
 from ambilm.io.progress import say
 from ambilm.models.config import HeadConfig, Imported, ModelConfig, ModelSpec
 from ambilm.models.heads.base import pretraining_heads
+from ambilm.models.heads.kinds.tag import TAG
 from ambilm.models.parameters import parameter_specs
 from ambilm.settings import require_format
 
@@ -46,7 +47,7 @@ class _StoredTensors:
 
     def has_head(self, name: str, config: ModelConfig) -> bool:
         """Whether the checkpoint has any tensor of this head. Bare backbones have a pooler, so not that."""
-        links = list(self.family.head(name, config))
+        links = list(self.family.head_links(name, config))
         if name == "token" and not config.tied_output:
             links.append(Link("output.weight", (self.family.output,)))
         if name == "token" and not links:
@@ -142,6 +143,7 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
     try:
         spec, objective = _read_config(family, values, files.name)
         classifier = _classifier(values) if family.pools else {}
+        classifier |= _tagger(values)
     except Unsupported as error:
         raise UserError(f"Cannot import {files.name}: {error}.") from None
     except (TypeError, AttributeError, KeyError) as error:
@@ -188,6 +190,12 @@ def _classifier(values: Json) -> dict[str, HeadConfig]:
     classes = len(values.get("id2label") or ()) or values.get("num_labels", 2)
     name = (values.get("ambilm") or {}).get("classifier", _CLASSIFIER)
     return {name: HeadConfig.parse({"kind": "regression" if classes == 1 else "class", "classes": classes})}
+
+
+def _tagger(values: Json) -> dict[str, HeadConfig]:
+    """That of ambilm's own export. Anyone else's would be exported again without its tags' names."""
+    is_tagger = values.get("ambilm") and values["architectures"][0].endswith("ForTokenClassification")
+    return {TAG: HeadConfig(kind=TAG, classes=len(values["id2label"]))} if is_tagger else {}
 
 
 def _first_few(names: list[str]) -> str:

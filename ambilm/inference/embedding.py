@@ -46,7 +46,7 @@ def check_pooling(pooling: Pooling | None, attention: Attention) -> None:
 
 
 def unit_vectors(vectors: Floats) -> np.ndarray:
-    """[texts, width] in fp64, so that a product of two, rounded to fp32, does not depend on how it was summed."""
+    """[texts, width] in fp64, so that a dot product, rounded to fp32, is the same however it is summed."""
     wide = vectors.astype(np.float64)
     return np.asarray(wide / np.linalg.norm(wide, axis=-1, keepdims=True).clip(min=1e-12))
 

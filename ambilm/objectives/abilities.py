@@ -52,7 +52,7 @@ class Framing:
         return tokens, types, text
 
     def closed(self) -> "Framing":
-        """As fine-tuning frames a text: with a special token after it, which sees it all under any attention."""
+        """As fine-tuning frames a text: ending in a special token, which sees it all under any attention."""
         is_open = self.summary == "appended" or (self.summary == "first" and not self.close)
         return replace(self, close=(*self.close, "end")) if is_open else self
 

@@ -77,7 +77,7 @@ class Entry:
             unset = {str(self.config.second_model_key): None} if without_second_model else {}
             self.config.model_copy(update=unset).read()
         else:
-            from ambilm.finetuning.splits import read_splits
+            from ambilm.finetuning.reading.splits import read_splits
 
             read_splits(self.config, say)
 

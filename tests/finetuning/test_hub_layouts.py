@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.finetuning.items import ItemReader
+from ambilm.finetuning.reading.reader import ItemReader
 
 PAIR = {"sentence1": "a", "sentence2": "b"}
 NLI = {"premise": "a", "hypothesis": "b"}

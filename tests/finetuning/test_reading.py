@@ -4,8 +4,8 @@ import pytest
 
 from ambilm.errors import UserError
 from ambilm.finetuning.config import FinetuneConfig
-from ambilm.finetuning.items import ItemReader
-from ambilm.finetuning.splits import draw, read_splits
+from ambilm.finetuning.reading.reader import ItemReader
+from ambilm.finetuning.reading.splits import draw, read_splits
 from tests.finetuning.samples import write
 from tests.paths import PUBLIC_DATA
 

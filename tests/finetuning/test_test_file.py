@@ -17,7 +17,7 @@ from ambilm.finetuning.config import Trial
 from ambilm.finetuning.finetune import finetune
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.preflight import resolve_finetune
-from ambilm.finetuning.splits import read_splits
+from ambilm.finetuning.reading.splits import read_splits
 from ambilm.finetuning.summary import summarise
 from ambilm.runs.stored_model import open_model
 from tests.finetuning import samples

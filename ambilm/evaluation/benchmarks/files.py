@@ -24,7 +24,9 @@ def read_questions(location: str) -> tuple[str, list[Question]]:
     name, parse = recognise(records[0])
     if name in ("piqa", "social_iqa") and "label" not in records[0]:
         records = _with_labels(records, Path(files[0]).expanduser())
-    return name, [replace(each, passage=passage_of(row.get)) for row in records for each in parse(row)]
+    return name, [
+        replace(each, passage=passage_of(row.get), place=row.place) for row in records for each in parse(row)
+    ]
 
 
 def layout_of(location: str) -> str | None:

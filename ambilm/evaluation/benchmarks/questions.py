@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -27,6 +27,8 @@ class Question:
     """The solved examples with which each context begins."""
     task: str = ""
     """Which of a benchmark's tasks it belongs to, if each is scored by itself."""
+    place: str = field(default="", compare=False)
+    """Its file and line."""
 
     @property
     def content(self) -> object:
@@ -50,9 +52,9 @@ class Question:
         return any((context or continuation) in mine for context, continuation in other.options)
 
 
-def passage_of(field: Callable[[str], object]) -> str:
-    """A row's passage, as ReCoRD, BoolQ or RACE name it, or "". `field` gives a row's value or None."""
-    values = map(field, ("passage.text", "passage", "article"))
+def passage_of(get: Callable[[str], object]) -> str:
+    """A row's passage, as ReCoRD, BoolQ or RACE name it, or "". `get` gives a row's value or None."""
+    values = map(get, ("passage.text", "passage", "article"))
     return next((value for value in values if isinstance(value, str)), "")
 
 

@@ -96,7 +96,7 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             window = min(window, choose_window(model, self.window, builder.overhead("exact")))
         shares = self.r_bidir or [None]
         # For each gap: its document and answer, whether each share's guess hit, and whether a candidate did.
-        rows, ids, count = [], [], 0
+        rows, ids, document_ids, count = [], [], list[int](), 0
         for texts in documents():
             gaps = draw_gaps(texts, window, self.gaps, self.seed)
             candidates = _propose(proposer, gaps, self.top_k, None, self.batch_tokens) if full else []
@@ -117,6 +117,7 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             )
             text_ids = content_ids(text.tokens for text in texts).tolist()
             ids.append(content_ids((text_ids[gap.document], gap.start + gap.at) for gap in gaps))
+            document_ids += text_ids
             count += len(texts)
         owners, answers, *hits, recalled = np.concatenate(rows).T
         if len(owners) < _FEW_GAPS and model.world.is_main:
@@ -124,12 +125,13 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             say(f"warning: the accuracy rests on few gaps ({len(owners)}). {fix}")
         # The gaps of one document are not independent, so the standard error is over documents, if it can be.
         unit, groups = ("document", owners) if count > 1 else ("gap", np.arange(len(owners)))
+        clusters = np.array(document_ids)[owners] if count > 1 else groups
         unigram = Unigram.of(model, self.data)
 
         def rate(hit: Ints, guesses: int) -> Metric:
             mean = Metric.mean(np.bincount(groups, hit), np.bincount(groups), higher_is_better=True)
             mean = with_baseline(mean, (unigram.hit_rate(answers, _allowed(proposer), guesses), unigram.name))
-            return identified(replace(mean, item_scores=ItemScores.of(hit)), np.concatenate(ids), groups)
+            return identified(replace(mean, item_scores=ItemScores.of(hit)), np.concatenate(ids), clusters)
 
         metrics = merge_sweep(self.r_bidir, [{"accuracy": rate(each, 1)} for each in hits])
         if full:

@@ -132,11 +132,21 @@ class _Unit:
         return sum(passage.scored for passage in self.passages)
 
 
+def _first_scored(tokens: Ints, suffix: float | None) -> int:
+    return len(tokens) - max(round(suffix * len(tokens)), 1) if suffix else 0
+
+
+def document_contents(tokens: Ints, suffix: float | None, tokenizer: "Tokenizer") -> list[object]:
+    """What a document's identities are made from. See `_ids`."""
+    scored = tokens[_first_scored(tokens, suffix) :]
+    return [scored, tokenizer.decode(scored)]
+
+
 def _cut_documents(
     texts: Sequence[Text], model: "LanguageModel", window: int, stride: int, ahead: int, suffix: float | None
 ) -> list[_Unit]:
     def first(text: Text) -> int:
-        return len(text.tokens) - max(round(suffix * len(text.tokens)), 1) if suffix else 0
+        return _first_scored(text.tokens, suffix)
 
     def size_and_ids(text: Text) -> tuple[int, list[int]]:
         whole, known = Passage(text.tokens, first(text)), None if first(text) else text.size
@@ -174,7 +184,7 @@ def _scored_bytes(passage: Passage, tokenizer: "Tokenizer") -> int:
 def _ids(passage: Passage, tokenizer: "Tokenizer") -> list[int]:
     """The identity of what is scored: as tokens, and as text, by which bits per byte cross tokenizers."""
     tokens = passage.tokens[passage.first :][: passage.scored]
-    return list(content_ids([tokens, tokenizer.decode(tokens)]).tolist())
+    return list(content_ids(document_contents(tokens, None, tokenizer)).tolist())
 
 
 def _tally(scorer: Scorer, unigram: Unigram, units: Sequence[_Unit], part: int) -> Floats:

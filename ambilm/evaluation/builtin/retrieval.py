@@ -157,7 +157,7 @@ def _discounts(count: int) -> Array:
 
 
 def _ideal(query: "Query") -> float:
-    """The discounted gain of the best ranking. It is 1 with no relevant document, so that the query scores 0."""
+    """The discounted gain of the best ranking. With no relevant document it is 1, so the query scores 0."""
     best = sorted(query.gains.values(), reverse=True)[:_NDCG_AT]
     return float(_discounts(len(best)) @ best) or 1.0
 

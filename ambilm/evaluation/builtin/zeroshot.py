@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from ambilm.errors import UserError
-from ambilm.evaluation.base import EVALUATIONS, without_repeats
+from ambilm.evaluation.base import EVALUATIONS, TestItem, without_repeats
 from ambilm.evaluation.benchmarks.means import mean_accuracies
 from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
 from ambilm.evaluation.item_scores import content_ids
@@ -76,6 +76,14 @@ class ZeroshotConfig(LikelihoodEvaluation):
                 for index, question in enumerate(questions)
             ]
         return layout, questions
+
+    def test_items(self) -> list[TestItem] | None:
+        """Without any solved examples. lm-eval's questions are known only as it runs."""
+        local = self.model_copy(update={"shots": 0, "shots_from": None}).read()
+        return local and [
+            TestItem(each.place, [" ".join(option) for option in each.options], [each.content])
+            for each in local[1]
+        ]
 
     def read_for(self, model: "StoredModel") -> "_LocalFile | Tasks":
         if self.data and (local := self.read()):

@@ -1,4 +1,4 @@
-"""`ambilm embed`: texts to a .npy file with a row for each, in memory that does not grow with their number."""
+"""`ambilm embed`: texts to a .npy file with a row for each, in memory that their number does not decide."""
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator

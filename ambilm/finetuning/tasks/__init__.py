@@ -5,9 +5,11 @@ from typing import Any
 from ambilm.finetuning.catalogue import TASKS, Kind
 from ambilm.finetuning.tasks.base import Encoded, Prediction, Setup, Task
 from ambilm.finetuning.tasks.choice import Choice
+from ambilm.finetuning.tasks.contrastive import Contrastive
 from ambilm.finetuning.tasks.labelling import Classification, Regression
 from ambilm.finetuning.tasks.seq2seq import Seq2Seq
 from ambilm.finetuning.tasks.spans import Spans
+from ambilm.finetuning.tasks.tagging import Tagging
 
 __all__ = ["Encoded", "Prediction", "Setup", "Task", "task_class"]
 
@@ -17,6 +19,8 @@ _CLASSES: dict[Kind, type[Task[Any]]] = {
     "choice": Choice,
     "qa": Spans,
     "seq2seq": Seq2Seq,
+    "tagging": Tagging,
+    "contrastive": Contrastive,
 }
 
 

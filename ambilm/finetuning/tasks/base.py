@@ -13,6 +13,7 @@ from ambilm.example import Example, Floats, Ints, pack
 from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import Item
+from ambilm.huggingface.sentence_files import Pooling
 from ambilm.models.config import HeadConfig
 from ambilm.objectives import Abilities
 from ambilm.pipelines.tokenizer import Tokenizer
@@ -50,6 +51,8 @@ class Setup(Settings):
     beams: int = 1
     instructions: bool = False
     """Whether a row's `instruction` is read. The first release left it out."""
+    tags: tuple[str, ...] = ()
+    pooling: Pooling | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ _CUTS = {
     "question": "have their question cut to half of {max_length} tokens",
     "answer": "have an answer longer than the {max_answer} tokens that a prediction may have",
     "window": "have an answer that no window holds whole. Lower the stride, or raise --max-length",
+    "word": "have a word that the tokenizer drops, which is therefore tagged O",
 }
 
 
@@ -115,6 +119,10 @@ class Task(ABC, Generic[Features]):
     @abstractmethod
     def predict(self, model: "LanguageModel", attention: Attention, items: Rows[Features]) -> Predictions:
         """One prediction for each item, from all of its rows."""
+
+    def conclude(self, items: Rows[Features], predictions: Predictions) -> Predictions:
+        """The predictions of a whole split, for a task in which each depends on the others."""
+        return predictions
 
     def encode(self, items: Sequence[Item]) -> Encoded[Features]:
         if odd := next((item for item in items if len(item.texts) != self.setup.texts), None):

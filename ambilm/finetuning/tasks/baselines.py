@@ -2,17 +2,31 @@
 
 from collections.abc import Sequence
 from statistics import fmean, multimode
+from typing import Any
+
+import numpy as np
 
 from ambilm.evaluation.results import BaselineName
 from ambilm.finetuning import metrics
 from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.items import Item
+from ambilm.finetuning.tasks.base import Rows
+from ambilm.finetuning.tasks.contrastive import Field
 
 
 def baseline(
-    task: TaskSpec, name: str, train: Sequence[Item], scored: Sequence[Item]
+    task: TaskSpec, name: str, train: Sequence[Item], scored: Sequence[Item], rows: Rows[Any] = ()
 ) -> tuple[float, BaselineName] | None:
-    """The metric `name` on the `scored` items, for a constant answer that is chosen on `train`."""
+    """The metric `name` on the `scored` items, for a constant answer that is chosen on `train`.
+
+    For `contrastive`, the `rows` of those items say how many candidates each has.
+    """
+    if task.kind == "tagging":  # the commonest tag is O, which finds no entity
+        return 0.0, "majority"
+    if task.kind == "contrastive":  # every rank is as likely as any other
+        sizes = np.array(list(Field([row for [row] in rows]).sizes()))
+        sums = np.cumsum(1 / np.arange(1, sizes.max() + 1))[sizes - 1] if name == "mrr" else 1
+        return float(np.mean(sums / sizes)), "chance"
     metric, labels = task.metrics[name], [item.answers[0] for item in train]
     if task.kind == "choice":
         return fmean(1 / len(item.options) for item in scored), "chance"

@@ -40,6 +40,7 @@ class BERT(Family):
         "causal": "BertLMHeadModel",
         "masked": "BertForMaskedLM",
         "class": "BertForSequenceClassification",
+        "tag": "BertForTokenClassification",
         "backbone": "BertModel",
     }
     _norms: ClassVar[tuple[str, str]] = ("attention.output.LayerNorm", "output.LayerNorm")
@@ -100,6 +101,7 @@ class MegatronBERT(BERT):
         "causal": "MegatronBertForCausalLM",
         "masked": "MegatronBertForMaskedLM",
         "class": "MegatronBertForSequenceClassification",
+        "tag": "MegatronBertForTokenClassification",
         "backbone": "MegatronBertModel",
     }
     _norms = ("attention.ln", "ln")

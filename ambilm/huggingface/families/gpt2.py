@@ -30,7 +30,11 @@ class GPT2(Family):
         "add_cross_attention": False,
     }
     vocab_size = 50257
-    classes: ClassVar = {"causal": "GPT2LMHeadModel", "backbone": "GPT2Model"}
+    classes: ClassVar = {
+        "causal": "GPT2LMHeadModel",
+        "tag": "GPT2ForTokenClassification",
+        "backbone": "GPT2Model",
+    }
 
     def exports(self, spec: ModelSpec, causal: bool) -> bool:
         config, has_lm_head = spec.config, predicts_tokens(spec)

@@ -26,7 +26,12 @@ class Llama(Family):
     traits: ClassVar = {"positions": "rotary", "norm": "rms", "activation": "swiglu"}
     only: ClassVar = {"partial_rotary_factor": 1.0}
     vocab_size = 32000
-    classes: ClassVar = {"causal": "LlamaForCausalLM", "backbone": "LlamaModel"}
+    tagger = "score"
+    classes: ClassVar = {
+        "causal": "LlamaForCausalLM",
+        "tag": "LlamaForTokenClassification",
+        "backbone": "LlamaModel",
+    }
 
     def exports(self, spec: ModelSpec, causal: bool) -> bool:
         return spec.config.positions == "rotary" and causal
@@ -83,7 +88,12 @@ class EuroBERT(Llama):
         "max_positions": ("max_position_embeddings", 8192),
     }
     vocab_size = 128256
-    classes: ClassVar = {"masked": "EuroBertForMaskedLM", "backbone": "EuroBertModel"}
+    tagger = "classifier"
+    classes: ClassVar = {
+        "masked": "EuroBertForMaskedLM",
+        "tag": "EuroBertForTokenClassification",
+        "backbone": "EuroBertModel",
+    }
     needs_mask_token_id = True
 
     def exports(self, spec: ModelSpec, causal: bool) -> bool:

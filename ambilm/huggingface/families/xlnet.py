@@ -35,6 +35,7 @@ class XLNet(Family):
     classes: ClassVar = {
         "causal": "XLNetLMHeadModel",
         "class": "XLNetForSequenceClassification",
+        "tag": "XLNetForTokenClassification",
         "backbone": "XLNetModel",
     }
 

@@ -123,9 +123,12 @@ class Corpus:
         url = f"{self.location}/{shard_name(split, shard)}"
         return storage.read(url, span=(offset, offset + size), expected=expected, part=f"block {index}")
 
-    def documents(self, split: Split) -> Iterator[Document]:
-        """Each source document once and whole, in a fixed shuffled order. Holds one shard at a time."""
-        edges = self._first_blocks[split]
+    def documents(self, split: Split, shard: int | None = None) -> Iterator[Document]:
+        """Each document of the split, or of one of its shards, once and whole, in a fixed shuffled order.
+
+        Holds one shard at a time.
+        """
+        edges = self._first_blocks[split][slice(None) if shard is None else slice(shard, shard + 2)]
         for blocks in map(range, edges, edges[1:]):
             found: dict[int, list[tuple[int, Document]]] = {}
             for index in blocks:

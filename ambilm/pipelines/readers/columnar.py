@@ -111,7 +111,7 @@ def _columns(names: list[str], place: str, request: Request) -> list[str]:
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
-    """For each column that holds lists of numbered classes: their names, which `datasets` keeps in the schema."""
+    """For each column of lists of numbered classes: their names, which `datasets` keeps in the schema."""
     stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = (stored.get("info") or {}).get("features") or {}
     inner = {

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from ambilm.studies.analysis.exclusion import Exclusion
 from ambilm.studies.analysis.laws import Laws, laws_of
 from ambilm.studies.analysis.results import Column, Fit, arrange, arrange_along, fit_columns
 from ambilm.studies.analysis.scores import Score, read_scores
@@ -31,13 +32,15 @@ class Findings:
     cautions: Sequence[str]
 
     @classmethod
-    def of(cls, study: Study) -> Self:
+    def of(cls, study: Study, exclusion: Exclusion | None = None) -> Self:
         scores, spent = read_scores(study), spending(study)
+        if exclusion:
+            scores = exclusion.apply(scores)
         held = contests(study, columns := arrange(study, scores))
         stuck, scaled = scores_at_baseline(held), len({cell.scale for cell in study.cells}) > 1
         laws = [laws_of(study, column, stuck) for column in columns if column.scores and scaled]
         best_sizes = frontier(held) if len(study.config.sizes) > 1 else []
         repeats = unequal_repeats((each.size, each.objective, each.passes) for each in spent)
-        cautions = [*repeats, *tuning_warnings(study)]
+        cautions = [*(exclusion.notes if exclusion else ()), *repeats, *tuning_warnings(study)]
         along, fits = arrange_along(study, scores), fit_columns(columns, stuck)
         return cls(scores, columns, along, held, best_sizes, fits, laws, spent, cautions)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
+from ambilm.studies.analysis.exclusion import Exclusion
 from ambilm.studies.analysis.findings import Findings
 from ambilm.studies.analysis.results import Fit
 from ambilm.studies.job import TRAIN
@@ -40,15 +41,22 @@ class Report:
     """The lines of verdicts.csv."""
 
 
-def report(study: Study) -> Report:
-    """Write `report/` in the study's folder from whatever has finished. The rest is shown as unfinished."""
+def report(study: Study, *, without: str | Path | Sequence[str | Path] = ()) -> Report:
+    """Write `report/` in the study's folder from whatever has finished. The rest is shown as unfinished.
+
+    `without` takes files that `overlap` wrote. The items that those found are then left out of every score,
+    and the report goes to `report-without-overlap/` and not to MLflow.
+    """
     study = study.current()
     names = {cell.name for cell in study.cells}
     every = status(study)
     states = [each for each in every if each.run in names]
     if all(each.state in ("new", "not applicable") for each in every):
         raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
-    found = Findings.of(study)
+    overlaps = [
+        Path(each).expanduser() for each in ([without] if isinstance(without, str | Path) else without)
+    ]
+    found = Findings.of(study, Exclusion.of(study, overlaps) if overlaps else None)
     table, verdicts = (
         tables.make_table(study, found.columns, found.contests, states),
         tables.verdicts([*found.frontier, *found.contests]),
@@ -70,9 +78,13 @@ def report(study: Study) -> Report:
     }
     for warning in found.cautions:
         say(f"warning: {warning}")
-    files = _replace_files(study.folder / "report", contents)
+    files = _replace_files(study.folder / ("report-without-overlap" if overlaps else "report"), contents)
 
-    if study.cells[0].config.tracking.enabled and any(cell.run.exists() for cell in study.cells):
+    if (
+        not overlaps
+        and study.cells[0].config.tracking.enabled
+        and any(cell.run.exists() for cell in study.cells)
+    ):
         try:
             publish(study, files, _exponents(found.fits))
         except Unreachable as error:

@@ -9,7 +9,8 @@ import pytest
 import tokenizers
 
 from ambilm.errors import UserError
-from ambilm.finetuning.items import Item, ItemReader
+from ambilm.finetuning.items import Item
+from ambilm.finetuning.reading.reader import ItemReader
 from ambilm.finetuning.tasks import Setup, task_class
 from ambilm.objectives import objective_from
 from ambilm.pipelines.tokenizer import Tokenizer

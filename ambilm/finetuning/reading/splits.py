@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ambilm.errors import UserError
+from ambilm.evaluation.base import TestItem
 from ambilm.finetuning.catalogue import TASKS, find_files
 from ambilm.finetuning.config import FinetuneConfig
-from ambilm.finetuning.items import Item, ItemReader, Unlabelled
+from ambilm.finetuning.entities import entity_type
+from ambilm.finetuning.items import Item, Unlabelled
+from ambilm.finetuning.reading.reader import ItemReader
 from ambilm.io.storage import without_secrets
 
 _ONE_HELD_OUT_IN = 10
@@ -36,9 +39,22 @@ def digest_of(*splits: Sequence[Item]) -> str:
     return digest.hexdigest()[:32]
 
 
+def reader_of(config: FinetuneConfig, tell: Callable[[str], object]) -> ItemReader:
+    fields = config.text_fields, config.label_field
+    return ItemReader(config.task, *fields, config.encoding, tell, tags=config.tags)
+
+
+def as_test_items(items: Sequence[Item]) -> list[TestItem]:
+    """A lone answer is searched for too, since it may be a target text."""
+    return [
+        TestItem(item.place, [" ".join((*item.texts, *item.options)), *item.answers[:1]], [item.content])
+        for item in items
+    ]
+
+
 def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits:
     """Without a dev file, some training items are held out. Notes and warnings go to `tell`."""
-    source = ItemReader(config.task, config.text_fields, config.label_field, config.encoding, tell)
+    source = reader_of(config, tell)
     train_file, dev_files = find_files(config.task, config.data, config.dev)
     train, dev = source.read(train_file), {prefix: source.read(file) for prefix, file in dev_files.items()}
     if not dev:
@@ -47,6 +63,10 @@ def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits
         if TASKS[config.task].kind == "classification":  # a class must not go missing from training
             stays = {item.answers for item, out in zip(train, held, strict=True) if not out}
             held = [out and item.answers in stays for item, out in zip(train, held, strict=True)]
+        if TASKS[config.task].kind == "tagging":  # nor a type of entity
+            types = [{entity_type(tag) for tag in item.answers} for item in train]
+            kept = set[str]().union(*(own for own, out in zip(types, held, strict=True) if not out))
+            held = [out and own <= kept for own, out in zip(types, held, strict=True)]
         dev[""] = [item for item, out in zip(train, held, strict=True) if out]
         train = [item for item, out in zip(train, held, strict=True) if not out]
         if not (train and dev[""]):

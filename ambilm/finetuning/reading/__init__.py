@@ -1,0 +1,1 @@
+"""From files to items: `reader` for every task, with a file for each layout that is no plain table."""

@@ -1,0 +1,111 @@
+"""A tag for each word, from a new head on its first token. A long sentence is read in windows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from ambilm.errors import UserError, suggest
+from ambilm.example import Example, Ints, Targets, pack
+from ambilm.finetuning.config import Attention
+from ambilm.finetuning.entities import OUTSIDE, entities, entity_type
+from ambilm.finetuning.items import Item
+from ambilm.finetuning.tasks.base import Prediction, Predictions, Rows, Task
+from ambilm.models.config import HeadConfig
+from ambilm.models.heads.kinds.tag import TAG
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
+
+
+@dataclass(frozen=True, slots=True)
+class _Window:
+    sentence: Sequence[str]
+    """All of its words."""
+    tokens: Ints
+    words: Ints
+    """[tagged]: the words that are tagged in this window. Each is in exactly one."""
+    at: Ints
+    """[tagged]: where in `tokens` each begins."""
+    labels: Ints
+
+
+class Tagging(Task[_Window]):
+    def heads(self) -> dict[str, HeadConfig]:
+        return {TAG: HeadConfig(kind=TAG, classes=len(self.setup.labels))}
+
+    def fitted(self, train: Sequence[Item]) -> Self:
+        spellings: dict[str, str] = {}
+        for item in train:
+            for kind in (entity_type(tag) for tag in item.answers if tag != OUTSIDE):
+                if (first := spellings.setdefault(kind.casefold(), kind)) != kind:
+                    raise UserError(
+                        f"{item.place}: '{kind}' would be another type than '{first}'. Spell them alike."
+                    )
+        if not spellings:
+            raise UserError(f"Every training word has the tag {OUTSIDE}. Check --label-field.")
+        if (self.setup.stride or 0) > self._room(1):
+            raise UserError(
+                f"stride is {self.setup.stride}, but a window holds {self._room(1)} tokens. Lower it."
+            )
+        tags = {tag for item in train for tag in item.answers} - {OUTSIDE}
+        return self._with(labels=(OUTSIDE, *sorted(tags, key=lambda tag: (entity_type(tag), tag))))
+
+    def rows(self, item: Item, cuts: Counter[str]) -> list[_Window]:
+        words = item.words or item.texts[0].split()
+        tokens, offsets = self.tokenizer.encode_with_offsets(" ".join(words))
+        lengths = np.array([len(word) for word in words], np.int64)
+        ends = np.cumsum(lengths + 1) - 1  # [words], in characters
+        firsts = offsets[:, 1].searchsorted(ends - lengths, "right")
+        # A tokenizer may drop a word altogether, as BERT's does a zero-width space.
+        kept = np.flatnonzero((np.append(offsets[:, 0], ends[-1:])[firsts] < ends) & (lengths > 0))
+        cuts["word"] += len(kept) < len(words)
+        firsts, labels, size = firsts[kept], self._labels(item, len(words))[kept], self._room(1)
+
+        last_start, stride = max(len(tokens) - size, 0), self.setup.stride or max(size // 2, 1)
+        starts = np.append(np.arange(0, last_start, stride), last_start)
+        # A word goes to the window whose middle is nearest, where it has the most context on both sides.
+        owners = ((starts[:-1] + starts[1:] + size - 1) / 2).searchsorted(firsts)
+        return [
+            _Window(words, tokens[start : start + size], kept[mine], firsts[mine] - start, labels[mine])
+            for index, start in enumerate(starts.tolist())
+            if (mine := owners == index).any() or not index
+        ]
+
+    def example(self, row: _Window, attention: Attention, rng: object = None) -> Example:
+        example, _, slots = self._frame(attention, row.tokens)
+        return replace(example, targets={TAG: Targets.of(slots[row.at], row.labels)})
+
+    def slots(self, row: _Window) -> int:
+        return len(row.tokens) + 2
+
+    def predict(self, model: "LanguageModel", attention: Attention, items: Rows[_Window]) -> Predictions:
+        examples = [self.example(row, attention) for rows in items for row in rows]
+        chosen = iter(model.transformer.logits(pack(examples))[TAG].argmax(1).tolist())
+        predictions = []
+        for rows in items:
+            tags = [OUTSIDE] * len(rows[0].sentence)
+            for word in np.concatenate([row.words for row in rows]).tolist():
+                tags[word] = self.setup.labels[next(chosen)]
+            predictions.append(_prediction(rows[0].sentence, tags))
+        return predictions
+
+    def _labels(self, item: Item, count: int) -> Ints:
+        """Entities are what is scored, so a dev file may have a tag or a scheme that training lacks."""
+        labels = self.setup.labels
+        types = {entity_type(tag) for tag in labels[1:]}
+        if unknown := [tag for tag in item.answers if tag != OUTSIDE and entity_type(tag) not in types]:
+            problem = f"the tag '{unknown[0]}' has a type that the training data lacks"
+            raise UserError(f"{item.place}: {problem}. {suggest(entity_type(unknown[0]), types)}")
+        tags = item.answers or [OUTSIDE] * count
+        return np.array([labels.index(tag) if tag in labels else 0 for tag in tags], np.int64)
+
+
+def _prediction(words: Sequence[str], tags: list[str]) -> Prediction:
+    found = [
+        {"type": kind, "text": " ".join(words[start:stop]), "start": start, "end": stop}
+        for kind, start, stop in entities(tags)
+    ]
+    return {"prediction": tags, "words": list(words), "entities": found}
