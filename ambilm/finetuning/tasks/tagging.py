@@ -58,7 +58,8 @@ class Tagging(Task[_Window]):
         tokens, offsets = self.tokenizer.encode_with_offsets(" ".join(words))
         lengths = np.array([len(word) for word in words], np.int64)
         ends = np.cumsum(lengths + 1) - 1  # [words], in characters
-        firsts = offsets[:, 1].searchsorted(ends - lengths, "right")
+        # As in transformers' `word_ids`, the space before a word is its first token if it is one by itself.
+        firsts = offsets[:, 1].searchsorted(ends - lengths - 1, "right")
         # A tokenizer may drop a word altogether, as BERT's does a zero-width space.
         kept = np.flatnonzero((np.append(offsets[:, 0], ends[-1:])[firsts] < ends) & (lengths > 0))
         cuts["word"] += len(kept) < len(words)

@@ -31,6 +31,8 @@ def library(folder, pooling):
 def test_a_run_embeds_as_its_export_does_in_the_library(model_of, presets, pooling):
     model = model_of(presets)
     expected = library(stock(model).name_or_path, pooling).encode(TEXTS, batch_size=1)
+    if presets == "nxtuni":  # as its model card says, this export's hidden states are divided by √width
+        expected *= 32**0.5
     for batch_tokens in (1, 4096):
         found = ambilm.embed(model.stored.name, TEXTS, pooling=pooling, batch_tokens=batch_tokens)
         np.testing.assert_allclose(found, expected, atol=1e-4)

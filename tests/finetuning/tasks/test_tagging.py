@@ -137,9 +137,8 @@ def test_each_word_is_tagged_once_at_its_first_token(kind, stride):
         targets = example.targets["tag"]
         found += zip(example.tokens[targets.at[:, 0]].tolist(), targets.label.tolist(), strict=True)
     assert [task.setup.labels[label] for _, label in found] == tags
-    for (token, _), word in zip(found, words, strict=True):
-        start = tokenizer.decode([token]).strip()
-        assert start and (word.startswith(start) or start == "\ufffd")
+    whole = tokenizer._backend.encode(item.texts[0], add_special_tokens=False)
+    assert [token for token, _ in found] == [whole.ids[whole.word_ids.index(word)] for word in range(40)]
 
 
 def test_a_word_that_the_tokenizer_drops_is_counted():
@@ -154,7 +153,7 @@ def test_a_word_that_the_tokenizer_drops_is_counted():
 def sentence(rng, scheme):
     words, tags = [], []
     for _ in range(rng.randint(1, 12)):
-        more = rng.choice([[rng.choice(FILLER)]] * 3 + [["cat"], ["river", "garden"]])
+        more = rng.choice([[rng.choice(FILLER)]] * 3 + [["dog"], ["river", "garden"]])
         words += more
         tags += scheme.get(more[0], ["O"])
     return words, tags
@@ -162,8 +161,8 @@ def sentence(rng, scheme):
 
 @pytest.mark.parametrize(("objective", "attention"), [("bert", "bidirectional"), ("nxtuni", "causal")])
 def test_it_is_learnt_and_the_export_gives_the_same_tags(barely_trained, tmp_path, objective, attention):
-    rng, bio = random.Random(0), {"cat": ["B-PET"], "river": ["B-LOC", "I-LOC"]}
-    bioes = {"cat": ["S-PET"], "river": ["B-LOC", "E-LOC"]}
+    rng, bio = random.Random(0), {"dog": ["B-PET"], "river": ["B-LOC", "I-LOC"]}
+    bioes = {"dog": ["S-PET"], "river": ["B-LOC", "E-LOC"]}
     (data := tmp_path / "data").mkdir()
     (data / "train.txt").write_text(conll([sentence(rng, bio) for _ in range(40)]))
     (data / "dev.txt").write_text(conll(dev := [sentence(rng, bioes) for _ in range(23)]))
@@ -173,10 +172,10 @@ def test_it_is_learnt_and_the_export_gives_the_same_tags(barely_trained, tmp_pat
     assert result["metrics"]["f1"] == pytest.approx(seqeval.f1_score([tags for _, tags in dev], predicted))
     assert result["metrics"]["f1"] > 0.9
 
-    alone = ambilm.Predictor(tmp_path / "out").predict("the river garden sees a cat")
+    alone = ambilm.Predictor(tmp_path / "out").predict("the river garden sees a dog")
     assert [(each["type"], each["text"]) for each in alone["entities"]] == [
         ("LOC", "river garden"),
-        ("PET", "cat"),
+        ("PET", "dog"),
     ]
     exported = ambilm.export(tmp_path / "out", tmp_path / "hf")
     assert exported.architecture.endswith("ForTokenClassification") and not exported.left_out
