@@ -1,6 +1,6 @@
 """Fine-tune a tagger with transformers' Trainer, under the settings of `ambilm finetune --task tagging`.
 
-    python benchmarks/tagging_reference.py MODEL TRAIN.conll DEV.conll TEST.conll --lr 5e-5 --batch 16 --epochs 2
+    python benchmarks/tagging_reference.py MODEL TRAIN DEV TEST --lr 5e-5 --batch 16 --epochs 2
 
 It uses nothing of ambilm's, and seqeval scores it. It needs the `dev` extra.
 """

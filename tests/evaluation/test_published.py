@@ -1,17 +1,32 @@
 """Imported models against published figures and against the libraries that they come from."""
 
-import pytest
+import csv
+import gzip
+import json
+import zipfile
+from pathlib import Path
 
+import numpy as np
+import pytest
+import pytrec_eval
+from scipy.stats import spearmanr
+from sentence_transformers import SentenceTransformer
+
+import ambilm
 from ambilm.evaluation.benchmarks.files import read_questions
 from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
+from ambilm.finetuning.catalogue import TASKS
+from ambilm.finetuning.reading.reader import ItemReader
 from ambilm.inference.model import load
 from ambilm.inference.prompts import PromptScorer
+from tests.evaluation.embeddings.test_scores import TREC
 from tests.paths import PUBLIC_DATA
 
 pytestmark = pytest.mark.slow
 
 GPT2, ROBERTA = "openai-community/gpt2", "FacebookAI/roberta-base"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def benchmark(name):
@@ -82,3 +97,56 @@ def test_roberta_fills_masks_as_transformers_does():
                 [each["score"] for each in expected], abs=1e-4
             )
     assert model.generate("The capital of France is <mask>.") == "The capital of France is Paris."
+
+
+@pytest.mark.parametrize(("kind", "published"), [("pseudo", 0.804), ("within_word", 0.766)])
+def test_bert_on_blimps_causative(tmp_path, kind, published):
+    with zipfile.ZipFile(benchmark("blimp/BLiMP.zip")) as archive:
+        file = archive.extract("data/causative.jsonl", tmp_path)
+    result = zeroshot("google-bert/bert-base-cased", ZeroshotConfig(data=file, kind=kind))
+    assert result["metrics"]["acc"] == pytest.approx(published)
+
+
+def test_the_scorer_on_the_winning_entry_of_wnut_17():
+    read, f1 = ItemReader("tagging").read, TASKS["tagging"].metrics["f1"]
+    given, right = (read(benchmark(f"wnut17/{name}")) for name in ("uh_ritual", "emerging.test.annotated"))
+    value, _ = f1([each.answers for each in given], [each.answers for each in right])
+    assert value == pytest.approx(2 * 355 / (617 + 1079)) and round(100 * value, 2) == 41.86
+
+
+def test_minilm_on_the_sts_benchmark_as_in_sentence_transformers():
+    with Path(file := benchmark("sts/stsb-en-test.csv")).open(encoding="utf-8", newline="") as lines:
+        firsts, seconds, scores = zip(*csv.reader(lines), strict=True)
+    theirs = SentenceTransformer(MINILM, device="cpu").encode([*firsts, *seconds])
+    gap = np.abs(ambilm.embed(MINILM, [*firsts, *seconds]) - theirs).max()
+    expected = spearmanr(np.prod(np.split(theirs, 2), 0).sum(1), np.array(scores, float)).statistic
+    found = ambilm.evaluate(MINILM, ambilm.SimilarityConfig(data=file))["metrics"]
+    print(f"embeddings differ by {gap:.1e}; ambilm {found}; the library and scipy {expected}")
+    assert gap <= 1e-4 and found["spearman"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_minilm_on_scifact_as_in_sentence_transformers_and_trec_eval():
+    folder, model = Path(benchmark("scifact")), SentenceTransformer(MINILM, device="cpu")
+    corpus = [
+        json.loads(line) for line in gzip.decompress((folder / "corpus.jsonl.gz").read_bytes()).splitlines()
+    ]
+    queries = {
+        row["_id"]: row["text"]
+        for row in map(json.loads, (folder / "queries.jsonl").read_bytes().splitlines())
+    }
+    qrels = {}
+    for query, document, score in map(str.split, (folder / "qrels/test.tsv").read_text().splitlines()[1:]):
+        qrels.setdefault(query, {})[document] = int(score)
+    documents = model.encode([f"{row['title']} {row['text']}".strip() for row in corpus], batch_size=8)
+    cosines, ids = (
+        model.encode([queries[each] for each in qrels]) @ documents.T,
+        [row["_id"] for row in corpus],
+    )
+    run = {
+        query: dict(zip(ids, row.tolist(), strict=True)) for query, row in zip(qrels, cosines, strict=True)
+    }
+    by_query = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10", "recall.10,100"}).evaluate(run).values()
+    found = ambilm.evaluate(MINILM, ambilm.RetrievalConfig(data=folder))["metrics"]
+    expected = {ours: np.mean([each[theirs] for each in by_query]) for ours, theirs in TREC.items()}
+    print(f"ambilm {found}; the library and trec_eval {expected}")
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-6)
