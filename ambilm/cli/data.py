@@ -96,14 +96,26 @@ def overlap(
             help="zeroshot, similarity, retrieval, text, or a task of `finetune`.", show_default="recognised"
         ),
     ] = None,
+    text_fields: Annotated[
+        str | None,
+        ReadingOption(metavar="A[,B...]", help="Take these columns of any table as an item's text."),
+    ] = None,
+    split: Annotated[
+        Literal["file", "line", "paragraph"] | None,
+        ReadingOption(help="What one item is in plain text.", show_default="file"),
+    ] = None,
     encoding: Encoding = None,
     workers: Annotated[int | None, RunningOption(help="Processes to use.", show_default="all cores")] = None,
     as_json: Json = False,
 ) -> None:
     """Find the test items that occur in a corpus's training split."""
-    result = ambilm.overlap(
-        data, against, out, words=words, layout=layout, encoding=encoding, workers=workers
-    )
+    reading: dict[str, Any] = {
+        "layout": layout,
+        "text_fields": text_fields or (),
+        "split": split,
+        "encoding": encoding,
+    }
+    result = ambilm.overlap(data, against, out, words=words, workers=workers, **reading)
     print(json.dumps(result) if as_json else "\n".join(_describe_overlap(result)))
 
 

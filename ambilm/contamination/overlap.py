@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.contamination.matching import RunIndex
-from ambilm.contamination.sources import Source, read_sources
+from ambilm.contamination.sources import Options, Source, read_sources
 from ambilm.errors import UserError
 from ambilm.evaluation.item_scores import content_ids
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import Progress
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.pipelines.readers.rows import Unit
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.processes.children import usable_cores
 from ambilm.processes.pool import map_in_order
@@ -31,6 +32,8 @@ def overlap(
     *,
     words: int = 13,
     layout: str | None = None,
+    text_fields: str | Sequence[str] = (),
+    split: Unit | None = None,
     encoding: str | None = None,
     workers: int | None = None,
 ) -> dict[str, Any]:
@@ -44,7 +47,9 @@ def overlap(
     path = None if out is None else _destination(Path(out).expanduser())
     corpus = Corpus.open(data)
     tokenizer, names = corpus.tokenizer(), [against] if isinstance(against, str | Path) else against
-    sources = [each for name in names for each in read_sources(str(name), layout, tokenizer, encoding)]
+    fields = text_fields.split(",") if isinstance(text_fields, str) else text_fields
+    options = Options(layout, tuple(filter(None, map(str.strip, fields))), split, encoding)
+    sources = [each for name in names for each in read_sources(str(name), options, tokenizer)]
     if not sources:
         raise UserError("There are no test items to look for. Give --against a file of them.")
     index = RunIndex([item.texts for source in sources for item in source.items], words)

@@ -1,10 +1,10 @@
 """From what `--against` names to test items, with the identities that results know them by."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ambilm.contamination.layouts import TEXT, recognise
 from ambilm.document import in_part
 from ambilm.errors import UserError
 from ambilm.evaluation.base import ResultSettings, TestItem
@@ -18,23 +18,10 @@ from ambilm.finetuning.reading.splits import as_test_items, read_splits, reader_
 from ambilm.io.progress import say
 from ambilm.io.storage import without_secrets
 from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
-from ambilm.pipelines.readers.texts import read_texts
+from ambilm.pipelines.readers.rows import Unit
+from ambilm.pipelines.readers.texts import read_records, read_texts
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.studies.study import load_study
-
-# In the order in which they are tried on a file. One with a `text` and nothing else is read as documents.
-_LAYOUTS = (
-    "zeroshot",
-    "retrieval",
-    "qa",
-    "choice",
-    "similarity",
-    "classification",
-    "seq2seq",
-    "contrastive",
-    "tagging",
-)
-_TEXT = "text"
 
 
 @dataclass(frozen=True)
@@ -44,44 +31,70 @@ class Source:
     items: Sequence[TestItem]
 
 
-def read_sources(
-    name: str, layout: str | None, tokenizer: Tokenizer, encoding: str | None
-) -> Iterator[Source]:
+@dataclass(frozen=True)
+class Options:
+    """The user's word on how files are read."""
+
+    layout: str | None = None
+    text_fields: tuple[str, ...] = ()
+    split: Unit | None = None
+    encoding: str | None = None
+
+
+def read_sources(name: str, options: Options, tokenizer: Tokenizer) -> Iterator[Source]:
     """A study gives one for each of its evaluations, and anything else gives one."""
     shown = without_secrets(name)
     if Path(name).suffix in (".yaml", ".yml"):
-        if layout or encoding:
+        if options != Options():
             raise UserError(
-                f"{shown} is a study, which says how its files are read. Leave out --layout and --encoding."
+                f"{shown} is a study, which says how its files are read. Leave out those options."
             )
         yield from _of_study(name, tokenizer)
         return
-    for each in () if layout else _LAYOUTS:
-        with suppress(UserError):
-            if items := _as_layout(name, each, tokenizer, encoding, guessing=True):
-                yield Source(shown, each, items)
-                return
+    for_text = bool(options.text_fields or options.split)
+    layout = options.layout or (TEXT if for_text else recognise(name, options.encoding))
+    if layout != TEXT and for_text:
+        raise UserError(f"--text-fields and --split are for --layout {TEXT}, and not for {layout}.")
     try:
-        yield Source(shown, layout or _TEXT, _as_layout(name, layout or _TEXT, tokenizer, encoding))
+        items = (
+            _texts(name, options, tokenizer) if layout == TEXT else _as_layout(name, layout, options.encoding)
+        )
     except UserError as error:
-        if layout:
+        if options.layout or for_text:
             raise
-        fix = f"To see why it is no benchmark either, give --layout: {', '.join(_LAYOUTS)}."
-        raise UserError(f"{error} {fix}") from None
+        raise UserError(f"{error} It was read as {layout}. See --layout and --text-fields.") from None
+    yield Source(shown, layout, items)
 
 
-def _as_layout(
-    name: str, layout: str, tokenizer: Tokenizer, encoding: str | None, guessing: bool = False
-) -> list[TestItem]:
+def _as_layout(name: str, layout: str, encoding: str | None) -> list[TestItem]:
     reading = {"data": name, "encoding": encoding}
-    if layout == _TEXT:
-        return _documents(PerplexityConfig.parse(reading), [], tokenizer)
     if layout == "zeroshot":
+        if encoding:
+            raise UserError("Zero-shot files must be Unicode. Save it as UTF-8, and leave out --encoding.")
         return ZeroshotConfig(data=name).test_items() or []
     if layout in ("retrieval", "similarity"):
         return (RetrievalConfig if layout == "retrieval" else SimilarityConfig).parse(reading).test_items()
     config = FinetuneConfig.parse({"task": layout, **reading}, "--layout")
-    return as_test_items(reader_of(config, (lambda _: None) if guessing else say).read(name))
+    return as_test_items(reader_of(config, say).read(name, labelled=False))
+
+
+def _texts(name: str, options: Options, tokenizer: Tokenizer) -> list[TestItem]:
+    fields, encoding = options.text_fields, options.encoding
+    if len(fields) < 2:
+        reading = {"text_field": next(iter(fields), None), "split": options.split, "encoding": encoding}
+        items = _documents(PerplexityConfig.parse({"data": name, **reading}), [], tokenizer)
+        if len(items) == 1 and not options.split:
+            say(f"warning: all of {without_secrets(name)} is one item. See --split.")
+        return items
+    if options.split:
+        raise UserError("--split is for plain text, which has no fields. Leave out one of the two.")
+    rows = (
+        (row.place, " ".join(map(row.text, fields)))
+        for row in read_records(name, fields=fields, encoding=encoding)
+    )
+    if not (items := [TestItem(place, [text], [text]) for place, text in rows]):
+        raise UserError(f"There are no rows in {without_secrets(name)}.")
+    return items
 
 
 def _of_study(path: str, tokenizer: Tokenizer) -> Iterator[Source]:

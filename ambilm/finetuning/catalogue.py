@@ -88,7 +88,7 @@ TASKS = {
     "choice": TaskSpec("choice", _ACCURACY),
     "qa": TaskSpec("qa", {"f1": metrics.answer_f1, "exact_match": metrics.answer_match}),
     "seq2seq": TaskSpec("seq2seq", _WITH_MATCH, _SOURCES, ("target", "output", "response")),
-    "tagging": TaskSpec("tagging", _BY_ENTITY, dev={"": "dev|val|valid|validation|testa"}),
+    "tagging": TaskSpec("tagging", _BY_ENTITY, dev={"": "dev|val|valid|validation|devel|testa"}),
     "contrastive": TaskSpec(
         "contrastive", {"mrr": metrics.reciprocal_rank, "accuracy": metrics.ranked_first}
     ),
@@ -123,6 +123,8 @@ def _file_named(folder: Path, stems: str, anywhere: bool) -> str | None:
     """The one entry whose name begins with a match of the regex `stems`, or has it `anywhere` as a word."""
     pattern = rf"{'(?<![a-z])' if anywhere else '^'}({stems})([-._ ]|$)"
     found = [path for path in _entries(folder) if re.search(pattern, path.name, re.IGNORECASE)]
+    if anywhere and "train" not in stems:  # BioBERT's sets have a train_dev.tsv
+        found = [path for path in found if "train" not in path.name.lower()]
     exact = [path for path in found if re.fullmatch(stems, path.stem, re.IGNORECASE)]
     found = exact or found  # MRPC has dev_ids.tsv beside dev.tsv
     if len(found) > 1:

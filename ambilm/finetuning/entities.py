@@ -6,7 +6,9 @@ from collections.abc import Sequence
 OUTSIDE = "O"
 # BILOU and BMES are BIOES under other letters.
 _ROLES = {"B": "B", "I": "I", "E": "E", "S": "S", "L": "E", "U": "S", "M": "I"}
-_TAG = re.compile(rf"{OUTSIDE}|[{''.join(_ROLES)}](-\S.*)?")
+_TAG = re.compile(
+    rf"{OUTSIDE}|[{''.join(_ROLES)}](-[^\s,;|]+( [^\W\d]+)*)?"
+)  # one type, and no score after it
 
 
 def is_tag(text: str) -> bool:

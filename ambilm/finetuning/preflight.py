@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,7 @@ def resolve_finetune(
     passed_on = config.model_dump(include=set(Setup.model_fields) - {"max_length", "instructions"})
     length = config.max_length or start.seq_len
     if config.task == "contrastive":
-        recipe = Recipe() if config.pooling else start.recipe()
+        recipe = _recipe(start, config, tell)
         passed_on["pooling"] = config.pooling or recipe.pooling
         length = config.max_length or min(recipe.max_length or length, most)
         for attention in config.attention:
@@ -99,6 +99,23 @@ def resolve_finetune(
             tell(warning)
     folder.check(identity, config.trials())
     return resolved
+
+
+def _recipe(start: StoredModel, config: FinetuneConfig, tell: Callable[[str], object]) -> Recipe:
+    """How the model has embedded texts so far, of which tuning keeps the pooling and the length."""
+    try:
+        recipe = start.recipe()
+    except UserError as error:
+        if not config.pooling:
+            raise UserError(f"{error} To tune its backbone alone, give --pooling.") from None
+        return Recipe()
+    if lost := [
+        *(f"the prompt '{each}'" for each in recipe.prompts.values()),
+        *["lowercasing"] * recipe.lowercase,
+    ]:
+        fix = "To keep that, put it into the texts, both for tuning and afterwards."
+        tell(f"warning: the tuned model does without {' and '.join(lost)} of {start.name}. {fix}")
+    return recipe
 
 
 def _model_identity(start: StoredModel) -> dict[str, str]:

@@ -152,10 +152,7 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
     source = _StoredTensors(files, family)
     candidates = {name: pretraining_heads()[name] for name in ("token", "sentence")} | classifier
     tuned_for = (values.get("ambilm") or {}).get("finetuned", {}).get("setup", {}).get("task")
-    if tuned_for not in (
-        None,
-        "seq2seq",
-    ):  # a tied embedding would pass for an LM head, which it no longer is
+    if tuned_for in ("tagging", "contrastive"):  # a tied embedding would pass for an LM head
         del candidates["token"]
     heads = {name: head for name, head in candidates.items() if source.has_head(name, spec.config)}
     spec = spec.model_copy(update={"heads": heads})

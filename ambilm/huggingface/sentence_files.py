@@ -65,6 +65,11 @@ def read_recipe(files: Files) -> Recipe:
     if not pooling.get("include_prompt", True):
         raise refuse("a pooling that leaves out the prompt")
     own, general = settings(_SETTINGS), settings("config_sentence_transformers.json")
+    tokenizer = settings("tokenizer_config.json")
+    if general.get("truncate_dim"):
+        raise refuse("a `truncate_dim`")
+    if tokenizer.get("truncation_side") == "left":
+        raise refuse("long texts cut at their start")
     named = general.get("prompts") or {}
     prompts = {
         "": named.get(general.get("default_prompt_name")),
@@ -74,7 +79,7 @@ def read_recipe(files: Files) -> Recipe:
     return Recipe(
         _MODES[mode],
         "Normalize" in kinds,
-        own.get("max_seq_length") or settings("tokenizer_config.json").get("model_max_length"),
+        own.get("max_seq_length") or tokenizer.get("model_max_length"),
         bool(own.get("do_lower_case")),
         {role: prompt for role, prompt in prompts.items() if prompt},
     )

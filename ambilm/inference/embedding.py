@@ -88,7 +88,7 @@ class Embedder:
 
     def prompt(self, role: str, given: str | None) -> str:
         """What precedes a text in this role: as the user says, or else as the model's files do."""
-        return self.recipe.prompts.get(role, self.recipe.prompts.get("", "")) if given is None else given
+        return self.recipe.prompts.get(role, "") if given is None else given
 
     def _example(self, text: str) -> Example:
         text = text.lower() if self.recipe.lowercase else text

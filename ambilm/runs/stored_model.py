@@ -49,7 +49,7 @@ class StoredModel:
     @property
     def has_task_head(self) -> bool:
         """Whether it was fine-tuned for anything but writing text."""
-        return bool(self.finetuned) and "token" not in self.spec.heads
+        return self.finetuned.get("setup", {}).get("task") not in (None, "seq2seq")
 
     def recipe(self) -> "Recipe":
         """How it was trained to embed a text, by ambilm or by sentence-transformers."""

@@ -9,6 +9,7 @@ from tests.compatibility.programs import EVALUATIONS, STOPPED_RUNS, STUDY_RUNS
 from tests.compatibility.snapshots import assert_holds, expected
 
 PACKINGS = ("documents", "stream")
+MERGED = "zeroshot: acc, by pseudo-likelihood ↑"
 
 
 def written(folder, pattern):
@@ -104,9 +105,23 @@ def test_a_finished_study_has_nothing_left_to_do(root):
 
 def test_a_study_reports_its_stored_results_as_released(root):
     report, released = programs.report(root), expected("files")["report"]
-    for file, columns in released.pop("columns").items():
-        assert report["columns"][file][: len(columns)] == columns  # new ones may follow
-    assert_holds(report, released)
+    for file, columns in released["columns"].items():
+        kept = [column for column in columns if column != MERGED]
+        assert report["columns"][file][: len(kept)] == kept  # new ones may follow
+    assert_holds(report["rows"], {file: released["rows"][file] for file in ("scores.csv", "fits.csv")})
+
+    # The table has every released score. But accuracies now share a column however they were scored, each
+    # cell has its own interval, and a result without item scores is not bold.
+    table, old = report["table"], released["table"]
+    assert table["headings"] == [heading for heading in old["headings"] if heading != MERGED]
+    for (*name, cells), (*old_name, old_cells) in zip(table["rows"], old["rows"], strict=True):
+        means = {heading: cell["mean"] for heading, cell in zip(old["headings"], old_cells, strict=True)}
+        means["zeroshot: acc ↑"] = means.pop(MERGED) or means["zeroshot: acc ↑"]
+        assert name == old_name and [cell["mean"] for cell in cells] == pytest.approx(list(means.values()))
+        assert all(cell.keys() >= old_cells[0].keys() and not cell["best"] for cell in cells)
+    errors = dict(zip(old["headings"], old["errors"], strict=True))
+    errors["zeroshot: acc ↑"] = max(errors.pop(MERGED), errors["zeroshot: acc ↑"])
+    assert table["errors"] == pytest.approx(list(errors.values()))
 
 
 def test_a_custom_objective_trains_and_fills_as_released(root, in_worker):

@@ -97,6 +97,32 @@ def test_the_command_with_other_lengths(tmp_path):
     assert code == 2 and "is not an earlier overlap" in err
 
 
+def test_a_prompts_own_words_hide_no_item_and_any_columns_can_be_named(tmp_path):
+    corpus = prepared(tmp_path, make_tokenizer())
+    rows = [
+        {"goal": " ".join(item[:7]), "sol1": "x", "sol2": " ".join(item[7:]), "label": 1} for item in ITEMS
+    ]
+    (lines := tmp_path / "lines.txt").write_text("\n".join(TEXTS))
+    piqa = write(tmp_path / "piqa.jsonl", rows)
+    for file, options in ((piqa, {}), (piqa, {"text_fields": "goal,sol2"}), (lines, {"split": "line"})):
+        [source] = ambilm.overlap(corpus, file, **options)["sources"]
+        assert [item["item"] for item in source["found"]] == FOUND
+
+
+@pytest.mark.parametrize(
+    ("layout", "line", "problem"),
+    [
+        ("tagging", "oops", "it has 1 columns.*read as tagging"),
+        ("similarity", '{"sentence1": "a", "sentence2": "b", "score": "x"}', "line 11: 'x' is not a number"),
+    ],
+)
+def test_a_bad_row_does_not_make_it_another_layout(corpus, tmp_path, layout, line, problem):
+    with (file := layouts(tmp_path)[layout]).open("a") as opened:
+        opened.write(line + "\n")
+    with pytest.raises(ambilm.UserError, match=problem):
+        ambilm.overlap(corpus, file)
+
+
 def test_the_search_finds_what_sets_of_runs_do():
     rng = random.Random(1)
     items, texts = ([" ".join(rng.choices("abc", k=rng.randint(0, 9))) for _ in range(60)] for _ in range(2))
@@ -111,7 +137,7 @@ def test_the_search_finds_what_sets_of_runs_do():
         ]
 
 
-def test_a_study_runs_every_kind_and_reports_it_without_the_items_that_were_found(tmp_path):
+def test_a_study_runs_every_kind_and_reports_it_without_the_items_that_were_found(tmp_path, monkeypatch):
     corpus, files = prepared(tmp_path, make_tokenizer()), {k: str(v) for k, v in layouts(tmp_path).items()}
     grid = {"method": "finetune", "attention": "causal", "lr": 1e-3, "batch": 4, "seed": 0, "epochs": 1}
     evaluations = {name: {"data": files[name]} for name in ("zeroshot", "similarity", "retrieval")}
@@ -130,8 +156,15 @@ def test_a_study_runs_every_kind_and_reports_it_without_the_items_that_were_foun
     )
 
     whole = ambilm.report(study)
+    err = command("report", tmp_path / "study.yaml", "--without", tmp_path / "overlap.json")[2]
+    assert "f1 in 'tagging' is left out: too many items are gone" in err
+    monkeypatch.setattr("ambilm.studies.analysis.exclusion._MOST_DROPPED", 0.5)
     code, _, err = command("report", tmp_path / "study.yaml", "--without", tmp_path / "overlap.json")
-    assert code == 0 and "'infill' is without 6 of its 20 items" in err and "In 'tagging', a metric" in err
+    assert (
+        code == 0
+        and "'infill' is without 6 of its 20 items" in err
+        and "f1 in 'tagging' is no plain mean" in err
+    )
     with (study.folder / "report-without-overlap/scores.csv").open() as file:
         scores = {(row["evaluation"], row["metric"]): float(row["value"]) for row in csv.DictReader(file)}
     assert {label for label, _ in scores} == set(evaluations) and whole.page.exists()

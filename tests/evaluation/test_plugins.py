@@ -83,7 +83,7 @@ def test_the_base_class_sweeps_and_states_the_kind(package, model_of):
     assert ambilm.evaluate(model_of("mskbi"), evaluation(data="questions.jsonl"))["kind"] == "pseudo"
 
 
-def test_a_study_runs_it_and_the_lowest_score_is_bold(package, corpus):
+def test_a_study_runs_it_and_the_lowest_score_leads(package, corpus):
     entry = {"method": "brier", "data": "questions.jsonl", "temperature": 9}
     faster = {"optimizer.lr": 0.03}
     keys = {"objectives": ["nxtuni", {"faster": ["nxtuni", faster]}], "evaluations": {"calibration": entry}}
@@ -99,8 +99,11 @@ def test_a_study_runs_it_and_the_lowest_score_is_bold(package, corpus):
     expected = [brier(ambilm.load(cell.run.path), 9)["brier"] for cell in study.cells]
     assert values == pytest.approx(expected, rel=1e-4)
     latex = (study.folder / "report/table.tex").read_text()
-    assert r"calibration: brier $\downarrow$" in latex and f"{min(values):.3f}" != f"{max(values):.3f}"
-    assert re.findall(r"\\textbf{(.*?)}", latex) == [f"{min(values):.3f}"]
+    assert r"brier $\downarrow$" in latex and f"{min(values):.3f}" != f"{max(values):.3f}"
+    [verdict] = ambilm.report(study).verdicts
+    assert verdict["a"] == study.cells[values.index(min(values))].objective
+    assert verdict["difference"] == pytest.approx(min(values) - max(values))
+    assert verdict["verdict"] == "undecided" and r"\textbf" not in latex  # five questions are too few
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A benchmark's question as prompts, and the checks that every layout's rows go through."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -10,6 +11,8 @@ import numpy as np
 from ambilm.errors import UserError
 from ambilm.evaluation.item_scores import Array, content_ids
 from ambilm.pipelines.readers.rows import Record
+
+_ADDED_WORDS = re.compile(r"^(Question:|Answer:|[QA]:|[A-Z]\. )", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Question:
     def content(self) -> object:
         """What makes it this question, however many examples come before it."""
         return [(context.removeprefix(self.preamble), rest) for context, rest in self.options], self.right
+
+    @property
+    def wordings(self) -> list[str]:
+        """The question with each option, as it is prompted and without the words that a prompt adds."""
+        prompted = [" ".join(option) for option in self.options]
+        return list(dict.fromkeys([*prompted, *(_ADDED_WORDS.sub("", text) for text in prompted)]))
 
     def after_examples(self, solved: Sequence[Self], shots: int, rng: np.random.Generator) -> "Question":
         """This question after `shots` random ones of `solved`, each followed by its right answer."""

@@ -80,10 +80,7 @@ class ZeroshotConfig(LikelihoodEvaluation):
     def test_items(self) -> list[TestItem] | None:
         """Without any solved examples. lm-eval's questions are known only as it runs."""
         local = self.model_copy(update={"shots": 0, "shots_from": None}).read()
-        return local and [
-            TestItem(each.place, [" ".join(option) for option in each.options], [each.content])
-            for each in local[1]
-        ]
+        return local and [TestItem(each.place, each.wordings, [each.content]) for each in local[1]]
 
     def read_for(self, model: "StoredModel") -> "_LocalFile | Tasks":
         if self.data and (local := self.read()):

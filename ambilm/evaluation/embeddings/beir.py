@@ -115,7 +115,10 @@ def _rows(file: str, encoding: str | None) -> Iterator[tuple[str, Record]]:
 
 
 def _document(row: Record) -> str:
-    return f"{'' if row.get('title') is None else row.text('title')} {row.text('text')}".strip()
+    title = (
+        "" if row.get("title") is None or row["title"] != row["title"] else row.text("title")
+    )  # pandas' NaN
+    return f"{title} {row.text('text')}".strip()
 
 
 def _judgments(file: str, encoding: str | None) -> tuple[dict[str, dict[str, int]], dict[str, str]]:

@@ -1,15 +1,17 @@
 """Pairs of texts, each with a number for how alike people found them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from ambilm.errors import UserError
 from ambilm.pipelines.readers.fields import NoSuchField, is_number, numbers, open_with_any
-from ambilm.pipelines.readers.rows import no_field
-from ambilm.pipelines.readers.texts import read_records
+from ambilm.pipelines.readers.rows import Line, Record, no_field
+from ambilm.pipelines.readers.texts import read_lines_or_records, read_records
 
 _TEXTS = (("sentence1", "sentence2"), ("text", "text_pair"), ("text1", "text2"), ("sentence_A", "sentence_B"))
-_SCORES = ("score", "label", "similarity_score", "relatedness_score")
-_WITHOUT_HEADER = (*_TEXTS[0], _SCORES[0])
+SCORES = ("score", "label", "similarity_score", "relatedness_score")
+_WITHOUT_HEADER = (*_TEXTS[0], SCORES[0])
 _ADVICE = "Name the columns with --text-fields and --label-field."
 
 
@@ -23,16 +25,15 @@ class Pair:
 def read_pairs(
     path: str, text_fields: tuple[str, ...], label_field: str | None, encoding: str | None
 ) -> list[Pair]:
-    """A table without a header has three columns: the two texts, and then the score."""
     try:
         names, found = open_with_any(path, [text_fields] if text_fields else _TEXTS, encoding)
     except NoSuchField as error:
-        if text_fields or label_field or not _lacks_header(path, encoding):
+        if text_fields or label_field or not lacks_header(path, encoding):
             raise UserError(f"{error} {_ADVICE}") from None
-        names, found = _TEXTS[0], read_records(path, columns=_WITHOUT_HEADER, encoding=encoding)
+        names, found = _TEXTS[0], _bare_rows(path, encoding)
     if not (records := list(found)):
         raise UserError(f"There are no pairs in {path}.")
-    first, wanted = records[0], [label_field] if label_field else _SCORES
+    first, wanted = records[0], [label_field] if label_field else SCORES
     if not (present := [name for name in wanted if name in first]):
         raise UserError(f"{first.place}: {no_field(wanted[0], first.fields)}. {_ADVICE}")
     if len(present) > 1:
@@ -49,9 +50,23 @@ def read_pairs(
     return pairs
 
 
-def _lacks_header(path: str, encoding: str | None) -> bool:
+def lacks_header(path: str, encoding: str | None) -> bool:
+    """Whether its very first line is two texts and a score."""
     try:
-        first = next(read_records(path, columns=_WITHOUT_HEADER, encoding=encoding))
-    except UserError:
+        first, second, score = map(next(_bare_rows(path, encoding)).text, _WITHOUT_HEADER)
+    except (UserError, StopIteration):
         return False
-    return tuple(first.fields) == _WITHOUT_HEADER and is_number(first.text("score").strip())
+    return is_number(score.strip()) and not (is_number(first) or is_number(second))
+
+
+def _bare_rows(path: str, encoding: str | None) -> Iterator[Record]:
+    """Three columns, or the STS benchmark's own layout: seven or more, between tabs and without quoting."""
+    lines = (line for line in read_lines_or_records(path, encoding) if isinstance(line, Line))
+    if not (first := next(lines, None)):
+        return
+    if first["text"].count("\t") < 6:
+        yield from read_records(path, columns=_WITHOUT_HEADER, encoding=encoding)
+        return
+    for line in (line for line in chain([first], lines) if line["text"].strip()):
+        cells = line["text"].split("\t")[4:7]
+        yield Record(dict(zip((SCORES[0], *_TEXTS[0]), cells, strict=False)), line.file, line.line)

@@ -1,6 +1,7 @@
 """Sentences with a tag for each word: CoNLL's columns, and the hub's rows of two lists."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from ambilm.pipelines.readers.texts import read_lines_or_records
 
 _WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "ner")
 _DOCUMENT = "-DOCSTART-"
+_NUMBERING = re.compile(r"\w{0,4}?\d[\d.:_-]*")
+_ENDS_A_CSV_ROW = re.compile(r"""[,;](O|[BIES]-[\w-]+)\s*$|\]"?\s*$""")
 _SCHEMES = "O, or a letter of BIO or BIOES with a type, as in B-PER"
 
 _Sentence = list[tuple[Line, list[str]]]
@@ -60,21 +63,31 @@ class TaggedReader:
     def _conll(self, lines: Iterable[Record]) -> Iterator["_Read"]:
         if not (sentences := list(_sentences(lines))):
             return
-        first, cells = sentences[0][0]
-        for line, others in itertools.chain(*sentences):
+        words_at, tags_at = self._columns(list(itertools.chain(*sentences)))
+        for own in sentences:
+            words = [each[words_at] for _, each in own]
+            tags = [each[tags_at] for _, each in own if tags_at != words_at]
+            yield own[0][0].place, None, words, tags, [line.place for line, _ in own]
+
+    def _columns(self, lines: _Sentence) -> tuple[int, int]:
+        """Those of the words and of the tags, which are the same in a file of words alone."""
+        first, cells = lines[0]
+        if sum(bool(_ENDS_A_CSV_ROW.search(line["text"])) for line, _ in lines) > len(lines) / 2:
+            fix = "Divide them by tabs, or save rows of lists as JSONL or Parquet."
+            raise UserError(f"{first.file} seems to have commas between its columns. {fix}")
+        for line, others in lines:
             if len(others) != len(cells):
                 counts = f"it has {len(others)} columns, and line {first.line} has {len(cells)}"
                 raise UserError(f"{line.place}: {counts}. Each line needs a word and its tag.")
         words_at = _column(self.words_field, "--text-fields", first, len(cells), 0)
         tags_at = _column(self.tags_field, "--label-field", first, len(cells), len(cells) - 1)
-        counts_words = all(each[0] == str(n) for own in sentences for n, (_, each) in enumerate(own, 1))
-        if counts_words and len(cells) > 2 and not (self.words_field and self.tags_field):
-            fix = "Give the columns' numbers, as in --text-fields 2 --label-field 3."
-            raise UserError(f"{first.place}: the first column counts the words. {fix}")
-        for own in sentences:
-            words = [each[words_at] for _, each in own]
-            tags = [each[tags_at] for _, each in own if tags_at != words_at]
-            yield own[0][0].place, None, words, tags, [line.place for line, _ in own]
+        fix = "Give both columns' numbers, as in --text-fields 2 --label-field 3."
+        if words_at == tags_at and len(cells) > 1:
+            raise UserError(f"{first.file}: column {words_at + 1} cannot hold both words and tags. {fix}")
+        numbered = sum(bool(_NUMBERING.fullmatch(each[0])) for _, each in lines) > len(lines) / 2
+        if numbered and len(cells) > 2 and not (self.words_field and self.tags_field):
+            raise UserError(f"{first.place}: the first column counts the words or the sentences. {fix}")
+        return words_at, tags_at
 
     def _named(self, tag: str, place: str) -> str:
         if tag.isdecimal():
@@ -85,13 +98,25 @@ class TaggedReader:
                 raise UserError(f"{place}: it has the tag {tag}, but --tags names only {len(self.names)}.")
             return self.names[int(tag)]
         if not is_tag(tag):
-            fix = "If another column holds the tags, give --label-field."
+            fix = "Remove any header, and if another column holds the tags, give --label-field."
             raise UserError(f"{place}: '{tag[:40]}' is not a tag, which is {_SCHEMES}. {fix}")
         return tag
 
 
 _Read = tuple[str, str | None, list[str], list[str], list[str]]
 """A sentence's place, id, words and tags, and the place of each tag."""
+
+
+def looks_tagged(path: str, encoding: str | None) -> bool:
+    """Going by the file's first row or word."""
+    try:
+        rows = itertools.islice(read_lines_or_records(path, encoding), 20)
+        if not isinstance(first := next(rows), Line):
+            return any(isinstance(first.get(key), list) for key in _WORDS)
+        cells = next(_sentences(itertools.chain([first], rows)))[0][1]
+    except (UserError, StopIteration):
+        return False
+    return len(cells) > 1 and is_tag(cells[-1])
 
 
 def _sentences(lines: Iterable[Record]) -> Iterator[_Sentence]:
@@ -105,8 +130,9 @@ def _sentences(lines: Iterable[Record]) -> Iterator[_Sentence]:
             if "\t" in text
             else [*filter(None, text.split(" "))]
         )
-        # `#` is also a word, so a comment must precede its sentence and end in no tag.
-        is_comment = text.startswith("# ") and not sentence and not (is_tag(cells[-1]) and "=" not in text)
+        # `#` is also a word, so a comment must precede its sentence and have no tag.
+        is_word = "=" not in text and (any(map(is_tag, cells[1:])) or text[2:].isdecimal())
+        is_comment = text.startswith("# ") and not sentence and not is_word
         if text and cells[0] != _DOCUMENT and not is_comment:
             sentence.append((line, cells))
         elif sentence:

@@ -10,7 +10,7 @@ from typing import Literal
 from ambilm.errors import UserError
 from ambilm.io.text import TextStream
 from ambilm.pipelines.readers import rows
-from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Record, Request, Skipped
+from ambilm.pipelines.readers.rows import LONGEST, TOO_LONG, Line, Record, Request, Skipped
 
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\U0010ffff"
@@ -76,6 +76,8 @@ def read(text: TextStream, name: str, request: Request, tabs: bool) -> Iterator[
         names = header.names
         for first, last, cells in parsed:
             if isinstance(cells, list) and not any(cell.strip() for cell in cells):
+                if request.lines and (len(cells) > 1 or len(names) == 1):  # a row, and no mere blank line
+                    yield Line({"text": ""}, name, first)
                 continue
             place = f"{name}, line {first}" + (f" to {last}" if last > first else "")
             if isinstance(cells, csv.Error):

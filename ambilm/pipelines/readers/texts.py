@@ -46,7 +46,7 @@ def read_every_text(source: str, **options: Any) -> Iterator[str]:
                 raise UserError(f"{text.place}: {text.reason}.")
             if isinstance(text, Skipped) and isinstance(row, Line):
                 blank_lines += 1
-            elif isinstance(row, Record | str):
+            elif isinstance(row, Record | str) or reading.split == "file":
                 yield from [""] * blank_lines
                 yield text if isinstance(text, str) else ""
                 blank_lines = 0

@@ -18,6 +18,9 @@ from ambilm.studies.study import Study
 FORMAT = 1
 KIND = "overlap"
 _FEWEST_ITEMS = 2
+_MOST_DROPPED = 0.1
+"""Of the items behind pseudo-values. Those that overlap are the longer ones, so that without many of them an
+estimate drifts, and its interval is too narrow."""
 
 
 def read_overlap(path: Path) -> dict[str, Any]:
@@ -28,10 +31,20 @@ def read_overlap(path: Path) -> dict[str, Any]:
     return record
 
 
+@dataclass(frozen=True)
+class _Search:
+    """One file or evaluation that was looked for in one corpus."""
+
+    corpus: str
+    ids: Array
+    found: Array
+
+
 @dataclass
 class Exclusion:
-    sources: list[tuple[Array, Array]]
-    """For each file or evaluation that was looked for: the ids of all its items, and of those found."""
+    searches: list[_Search]
+    corpora: set[str]
+    """The fingerprints of those that the study's runs read."""
     notes: dict[str, None] = field(default_factory=dict)
     """What a reader must be told, in order and without repeats."""
 
@@ -39,24 +52,16 @@ class Exclusion:
     def of(cls, study: Study, files: Sequence[Path]) -> "Exclusion":
         """Each of `files` must be about a corpus that the study's runs read."""
         saved = (last_saved(cell.run) for cell in study.cells if cell.run.exists())
-        trained_on = {each.split()[1] for record in saved if record for each in record.data or ()}
-        records = [read_overlap(file) for file in files]
-        for file, record in zip(files, records, strict=True):
-            if trained_on and record["fingerprint"][:16] not in trained_on:
-                raise UserError(
-                    f"{file} is about {record['corpus']}, which this study's runs did not train on."
-                )
-        sources = [
-            (np.array(source["ids"]), np.array([id for item in source["found"] for id in item["ids"]]))
-            for record in records
-            for source in record["sources"]
-        ]
-        exclusion = cls(sources)
-        if unchecked := trained_on - {record["fingerprint"][:16] for record in records}:
-            exclusion.notes[
-                f"{len(unchecked)} of the {len(trained_on)} corpora were not searched for items."
-            ] = None
-        return exclusion
+        corpora = {each.split()[1] for record in saved if record for each in record.data or ()}
+        searches = []
+        for file in files:
+            record = read_overlap(file)
+            if (corpus := record["fingerprint"][:16]) not in corpora and corpora:
+                raise UserError(f"{file} is about {record['corpus']}, which this study did not train on.")
+            for source in record["sources"]:
+                found = [id for item in source["found"] for id in item["ids"]]
+                searches.append(_Search(corpus, np.array(source["ids"]), np.array(found)))
+        return cls(searches, corpora)
 
     def apply(self, scores: Sequence[Score]) -> list[Score]:
         """The scores of the items that remain. Those that cannot be told are left out, with a note."""
@@ -64,40 +69,42 @@ class Exclusion:
 
     def _without(self, score: Score) -> Score | None:
         subject, items = f"'{score.evaluation}'", unpack(score.result, score.metric)
-        if items is None or (dropped := self._dropped(items)) is None:
-            self.notes[f"{subject} is left out: its items were not among those that were looked for."] = None
+        if items is None:
+            self._note(f"{subject} has scores that were stored without their items, which are left out.")
             return None
-        if (kept := ~dropped).sum() < _FEWEST_ITEMS or not items.counts[kept].sum():
-            subject += f" ({score.metric})" if "/" in score.metric else ""
-            self.notes[f"{subject} is left out: too few of its items are not in the training data."] = None
+        if (dropped := self._dropped(items, subject)) is None:
+            self._note(f"{subject} is left out: its items were not looked for, or are parts of one document.")
             return None
         if "/" not in score.metric:  # once for a benchmark, and not for each of its tasks
-            self.notes[f"{subject} is without {dropped.sum():,} of its {len(dropped):,} items."] = None
+            self._note(f"{subject} is without {dropped.sum():,} of its {len(dropped):,} items.")
         if not dropped.any():
             return score
-        if score.baseline is not None:
-            self.notes["Baselines are still those of all the items."] = None
+        kept, metric = ~dropped, f"{score.metric} in {subject}"
+        if kept.sum() < _FEWEST_ITEMS or (items.pseudo and dropped.mean() > _MOST_DROPPED):
+            self._note(f"{metric} is left out: too many items are gone. Evaluate on a file without them.")
+            return None
         if items.pseudo:
-            self.notes[
-                f"In {subject}, a metric that is no plain mean is then an estimate, to first order."
-            ] = None
-        items = replace(
-            items,
-            totals=items.totals[:, kept],
-            counts=items.counts[kept],
-            ids=np.asarray(items.ids)[kept],
-            clusters=None if items.clusters is None else items.clusters[kept],
-        )
+            self._note(f"{metric} is no plain mean, so it is now an estimate, to first order.")
+        if score.baseline is not None:
+            self._note("Baselines are still those of all the items.")
+        clusters = None if items.clusters is None else items.clusters[kept]
+        ids, totals, counts = np.asarray(items.ids)[kept], items.totals[:, kept], items.counts[kept]
+        items = replace(items, totals=totals, counts=counts, ids=ids, clusters=clusters)
         value = float(items.values.mean())
         result = {**score.result, "metrics": {**score.result["metrics"], score.metric: value}}
         result[KEY] = pack({score.metric: items})
         return replace(score, value=value, stderr=estimate([items]).stderr, result=result)
 
-    def _dropped(self, items: ItemScores) -> Array | None:
+    def _dropped(self, items: ItemScores, subject: str) -> Array | None:
         """[items]. Infilling's gaps are known by their document, which is their cluster."""
-        for ids in (items.ids, items.clusters):
-            if ids is not None and (
-                lists := [found for known, found in self.sources if np.isin(ids, known).all()]
-            ):
-                return np.isin(ids, np.concatenate(lists))
+        for ids in (each for each in (items.ids, items.clusters) if each is not None):
+            if searches := [each for each in self.searches if np.isin(ids, each.ids).all()]:
+                if lacking := self.corpora - {each.corpus for each in searches}:
+                    self._note(
+                        f"{subject} was not looked for in {len(lacking)} of {len(self.corpora)} corpora."
+                    )
+                return np.isin(ids, np.concatenate([each.found for each in searches]))
         return None
+
+    def _note(self, text: str) -> None:
+        self.notes[text] = None

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 _RESAMPLES = 4000
@@ -85,7 +84,7 @@ def mean_interval(values: ArrayLike) -> tuple[float, float | None]:
 
 
 def _student(degrees_of_freedom: int) -> float:
-    return float(stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2))
+    return float(_t_quantile(degrees_of_freedom, (1 + CONFIDENCE) / 2))
 
 
 def _regress(x: _Array, y: _Array) -> tuple[_Array, _Array, _Array]:
@@ -94,3 +93,9 @@ def _regress(x: _Array, y: _Array) -> tuple[_Array, _Array, _Array]:
     slope = np.asarray(dy @ dx / (dx @ dx))
     residuals = dy - slope[..., None] * dx
     return slope, np.sqrt(np.sum(residuals**2, -1) / (len(x) - 2) / (dx @ dx)), residuals
+
+
+def _t_quantile(freedom: int, probability: float) -> float:
+    from scipy.special import stdtrit  # slow to import, and `submit` reads this module on a login node
+
+    return float(stdtrit(freedom, probability))

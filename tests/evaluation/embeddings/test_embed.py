@@ -99,8 +99,16 @@ def test_row_i_is_text_i_whatever_the_file_and_the_ranks(model_of, tmp_path, mon
         gzip.compress(write_jsonl(tmp_path / "rows.jsonl", texts).read_bytes())
     )
     (tmp_path / "table.csv").write_text("id,body\n" + "".join(f"{n},{t}\n" for n, t in enumerate(texts)))
+    (tmp_path / "pandas.csv").write_text("text\n" + "".join(f'"{text}"\n' for text in texts))
+    (tmp_path / "excel.csv").write_text("text,note\n" + "".join(f"{text},\n" for text in texts) + ",\n")
     monkeypatch.setattr("ambilm.evaluation.embeddings.embed.CHUNK_CHARACTERS", 200)
-    for file, *flags in (["lines.txt"], ["rows.gz"], ["table.csv", "--text-field", "body"]):
+    for file, *flags in (
+        ["lines.txt"],
+        ["rows.gz"],
+        ["pandas.csv"],
+        ["excel.csv"],
+        ["table.csv", "--text-field", "body"],
+    ):
         code, out, err = command(
             "embed", name, "--data", tmp_path / file, "--out", tmp_path / f"{file}.npy", *flags
         )

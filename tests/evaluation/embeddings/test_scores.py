@@ -38,7 +38,12 @@ def test_similarity_is_scipys_however_the_pairs_were_saved(model_of, tmp_path):
     cosines = (unit(model.stored.name, firsts) * unit(model.stored.name, seconds)).sum(1).round(6)
     expected = [spearmanr(cosines, scores).statistic, pearsonr(cosines, scores).statistic]
     commas = [(a, b, str(score).replace(".", ",")) for a, b, score in PAIRS]
+    published = "".join(
+        f"genre\tfile\t2012\t{n}\t{s}\t{a}\t{b}" + "\tx" * (n % 3) + "\n" for n, (a, b, s) in enumerate(PAIRS)
+    )
+    (tmp_path / "sts-test.csv").write_text(published)
     files = [
+        (tmp_path / "sts-test.csv", {}),
         (table(tmp_path / "bare.csv", PAIRS), {}),
         (table(tmp_path / "bare.tsv", PAIRS, delimiter="\t"), {"batch_tokens": 1}),
         (
@@ -71,6 +76,7 @@ def test_similarity_is_scipys_however_the_pairs_were_saved(model_of, tmp_path):
     ("rows", "problem"),
     [
         ([("left", "right", "gold"), *PAIRS], "line 1: there is no field 'sentence1'.*--text-fields"),
+        ([(0, 1, 2), *PAIRS], "there is no field 'sentence1'"),
         ([*PAIRS[:2], ("a", "b", "high")], "line 3: 'high' is not a number"),
         ([*PAIRS[:2], ("a", "", 1)], "line 3: one of its texts is blank"),
         ([*PAIRS[:2], ("a", "b", "c", 1)], "line 3: it has 4 cells"),

@@ -155,9 +155,10 @@ def test_it_is_learnt_and_the_library_loads_the_export(
     assert alone == {"prediction": pytest.approx(cosines[0, 1], abs=1e-4)}
 
 
-def test_scored_pairs_are_not_taken_for_matches(tmp_path):
-    file = str(write(tmp_path / "sts.jsonl", [{"sentence1": "a", "sentence2": "b", "score": 0.2}]))
-    with pytest.raises(ambilm.UserError, match="line 1: it has a 'score', but every pair would be learnt"):
+@pytest.mark.parametrize("grade", ["score", "similarity_score", "labels"])
+def test_scored_pairs_are_not_taken_for_matches(tmp_path, grade):
+    file = str(write(tmp_path / "sts.jsonl", [{"sentence1": "a", "sentence2": "b", grade: 0.2}]))
+    with pytest.raises(ambilm.UserError, match=f"line 1: it has a '{grade}', but every pair would be learnt"):
         ItemReader("contrastive").read(file)
     assert ItemReader("contrastive", ("sentence2", "sentence1")).read(file)[0].texts == ("b", "a")
     with pytest.raises(ambilm.UserError, match="--batch must be above 1"):

@@ -86,6 +86,10 @@ def test_the_hubs_rows_with_named_or_numbered_tags(tmp_path):
         (b"a\tO\nZo\xeb\tO\n", "line 2: the text is not valid UTF-8"),
         (b"1\ta\tB-X\tO\n2\tb\tO\tO\n", "line 1: the first column counts the words"),
         (b'{"tokens": ["a", "b"], "tags": ["O"]}\n', "line 1: it has 2 words and 1 tags"),
+        (b"0\ta\tB-X\n1\tb\tO\n", "line 1: the first column counts the words"),
+        (b"Word,Tag\na,O\nb,B-X\n", "commas between its columns"),
+        (b"a\tB-X 0.9\n", "line 1: 'B-X 0.9' is not a tag"),
+        (b"a\tB-X,B-Y\n", "line 1: 'B-X,B-Y' is not a tag"),
         (b"\n\n", "There are no items"),
     ],
 )
@@ -100,6 +104,13 @@ def test_columns_by_number_and_files_by_a_word_in_their_name(tmp_path):
         (tmp_path / name).write_text("1\ta\tB-X\tO\n2\tb\tO\tO\n")
     train, dev = find_files("tagging", str(tmp_path), None)
     assert (train, dev) == (str(tmp_path / "wnut17train.conll"), {"": str(tmp_path / "emerging.dev.conll")})
+    (other := tmp_path / "biobert").mkdir()
+    for name in ("train.tsv", "train_dev.tsv", "devel.tsv"):
+        (other / name).touch()
+    assert find_files("tagging", str(other), None) == (
+        str(other / "train.tsv"),
+        {"": str(other / "devel.tsv")},
+    )
     assert read(train, text_fields=("2",), label_field="3") == [(["a", "b"], ["B-X", "O"])]
 
 
