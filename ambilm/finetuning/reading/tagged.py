@@ -72,7 +72,8 @@ class TaggedReader:
     def _columns(self, lines: _Sentence) -> tuple[int, int]:
         """Those of the words and of the tags, which are the same in a file of words alone."""
         first, cells = lines[0]
-        if sum(bool(_ENDS_A_CSV_ROW.search(line["text"])) for line, _ in lines) > len(lines) / 2:
+        untabbed = (line["text"] for line, _ in lines if "\t" not in line["text"])
+        if sum(bool(_ENDS_A_CSV_ROW.search(text)) for text in untabbed) > len(lines) / 2:
             fix = "Divide them by tabs, or save rows of lists as JSONL or Parquet."
             raise UserError(f"{first.file} seems to have commas between its columns. {fix}")
         for line, others in lines:
