@@ -79,9 +79,9 @@ class Footprint:
 
         # What the backward pass keeps, in numbers per slot of one layer.
         whole = 4 * model.width / (parallel.tensor if parallel.sequence else 1)  # around the two norms
-        split = 2 * model.width + 2 * model.kv_groups * model.head_width
+        split = (2 + model.qk_norm) * (model.attention_width + model.kv_groups * model.head_width)
         remade = model.activation in RECOMPUTED_ACTIVATIONS.get(self._device, ())
-        split += model.inner_width * (4 if model.activation == "swiglu" else 1 if remade else 2)
+        split += model.inner_width * (4 if model.gated else 1 if remade else 2)
         if model.dropout:
             whole += 2 * model.width * (1 / width if self.gpu else 1)
         if model.positions == "relative":
@@ -93,7 +93,10 @@ class Footprint:
             split += 3 * model.heads * row  # no fused kernel, so the scores are kept
         layer = whole + split / parallel.tensor
         # Without a GPU's fast paths, XLNet's streams need a mask with a byte for each pair of slots.
-        masked = (spec.query_stream or model.positions == "relative") and not (self.gpu and self.fast)
+        windowed = model.window is not None and model.window < row  # as does a sliding window
+        masked = (spec.query_stream or model.positions == "relative" or windowed) and not (
+            self.gpu and self.fast
+        )
         pairs = rows * row * (self.seq_len + self.recalled) * masked
         if masked and model.positions != "relative":
             layer += self.seq_len + self.recalled  # SDPA keeps the mask in every layer, as numbers

@@ -32,6 +32,7 @@ _EXPORTED = re.compile(
     r"README\.md|(tokenizer_|generation_)?config\.json|tokenizer\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
 _CHECKED_TOKENS = 64
+_LONGEST_CHECKED_WINDOW = 512
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,12 @@ def _config(stored: StoredModel, target: ExportTarget) -> dict[str, Any]:
     }
     if tuned := stored.finetuned:
         ours["finetuned"] = dict(tuned)
+    if spec.added_tokens:
+        ours["added_tokens"] = spec.added_tokens
     if stored.spec.imported:
         ours["imported"] = stored.spec.imported.model_dump()
     values = {**target.config(), **token_ids(stored, target), "dtype": "float32", "ambilm": ours}
-    if target.family.needs_mask_token_id:
-        values["mask_token_id"] = vocabulary.mask
+    values |= {f"{role}_token_id": getattr(vocabulary, role) for role in target.family.token_roles}
     if target.task in ("class", "tag"):
         ours["classifier"], head = next(iter(spec.heads.items()))
         labels = tuned.get("setup", {}).get("labels") or [f"LABEL_{index}" for index in range(head.classes)]
@@ -136,7 +138,9 @@ def _generation_config(stored: StoredModel, target: ExportTarget) -> dict[str, A
 def _sample(stored: StoredModel, target: ExportTarget) -> Example:
     """The input of the check: random tokens and a mask, as a pair if the export has segment types."""
     spec, vocabulary = target.spec, stored.tokenizer.vocabulary
-    count = max(min(spec.max_positions - 8, _CHECKED_TOKENS), 2)
+    window = spec.config.window or 0
+    wanted = _CHECKED_TOKENS + window * (window <= _LONGEST_CHECKED_WINDOW)
+    count = max(min(spec.max_positions - 8, wanted), 2)
     ids = np.random.default_rng(0).integers(spec.output_size, size=count)
     if reads_masks(target.abilities):
         ids[count // 2] = vocabulary.mask

@@ -9,7 +9,6 @@ from ambilm.exporting.target import ExportTarget
 from ambilm.huggingface.family import AUTO_CLASSES
 from ambilm.io.yaml import dump_yaml
 from ambilm.models.parameters import count_parameters
-from ambilm.objectives.abilities import Abilities
 from ambilm.runs.stored_model import StoredModel
 
 _TEMPLATE = Path(__file__).with_name("model_card.md.jinja")
@@ -36,7 +35,7 @@ def model_card(name: str, stored: StoredModel, target: ExportTarget, difference:
         difference=difference,
         auto_class=AUTO_CLASSES[target.task],
         generates=target.causal and target.abilities.left_to_right,
-        filling=_filling(target.abilities),
+        filling=_filling(target),
         left_out=left_out(target),
         notes=_notes(target),
         objective=objective.name,
@@ -52,20 +51,26 @@ def left_out(target: ExportTarget) -> tuple[str, ...]:
             lost.append(f"Attention with a bidirectional prefix: all attention is {abilities.attention}.")
         if not target.causal and (abilities.left_to_right or abilities.append_mask):
             lost.append("Reading and generating left to right: all attention is bidirectional.")
-        if abilities.filling and not _filling(abilities):
+        if abilities.gap and abilities.gap.bidirectional:
+            lost.append(
+                f"Filling a gap after a bidirectional prompt: all attention is {abilities.attention}."
+            )
+        if abilities.filling and not _filling(target):
             lost.append("Filling in masks, which was learnt under another attention or framing.")
     return (*target.left_out, *lost)
 
 
-def _filling(abilities: Abilities) -> str | None:
+def _filling(target: ExportTarget) -> str | None:
     """How the exported model fills a mask, if it can."""
-    filling = abilities.filling
+    abilities, filling = target.abilities, target.abilities.filling
     if not filling or filling.framing != abilities.framing:
         return None
     if filling.attention not in (abilities.attention, "prefix"):
         return None
     # When every slot sees every other, only position ids give an order, so moving a mask changes nothing.
     unordered = filling.method == "moved" and abilities.attention == "bidirectional"
+    if filling.method == "moved" and not unordered and target.spec.config.window:
+        return None  # transformers counts a window in slots, so a moved mask would not see its neighbours
     return "in_place" if unordered else filling.method
 
 
@@ -73,7 +78,7 @@ def _pipeline(target: ExportTarget) -> str | None:
     """The transformers pipeline that gives right results with the model, if there is one."""
     if target.task == "causal" and target.causal and target.abilities.left_to_right:
         return "text-generation"
-    if target.task == "masked" and _filling(target.abilities) == "in_place":
+    if target.task == "masked" and _filling(target) == "in_place":
         return "fill-mask"
     by_task = {
         "class": "text-classification",

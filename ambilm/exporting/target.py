@@ -95,7 +95,7 @@ def reads_masks(abilities: Abilities) -> bool:
 
 
 def _choose_family(spec: ModelSpec, causal: bool) -> Family:
-    """Of the families that offer to export the model, the first that computes it."""
+    """Of the families that offer to export the model, one that computes it: its own, or else the first."""
     config = spec.config
     if config.positions != "relative" and spec.query_stream and predicts_tokens(spec):
         raise UserError(
@@ -104,7 +104,8 @@ def _choose_family(spec: ModelSpec, causal: bool) -> Family:
         )
     exporting = (each() for each in FAMILIES.built_in.values() if "exports" in vars(each))
     offers = {each: each.unsupported(spec, causal) for each in exporting if each.exports(spec, causal)}
-    family = min(offers, key=lambda each: len(offers[each]))
+    own = spec.imported and spec.imported.family
+    family = min(offers, key=lambda each: (len(offers[each]), each.model_type != own))
     if offers[family]:
         settings = ", ".join(f"model.{key}={str(getattr(config, key)).lower()}" for key in offers[family])
         raise UserError(

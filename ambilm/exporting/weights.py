@@ -73,7 +73,9 @@ class _Conversion:
     def _with_layer_multipliers(self, name: str, tensor: Tensor) -> Tensor:
         if any(part in name for part in RESIDUAL_PROJECTIONS):
             return tensor * self.scale.branch
-        if ".linear_qkv." in name:
+        if name.endswith(".query_norm.weight"):
+            return tensor * self.scale.query
+        if ".linear_qkv." in name and not self.ours.qk_norm:  # which would undo the factor
             query, *others = split_qkv(tensor, self.ours)
             return join_qkv([query * self.scale.query, *others], self.ours)
         if ".core_attention." in name and name.endswith("_bias"):  # XLNet adds these to the query
@@ -138,7 +140,8 @@ class _Conversion:
         again, and puts the gain and the bias back.
         """
         config, norm = self.ours, _last_norm(self.ours)
-        gain, bias = self.weights[f"{norm}.weight"], self.weights[f"{norm}.bias"]
+        gain = self.weights[f"{norm}.weight"]
+        bias = self.weights.get(f"{norm}.bias", torch.zeros_like(gain))
         lift = math.sqrt(config.width) + _GELU_IS_LINEAR_ABOVE
         return {
             ".dense.weight": torch.diag(1 / gain),

@@ -21,6 +21,7 @@ from ambilm.finetuning.tasks.contrastive import DEFAULT_SCALE, Contrastive, loss
 from ambilm.finetuning.tasks.labelling import HEAD
 from ambilm.io.progress import Progress
 from ambilm.models.heads.kinds.embedding import EMBEDDING
+from ambilm.models.heads.kinds.tag import TAG
 from ambilm.models.weights import LazyWeights, Weights, initial_weights
 from ambilm.optimizers.adamw import AdamW
 from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord
@@ -50,7 +51,9 @@ class Trainer:
         self.resolved, self.world, self.dtype = resolved, world, dtype
         # Keep the body and the LM head. The head of an earlier fine-tuning would be for other classes.
         kept = [key for key in pretrained if key.startswith("heads.token.") or not key.startswith("heads.")]
-        self.pretrained = LazyWeights(kept, pretrained.__getitem__)
+        lm_head, tagger = "heads.token.transform.", f"heads.{TAG}.transform."  # for a tagger that has one
+        sources = {key: key for key in kept} | {key.replace(lm_head, tagger): key for key in kept}
+        self.pretrained = LazyWeights(sources, lambda key: pretrained[sources[key]])
         self.rows = [row for rows in resolved.train.rows for row in rows]
         self.per_epoch = math.ceil(len(self.rows) / batch)
         self.steps = config.epochs * self.per_epoch

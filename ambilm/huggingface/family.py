@@ -5,11 +5,11 @@ The families are the files of `families/`: see docs/extending/model-family.md.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.config import GATED, ModelConfig, ModelSpec
 from ambilm.models.heads.base import predicts_tokens
 from ambilm.models.heads.kinds.tag import TAG
 from ambilm.models.parameters import parameter_specs
@@ -37,7 +37,14 @@ _ACTIVATIONS = {
     "silu": "swiglu",
     "swish": "swiglu",
 }
-_BIASES = ("none", "mlp", "all")
+_OF_SOME_FAMILIES = (
+    "qk_norm",
+    "window",
+    "global_every",
+    "window_rotary_base",
+    "rotary_scaling",
+    "first_norm",
+)
 
 
 class Unsupported(ValueError):
@@ -72,6 +79,10 @@ def affine(ours: str, *theirs: str, transposed: bool = False, fused: bool = Fals
     yield Link(f"{ours}.bias", tuple(f"{name}.bias" for name in theirs), fused=fused)
 
 
+def _gate(activation: str | None) -> str | None:
+    return activation if activation in GATED else None
+
+
 class Family(ABC):
     """Each subclass is registered under the `model_type` of its config.json."""
 
@@ -81,6 +92,8 @@ class Family(ABC):
     """For each field of `ModelConfig` that a config.json chooses: its key, and transformers' default."""
     traits: ClassVar[Json]
     """The fields of `ModelConfig` that the family always has."""
+    chooses: ClassVar[Collection[str]] = ()
+    """Further fields that its config.json can choose, and that `read_config` and `write_config` translate."""
     only: ClassVar[Json] = {}
     """Keys of a config.json, each with the one value that ambilm computes."""
     vocab_size: ClassVar[int]
@@ -93,8 +106,10 @@ class Family(ABC):
     """The name of its token classifier's linear layer."""
     classes: ClassVar[Mapping[str, str]]
     """The transformers class for each key of `AUTO_CLASSES` that a model can be exported as."""
-    needs_mask_token_id: ClassVar[bool] = False
-    """Whether its config.json has that key."""
+    token_roles: ClassVar[tuple[str, ...]] = ()
+    """Which of `mask`, `cls` and `sep` have their id in its config.json."""
+    shares_transform: ClassVar[bool] = False
+    """Whether its classifiers hold the dense layer of its LM head too, under the same name."""
 
     @property
     def model_type(self) -> str:
@@ -108,14 +123,15 @@ class Family(ABC):
         """The fields of the model's config that the family cannot compute, even with converted weights."""
         config = spec.config
         has = {key: self.traits.get(key, field.default) for key, field in ModelConfig.model_fields.items()}
-        norms = ("norm", "norm_placement", "embedding_norm")
-        differs = {key: getattr(config, key) != has[key] for key in norms}
-        differs["activation"] = (config.activation == "swiglu") != (has["activation"] == "swiglu")
+        exact = ("norm", "norm_placement", "embedding_norm", *_OF_SOME_FAMILIES)
+        differs = {key: getattr(config, key) != has[key] for key in exact}
+        differs["head_dim"] = config.attention_width != config.width
+        differs["activation"] = _gate(config.activation) != _gate(has["activation"])
         # A bias or a dense layer that the model lacks is no obstacle: it is set to do nothing.
-        differs["bias"] = _BIASES.index(config.bias) > _BIASES.index(has["bias"])
+        differs["bias"] = not config.biased <= config.model_copy(update={"bias": has["bias"]}).biased
         for key in ("head_transform", "output_bias"):
             differs[key] = predicts_tokens(spec) and getattr(config, key) and not has[key]
-        return [key for key in differs if differs[key]]
+        return [key for key in differs if differs[key] and key not in self.chooses]
 
     def read_config(self, values: Json) -> dict[str, Any]:
         """The fields of the `ModelConfig` that a config.json describes."""
@@ -124,7 +140,10 @@ class Family(ABC):
                 raise Unsupported(key, values[key])
         fields = {field: values.get(key, default) for field, (key, default) in self.keys.items()}
         activation = _ACTIVATIONS.get(fields["activation"])
-        if activation is None or (activation == "swiglu") != (self.traits.get("activation") == "swiglu"):
+        activation = (
+            "geglu" if activation == "gelu" and self.traits.get("activation") == "geglu" else activation
+        )
+        if activation is None or _gate(activation) != _gate(self.traits.get("activation")):
             raise Unsupported(self.keys["activation"][0], fields["activation"])
         if fields.get("attention_dropout") == fields.get("dropout", 0.0):
             fields["attention_dropout"] = None  # so that setting `model.dropout` changes both
@@ -133,7 +152,9 @@ class Family(ABC):
 
     def write_config(self, config: ModelConfig, causal: bool) -> dict[str, Any]:
         """The config.json of the family's nearest model."""
-        activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
+        activation = next(
+            (theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation), "gelu"
+        )
         resolved = {"activation": activation, "mlp_width": config.inner_width, "kv_heads": config.kv_groups}
         fields = config.model_dump() | resolved | {"attention_dropout": config.attention_dropout_rate}
         values = {key: fields[field] for field, (key, _) in self.keys.items()}
@@ -151,7 +172,10 @@ class Family(ABC):
 
     def head_links(self, name: str, config: ModelConfig) -> Iterator[Link]:
         """`head`, but for a tagger, which is built alike in every family."""
-        return affine(f"heads.{TAG}.output", self.tagger) if name == TAG else self.head(name, config)
+        if name == TAG:
+            yield from affine(f"heads.{TAG}.output", self.tagger)
+        if name != TAG or self.shares_transform:
+            yield from self.head(name, config)
 
     def head(self, name: str, config: ModelConfig) -> Iterator[Link]:
         """The links of the head `name`: `token`, `sentence`, or anything else for a fine-tuned classifier."""

@@ -94,6 +94,7 @@ class Pretrained:
             "start_token": leading[0] if causal and leading and leading[0] != end else None,
             "token_ids": {key: config[key] for key in keys if config.get(key) not in (None, -1)},
             "generation": self.files.generation_config(),
+            "family": self._source.family.model_type,
         }
         return Imported.parse(values, source)
 
@@ -152,7 +153,9 @@ def open_pretrained(name_or_folder: str | Path) -> Pretrained:
     source = _StoredTensors(files, family)
     candidates = {name: pretraining_heads()[name] for name in ("token", "sentence")} | classifier
     tuned_for = (values.get("ambilm") or {}).get("finetuned", {}).get("setup", {}).get("task")
-    if tuned_for in ("tagging", "contrastive"):  # a tied embedding would pass for an LM head
+    classes = values.get("architectures") or ()
+    other_head = family.shares_transform and classes and not any(name.endswith("LM") for name in classes)
+    if tuned_for in ("tagging", "contrastive") or other_head:  # whose tensors would pass for an LM head's
         del candidates["token"]
     heads = {name: head for name, head in candidates.items() if source.has_head(name, spec.config)}
     spec = spec.model_copy(update={"heads": heads})

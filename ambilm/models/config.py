@@ -11,6 +11,7 @@ from ambilm.settings import Settings
 
 Precision = Literal["auto", "fp32", "bf16"]
 FastSetting = Literal["auto"] | bool
+GATED = ("swiglu", "geglu")
 
 # The model and the memory planner both read these.
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
@@ -37,6 +38,27 @@ class Mup(Settings):
     """Logits are multiplied by this × `base_width` / `width`."""
 
 
+class RotaryScaling(Settings):
+    """Rotary frequencies that are slowed down, so that a model reads further than it first learnt to."""
+
+    factor: PositiveFloat
+    """How many times slower they turn."""
+    original_positions: PositiveInt | None = None
+    """The length that it first learnt. Set, only slow waves are slowed, as in Llama 3.1. Unset, all are."""
+    low_freq_factor: PositiveFloat = 1.0
+    """A wave that turns fewer times than this over `original_positions` is slowed fully."""
+    high_freq_factor: PositiveFloat = 4.0
+    """One that turns more often than this is left alone."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.low_freq_factor >= self.high_freq_factor:
+            raise ValueError("low_freq_factor must be below high_freq_factor")
+        if not self.original_positions and non_default(self, "low_freq_factor", "high_freq_factor"):
+            raise ValueError("low_freq_factor and high_freq_factor need original_positions")
+        return self
+
+
 class ModelConfig(Settings):
     """The architecture. The defaults are the shared backbone on which objectives are compared."""
 
@@ -48,12 +70,24 @@ class ModelConfig(Settings):
     """Attention heads."""
     kv_heads: PositiveInt | None = None
     """Key and value heads, for grouped-query attention. Unset, as many as `heads`."""
+    head_dim: PositiveInt | None = Field(None, le=2**12)
+    """The width of one attention head. Unset, `width` / `heads`."""
+    qk_norm: bool = False
+    """Apply RMSNorm to each head's query and key, as Qwen3 does."""
+    window: Annotated[PositiveInt | None, MayChange.WITH_INIT_FROM] = None
+    """Sliding-window attention: the greatest distance, in positions, at which a slot sees another."""
+    global_every: Annotated[int | None, MayChange.WITH_INIT_FROM] = Field(None, ge=2)
+    """With a `window`: layer 0 and every so-manieth after it have none. Unset, all layers have it."""
     mlp_width: PositiveInt | None = Field(None, le=2**20)
-    """The MLP's inner size. Unset, 4 × `width`; for `swiglu` two thirds of that, up to a multiple of 64."""
-    activation: Literal["gelu", "gelu_tanh", "relu", "swiglu"] = "gelu"
-    """The MLP's activation."""
+    """The MLP's inner size. Unset, 4 × `width`; for a gated one two thirds of that, up to a multiple of 64."""
+    activation: Literal["gelu", "gelu_tanh", "relu", "swiglu", "geglu"] = "gelu"
+    """The MLP's activation. The last two are gated."""
     norm: Literal["layer", "rms"] = "layer"
     """LayerNorm or RMSNorm."""
+    norm_bias: bool = True
+    """Whether LayerNorm has a bias. RMSNorm never has."""
+    first_norm: bool = True
+    """Whether the first layer normalises its input. ModernBERT leaves that to `embedding_norm`."""
     norm_placement: Literal["pre", "post"] = "pre"
     """`pre` normalises each sublayer's input and the final state; `post`, each residual sum."""
     norm_eps: PositiveFloat = 1e-5
@@ -64,14 +98,20 @@ class ModelConfig(Settings):
     """The longest text that the model reads. Unset, the corpus's sequence length."""
     rotary_base: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 10_000.0
     """The base of the rotary frequencies."""
+    window_rotary_base: Annotated[PositiveFloat | None, MayChange.WITH_INIT_FROM] = None
+    """With `global_every`: the base in the layers that have a window. Unset, `rotary_base`."""
+    rotary_scaling: Annotated[RotaryScaling | None, MayChange.WITH_INIT_FROM] = None
+    """Set, the rotary frequencies are slowed down."""
     segment_types: Annotated[NonNegativeInt, MayChange.WITH_INIT_FROM] = Field(0, le=1024)
     """Rows of the segment embedding. An objective that needs more gets more."""
-    bias: Literal["all", "mlp", "none"] = "all"
-    """Which linear maps inside a layer have a bias."""
+    bias: Literal["all", "mlp", "qkv", "none"] = "all"
+    """Which linear maps inside a layer have a bias. `qkv` is only query, key and value, as in Qwen2."""
     embedding_norm: bool = False
     """Normalise the summed embeddings, as BERT does."""
     head_transform: bool = False
     """Put BERT's dense layer, activation and norm before the output projection."""
+    transform_bias: bool = True
+    """Whether that dense layer has a bias."""
     output_bias: bool = False
     """Give the output projection a bias."""
     tied_output: bool = True
@@ -99,7 +139,31 @@ class ModelConfig(Settings):
 
     @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def attention_width(self) -> int:
+        """Of all the query heads together."""
+        return self.heads * self.head_width
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATED
+
+    @property
+    def biased(self) -> set[str]:
+        """Which of `qkv`, attention's `output` and the `mlp` have a bias."""
+        return {"qkv", "output", "mlp"} if self.bias == "all" else {self.bias} - {"none"}
+
+    @property
+    def norm_has_bias(self) -> bool:
+        return self.norm == "layer" and self.norm_bias
+
+    def window_of(self, layer: int) -> int | None:
+        return None if self.global_every and layer % self.global_every == 0 else self.window
+
+    def rotary_base_of(self, layer: int) -> float:
+        return (self.window_of(layer) and self.window_rotary_base) or self.rotary_base
 
     @property
     def kv_groups(self) -> int:
@@ -114,11 +178,11 @@ class ModelConfig(Settings):
         """The MLP's inner size, with the default filled in."""
         if self.mlp_width:
             return self.mlp_width
-        return -(-8 * self.width // (3 * 64)) * 64 if self.activation == "swiglu" else 4 * self.width
+        return -(-8 * self.width // (3 * 64)) * 64 if self.gated else 4 * self.width
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.width % self.heads:
+        if self.width % self.heads and not self.head_dim:
             raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}")
         if self.heads % self.kv_groups:
             raise ValueError(f"heads {self.heads} must be a multiple of kv_heads {self.kv_groups}")
@@ -130,6 +194,23 @@ class ModelConfig(Settings):
             raise ValueError(f"rotary_base has no effect on {self.positions} positions")
         if self.positions == "relative" and (self.kv_groups != self.heads or self.segment_types):
             raise ValueError("relative positions go with neither kv_heads nor segment_types")
+        if self.positions == "relative" and (keys := non_default(self, "head_dim", "qk_norm", "window")):
+            raise ValueError(f"relative positions do not go with {keys[0]}")
+        if not self.first_norm and self.norm_placement == "post":
+            raise ValueError("first_norm is for norm_placement: pre")
+        needs = {
+            "rotary_scaling": (self.positions == "rotary", "rotary positions"),
+            "window_rotary_base": (
+                self.positions == "rotary" and self.global_every,
+                "rotary positions and global_every",
+            ),
+            "global_every": (self.window, "a window"),
+            "norm_bias": (self.norm == "layer", "norm: layer"),
+            "transform_bias": (self.head_transform, "head_transform"),
+        }
+        for key in non_default(self, *needs):
+            if not needs[key][0]:
+                raise ValueError(f"{key} has no effect without {needs[key][1]}")
         if self.init == "fairseq" and self.mup:
             raise ValueError("mup and init: fairseq each decide the initial weights; keep one")
         if self.init == "fairseq" and non_default(self, "init_std"):
@@ -154,6 +235,8 @@ class Imported(Settings):
     """The `bos_token_id`, `eos_token_id` and `pad_token_id` of its config.json."""
     generation: dict[str, Any] = Field(default_factory=dict)
     """Its generation_config.json."""
+    family: str | None = None
+    """Its `model_type`, which an export keeps if it can."""
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -177,6 +260,8 @@ class ModelSpec(Settings):
     query_stream: bool = False
     """Whether it has XLNet's second stream, whose `QUERY` slots start from a learned vector."""
     imported: Imported | None = None
+    added_tokens: tuple[str, ...] = ()
+    """The special tokens that objectives have asked for. Their ids follow the tokenizer's, in this order."""
 
     @property
     def max_positions(self) -> int:

@@ -18,6 +18,7 @@ from ambilm.models.heads.base import make_head
 from ambilm.models.parameters import layer_parameter_specs
 
 _FLOPS_PER_MULTIPLY_ADD = 6  # two operations, once forward and twice backward
+_ROWS_AT_ONCE = 256
 
 
 @dataclass
@@ -29,10 +30,15 @@ class Work:
     read: int = 0
     targets: Counter[str] = field(default_factory=Counter)
     """By head."""
+    window: int | None = None
+    """The model's, if it has one."""
+    near_pairs: int = 0
+    """Those of `pairs` that lie within it."""
 
     def add(self, example: Example) -> Self:
         self.slots += len(example)
         self.pairs += visible_pairs(example)
+        self.near_pairs += near_pairs(example, self.window) if self.window else 0
         self.read += len(slots_read(example))
         for term, targets in example.targets.items():
             self.targets[head_of(term)] += len(targets)
@@ -40,14 +46,18 @@ class Work:
 
 
 def training_flops(spec: ModelSpec, example: Example | Work) -> int:
-    work = example if isinstance(example, Work) else Work().add(example)
     config = spec.config
+    work = example if isinstance(example, Work) else Work(window=config.window).add(example)
+    assert work.window == config.window, "the work was counted for another model"
     layer = layer_parameter_specs(config)
     sizes = {n: math.prod(p.shape) for n, p in layer.items() if "linear_" in n and n.endswith("weight")}
     qkv = sizes.pop("self_attention.linear_qkv.weight")
     after_attention = sum(sizes.values())  # the output projection and the MLP
-    per_pair = (3 if config.positions == "relative" else 2) * config.width  # scores, distances, values
-    multiply_adds = config.layers * (qkv * work.slots + per_pair * work.pairs)
+    per_pair = (
+        3 if config.positions == "relative" else 2
+    ) * config.attention_width  # scores, distances, values
+    pairs = sum(work.near_pairs if config.window_of(layer) else work.pairs for layer in range(config.layers))
+    multiply_adds = config.layers * qkv * work.slots + per_pair * pairs
     multiply_adds += after_attention * ((config.layers - 1) * work.slots + work.read)
     for head, count in work.targets.items():
         multiply_adds += count * make_head(spec.heads[head]).multiply_adds(spec)
@@ -60,6 +70,24 @@ def visible_pairs(example: Example) -> int:
     keys = np.sort(base + example.reveal)
     seen = np.searchsorted(keys, base + example.horizon, "right") - np.searchsorted(keys, base - NEVER)
     return int(seen.sum())
+
+
+def near_pairs(example: Example, window: int) -> int:
+    """How many of the `visible_pairs` are at most `window` positions apart."""
+    base = example.document * 4 * NEVER
+    order = np.argsort(base + example.positions, kind="stable")
+    at, reveal, horizon = (
+        (base + each)[order] for each in (example.positions, example.reveal, example.horizon)
+    )
+    first, stop = at.searchsorted(at - window), at.searchsorted(at + window, "right")
+    if (np.diff(reveal) >= 0).all():  # as under causal, prefix and bidirectional attention
+        return int((np.minimum(stop, reveal.searchsorted(horizon, "right")) - first).clip(min=0).sum())
+    count = 0
+    for rows in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(at), _ROWS_AT_ONCE)):
+        keys = np.arange(first[rows][0], stop[rows][-1])
+        near = (keys >= first[rows, None]) & (keys < stop[rows, None])
+        count += int(np.count_nonzero(near & (reveal[keys] <= horizon[rows, None])))
+    return count
 
 
 def slots_read(example: Example) -> Ints:

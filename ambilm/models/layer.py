@@ -22,7 +22,9 @@ Branch = tuple[Tensor, Tensor | None]
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
-    return (nn.LayerNorm if config.norm == "layer" else nn.RMSNorm)(config.width, config.norm_eps)
+    if config.norm == "rms":
+        return nn.RMSNorm(config.width, config.norm_eps)
+    return nn.LayerNorm(config.width, config.norm_eps, bias=config.norm_bias)
 
 
 def megatron_config(config: ModelConfig, placement: Placement) -> megatron.TransformerConfig:
@@ -30,12 +32,14 @@ def megatron_config(config: ModelConfig, placement: Placement) -> megatron.Trans
         num_layers=config.layers,
         hidden_size=config.width,
         num_attention_heads=config.heads,
+        kv_channels=config.head_width,
         num_query_groups=config.kv_groups,
         ffn_hidden_size=config.inner_width,
         activation_func=ACTIVATIONS[config.activation],
-        gated_linear_unit=config.activation == "swiglu",
+        gated_linear_unit=config.gated,
         bias_activation_fusion=False,  # it would swap exact GELU for the tanh one
-        add_bias_linear=config.bias != "none",
+        add_bias_linear="mlp" in config.biased,
+        add_qkv_bias="qkv" in config.biased,
         hidden_dropout=config.dropout,
         tensor_model_parallel_size=placement.tensor_size,
         sequence_parallel=placement.sequence,
@@ -74,7 +78,8 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         alone = Placement.whole().tensor_group  # a group of one: DeepSpeed runs the pipeline, not Megatron
         groups = megatron.ProcessGroupCollection(tp=placement.tensor_group, cp=alone, pp=alone)
         super().__init__(megatron_config(config, placement), submodules, index + 1, pg_collection=groups)
-        self.input_layernorm, self.pre_mlp_layernorm = _Norm(config), _Norm(config)
+        self.input_layernorm = _Norm(config) if index or config.first_norm else None
+        self.pre_mlp_layernorm = _Norm(config)
         if config.bias == "mlp":
             self.self_attention.linear_qkv.bias = self.self_attention.linear_proj.bias = None
         self.index, self.is_last = index, index == config.layers - 1
@@ -84,7 +89,8 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[slots, 1, width] -> the same. The last layer returns only the slots that the heads read."""
         dropout = self.hidden_dropout if self.training else 0.0
-        normed = hidden if self.post_norm else self.input_layernorm(elementwise.normalise, hidden)
+        before = None if self.post_norm else self.input_layernorm
+        normed = hidden if before is None else before(elementwise.normalise, hidden)
         attended = self.self_attention(normed, batch)
         if dropout:
             batch.reseed(self.index + 1, 1, divided=self.config.sequence_parallel)
@@ -131,11 +137,12 @@ class _Norm(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(config.width))
-        self.bias = nn.Parameter(torch.empty(config.width)) if config.norm == "layer" else None
-        self.eps = config.norm_eps
+        self.bias = nn.Parameter(torch.empty(config.width)) if config.norm_has_bias else None
+        self.eps, self.zero_shift = config.norm_eps, config.norm == "layer" and not config.norm_bias
 
     def forward(self, function: Callable[..., Any], *inputs: Any) -> Any:
-        return function(*inputs, self.weight, self.bias, self.eps)
+        shift = torch.zeros_like(self.weight) if self.zero_shift else self.bias  # None would mean RMSNorm
+        return function(*inputs, self.weight, shift, self.eps)
 
 
 class _FusedSelfAttention(megatron.SelfAttention):  # type: ignore[misc]

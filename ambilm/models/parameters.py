@@ -27,7 +27,7 @@ def parameter_specs(spec: ModelSpec, stage: int = 0, stages: int = 1) -> Paramet
     if first:
         specs |= _prefixed("embedding", _embedding_specs(spec))
     for index in stage_layers(config.layers, stage, stages):
-        specs |= _prefixed(f"layers.{index}", layer_parameter_specs(config))
+        specs |= _prefixed(f"layers.{index}", layer_parameter_specs(config, index))
     if last and config.norm_placement == "pre":
         specs |= norm_specs("final_norm", config)
     if last and predicts_tokens(spec) and not config.tied_output:
@@ -54,23 +54,30 @@ def is_layer_matrix(name: str, spec: ParameterSpec) -> bool:
     return spec.linear and name.startswith("layers.")
 
 
-def layer_parameter_specs(config: ModelConfig) -> ParameterSpecs:
-    """One layer's parameters, under Megatron's names."""
+def layer_parameter_specs(config: ModelConfig, index: int = 1) -> ParameterSpecs:
+    """One layer's parameters, under Megatron's names. Only layer 0 may differ from the rest."""
     width, inner, per_head = config.width, config.inner_width, (config.heads, config.head_width)
-    qkv = width + 2 * config.kv_groups * config.head_width  # rows run q..q, k, v within each key-value group
-    parts = 2 if config.activation == "swiglu" else 1
+    # The rows run q..q, k, v within each key-value group.
+    qkv = config.attention_width + 2 * config.kv_groups * config.head_width
+    parts = 2 if config.gated else 1
     specs = {
-        **norm_specs("input_layernorm", config),
+        **(norm_specs("input_layernorm", config) if index or config.first_norm else {}),
         "self_attention.linear_qkv.weight": ParameterSpec((qkv, width), split=0, linear=True),
-        "self_attention.linear_proj.weight": ParameterSpec((width, width), split=1, linear=True),
+        "self_attention.linear_proj.weight": ParameterSpec(
+            (width, config.attention_width), split=1, linear=True
+        ),
         **norm_specs("pre_mlp_layernorm", config),
         "mlp.linear_fc1.weight": ParameterSpec((parts * inner, width), split=0, parts=parts, linear=True),
         "mlp.linear_fc2.weight": ParameterSpec((width, inner), split=1, linear=True),
     }
-    if config.bias == "all":
+    if config.qk_norm:
+        gains = dict.fromkeys(("query_norm.weight", "key_norm.weight"), ParameterSpec((config.head_width,)))
+        specs |= _prefixed("self_attention.core_attention", gains)
+    if "qkv" in config.biased:
         specs["self_attention.linear_qkv.bias"] = ParameterSpec((qkv,), split=0)
+    if "output" in config.biased:
         specs["self_attention.linear_proj.bias"] = ParameterSpec((width,))
-    if config.bias != "none":
+    if "mlp" in config.biased:
         specs["mlp.linear_fc1.bias"] = ParameterSpec((parts * inner,), split=0, parts=parts)
         specs["mlp.linear_fc2.bias"] = ParameterSpec((width,))
     if config.positions == "relative":

@@ -43,7 +43,7 @@ def linear_specs(name: str, inputs: int, outputs: int) -> ParameterSpecs:
 
 def norm_specs(name: str, config: ModelConfig) -> ParameterSpecs:
     """The parameters of the model's LayerNorm or RMSNorm."""
-    parts = ("weight", "bias") if config.norm == "layer" else ("weight",)
+    parts = ("weight", "bias") if config.norm_has_bias else ("weight",)
     return {f"{name}.{part}": ParameterSpec((config.width,)) for part in parts}
 
 
@@ -54,4 +54,7 @@ def output_bias_specs(spec: ModelSpec) -> ParameterSpecs:
 
 def transform_specs(name: str, inputs: int, config: ModelConfig) -> ParameterSpecs:
     """The parameters of `Transform(config, inputs)`: BERT's dense layer, activation and norm."""
-    return linear_specs(f"{name}.dense", inputs, config.width) | norm_specs(f"{name}.norm", config)
+    specs = linear_specs(f"{name}.dense", inputs, config.width) | norm_specs(f"{name}.norm", config)
+    if not config.transform_bias:
+        del specs[f"{name}.dense.bias"]
+    return specs

@@ -96,8 +96,10 @@ class Transformer(nn.Module):
         for name, parameter in self.named_parameters():
             divided = self.parameter_specs[name].split is not None
             vars(parameter)["tensor_model_parallel"] = divided  # DeepSpeed's norm counts the others once
-            if self.placement.sequence and name.startswith("layers.") and not divided:
-                parameter.register_hook(self._sum_over_slots)
+            by_slot = self.placement.sequence and name.startswith("layers.")
+            by_head = self.placement.tensor_size > 1 and ".core_attention." in name
+            if (by_slot or by_head) and not divided:
+                parameter.register_hook(self._sum_over_ranks)
 
     def forward(
         self, batch: Batch, hidden: Tensor | None = None
@@ -182,8 +184,8 @@ class Transformer(nn.Module):
             )
         return hidden
 
-    def _sum_over_slots(self, gradient: Tensor) -> Tensor:
-        """For a weight that every tensor rank holds whole, but applies only to its own share of the slots."""
+    def _sum_over_ranks(self, gradient: Tensor) -> Tensor:
+        """For a weight that every tensor rank holds whole, but applies only to its own slots or heads."""
         gradient = gradient.clone()
         dist.all_reduce(gradient, group=self.placement.tensor_group)
         return gradient

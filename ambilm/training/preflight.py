@@ -169,7 +169,9 @@ def _check_start(start: StoredModel, model: ModelConfig, data: CorpusMix) -> Non
         )
     # An unset size and the same size spelled out are one architecture.
     before, now = (
-        each.model_copy(update={"kv_heads": each.kv_groups, "mlp_width": each.inner_width})
+        each.model_copy(
+            update={"kv_heads": each.kv_groups, "mlp_width": each.inner_width, "head_dim": each.head_width}
+        )
         for each in (start.spec.config, model)
     )
     if changes := forbidden_changes(before.model_dump(), now, MayChange.WITH_INIT_FROM, "model"):

@@ -57,9 +57,9 @@ def _by_slot(like: Tensor) -> Tensor:
 _block_mask = flex.block_mask
 
 
-def _counted_block_mask(example: Example, device: torch.device) -> BlockMask:
+def _counted_block_mask(example: Example, device: torch.device, window: int | None = None) -> BlockMask:
     """A mask on the meta device has no values, so count its visible blocks on the host."""
-    mask, on_host = _block_mask(example, device), _block_mask(example, torch.device("cpu"))
+    mask, on_host = _block_mask(example, device, window), _block_mask(example, torch.device("cpu"), window)
     vars(mask)["visible_blocks"] = int(on_host.to_dense().sum())
     return mask
 

@@ -4,7 +4,31 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from ambilm.huggingface.family import FAMILIES, Family, Json, Link, Unsupported, affine
-from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.config import ModelConfig, ModelSpec, RotaryScaling
+
+_LLAMA3 = {
+    "factor": "factor",
+    "original_max_position_embeddings": "original_positions",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+}
+
+
+def read_scaling(key: str, rope: Json) -> dict[str, Any] | None:
+    """`model.rotary_scaling`, from the section `key` of a config.json."""
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    needed = {"default": {}, "linear": {"factor": "factor"}, "llama3": _LLAMA3}.get(kind)
+    if needed is None or not needed.keys() <= rope.keys() or rope.get("partial_rotary_factor", 1.0) != 1.0:
+        raise Unsupported(key, rope)
+    return {ours: rope[theirs] for theirs, ours in needed.items()} or None
+
+
+def write_scaling(scaling: RotaryScaling | None) -> dict[str, Any]:
+    if scaling is None:
+        return {}
+    if not scaling.original_positions:
+        return {"rope_type": "linear", "factor": scaling.factor}
+    return {"rope_type": "llama3", **{theirs: getattr(scaling, ours) for theirs, ours in _LLAMA3.items()}}
 
 
 @FAMILIES.register("llama")
@@ -25,6 +49,9 @@ class Llama(Family):
     }
     traits: ClassVar = {"positions": "rotary", "norm": "rms", "activation": "swiglu"}
     only: ClassVar = {"partial_rotary_factor": 1.0}
+    chooses = ("head_dim", "rotary_scaling")
+    head_dim: ClassVar[int | None] = None
+    """transformers' default."""
     vocab_size = 32000
     tagger = "score"
     classes: ClassVar = {
@@ -39,24 +66,34 @@ class Llama(Family):
     def read_config(self, values: Json) -> dict[str, Any]:
         fields = super().read_config(values)
         for key in ("rope_parameters", "rope_scaling"):
-            rope = values.get(key) or {}
-            plain = rope.get("rope_type", rope.get("type", "default")) == "default"
-            if not plain or rope.get("partial_rotary_factor", 1.0) != 1.0:
-                raise Unsupported(key, rope)
-            fields["rotary_base"] = rope.get("rope_theta", fields["rotary_base"])
-        if values.get("head_dim") and values["head_dim"] * fields["heads"] != fields["width"]:
-            raise Unsupported("head_dim", values["head_dim"])
+            if rope := values.get(key):
+                fields["rotary_base"] = rope.get("rope_theta", fields["rotary_base"])
+                fields["rotary_scaling"] = read_scaling(key, rope)
+        head_dim = values.get("head_dim", self.head_dim)
+        fields["head_dim"] = head_dim if head_dim and head_dim * fields["heads"] != fields["width"] else None
+        if "bias" in self.traits:
+            return fields
         attention, mlp = values.get("attention_bias"), values.get("mlp_bias")
         if attention and not mlp:
             raise Unsupported("attention_bias, without mlp_bias,", attention)
         return fields | {"bias": "all" if attention else "mlp" if mlp else "none"}
 
     def write_config(self, config: ModelConfig, causal: bool) -> dict[str, Any]:
-        return super().write_config(config, causal) | {
-            "rope_parameters": {"rope_type": "default", "rope_theta": config.rotary_base},
-            "attention_bias": config.bias == "all",
-            "mlp_bias": config.bias != "none",
-        }
+        values = super().write_config(config, causal) | {"head_dim": config.head_width}
+        scaling = write_scaling(config.rotary_scaling)
+        values["rope_parameters"] = {"rope_type": "default", "rope_theta": config.rotary_base, **scaling}
+        if scaling:  # for readers of transformers 4's layout, which would otherwise ignore it
+            values["rope_scaling"] = values["rope_parameters"]
+        if "bias" not in self.traits:
+            values |= {"attention_bias": config.bias == "all", "mlp_bias": config.bias != "none"}
+        if not causal and "masked" not in self.classes:
+            values |= {"is_causal": False, "use_cache": False}
+        return values
+
+    def unsupported(self, spec: ModelSpec, causal: bool) -> list[str]:
+        """It has no bias on query, key and value without one on attention's output."""
+        lacks = spec.config.bias == "qkv" and "bias" not in self.traits
+        return [*super().unsupported(spec, causal), *["bias"] * lacks]
 
     def objective(self, config: ModelConfig) -> Json:
         return {"name": "nxtuni"}
@@ -94,7 +131,7 @@ class EuroBERT(Llama):
         "tag": "EuroBertForTokenClassification",
         "backbone": "EuroBertModel",
     }
-    needs_mask_token_id = True
+    token_roles = ("mask",)
 
     def exports(self, spec: ModelSpec, causal: bool) -> bool:
         return spec.config.positions == "rotary" and not causal

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ambilm.example import Bools, Example, Ints
-from ambilm.models.attention.sdpa import sdpa
+from ambilm.models.attention.sdpa import near, sdpa
 from ambilm.models.fast.upload import upload
 
 _CALL_IN_SCORES = 2**22  # a bucket takes this much padding, which costs about what one more call would
@@ -32,9 +32,12 @@ class Call:
     """[documents, queries, 1]"""
     reveal: Tensor
     """[documents, 1, keys]. Nothing sees a padded key."""
+    within: tuple[Tensor, Tensor, int] | None = None
+    """For a sliding window: the queries' and the keys' positions, shaped as above, and the window."""
 
     def visible(self) -> Tensor:
-        return self.reveal <= self.horizon
+        visible = self.reveal <= self.horizon
+        return visible & near(*self.within) if self.within else visible
 
 
 class _Order:
@@ -83,6 +86,7 @@ class Buckets:
         heads: int,
         device: torch.device,
         bands: Callable[[int], int] = lambda _: 1,
+        window: int | None = None,
     ) -> None:
         self.calls: list[Call] = []
         self._bucket_of: list[int] = []
@@ -99,7 +103,11 @@ class Buckets:
             rows = math.ceil(most_queries / parts / count)
             for columns in np.arange(parts * count * rows).reshape(parts, count, rows):
                 q, real_q = _padded([queries[i] for i in members], columns.T.ravel())
-                self.calls.append(Call(q, k, count, upload(example.horizon[q][:, :, None], device), reveal))
+                horizon, within = upload(example.horizon[q][:, :, None], device), None
+                if window is not None:
+                    at = example.positions
+                    within = upload(at[q][:, :, None], device), upload(at[k][:, None], device), window
+                self.calls.append(Call(q, k, count, horizon, reveal, within))
                 self._bucket_of.append(len(key_blocks))
                 real_queries.append(real_q)
             key_blocks.append(k)

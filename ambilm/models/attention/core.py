@@ -18,12 +18,17 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.config, self.index, self.query_scale = config, index, Multipliers.of(config).query
+        if config.qk_norm:
+            self.query_norm, self.key_norm = (nn.RMSNorm(config.head_width, config.norm_eps) for _ in "qk")
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, **_: Any) -> Tensor:
         """Three of [slots, 1, heads, head width] -> [slots, 1, heads × head width], for this rank's heads."""
         query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [slots, heads, head width]
+        if self.config.qk_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
         if self.config.positions == "rotary":
-            query, key = rotate((query, key), batch.positions, self.config.rotary_base)
+            base = self.config.rotary_base_of(self.index)
+            query, key = rotate((query, key), batch.positions, base, self.config.rotary_scaling)
         if batch.cache is not None:
             key, value = batch.cache.extend(self.index, key, value)
         dropout = self.config.attention_dropout_rate if self.training else 0.0
@@ -36,7 +41,8 @@ class Attention(nn.Module):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
         """All three inputs and the result are [slots, heads, head width]."""
-        return batch.attention.attend(self._scaled(query), key, value, dropout)
+        plan = batch.attention.within(self.config.window_of(self.index))
+        return plan.attend(self._scaled(query), key, value, dropout)
 
     def _scaled(self, query: Tensor) -> Tensor:
         return query if self.query_scale == 1 else query * self.query_scale

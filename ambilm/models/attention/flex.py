@@ -15,7 +15,7 @@ from ambilm.models.fast.upload import upload
 BLOCK = 128
 
 
-def block_mask(example: Example, device: torch.device) -> BlockMask:
+def block_mask(example: Example, device: torch.device, window: int | None = None) -> BlockMask:
     """Sort the pairs of blocks into hidden, partly visible and fully visible. The length divides by `BLOCK`.
 
     That takes only each block's least and greatest rank, on the host, and never the [slots, slots] mask.
@@ -27,6 +27,11 @@ def block_mask(example: Example, device: torch.device) -> BlockMask:
     queries = (document * 4 * NEVER + example.horizon).reshape(-1, BLOCK)
     some = (keys.min(1) <= queries.max(1)[:, None]) & (blocks.max(1) >= blocks.min(1)[:, None])
     every = (keys.max(1) <= queries.min(1)[:, None]) & (blocks.min(1) >= blocks.max(1)[:, None])
+    if window is not None:
+        at = example.positions.reshape(-1, BLOCK)
+        low, high = at.min(1), at.max(1)
+        some &= (low <= high[:, None] + window) & (high >= low[:, None] - window)
+        every &= (high <= low[:, None] + window) & (low >= high[:, None] - window)
 
     def on_device(values: Any) -> Tensor:
         return upload(values.astype(np.int32), device)
@@ -40,7 +45,14 @@ def block_mask(example: Example, device: torch.device) -> BlockMask:
     def sees(_row: Tensor, _head: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return (owner[i] == owner[j]) & (reveal[j] <= horizon[i])
 
-    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK_SIZE=BLOCK, mask_mod=sees)
+    rule = sees
+    if window is not None:  # as tensors, so that no window is compiled in
+        positions, first, last = (on_device(example.positions + shift) for shift in (0, -window, window))
+
+        def rule(_row: Tensor, _head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return sees(_row, _head, i, j) & (positions[j] >= first[i]) & (positions[j] <= last[i])
+
+    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK_SIZE=BLOCK, mask_mod=rule)
 
 
 def attend_by_block(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:

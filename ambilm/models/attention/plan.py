@@ -1,5 +1,6 @@
 """Chooses a micro-batch's attention kernel, and holds the masks and indices that all its layers share."""
 
+import copy
 from functools import cached_property
 
 import numpy as np
@@ -44,6 +45,23 @@ class AttentionPlan:
         self._keys = example if cache is None else cache
         self.reach = int(np.ptp(self._keys.positions))
         """Relative attention's table of distances must run from `-reach` to `reach`."""
+        self._window: int | None = None
+        self._narrowed: dict[int, AttentionPlan] = {}
+
+    def within(self, window: int | None) -> "AttentionPlan":
+        """The plan of layers in which a slot also sees no further than `window` positions."""
+        if window is None or window >= self.reach:
+            return self
+        if window not in self._narrowed:
+            plan = self._narrowed[window] = copy.copy(self)
+            for name, member in vars(AttentionPlan).items():
+                if isinstance(member, cached_property):
+                    vars(plan).pop(name, None)
+            plan._window, plan._narrowed = window, {}
+            if self._cache_mask is not None:
+                near = np.abs(self._example.positions[:, None] - self._keys.positions) <= window
+                plan._cache_mask = self._cache_mask & upload(near, self._device)
+        return self._narrowed[window]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
         """All three inputs and the result are [slots, heads, head width]."""
@@ -75,7 +93,7 @@ class AttentionPlan:
     def _split(self, dense: bool) -> list[Segment]:
         if self._cache_mask is not None:
             return [Segment(Pattern.DENSE, len(self._example), mask=self._cache_mask)]
-        return split_segments(self._example, self._device, dense)
+        return split_segments(self._example, self._device, dense, self._window)
 
     @cached_property
     def _segments(self) -> list[Segment]:
@@ -87,7 +105,7 @@ class AttentionPlan:
 
     @cached_property
     def _unmasked(self) -> list[Segment] | None:
-        return unmasked_segments(self._example, self._documents)
+        return None if self._window else unmasked_segments(self._example, self._documents)
 
     @cached_property
     def _uniform(self) -> bool:
@@ -97,7 +115,7 @@ class AttentionPlan:
 
     @cached_property
     def _blocks(self) -> BlockMask:
-        return flex.block_mask(self._example, self._device)
+        return flex.block_mask(self._example, self._device, self._window)
 
     @cached_property
     def _varlen(self) -> varlen.Varlen | None:
@@ -108,7 +126,7 @@ class AttentionPlan:
     def _buckets(self) -> Buckets:
         queries = [np.arange(slots.start, slots.stop) for slots in self._documents]
         keys = [seen_slots(self._example, slots) for slots in self._documents]
-        return Buckets(self._example, queries, keys, self._heads, self._device)
+        return Buckets(self._example, queries, keys, self._heads, self._device, window=self._window)
 
     @cached_property
     def _relative_buckets(self) -> RelativeBuckets | None:
@@ -118,4 +136,4 @@ class AttentionPlan:
 
     @cached_property
     def _tiled(self) -> list[TiledDocument]:
-        return [TiledDocument(self._example, slots) for slots in self._documents]
+        return [TiledDocument(self._example, slots, self._window) for slots in self._documents]

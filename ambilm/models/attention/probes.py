@@ -43,12 +43,18 @@ def _sdpa_is_slow_in_bf16() -> bool:
 
 def compare_with_dense(job: Job, path: FastPath) -> None:
     """Run the path as this job's layers will: with their heads, strides, precision and gradient modes."""
+    _compare(job, path, window=None)
+    if job.spec.config.window and path is not FastPath.VARLEN_ATTENTION:  # which leaves windows to the next
+        _compare(job, path, window=BLOCK // 3)
+
+
+def _compare(job: Job, path: FastPath, window: int | None) -> None:
     config = job.spec.config
     heads, groups = config.heads // job.tensor_size, config.kv_groups // job.tensor_size
     # Given two equal sizes, the compiler would take them to be equal for good.
     blocks = next(count for count in (3, 5, 7) if count not in (heads, groups))
     example = _example(blocks * BLOCK, any_pattern=path is not FastPath.VARLEN_ATTENTION)
-    plan = AttentionPlan(example, heads, job.device, frozenset({path}))
+    plan = AttentionPlan(example, heads, job.device, frozenset({path})).within(window)
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int, scale: float = 1.0) -> Tensor:
@@ -71,7 +77,7 @@ def compare_with_dense(job: Job, path: FastPath) -> None:
         return plan.attend(query, key, value, dropout)
 
     exact = [x.detach().float().requires_grad_() for x in inputs]
-    expected = _dense(example, *split(exact[0]), *exact[1:])
+    expected = _dense(example, window, *split(exact[0]), *exact[1:])
     with torch.no_grad():  # as in evaluation, and in the first pass of a recomputed layer
         _assert_close([attend(0.0)], [expected])
     if not job.training:
@@ -106,13 +112,17 @@ def _example(slots: int, any_pattern: bool) -> Example:
     )
 
 
-def _dense(example: Example, query: Tensor, key: Tensor, value: Tensor, *relative: Tensor) -> Tensor:
+def _dense(
+    example: Example, window: int | None, query: Tensor, key: Tensor, value: Tensor, *relative: Tensor
+) -> Tensor:
     """The definition, with the scores of every pair of slots."""
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     visible, positions, types = (
         torch.from_numpy(each).to(query.device)
         for each in (example.visible(), example.positions, example.types)
     )
+    if window is not None:
+        visible = visible & ((positions[:, None] - positions).abs() <= window)
     scores = torch.einsum("ihd,jhd->hij", query, key) * query.shape[2] ** -0.5
     if relative:
         position_query, segment_score, distances = relative

@@ -5,8 +5,9 @@ query's greatest score is subtracted inside the product, through two more channe
 matter come out near zero, where bf16 is precise. No scores are kept: the backward pass makes them again.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,13 +43,18 @@ class _Tile:
 class TiledDocument:
     """A document's tiles, which every layer shares. Pairs that are hidden get none."""
 
-    def __init__(self, example: Example, slots: slice) -> None:
+    def __init__(self, example: Example, slots: slice, window: int | None = None) -> None:
         padding = (0, (slots.start - slots.stop) % _STEP)
         reveal = np.pad(example.reveal[slots], padding, constant_values=np.iinfo(np.int64).max)
         horizon = np.pad(example.horizon[slots], padding, "edge")
         self.slots, self.padded = slots, len(reveal)
-        self.by_query = _tiles(horizon, reveal)
-        self.by_key = _tiles(-reveal, -horizon)
+        tiles: Callable[[Ints, Ints], list[_Tile]] = _tiles
+        if window is not None:
+            tiles = functools.partial(
+                _tiles_within, window, np.pad(example.positions[slots], padding, "edge")
+            )
+        self.by_query = tiles(horizon, reveal)
+        self.by_key = tiles(-reveal, -horizon)
         """For the backward pass, which then sums only the queries' gradient across tiles."""
 
     def load(self, x: Tensor, heads: slice, extra: Tensor | float | None = None) -> Tensor:
@@ -144,6 +150,17 @@ def _tiles(rows: Ints, columns: Ints) -> list[_Tile]:
         for own, used, partial in spans
         if used.stop
     ]
+
+
+def _tiles_within(window: int, positions: Ints, rows: Ints, columns: Ints) -> list[_Tile]:
+    """As `_tiles`, where a row also uses no column that is more than `window` positions away."""
+    tiles = []
+    for own in (slice(start, min(start + _TILE, len(rows))) for start in range(0, len(rows), _TILE)):
+        visible = (columns <= rows[own, None]) & (np.abs(positions - positions[own, None]) <= window)
+        if (used := _span(visible.any(0))).stop:
+            hidden = _span(~visible[:, used].all(0))
+            tiles.append(_Tile(own, used, hidden, _additive(visible[:, used][:, hidden])))
+    return tiles
 
 
 def _span(chosen: Bools) -> slice:

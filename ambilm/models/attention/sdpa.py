@@ -44,13 +44,26 @@ def split_documents(example: Example) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise([*starts.tolist(), len(example)])))
 
 
-def split_segments(example: Example, device: torch.device, dense: bool = False) -> list[Segment]:
+def split_segments(
+    example: Example, device: torch.device, dense: bool = False, window: int | None = None
+) -> list[Segment]:
     """One segment per attention call. `dense` gives every document an explicit mask."""
     segments: list[Segment] = []
     for slots in split_documents(example):
         reveal, horizon = example.reveal[slots], example.horizon[slots]
-        _append(segments, (None if dense else _recognise(reveal, horizon)) or _dense(reveal, horizon, device))
+        if window is not None and np.ptp(example.positions[slots]) > window:
+            segment, at = _dense(reveal, horizon, device), upload(example.positions[slots], device)
+            assert segment.mask is not None
+            segment.mask.logical_and_(near(at[:, None], at[: segment.mask.shape[1]], window))
+        else:
+            segment = (None if dense else _recognise(reveal, horizon)) or _dense(reveal, horizon, device)
+        _append(segments, segment)
     return segments
+
+
+def near(a: Tensor, b: Tensor, window: int) -> Tensor:
+    """Whether two positions are at most `window` apart. Their difference would take eight bytes a pair."""
+    return (b >= a - window) & (b <= a + window)
 
 
 def unmasked_segments(example: Example, documents: list[slice]) -> list[Segment] | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ambilm.models.config import GATED
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.regions import PROBE_ROWS, Region, noise
 
@@ -20,6 +21,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "swiglu": functional.silu,  # the gate's
+    "geglu": functional.gelu,
 }
 
 
@@ -31,7 +33,7 @@ def normalise(hidden: Tensor, gain: Tensor, shift: Tensor | None, eps: float) ->
 
 
 def activate(inner: Tensor, bias: Tensor | None, name: str) -> Tensor:
-    """[slots, 1, inner width] -> the same. For `swiglu` the input is twice as wide: gates, then values."""
+    """[slots, 1, inner width] -> the same. For a gated one the input is twice as wide: gates, then values."""
     return _activate(_in_blocks(inner), bias, name).view(len(inner), 1, -1)
 
 
@@ -84,7 +86,7 @@ def _add_bias(blocks: Tensor, bias: Tensor | None) -> Tensor:
 
 def _activate_blocks(inner: Tensor, bias: Tensor | None, name: str) -> Tensor:
     inner = _add_bias(inner, bias)
-    if name == "swiglu":
+    if name in GATED:
         gate, value = inner.chunk(2, -1)
         return FUNCTIONS[name](gate) * value
     return FUNCTIONS[name](inner)
@@ -114,17 +116,20 @@ def compare_with_plain(job: Job) -> None:
     width, groups = config.width, config.kv_groups // job.tensor_size
     mixed = (config.heads // job.tensor_size + 2 * groups) * config.head_width
     _split_heads.compare(
-        _in_blocks(states(mixed)), vector(mixed, config.bias == "all"), groups, config.head_width
+        _in_blocks(states(mixed)), vector(mixed, "qkv" in config.biased), groups, config.head_width
     )
-    inner = config.inner_width // job.tensor_size * (2 if config.activation == "swiglu" else 1)
-    _activate.compare(_in_blocks(states(inner)), vector(inner, config.bias != "none"), config.activation)
+    inner = config.inner_width // job.tensor_size * (2 if config.gated else 1)
+    _activate.compare(_in_blocks(states(inner)), vector(inner, "mlp" in config.biased), config.activation)
 
     post_norm = config.norm_placement == "post"
-    norm = post_norm, vector(width), vector(width, config.norm == "layer"), config.norm_eps
+    gain, shift = vector(width), vector(width, config.norm == "layer")
+    if shift is not None and not config.norm_bias:
+        shift = torch.zeros_like(shift)
+    norm = post_norm, gain, shift, config.norm_eps
     for rate in {config.dropout, 0.0}:  # validation has no dropout
         keep = torch.gt(states(width), -1) if rate else None
         for after_mlp in (False, True):
-            bias = vector(width, config.bias == "all" or (after_mlp and config.bias == "mlp"))
+            bias = vector(width, ("mlp" if after_mlp else "output") in config.biased)
             inputs = states(width), states(width), keep, bias, rate
             if after_mlp and not post_norm:
                 add.compare(*inputs)

@@ -57,7 +57,7 @@ class Transform(nn.Module):
 
     def __init__(self, config: ModelConfig, inputs: int) -> None:
         super().__init__()
-        self.dense, self.norm = nn.Linear(inputs, config.width), make_norm(config)
+        self.dense, self.norm = nn.Linear(inputs, config.width, config.transform_bias), make_norm(config)
         self.activation = ACTIVATIONS[config.activation]
 
     def forward(self, states: Tensor) -> Tensor:
