@@ -36,6 +36,7 @@ from .objectives import Abilities as Abilities
 from .objectives import Context as Context
 from .objectives import Filling as Filling
 from .objectives import Framing as Framing
+from .objectives import GapPrompt as GapPrompt
 from .objectives import Needs as Needs
 from .objectives import Objective as Objective
 from .pipelines.corpus.summary import inspect as inspect

@@ -19,7 +19,8 @@ def generate(
     context: typer.Context,
     model: Model,
     text: Annotated[
-        str, Option(help="A prompt to continue, or a text with <mask> where tokens are missing.")
+        str,
+        Option(help="A prompt to continue, or a text with a <mask> for each missing token, or one <gap>."),
     ],
     precision: Annotated[Precision, Option(help="The precision of the weights.")] = "fp32",
     as_json: Annotated[bool, Option("--json", help="Print JSON, with each mask's likeliest tokens.")] = False,

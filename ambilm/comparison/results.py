@@ -7,7 +7,7 @@ from ambilm.inference.methods import KINDS
 
 _DECIDE_THE_ITEMS = {
     "perplexity": "text, --limit and --suffix, and except for bits per byte the same tokenizer",
-    "infill": "text, tokenizer, --limit, --gaps and --seed",
+    "infill": "text, tokenizer, --limit, --gaps, --span and --seed",
     "zeroshot": "questions and --limit",
     "similarity": "pairs and --limit",
     "retrieval": "queries, judgments and --limit",

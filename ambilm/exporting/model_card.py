@@ -95,6 +95,12 @@ def _notes(target: ExportTarget) -> list[str]:
             "The config sets `is_causal` to false. Software that ignores this key, such as transformers 4, "
             "attends causally and gives wrong results without an error."
         )
+    if (gap := target.abilities.gap) and not gap.bidirectional and target.causal:
+        texts = {"before": "BEFORE", "after": "AFTER", "end": ""}
+        prompt = "".join(texts.get(part, part) for part in gap.parts)
+        notes.append(
+            f"To fill the gap between two texts, prompt it with `{prompt}`, and stop at `{gap.stop}`."
+        )
     if target.task == "tag":
         notes.append(
             "A word's tag is that of its first token. Give the tokenizer the words joined by spaces: with "

@@ -28,6 +28,9 @@ def write_tokenizer(folder: Path, stored: StoredModel, target: ExportTarget) -> 
     stored.tokenizer.save(folder)
     backend_file, config_file = (folder / name for name in FILES)
     backend = tokenizers.Tokenizer.from_file(str(backend_file))
+    backend.add_special_tokens(
+        [tokenizers.AddedToken(name, normalized=False) for name in stored.spec.added_tokens]
+    )
     names = {-1: "$A", -2: "$B"}  # stand-ins for the texts
     single, pair = framed(stored, target, [-1]), framed(stored, target, [-1], [-2])
 
@@ -48,6 +51,8 @@ def write_tokenizer(folder: Path, stored: StoredModel, target: ExportTarget) -> 
         "model_max_length": target.spec.max_positions,
         "padding_side": "left" if target.family.pools == "last" else "right",
     }
+    if stored.spec.added_tokens:
+        config["ambilm"]["added_tokens"] = stored.spec.added_tokens
     config_file.write_text(json.dumps(_gpt2_class(json.loads(serialised), config), indent=2) + "\n")
 
 

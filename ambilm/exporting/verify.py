@@ -43,6 +43,9 @@ def check_tokenizer(folder: Path, stored: StoredModel, target: ExportTarget) -> 
     """Raise `Mismatch` unless transformers encodes a text and a pair as training did."""
     with _quietly():
         hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        added, first = list(stored.spec.added_tokens), stored.tokenizer.vocabulary.size
+        if added and hf_tokenizer.convert_tokens_to_ids(added) != list(range(first, first + len(added))):
+            raise Mismatch(f"the tokenizer does not give {added[0]} and the rest the ids from {first} up")
         for texts in (_TEXTS[:1], _TEXTS):
             ids, types = framed(stored, target, *map(stored.tokenizer.encode, texts))
             expected = (ids.tolist(), types.tolist() if target.keeps_types else None)

@@ -182,6 +182,7 @@ def _read_config(family: Family, values: Json, name: str) -> tuple[ModelSpec, Js
             "vocab_size": size,
             "output_size": ours["output_size"] if ours else size,
             "heads": {},
+            "added_tokens": ours.get("added_tokens", ()) if ours else (),
             "query_stream": fields["positions"] == "relative",
         },
         f"the {CONFIG} of {name}",

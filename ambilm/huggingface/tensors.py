@@ -43,6 +43,6 @@ def join_qkv(parts: Sequence[Tensor], config: ModelConfig) -> Tensor:
 
 
 def split_qkv(tensor: Tensor, config: ModelConfig) -> Sequence[Tensor]:
-    """The inverse of `join_qkv`: query [heads × head width, ...], and key and value [kv heads × head width, ...]."""
+    """The inverse of `join_qkv`: query, key and value, each [its heads × head width, ...]."""
     sizes = [config.attention_width // config.kv_groups, config.head_width, config.head_width]
     return [part.flatten(0, 1) for part in tensor.unflatten(0, (config.kv_groups, -1)).split(sizes, 1)]

@@ -96,6 +96,10 @@ class ExampleBuilder:
         reveal = prefix_reveal(n, round(share * n))
         return Example.of(slots[order], targets, reveal=reveal, positions=order, types=types[order])
 
+    def hide_first(self, tokens: Ints, hidden: Ints, r_bidir: float | None = None) -> Example:
+        """As `hide`, but only the leftmost of the hidden tokens is a target."""
+        return first_target(self.hide(tokens, hidden, r_bidir))
+
     def denoise(self, tokens: Ints, hidden: Ints) -> Example:
         """As `hide`, but always as diffusion does it: masks in place, under bidirectional attention."""
         only = Abilities(filling=Filling("in_place", "bidirectional"))
@@ -104,6 +108,11 @@ class ExampleBuilder:
     @property
     def _filling(self) -> Filling:
         return self.abilities.filling or Filling("in_place", "bidirectional")
+
+
+def first_target(example: Example) -> Example:
+    targets = example.targets[TERM]
+    return replace(example, targets={TERM: Targets.of(targets.at[:1], targets.label[:1])})
 
 
 def _first_slots(example: Example, length: int) -> Example:

@@ -140,8 +140,8 @@ class TextGenerator:
     def _allowed(self, logits: Tensor) -> Tensor:
         """[rows, vocabulary] log-probabilities, with -inf for special tokens and the vocabulary's padding."""
         scores, size = logits.log_softmax(1), logits.shape[1]
-        banned = [token for token in self.vocabulary.special if token not in self.stops and token < size]
-        scores[:, banned] = scores[:, self.vocabulary.size :] = -torch.inf
+        special = (*self.vocabulary.special, *range(self.vocabulary.size, size))
+        scores[:, [token for token in special if token not in self.stops and token < size]] = -torch.inf
         return scores
 
     def _candidates(self, scores: Tensor, rng: np.random.Generator) -> list[tuple[int, int]]:

@@ -67,7 +67,7 @@ def refuse_kind(abilities: Abilities, wanted: Wanted) -> str | None:
     if not (possible := kinds(abilities)):
         return (
             "This model's objective states no way to score text: neither left to right nor by filling "
-            "masks. Compare it by `ambilm finetune`."
+            f"masks. Compare it by {'`ambilm eval infill` or ' if abilities.gap else ''}`ambilm finetune`."
         )
     if set(possible).isdisjoint(_listed(wanted)):
         asked = " or ".join(KINDS[kind] for kind in _listed(wanted))

@@ -16,6 +16,7 @@ from ambilm.example import Example, Ints
 from ambilm.inference.batching import batches
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM, ExampleBuilder
+from ambilm.inference.gaps import gap_prompt
 from ambilm.inference.generation import TextGenerator
 from ambilm.inference.methods import (
     NextTokenMethod,
@@ -35,6 +36,7 @@ from ambilm.runs.stored_model import StoredModel, open_model
 
 # Prompts are packed into one sequence, so the attention mask grows with the square of a batch's tokens.
 _TOKENS_PER_BATCH = 2048
+_GAP = "<gap>"
 _BOOKKEEPING = re.compile(r"_token_id$|^_|^transformers_version$|cache|^output_")  # keys that choose no token
 
 
@@ -65,10 +67,23 @@ class LanguageModel:
         """A prompt's tokens. An imported model's markers, such as `<|im_start|>`, are read as its tokens."""
         return self.tokenizer.encode(text, markers=self.spec.imported is not None)
 
+    def token_id(self, name: str) -> int:
+        """Of `end`, `cls`, `sep` or `mask`, or of a token that an objective added."""
+        added, vocabulary = self.spec.added_tokens, self.tokenizer.vocabulary
+        return vocabulary.size + added.index(name) if name in added else int(getattr(vocabulary, name))
+
     def generate(self, text: str, **settings: Any) -> str:
-        """`text` with its masks filled, or if it has none, continued. `settings` are `GenerationConfig`'s."""
+        """`text` with its masks or its gap filled, or else continued. `settings` are `GenerationConfig`'s."""
         config = GenerationConfig.parse(settings, "these settings")
         tokens, hidden = self._encode_masks(text)
+        if _GAP in text and self.abilities.gap:
+            if len(hidden) or text.count(_GAP) > 1 or config.r_bidir is not None:
+                raise UserError(f"A text may have one {_GAP}, and then neither a mask nor --r-bidir.")
+            before, after = text.split(_GAP)
+            return self._fill_gap(before, after, config)
+        if _GAP in text:
+            instead = " Write a <mask> for each missing token." if self.abilities.filling else ""
+            say(f"warning: this model never learnt to write into a {_GAP}, so that is read as text.{instead}")
         if len(hidden):
             if config.beams > 1 or "max_tokens" in settings:
                 raise UserError("Each mask is filled with one token, so leave out --beams and --max-tokens.")
@@ -93,7 +108,10 @@ class LanguageModel:
         self._check_filling(tokens, r_bidir)
         chances = self.transformer.logits(self.builder.hide(tokens, hidden, r_bidir))[TERM].softmax(1)
         best = chances.topk(min(top, chances.shape[1]))
-        names = [map(self.tokenizer.token, tokens) for tokens in best.indices.tolist()]
+        names = [
+            [self.tokenizer.token(id, self.spec.added_tokens) for id in tokens]
+            for tokens in best.indices.tolist()
+        ]
         return [list(zip(*row, strict=True)) for row in zip(names, best.values.tolist(), strict=True)]
 
     def prompt(self, tokens: Ints, r_bidir: float | None = None) -> Example:
@@ -147,12 +165,24 @@ class LanguageModel:
         """The text that `tokens` add to `context`. Decoded alone, they could lose their leading space."""
         return self.tokenizer.decode(np.append(context, tokens))[len(self.tokenizer.decode(context)) :]
 
+    def _fill_gap(self, before: str, after: str, config: GenerationConfig) -> str:
+        """Like a mask, a gap absorbs the space before it."""
+        assert self.abilities.gap
+        tokens, stop = self.encode(before.rstrip(" ")), self.token_id(self.abilities.gap.stop)
+        prompt = gap_prompt(self, tokens, self.encode(after))
+        [written] = self.complete([prompt], config, method="next_token", segment=0, stop=stop)
+        if len(written) == config.max_tokens or len(prompt) + len(written) > self.spec.max_positions:
+            say(f"warning: stopped after {len(written)} tokens, before the model had closed the gap.")
+        return before.rstrip(" ") + self.decode_after(tokens, written) + after
+
     def _writing_method(self) -> NextTokenMethod | Literal["diffusion"]:
         if method := next_token_method(self.abilities):
             return method
         if self.abilities.diffusion:
             return "diffusion"
         instead = " It can fill a gap: write <mask> in the text." if self.abilities.filling else ""
+        if self.abilities.gap:
+            instead = f" It can fill a gap of any length: write {_GAP} in the text."
         raise UserError(f"This model never learnt to continue a text.{instead}")
 
     def _encode_masks(self, text: str) -> tuple[Ints, Ints]:
@@ -167,7 +197,10 @@ class LanguageModel:
 
     def _check_filling(self, tokens: Ints, r_bidir: float | None) -> None:
         if self.abilities.filling is None:
-            raise UserError("This model never learnt to fill a mask. Give it a text to continue instead.")
+            instead = (
+                f"Write {_GAP} in its place" if self.abilities.gap else "Give it a text to continue instead"
+            )
+            raise UserError(f"This model never learnt to fill a mask. {instead}.")
         if refusal := refuse_filling(self.abilities, [] if r_bidir is None else [r_bidir]):
             raise UserError(refusal)
         if len(tokens) > (room := self.spec.max_positions - self.builder.overhead("pseudo")):

@@ -9,9 +9,9 @@ import numpy as np
 
 from ambilm.document import SPECIAL_SLOTS
 from ambilm.errors import AmbilmError, UserError
-from ambilm.example import Example, Ints, Targets, pack
+from ambilm.example import Example, Ints, pack
 from ambilm.inference.batching import batches, map_across_ranks, rng_for
-from ambilm.inference.examples import TERM, ExampleBuilder
+from ambilm.inference.examples import TERM, ExampleBuilder, first_target
 from ambilm.inference.methods import Kind
 from ambilm.io.progress import Progress
 
@@ -93,11 +93,11 @@ class Scorer:
             starts = np.append(np.flatnonzero(self.model.tokenizer.word_starts(tokens)), len(tokens))
             for place in range(first, first + n):
                 next_word = starts[starts.searchsorted(place, "right")]
-                yield _first_target(self.builder.hide(tokens, np.arange(place, next_word)))
+                yield self.builder.hide_first(tokens, np.arange(place, next_word))
         elif self.kind == "given_length":
             # The order is fixed, so the chain rule gives a distribution over the texts of this length.
             for place in range(first, first + n):
-                yield _first_target(self.builder.denoise(tokens, np.arange(place, first + n)))
+                yield first_target(self.builder.denoise(tokens, np.arange(place, first + n)))
         else:
             # The bound is n times a masked token's mean loss, where the count of masks is uniform on 1..n.
             # The counts are drawn by stratified sampling, which is unbiased and less noisy.
@@ -133,9 +133,3 @@ class Scorer:
                 progress.advance(round(shown) - round(before))
         pairs = zip(totals.tolist(), misses.tolist(), strict=True)
         return [Score(total, not missed if greedy else None) for total, missed in pairs]
-
-
-def _first_target(example: Example) -> Example:
-    """Of several hidden tokens, only the leftmost is scored."""
-    targets = example.targets[TERM]
-    return replace(example, targets={TERM: Targets.of(targets.at[:1], targets.label[:1])})

@@ -77,9 +77,9 @@ class ModelConfig(Settings):
     window: Annotated[PositiveInt | None, MayChange.WITH_INIT_FROM] = None
     """Sliding-window attention: the greatest distance, in positions, at which a slot sees another."""
     global_every: Annotated[int | None, MayChange.WITH_INIT_FROM] = Field(None, ge=2)
-    """With a `window`: layer 0 and every so-manieth after it have none. Unset, all layers have it."""
+    """With a `window`: layers whose number, from 0, divides by this have none. Unset, all layers have it."""
     mlp_width: PositiveInt | None = Field(None, le=2**20)
-    """The MLP's inner size. Unset, 4 × `width`; for a gated one two thirds of that, up to a multiple of 64."""
+    """The MLP's inner size. Unset, 4 × `width`; if gated, two thirds of that, up to a multiple of 64."""
     activation: Literal["gelu", "gelu_tanh", "relu", "swiglu", "geglu"] = "gelu"
     """The MLP's activation. The last two are gated."""
     norm: Literal["layer", "rms"] = "layer"
@@ -153,7 +153,7 @@ class ModelConfig(Settings):
     @property
     def biased(self) -> set[str]:
         """Which of `qkv`, attention's `output` and the `mlp` have a bias."""
-        return {"qkv", "output", "mlp"} if self.bias == "all" else {self.bias} - {"none"}
+        return {part for part in ("qkv", "output", "mlp") if self.bias in ("all", part)}
 
     @property
     def norm_has_bias(self) -> bool:

@@ -81,3 +81,19 @@ def fitted_weights(
         return torch.cat([given[: shape[0]], fill(name, shape)[len(given) :]])
 
     return LazyWeights(specs, fetch)
+
+
+def with_unremarkable_rows(weights: Weights, known: int) -> Weights:
+    """For a model that so far predicted only the ids below `known`: the others start near its mean logit.
+
+    Their small random rows would give logits near 0, which beside GPT-2's of -100 take all the probability.
+    """
+    output = "output.weight" if "output.weight" in weights else "words.weight"
+
+    def fetch(name: str) -> Tensor:
+        tensor = weights[name]
+        if name != output and not name.endswith("decoder.bias"):
+            return tensor
+        return torch.cat([tensor[:known], tensor[known:] + tensor[:known].mean(0)])
+
+    return LazyWeights(weights, fetch)

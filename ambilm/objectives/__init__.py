@@ -1,6 +1,6 @@
 """Objectives: pure functions from a document to an `Example`. They need only numpy."""
 
-from ambilm.objectives.abilities import Abilities, Filling, Framing
+from ambilm.objectives.abilities import Abilities, Filling, Framing, GapPrompt
 from ambilm.objectives.base import OBJECTIVES, AnyObjective, Context, Needs, Objective, objective_from
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Context",
     "Filling",
     "Framing",
+    "GapPrompt",
     "Needs",
     "Objective",
     "objective_from",

@@ -87,6 +87,19 @@ class Filling:
 
 
 @dataclass(frozen=True)
+class GapPrompt:
+    """What a model reads before it writes, left to right, the tokens of a gap of any length."""
+
+    parts: tuple[str, ...]
+    """In order: `before` and `after` for the text on the gap's two sides, `end`, `cls`, `sep` or `mask`, and
+    the objective's own tokens. The last slot predicts the gap's first token."""
+    stop: str
+    """The token that it writes when the gap is full."""
+    bidirectional: bool = False
+    """Whether all but the last slot of the prompt see one another."""
+
+
+@dataclass(frozen=True)
 class Abilities:
     """The defaults promise nothing, so an objective states only what it teaches."""
 
@@ -108,6 +121,7 @@ class Abilities:
     """For a mixture that teaches both forms of `append_mask`: the left-to-right one. `combine` sets it."""
     diffusion: bool = False
     """Its loss bounds the likelihood: masks in place at any rate in `</s> text`, all bidirectional."""
+    gap: GapPrompt | None = None
 
 
 def combine(parts: Sequence[Abilities]) -> Abilities:
@@ -126,4 +140,5 @@ def combine(parts: Sequence[Abilities]) -> Abilities:
         filling=next((each for each in (*wider, *fillings) if each in fillings), None),
         append_mask=min(framings, key=lambda each: each.types[0] == each.types[1], default=None),
         diffusion=any(part.diffusion for part in parts),
+        gap=next((part.gap for part in parts if part.gap), None),
     )

@@ -3,6 +3,7 @@
 The registry at the end turns a config section into an objective, and back.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator, model_validator
 
 from ambilm.changes import non_default
-from ambilm.document import Document, Row, Vocabulary
+from ambilm.document import SPECIAL_SLOTS, Document, Row, Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import Example, Floats
 from ambilm.objectives.abilities import Abilities
@@ -31,6 +32,16 @@ class Context:
     """Each token's share of the corpus."""
     progress: float = 0.0
     """The share of the run's steps that came before this one."""
+    added_tokens: tuple[str, ...] = ()
+    """The special tokens that the model has beyond the `vocabulary`."""
+
+    def token(self, name: str) -> int:
+        """The id of one of the tokens that `needs()` asked for."""
+        if name not in self.added_tokens:
+            raise UserError(
+                f"The objective uses the token {name}, which its needs() does not list in `tokens`."
+            )
+        return self.vocabulary.size + self.added_tokens.index(name)
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,17 @@ class Needs:
     """The most `MEMORY` slots in a row. Any at all need the stream packing."""
     isolation: bool = True
     """Whether the documents of a row must not attend to one another."""
+    tokens: tuple[str, ...] = ()
+    """Special tokens of its own, which the model gains. `Context.token` gives their ids."""
+    extra_slots: int = 0
+    """How many more slots an example may have than a document's tokens and the usual three."""
+    extra_slots_per_token: float = 0.0
+    """And how many more for each of those tokens."""
+
+    def room(self, tokens: int) -> int:
+        """The most slots in the example of a document of so many `tokens`. No document is cut to make room,
+        so that every objective reads the same ones: its row just grows."""
+        return tokens + SPECIAL_SLOTS + self.extra_slots + math.ceil(self.extra_slots_per_token * tokens)
 
 
 class Cursor(NamedTuple):
@@ -65,7 +87,7 @@ class Objective(Settings):
 
     @abstractmethod
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
-        """Mask one document. The result may hold `SPECIAL_SLOTS` more tokens than the document."""
+        """Mask one document. The result may hold three more tokens than it, or as `needs()` says."""
 
     def terms(self) -> dict[str, float]:
         """Every loss term that `example` can give targets, with its weight in the total loss."""

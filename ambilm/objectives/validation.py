@@ -1,24 +1,26 @@
 """Checking the examples of custom objectives, since the model would compute a wrong loss from a bad one."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from ambilm.document import SPECIAL_SLOTS, Document, Vocabulary
+from ambilm.document import Document, Vocabulary
 from ambilm.errors import UserError
 from ambilm.example import QUERY, Example, Targets, head_of
 from ambilm.models.heads.base import BOUNDARY_OFFSETS, Head, make_head, pretraining_heads
 from ambilm.objectives.base import Context, Objective
 
 _PER_SLOT = ("tokens", "positions", "types", "document", "reveal", "horizon")
+_PARTS = ("before", "after", "end", "cls", "sep", "mask")
 
 
 def draw(objective: Objective, document: Document, context: Context, rng: np.random.Generator) -> Example:
     """`objective.example`, checked unless the objective is built in. The tests check those."""
     example = objective.example(document, context, rng)
     if not built_in(objective):
-        check_example(objective, example, document, context.vocabulary)
+        check_example(objective, example, document, context.vocabulary, context.added_tokens)
     return example
 
 
@@ -27,10 +29,23 @@ def built_in(objective: Objective) -> bool:
 
 
 def check_terms(objective: Objective) -> None:
-    """Refuse loss terms that name no head, or that have no positive weight."""
+    """Refuse loss terms that name no head, or that have no positive weight, and ill-named tokens."""
     terms, heads = objective.terms(), pretraining_heads()
     if not terms:
         raise UserError(f"The objective {objective.name} has no loss term. Return one from terms().")
+    needs, gap = objective.needs(), objective.abilities().gap
+    if (
+        isinstance(needs.tokens, str)
+        or set(needs.tokens) & {"", *_PARTS}
+        or len(set(needs.tokens)) < len(needs.tokens)
+    ):
+        raise UserError(
+            f"The objective {objective.name} must name each of its tokens once, as in ('<gap>',)."
+        )
+    if gap and (unknown := {*gap.parts, gap.stop} - {*needs.tokens, *_PARTS}):
+        raise UserError(
+            f"The gap of {objective.name} has the part '{min(unknown)}', which needs() does not list."
+        )
     for term, weight in terms.items():
         if head_of(term) not in heads:
             raise UserError(
@@ -41,9 +56,16 @@ def check_terms(objective: Objective) -> None:
             raise UserError(f"The objective {objective.name} must weight '{term}' above 0, not {weight}.")
 
 
-def check_example(objective: Objective, example: object, document: Document, vocabulary: Vocabulary) -> None:
+def check_example(
+    objective: Objective,
+    example: object,
+    document: Document,
+    vocabulary: Vocabulary,
+    added: Sequence[str] = (),
+) -> None:
     """Raise `UserError` for the first rule that the example breaks."""
-    fault = next(_faults(objective, example, len(document) + SPECIAL_SLOTS, vocabulary), None)
+    vocabulary = replace(vocabulary, size=vocabulary.size + len(added))
+    fault = next(_faults(objective, example, objective.needs().room(len(document)), vocabulary), None)
     if fault:
         raise UserError(
             f"The objective {objective.name} made a bad example from {len(document)} tokens: {fault}."
@@ -61,7 +83,7 @@ def _faults(objective: Objective, example: object, room: int, vocabulary: Vocabu
             yield f"{name} must be an int64 array with one entry per slot. Example.of() sees to that"
     needs = objective.needs()
     if example.inputs > room:
-        yield f"it holds {example.inputs} tokens, but the row has room for {room}"
+        yield f"it holds {example.inputs} tokens, but the row has room for {room}. See extra_slots in needs()"
     if not _within(example.tokens, QUERY if needs.query_stream else 0, vocabulary.size):
         yield f"tokens must be ids from 0 to {vocabulary.size - 1}, or QUERY if needs() sets query_stream"
     if not _within(example.positions, 0, room):

@@ -54,6 +54,8 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any] | None = None) -> None:
         """`backend` may be modified. `config` is the content of tokenizer_config.json."""
         config = config or {}
+        if of_model := (config.get("ambilm") or {}).get("added_tokens"):
+            backend = _without(backend, of_model)  # an export's, which belong to its model
         backend.no_truncation()
         backend.no_padding()
         size = max(backend.get_vocab(with_added_tokens=True).values(), default=-1) + 1
@@ -194,8 +196,16 @@ class Tokenizer:
         """The text of `ids`, special tokens included."""
         return str(self._backend.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False))
 
-    def token(self, id: int) -> str:
-        """One token for display: its vocabulary entry, decoded if it is byte-level and whole characters."""
+    def has(self, token: str) -> bool:
+        return self._backend.token_to_id(token) is not None
+
+    def token(self, id: int, added: Sequence[str] = ()) -> str:
+        """One token for display: its vocabulary entry, decoded if it is byte-level and whole characters.
+
+        `added` are a model's tokens beyond the vocabulary.
+        """
+        if 0 <= id - self.vocabulary.size < len(added):
+            return added[id - self.vocabulary.size]
         entry = str(self._backend.id_to_token(int(id)))
         text = self.decode([id]) if isinstance(self._backend.decoder, decoders.ByteLevel) else entry
         return entry if "\ufffd" in text else text
@@ -228,6 +238,12 @@ def _find_roles(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dic
         elif known := [name for name in usual if (name in added if added else has(name))]:
             roles[role] = known[0]
     return roles
+
+
+def _without(backend: tokenizers.Tokenizer, added: Sequence[str]) -> tokenizers.Tokenizer:
+    spec = json.loads(backend.to_str())
+    spec["added_tokens"] = [token for token in spec["added_tokens"] if token["content"] not in added]
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
 
 def _with_gaps_filled(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:

@@ -19,6 +19,7 @@ class Draw:
     source: Ints
     example: Example
     tokenizer: Tokenizer
+    added_tokens: tuple[str, ...] = ()
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -80,5 +81,5 @@ class Draw:
     def _spell(self, token: int) -> str:
         if token == QUERY:
             return "<query>"
-        text = self.tokenizer.token(token)
+        text = self.tokenizer.token(token, self.added_tokens)
         return text.strip() if text.strip() and text.isprintable() else repr(text)

@@ -58,8 +58,10 @@ def show(
             say(f"{name} is shown without its memory, which takes a corpus.")
         for number in range(count):
             rng = np.random.default_rng([seed, number])
-            example = draw(objective, document, replace(context, progress=number / count), rng)
-            draws.append(Draw(name, document.tokens, example, codec))
+            now = replace(context, progress=number / count, added_tokens=objective.needs().tokens)
+            draws.append(
+                Draw(name, document.tokens, draw(objective, document, now, rng), codec, now.added_tokens)
+            )
     if plot is not None:
         from ambilm.preview.plot import plot_draws
 

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.distributed.layout import ParallelConfig, check_layout
 from ambilm.distributed.memory import Footprint
-from ambilm.document import Part
+from ambilm.document import SPECIAL_SLOTS, Part
 from ambilm.errors import UserError
 from ambilm.example import head_of
 from ambilm.models.config import FastSetting, ModelConfig, ModelSpec, Precision
@@ -152,6 +152,10 @@ class RunConfig(Settings):
             raise ValueError("init_from and fork_from both name a starting point; keep one")
         if needs.memory and self.model.positions != "relative":
             raise ValueError("memory needs model.positions=relative, as in the xlnet-base preset")
+        if needs.query_stream and self.model.window:
+            raise ValueError(
+                "a query stream does not go with model.window, in which a query might see nothing"
+            )
         if unknown := {head_of(term) for term in self.objective.terms()} - pretraining_heads().keys():
             raise ValueError(f"the objective needs a head '{min(unknown)}', and there is none of that name")
         check_layout(self.parallel, self.model)
@@ -166,6 +170,10 @@ class RunConfig(Settings):
             )
         return changes
 
+    def longest_row(self, seq_len: int) -> int:
+        """The slots that the objective makes of a document that fills a row of the corpus."""
+        return self.objective.needs().room(seq_len - SPECIAL_SLOTS)
+
     def footprint(self, spec: ModelSpec, seq_len: int, ranks: int, gpu: bool) -> Footprint:
         """What decides the run's memory. `precision: auto` is taken as bf16 on GPUs only."""
         return Footprint(
@@ -175,31 +183,43 @@ class RunConfig(Settings):
             gpu,
             bf16=self.train.precision == "bf16" or (self.train.precision == "auto" and gpu),
             global_batch=self.train.global_batch,
-            seq_len=seq_len,
+            seq_len=self.longest_row(seq_len),
             optimizer_states=len(self.optimizer.initial_state()),
             matrix_states=len(self.optimizer.matrix_state()) if self.optimizer.needs_whole_matrices else None,
             recalled=self.objective.needs().memory,
             fast=self.train.fast_paths is not False,
         )
 
-    def model_spec(self, vocab_size: int, seq_len: int, output_size: int | None = None) -> ModelSpec:
-        """The architecture, with the heads and inputs that the objective needs."""
+    def model_spec(
+        self, vocab_size: int, seq_len: int, output_size: int | None = None, origin: ModelSpec | None = None
+    ) -> ModelSpec:
+        """The architecture, with the heads and inputs that the objective needs.
+
+        `vocab_size` is the tokenizer's. The model keeps the tokens of the `origin` that it goes on from.
+        """
         needs, model = self.objective.needs(), self.model
-        if seq_len > (model.max_positions or seq_len):
+        if (longest := self.longest_row(seq_len)) > (most := model.max_positions or longest):
+            grown = f", which {self.objective.name} makes up to {longest}" if longest > seq_len else ""
+            fitting = next((n for n in range(most, 0, -1) if self.longest_row(n) <= most), 1)
             raise UserError(
-                f"The corpus has rows of {seq_len} tokens, but model.max_positions is {model.max_positions}. "
-                f"Prepare it with --seq-len {model.max_positions}, or raise model.max_positions."
+                f"The corpus has rows of {seq_len} tokens{grown}, but model.max_positions is {most}. "
+                f"Prepare it with --seq-len {fitting}, or raise model.max_positions."
             )
+        added = tuple(dict.fromkeys([*(origin.added_tokens if origin else ()), *needs.tokens]))
+        with_added = vocab_size + len(added)
+        output_size = (origin.output_size if origin else output_size) or vocab_size
         types = needs.segment_types if needs.segment_types > 1 and model.positions != "relative" else 0
         fitted = {
-            "max_positions": model.max_positions or seq_len,
+            "max_positions": most,
             "segment_types": max(model.segment_types, types),
         }
         heads = {head_of(term) for term in self.objective.terms()}
         return ModelSpec(
             config=model.model_copy(update=fitted),
-            vocab_size=vocab_size,
-            output_size=output_size or vocab_size,
+            vocab_size=max(with_added, origin.vocab_size if origin else 0),
+            output_size=max(with_added, output_size) if added else output_size,
+            added_tokens=added,
+            imported=origin and origin.imported,
             heads={name: head for name, head in pretraining_heads().items() if name in heads},
             query_stream=needs.query_stream,
         )

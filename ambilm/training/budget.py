@@ -26,8 +26,8 @@ class Sample:
     rows: int
 
     @classmethod
-    def of(cls, rows: Iterable[Example]) -> Self:
-        work = Work()
+    def of(cls, rows: Iterable[Example], window: int | None = None) -> Self:
+        work = Work(window=window)
         return cls(work, len([work.add(row) for row in rows]))
 
     @classmethod
@@ -37,7 +37,7 @@ class Sample:
         stream = BatchStream(
             masker, seed=0, global_batch=lanes, steps=range(SAMPLED_STEPS), lanes=range(lanes)
         )
-        return cls.of(row for rows in stream.without_torch() for row in rows)
+        return cls.of((row for rows in stream.without_torch() for row in rows), config.model.window)
 
     def flops_per_step(self, spec: ModelSpec, global_batch: int) -> float:
         return training_flops(spec, self.work) / self.rows * global_batch

@@ -43,6 +43,7 @@ class Loop:
             total_steps=resolved.steps,
             lanes=engine.lanes,
             isolate_documents=self.config.data.isolate_documents,
+            added_tokens=resolved.spec.added_tokens,
             workers=self.config.data.workers,
             prefetch=self.config.data.prefetch,
         )

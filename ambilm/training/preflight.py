@@ -109,9 +109,9 @@ def resolve_config(
     if start:
         _check_start(start, config.model, data)
     origin = latest or start or fork
-    sizes = (origin.spec.vocab_size, origin.spec.output_size) if origin else (data.vocabulary.size, None)
-    spec = config.model_spec(sizes[0], data.seq_len, sizes[1])
-    spec = spec.model_copy(update={"imported": origin and origin.spec.imported})
+    spec = config.model_spec(data.vocabulary.size, data.seq_len, origin=origin.spec if origin else None)
+    if spec.added_tokens and (taken := list(filter(data.tokenizer().has, spec.added_tokens))):
+        raise UserError(f"The objective asks for the token {taken[0]}, which the tokenizer has. Rename it.")
     resolved = ResolvedConfig(config, data, spec, start, fork, plateau)
     if latest:
         resolved.check_resumes(latest)

@@ -17,7 +17,7 @@ from ambilm.io.progress import say
 from ambilm.io.yaml import dump_yaml
 from ambilm.models.fast.paths import describe
 from ambilm.models.parameters import count_parameters
-from ambilm.models.weights import initial_weights
+from ambilm.models.weights import initial_weights, with_unremarkable_rows
 from ambilm.processes.allocator import tune_allocator
 from ambilm.runs import tracking
 from ambilm.runs.checkpoints import (
@@ -185,8 +185,11 @@ def _start_engine(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
     if checkpoint := latest or (resolved.fork and _verified(resolved.fork, world)):
         load_checkpoint(engine, checkpoint, config.train.seed)
     else:
-        start = resolved.start.weights() if resolved.start else None
-        load_weights(engine, initial_weights(resolved.spec, config.train.seed, start))
+        start = resolved.start
+        weights = initial_weights(resolved.spec, config.train.seed, start.weights() if start else None)
+        if start and start.spec.output_size < resolved.spec.output_size:
+            weights = with_unremarkable_rows(weights, start.spec.output_size)
+        load_weights(engine, weights)
     return engine
 
 

@@ -170,6 +170,6 @@ def _made_up_rows(objective: Objective, count: int, mean: int) -> list[Example]:
             slots = np.arange(min(length, room - 4))
             room -= len(slots) + 2  # its special tokens
             documents.append(Document(len(documents), 2 + slots, slots % 4 < 3, slots % 24 == 0))
-        context = Context(vocabulary, documents * 2, unigram, 0.5)
+        context = Context(vocabulary, documents * 2, unigram, 0.5, objective.needs().tokens)
         rows.append(pack([objective.example(document, context, rng) for document in documents]))
     return rows

@@ -25,6 +25,7 @@ from ambilm.objectives.rearrangement import Choice, rearrange
 from ambilm.runs.checkpoints import RECORD
 from ambilm.runs.presets import load_config
 from ambilm.runs.stored_model import open_model
+from tests.models.samples import LLAMA3, MODERNBERT, QWEN2, QWEN3, WINDOWED
 from tests.runs.stored import checkpoint, tokenizer
 from tests.training.runs import small, tensors, trained
 
@@ -64,7 +65,9 @@ def assert_close(found, expected):
 
 
 def case(architecture, *layers, lacks=()):
-    return pytest.param(architecture, layers, lacks, id=re.sub(r"[^\w.-]+", "-", str(layers)).strip("-"))
+    return pytest.param(
+        architecture, layers, lacks, id=re.sub(r"[^\w.-]+", "-", str(layers)).strip("-")[-120:]
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,6 +96,20 @@ def case(architecture, *layers, lacks=()):
             "GPT2LMHeadModel", {"model": {"segment_types": 2, "activation": "relu"}}, lacks=["Segment types"]
         ),
         case("MegatronBertForCausalLM", {"model": {"head_transform": True}}),
+        case("GPT2LMHeadModel", "fim"),
+        case("GPT2LMHeadModel", "ul2", lacks=["bidirectional prompt"]),
+        case("LlamaForCausalLM", LLAMA3, {"model": {"head_dim": 12}}),
+        case("EuroBertForMaskedLM", LLAMA3, "mntp"),
+        case("MistralForCausalLM", WINDOWED),
+        case("MistralForCausalLM", WINDOWED, "mntp"),
+        case("MistralForCausalLM", WINDOWED, "hybuni", lacks=["Filling in masks"]),
+        case("Qwen2ForCausalLM", QWEN2),
+        case("Qwen2ForCausalLM", QWEN2, "diffusion", {"model": {"window": 3, "global_every": 2}}),
+        case("Qwen3ForCausalLM", QWEN3, MUP),
+        case("Qwen3ForCausalLM", QWEN3, "mskbi"),
+        case("ModernBertForMaskedLM", MODERNBERT, "mskbi"),
+        case("ModernBertDecoderForCausalLM", MODERNBERT, "nxtuni"),
+        case("MegatronBertForMaskedLM", "mskbi", {"model": {"norm_bias": False, "bias": "qkv"}}),
         case("GPT2LMHeadModel", MUP, GROUPED),
         case("GPT2LMHeadModel", MUP, "gpt2-small", {"model": {"tied_output": False}}),
         case("MegatronBertForMaskedLM", MUP, "bert"),

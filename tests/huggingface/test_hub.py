@@ -6,7 +6,9 @@ import torch
 import transformers
 
 from ambilm.example import Example, Targets
+from ambilm.exporting.export import export
 from ambilm.models.transformer import Transformer
+from ambilm.runs.presets import load_config
 from ambilm.runs.stored_model import open_model
 
 TEXT = (
@@ -49,3 +51,30 @@ def test_published_model_gives_transformers_logits(name, auto, heads):
     if 1e-4 < gaps["fp32"] <= 2 * (rounding := gaps["transformers' own rounding"]) and rounding > 1e-4:
         pytest.xfail("GPT-2's logits pass 200, where fp32 takes transformers itself further than 1e-4 off")
     assert gaps["fp32"] <= 1e-4
+
+
+@pytest.mark.slow
+def test_modernbert_beyond_its_window_before_and_after_export(tmp_path):
+    name, auto = "answerdotai/ModernBERT-base", transformers.AutoModelForMaskedLM
+    ids = transformers.AutoTokenizer.from_pretrained(name)(
+        " ".join([TEXT] * 4), return_tensors="pt"
+    ).input_ids
+    stored, tokens = open_model(name), ids[0].numpy()
+    assert len(tokens) > 3 * stored.spec.config.window
+    example = Example.of(tokens, {"token": Targets.of(np.arange(len(tokens)), tokens)}, reveal=0)
+    ours = Transformer.whole(stored.spec, stored.weights()).logits(example)["token"]
+    with torch.no_grad():
+        exported = auto.from_pretrained(export(name, tmp_path).path)(ids).logits[0]
+        theirs = (reference := auto.from_pretrained(name))(ids).logits[0]
+        exact = reference.double()(ids).logits[0]
+    gaps = [
+        (a - b).abs().max().item()
+        for a, b in ((ours, theirs), (exported, theirs), (theirs, exact), (ours, exact))
+    ]
+    print(
+        f"{len(tokens)} tokens. ambilm, its export, transformers' own rounding, ambilm's:",
+        *(f"{gap:.1e}" for gap in gaps),
+    )
+    assert max(gaps[:2]) <= 2 * gaps[2]
+    preset = load_config("modernbert-base").model
+    assert preset == stored.spec.config

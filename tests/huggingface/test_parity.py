@@ -16,6 +16,20 @@ LENGTH = 13
 SLOTS = np.arange(LENGTH)
 TOKENS, LABELS = np.random.default_rng(0).integers(6, VOCAB, (2, LENGTH))  # no family's padding id
 TYPES = (SLOTS > 7).astype(np.int64)
+# At this length, some waves are slowed fully, some in part and some not at all.
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+MODERNBERT = {
+    "num_hidden_layers": 4,
+    "local_attention": 6,
+    **{f"{role}_token_id": 1 for role in ("pad", "bos", "eos", "cls", "sep")},
+}
 
 
 def row(values):
@@ -64,6 +78,10 @@ def assert_same(folder, reference, example, expected, recalled=None):
         ("LlamaForCausalLM", {"num_key_value_heads": 2, "rope_parameters": {"rope_theta": 50.0}}),
         ("LlamaForCausalLM", {"num_key_value_heads": 1, "mlp_bias": True, "tie_word_embeddings": True}),
         ("LlamaForCausalLM", {"attention_bias": True, "mlp_bias": True}),
+        ("LlamaForCausalLM", {"head_dim": 16, "rope_parameters": LLAMA3}),
+        ("LlamaForCausalLM", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+        ("Qwen2ForCausalLM", {"num_key_value_heads": 2, "tie_word_embeddings": True}),
+        ("Qwen3ForCausalLM", {"num_key_value_heads": 2, "head_dim": 10}),
     ],
 )
 def test_decoders_with_positions_out_of_order(tmp_path, architecture, config):
@@ -72,6 +90,35 @@ def test_decoders_with_positions_out_of_order(tmp_path, architecture, config):
     example = Example.of(TOKENS, {"token": Targets.of(SLOTS, LABELS)}, positions=positions)
     output = reference(row(TOKENS), position_ids=row(positions), attention_mask=torch.ones(1, LENGTH))
     assert_same(tmp_path, reference, example, {"token": output.logits[0]})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("MistralForCausalLM", {"num_key_value_heads": 2, "sliding_window": 4}),
+        (
+            "Qwen2ForCausalLM",
+            {
+                "num_key_value_heads": 2,
+                "use_sliding_window": True,
+                "sliding_window": 4,
+                "max_window_layers": 1,
+            },
+        ),
+        ("ModernBertForMaskedLM", MODERNBERT),
+        (
+            "ModernBertForMaskedLM",
+            MODERNBERT | dict.fromkeys(("norm_bias", "mlp_bias", "attention_bias", "classifier_bias"), True),
+        ),
+        ("ModernBertDecoderForCausalLM", MODERNBERT | {"tie_word_embeddings": False}),
+    ],
+)
+def test_sliding_windows(tmp_path, architecture, config):
+    reference = save_hf_model(tmp_path, architecture, **config)
+    example = Example.of(
+        TOKENS, {"token": Targets.of(SLOTS, LABELS)}, reveal=0 if "Masked" in architecture else None
+    )
+    assert_same(tmp_path, reference, example, {"token": reference(row(TOKENS)).logits[0]})
 
 
 @pytest.mark.parametrize(

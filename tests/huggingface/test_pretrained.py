@@ -126,9 +126,9 @@ def test_opening_imports_neither_torch_nor_transformers(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "key", "value"),
     [
-        ("LlamaModel", "rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("LlamaModel", "rope_scaling", {"type": "yarn", "factor": 2.0}),
         ("LlamaModel", "rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5}),
-        ("LlamaModel", "head_dim", 16),
+        ("Qwen3Model", "attention_bias", True),
         ("LlamaModel", "hidden_act", "gelu"),
         ("LlamaModel", "attention_bias", True),
         ("LlamaModel", "is_causal", False),

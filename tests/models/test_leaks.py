@@ -1,5 +1,7 @@
 """Through three real layers, a hidden token never moves the logits that predict it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,8 @@ KEEP_SOME_TOKENS = ["bert", "unilm", "spanbert"]
 CASES = [
     *((name, "shared") for name in (*VARIANTS, *KEEP_SOME_TOKENS, "gpt2", "xlnet", "diffusion", "mntp")),
     *((name, "modern") for name in ("hybpre", "diffusion", "mntp")),
+    ("fim", "shared"),
+    ("ul2", "shared"),
     ("bert", "bert"),
     ("xlnet", "xlnet"),
 ]
@@ -21,6 +25,8 @@ CASES = [
 def test_changing_a_target_token_leaves_its_logits_alone(name, architecture):
     model, objective, checked = small_model(architecture), objective_from(name), 0
     context = Context(VOCABULARY, [document_of(np.arange(70, 99), id=1)], np.r_[np.zeros(99), 0.5, 0.5])
+    if added := objective.needs().tokens[:16]:  # in the place of ids that no document here has
+        context = replace(context, vocabulary=replace(VOCABULARY, size=80), added_tokens=added)
     for seed in range(8):
         tokens = np.random.default_rng(seed).permutation(np.arange(10, 33))  # an odd length, and no repeats
 

@@ -25,7 +25,10 @@ OTHER = make_document(700, 99, first=FOREIGN)
 
 def draws(values: object, document: Document, count: int, **context: object) -> Iterator[Example]:
     objective, rng = objective_from(values), np.random.default_rng(len(document))
-    settings = Context(**{"vocabulary": VOCABULARY, "others": [document, OTHER], **context})
+    settings = Context(
+        **{"vocabulary": VOCABULARY, "others": [document, OTHER], **context},
+        added_tokens=objective.needs().tokens,
+    )
     return (objective.example(document, settings, rng) for _ in range(count))
 
 
@@ -51,6 +54,6 @@ def leaks(example: Example) -> int:
     for term, targets in example.targets.items():
         if not term.endswith("sentence"):
             for at, label in zip(targets.at, targets.label, strict=True):
-                if label not in VOCABULARY.special:
+                if label not in VOCABULARY.special and label < VOCABULARY.size:  # nor a sentinel
                     count += bool(paths[at][:, example.tokens == label].any())
     return count

@@ -25,6 +25,7 @@ CASES = [
     {"name": "spanbert", "spans": False, "boundary_head": False, **NO_KEEPING},
     {"name": "xlnet", "spans": False, "bidirectional_data": True},
     {"name": "xlnet", "mask_rate": 1.0},
+    {"name": "mixture", "parts": {name: {"objective": name} for name in ("ul2", "mskbi", "fim")}},
     read_yaml(PRESETS / "gpt-bert.yaml")["objective"],
     {
         "name": "schedule",
@@ -41,7 +42,7 @@ def test_examples_are_well_formed_and_never_leak(values):
         for seed in range(4):
             document = make_document(length, seed)
             for example in draws(values, document, 6, progress=seed / 4):
-                check_example(objective, example, document, VOCABULARY)
+                check_example(objective, example, document, VOCABULARY, objective.needs().tokens)
                 assert leaks(example) == 0
                 assert example.visible().any(axis=1).all()
                 predicted += sum(map(len, example.targets.values()))
@@ -94,6 +95,8 @@ def test_each_has_a_preset(name):
         ("xlnet", "bidirectional", False, False, ("query", "bidirectional")),
         ("diffusion", "bidirectional", False, False, ("in_place", "bidirectional")),
         ("mntp", "bidirectional", False, False, ("previous", "bidirectional")),
+        ("fim", "causal", True, False, None),
+        ("ul2", "causal", False, False, None),
         ("gpt-bert", "bidirectional", True, False, ("previous", "bidirectional")),
     ],
 )

@@ -18,6 +18,8 @@ def checkpoint(folder, *layers, heads=None, output_size=None, step=100, seq_len=
     """A checkpoint in which no weight is at its initial value, biases and gains included."""
     size = {"model": {"layers": 2, "width": 32, "heads": 4, "max_positions": 48}, "train": {"steps": 100}}
     config = load_config(*layers, size)
+    if (longest := config.longest_row(seq_len)) > seq_len:
+        config = load_config(*layers, size, {"model": {"max_positions": longest}})
     spec = config.model_spec(tokenizer().vocabulary.size, seq_len, output_size)
     spec = spec if heads is None else spec.model_copy(update={"heads": heads})
     torch.manual_seed(0)

@@ -10,6 +10,7 @@ from ambilm.runs.folder import Run
 from ambilm.training.engine import engine
 from ambilm.training.pretrain import train
 from tests.distributed.ranks import run_ranks
+from tests.models.samples import LLAMA3, MODERNBERT, QWEN2, QWEN3
 from tests.training.runs import assert_same_run, before_step, small
 
 BERT_LAYERS = {
@@ -20,6 +21,8 @@ BERT_LAYERS = {
 }
 XLNET_LAYERS = {"norm_placement": "post", "positions": "relative", "bias": "mlp", "output_bias": True}
 PHASES = [{"objective": "nxtuni", "share": 0.5}, {"objective": "mskbi", "share": 0.5}]
+MIXED = {"name": "mixture", "parts": {name: {"objective": name} for name in ("ul2", "fim")}}
+WITH_TOKENS = [{"objective": "fim", "share": 0.5}, {"objective": MIXED, "share": 0.5}]
 RECIPES = {
     **{name: [name] for name in ("nxtuni", "nxtpre", "mskuni", "mskbi", "hybuni", "hybpre", "gpt2", "unilm")},
     **{name: [name] for name in ("spanbert", "xlnet", "mntp")},
@@ -29,6 +32,10 @@ RECIPES = {
         {"model": XLNET_LAYERS},
     ],
     "diffusion": ["diffusion", "modern", {"model": {"kv_heads": 2}}],
+    "fim": ["fim", QWEN3],
+    "ul2": ["ul2", QWEN2, {"model": {"window": 5}}],
+    "modernbert": ["mntp", MODERNBERT],
+    "denoisers": [{"objective": {"name": "schedule", "phases": WITH_TOKENS}}, LLAMA3],
     "schedule": [{"objective": {"name": "schedule", "phases": PHASES}}],
 }
 
@@ -78,6 +85,16 @@ def assert_all_same(folder, expected, tolerance):
 def test_layouts_agree(configs, alone, tmp_path, parallel):
     run_ranks(2, train_all, configs(parallel=parallel, train__micro_batch=2), tmp_path)
     assert_all_same(tmp_path, alone, 1e-5)
+
+
+@pytest.mark.parametrize("parallel", [{"tensor": 2}, {"zero": 3, "recompute": True}], ids=["TP2", "ZeRO3"])
+def test_newer_layers_agree_in_further_layouts(configs, alone, tmp_path, parallel):
+    chosen = {
+        name: config for name, config in configs(parallel=parallel).items() if name in ("fim", "modernbert")
+    }
+    run_ranks(2, train_all, chosen, tmp_path)
+    for name in chosen:
+        assert_same_run(Run(tmp_path / name), Run(alone / name), 1e-5)
 
 
 def test_resume_is_exact(configs, alone, tmp_path):

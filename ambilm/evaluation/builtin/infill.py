@@ -1,4 +1,4 @@
-"""Infilling: hide one token of a document, and see whether the model restores it."""
+"""Infilling: hide a token or a few of a document, and see whether the model restores them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +11,16 @@ from pydantic import PositiveInt, model_validator
 from ambilm.changes import non_default
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.base import EVALUATIONS
-from ambilm.evaluation.item_scores import ItemScores, content_ids
+from ambilm.evaluation.item_scores import Array, ItemScores, content_ids
 from ambilm.evaluation.likelihood import BatchedEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, identified, merge_sweep, with_baseline
+from ambilm.evaluation.results import Metric, Result, Scores, identified, merge_sweep, perplexity_of
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents
 from ambilm.evaluation.unigram import Unigram
 from ambilm.example import Ints, pack
 from ambilm.inference.batching import batches, map_across_ranks, rng_for
 from ambilm.inference.examples import TERM
+from ambilm.inference.gaps import Span, score_spans, span_kind, uses_prompt
 from ambilm.inference.methods import abilities_of, next_token_method, refuse_filling, refuse_prefix
 from ambilm.inference.scoring import Passage, Scorer, choose_window
 from ambilm.io.progress import Progress, say
@@ -48,15 +49,27 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
     top_k: PositiveInt = 32
     """For `full`: how many candidates are scored."""
     gaps: PositiveInt = 1
-    """How many tokens of each document are hidden, one at a time."""
+    """How many gaps of each document are hidden, one at a time."""
+    span: PositiveInt = 1
+    """How many adjacent tokens a gap has."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.scoring == "direct" and non_default(self, "candidates", "top_k"):
             raise ValueError("--candidates and --top-k are for full-sequence scoring. Add --scoring full.")
+        if self.scoring == "full" and self.span > 1:
+            raise ValueError("full-sequence scoring ranks single tokens. Leave out --span or --scoring.")
         return self
 
     def refusal(self, abilities: Abilities) -> str | None:
+        if self.scoring == "direct" and uses_prompt(abilities, self.span):
+            return (
+                "This model reads a gap's prompt in one way only. Leave out --r-bidir."
+                if self.r_bidir
+                else None
+            )
+        if self.span > 1 and abilities.filling is None:
+            return "This model never learnt to fill a gap, so it cannot read the text after one."
         if self.scoring == "direct":
             return refuse_filling(abilities, self.r_bidir)
         if next_token_method(abilities) is None:
@@ -94,54 +107,84 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
         window = choose_window(proposer, self.window, proposer.builder.overhead("pseudo"))
         if full:
             window = min(window, choose_window(model, self.window, builder.overhead("exact")))
-        shares = self.r_bidir or [None]
-        # For each gap: its document and answer, whether each share's guess hit, and whether a candidate did.
-        rows, ids, document_ids, count = [], [], list[int](), 0
-        for texts in documents():
-            gaps = draw_gaps(texts, window, self.gaps, self.seed)
+        prompted = not full and uses_prompt(model.abilities, self.span)
+        if prompted and model.abilities.gap:
+            window = choose_window(model, self.window, len(model.abilities.gap.parts) - 2)
+        if self.span > window:
+            raise UserError(f"--span is {self.span}, but a window holds {window} tokens. Lower it.")
+        shares, allowed = self.r_bidir or [None], _allowed(proposer)
+
+        def outcomes(gaps: list[Gap]) -> Array:
+            """[gaps, shares, 3]: the tokens that were restored, the loss, and whether a candidate hit."""
+            found = np.zeros((len(gaps), len(shares), 3))
             candidates = _propose(proposer, gaps, self.top_k, None, self.batch_tokens) if full else []
-            guesses = [
-                _rescore(Scorer(model, builder, "exact", self.batch_tokens, r_bidir), gaps, candidates)
-                if full
-                else _propose(model, gaps, 1, r_bidir, self.batch_tokens)
-                for r_bidir in shares
-            ]
-            by_gap = zip(gaps, *guesses, candidates or [[]] * len(gaps), strict=True)
-            rows.append(
-                np.array(
-                    [
-                        (count + gap.document, gap.answer, *(gap.answer in g for g in each))
-                        for gap, *each in by_gap
+            for index, r_bidir in enumerate(shares):
+                if prompted or self.span > 1:
+                    spans = [Span(gap.tokens, gap.at, gap.at + self.span) for gap in gaps]
+                    found[:, index, 1::-1] = score_spans(model, spans, allowed, r_bidir, self.batch_tokens)
+                    continue
+                if full:
+                    guesses = _rescore(
+                        Scorer(model, builder, "exact", self.batch_tokens, r_bidir), gaps, candidates
+                    )
+                    found[:, index, 2] = [
+                        gap.answer in each for gap, each in zip(gaps, candidates, strict=True)
                     ]
-                )
-            )
+                else:
+                    guesses = _propose(model, gaps, 1, r_bidir, self.batch_tokens)
+                found[:, index, 0] = [gap.answer in each for gap, each in zip(gaps, guesses, strict=True)]
+            return found
+
+        parts, owners, answers, ids, document_ids = [], list[int](), list[Ints](), [], list[int]()
+        for texts in documents():
             text_ids = content_ids(text.tokens for text in texts).tolist()
-            ids.append(content_ids((text_ids[gap.document], gap.start + gap.at) for gap in gaps))
+            if gaps := draw_gaps(texts, window, self.gaps, self.seed, self.span):
+                parts.append(outcomes(gaps))
+                owners += [len(document_ids) + gap.document for gap in gaps]
+                answers += [gap.tokens[gap.at : gap.at + self.span].copy() for gap in gaps]
+                length = (self.span,) if self.span > 1 else ()
+                ids.append(content_ids((text_ids[gap.document], gap.start + gap.at, *length) for gap in gaps))
             document_ids += text_ids
-            count += len(texts)
-        owners, answers, *hits, recalled = np.concatenate(rows).T
+        if not parts:
+            raise UserError(f"No document has the {self.span} tokens of a gap. Lower --span.")
         if len(owners) < _FEW_GAPS and model.world.is_main:
             fix = "Raise --gaps, or divide plain text into documents with --split."
             say(f"warning: the accuracy rests on few gaps ({len(owners)}). {fix}")
         # The gaps of one document are not independent, so the standard error is over documents, if it can be.
-        unit, groups = ("document", owners) if count > 1 else ("gap", np.arange(len(owners)))
+        count, unigram = len(set(owners)), Unigram.of(model, self.data)
+        groups = np.unique(owners, return_inverse=True)[1] if count > 1 else np.arange(len(owners))
         clusters = np.array(document_ids)[owners] if count > 1 else groups
-        unigram = Unigram.of(model, self.data)
+        right = np.concatenate(answers)
 
-        def rate(hit: Ints, guesses: int) -> Metric:
-            mean = Metric.mean(np.bincount(groups, hit), np.bincount(groups), higher_is_better=True)
-            mean = with_baseline(mean, (unigram.hit_rate(answers, _allowed(proposer), guesses), unigram.name))
-            return identified(replace(mean, item_scores=ItemScores.of(hit)), np.concatenate(ids), clusters)
+        def mean(totals: Array, each: int, baseline: float | None, higher_is_better: bool = True) -> Metric:
+            sums = np.bincount(groups, totals), each * np.bincount(groups)
+            metric = Metric.mean(
+                *sums, higher_is_better=higher_is_better, baseline=baseline, baseline_name=unigram.name
+            )
+            return identified(
+                replace(metric, item_scores=ItemScores.of(totals, each)), np.concatenate(ids), clusters
+            )
 
-        metrics = merge_sweep(self.r_bidir, [{"accuracy": rate(each, 1)} for each in hits])
+        hits, losses, recalled = np.concatenate(parts).T  # three of [shares, gaps]
+        kind = span_kind(model.abilities, self.span) if self.span > 1 else "exact" if full else "none"
+        by_share = [{"accuracy": mean(each, self.span, unigram.hit_rate(right, allowed, 1))} for each in hits]
+        for metrics, own_hits, own_losses in (
+            zip(by_share, hits, losses, strict=True) if self.span > 1 else ()
+        ):
+            metrics["exact_match"] = mean(own_hits == self.span, 1, None)
+            loss = mean(
+                own_losses, self.span, unigram.loss(Passage(right, 0)) / len(right), higher_is_better=False
+            )
+            metrics["perplexity" if kind == "exact" else f"perplexity_{kind}"] = perplexity_of(loss)
+        metrics = merge_sweep(self.r_bidir, by_share)
         if full:
-            metrics["candidate_recall"] = rate(recalled, self.top_k)
+            metrics["candidate_recall"] = mean(recalled[0], 1, unigram.hit_rate(right, allowed, self.top_k))
         details = {"items": len(owners), "documents": count, "window": window}
-        return Scores(metrics, details, stderr_by=unit, kind="exact" if full else "none")
+        return Scores(metrics, details, stderr_by="document" if count > 1 else "gap", kind=kind)
 
 
 def infill(model: "str | Path | LanguageModel", config: InfillConfig, *, nproc: int = 1) -> Result:
-    """Single-token accuracy. Models that share a tokenizer and a length are asked about the same gaps."""
+    """Accuracy in gaps. Models that share a tokenizer and a length are asked about the same gaps."""
     return evaluate(model, config, nproc=nproc)
 
 
@@ -151,7 +194,7 @@ class Gap:
     tokens: Ints
     """A window of the document, with the answer still in its place."""
     at: int
-    """The index in `tokens` of the one to hide."""
+    """The index in `tokens` of the first to hide."""
     start: int
     """The index in the document of the window's first token."""
 
@@ -164,13 +207,14 @@ class Gap:
         return Passage(np.concatenate([self.tokens[: self.at], [token], self.tokens[self.at + 1 :]]), self.at)
 
 
-def draw_gaps(texts: Sequence[Text], window: int, count: int, seed: int) -> list[Gap]:
+def draw_gaps(texts: Sequence[Text], window: int, count: int, seed: int, span: int = 1) -> list[Gap]:
     """Up to `count` gaps in each text. One that is too long is cut to a window centred on each gap."""
     gaps = []
     for index, text in enumerate(texts):
         n = len(text.tokens)
-        for at in rng_for(text.tokens, seed).choice(n, min(count, n), replace=False).tolist():
-            start = max(min(at - window // 2, n - window), 0)
+        places = max(n - span + 1, 0)
+        for at in rng_for(text.tokens, seed).choice(places, min(count, places), replace=False).tolist():
+            start = max(min(at - (window - span + 1) // 2, n - window), 0)
             gaps.append(Gap(index, text.tokens[start : start + window], at - start, start))
     return gaps
 

@@ -49,7 +49,7 @@ class Llama(Family):
     }
     traits: ClassVar = {"positions": "rotary", "norm": "rms", "activation": "swiglu"}
     only: ClassVar = {"partial_rotary_factor": 1.0}
-    chooses = ("head_dim", "rotary_scaling")
+    chooses: ClassVar[tuple[str, ...]] = ("head_dim", "rotary_scaling")
     head_dim: ClassVar[int | None] = None
     """transformers' default."""
     vocab_size = 32000

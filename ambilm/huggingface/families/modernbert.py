@@ -1,4 +1,4 @@
-"""ModernBERT, which Ettin's encoders are too, and the same layers as a decoder, which Ettin's decoders are."""
+"""ModernBERT, and the same layers as a decoder. Ettin's encoders and decoders are these two."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar

@@ -39,6 +39,9 @@ class Composite(Objective):
             segment_types=max(need.segment_types for need in needs),
             query_stream=any(need.query_stream for need in needs),
             isolation=any(need.isolation for need in needs),
+            tokens=tuple(dict.fromkeys(name for need in needs for name in need.tokens)),
+            extra_slots=max(need.extra_slots for need in needs),
+            extra_slots_per_token=max(need.extra_slots_per_token for need in needs),
         )
 
     def _refuse_memory(self, whole: str) -> None:

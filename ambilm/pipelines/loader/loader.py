@@ -56,10 +56,11 @@ class Loader:
         total_steps: int,
         lanes: range,
         isolate_documents: bool = True,
+        added_tokens: tuple[str, ...] = (),
         workers: int = 0,
         prefetch: int = 2,
     ) -> None:
-        self._masker = Masker(data, objective, isolate_documents)
+        self._masker = Masker(data, objective, isolate_documents, added_tokens)
         if not lanes or min(lanes) < 0 or max(lanes) >= global_batch:
             raise ValueError(f"{lanes} is not a part of a batch of {global_batch} rows")
         if not 0 <= seed < 2**32 or workers < 0 or prefetch < 1:

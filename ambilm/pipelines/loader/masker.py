@@ -41,8 +41,16 @@ def check_compatible(data: CorpusMix, objective: Objective, isolate_documents: b
 class Masker:
     """Turns a row of unmasked documents into the one `Example` that the model reads."""
 
-    def __init__(self, data: CorpusMix, objective: Objective, isolate_documents: bool = True) -> None:
+    def __init__(
+        self,
+        data: CorpusMix,
+        objective: Objective,
+        isolate_documents: bool = True,
+        added_tokens: tuple[str, ...] = (),
+    ) -> None:
+        """`added_tokens` are the model's, if it has more than the objective's own."""
         check_compatible(data, objective, isolate_documents)
+        self._added_tokens = added_tokens or objective.needs().tokens
         self.data, self._objective, self._isolate = data, objective, isolate_documents
         self._has_memory = objective.needs().memory > 0
 
@@ -59,7 +67,7 @@ class Masker:
     ) -> Example:
         """The row at `cursor` in a block of corpus number `corpus`, masked."""
         shared = self._contexts[corpus]
-        context = Context(shared.vocabulary, block, shared.unigram, progress)
+        context = Context(shared.vocabulary, block, shared.unigram, progress, self._added_tokens)
         if not self._has_memory:
             return self._mask(self._objective, block.row(cursor.row), context, rng)
         text, seq_len = block.stream(context.vocabulary.end), self.data.seq_len
@@ -93,7 +101,10 @@ class Masker:
 
     @cached_property
     def _contexts(self) -> list[Context]:
-        return [Context(corpus.vocabulary, unigram=corpus.unigram()) for corpus in self.data.corpora]
+        return [
+            Context(corpus.vocabulary, unigram=corpus.unigram(), added_tokens=self._added_tokens)
+            for corpus in self.data.corpora
+        ]
 
     def _mask(self, objective: Objective, row: Row, context: Context, rng: np.random.Generator) -> Example:
         # A user's objective goes through `draw`, which checks each of its examples.

@@ -54,12 +54,12 @@ class Workloads:
 
     def flops_per_step(self, config: RunConfig) -> float:
         workload, lanes = self.of(config), LANES_FOR_A_BUDGET if config.train.flops else self._lanes
-        key = config.model_dump_json(include={"objective", "data"}), lanes
+        key = config.model_dump_json(include={"objective": True, "data": True, "model": {"window"}}), lanes
         if key not in self._samples:
             self._samples[key] = (
                 Sample.draw(config, workload.data, lanes)
                 if workload.data
-                else Sample.of(_made_up_rows(config.objective, workload))
+                else Sample.of(_made_up_rows(config.objective, workload), config.model.window)
             )
         return self._samples[key].flops_per_step(workload.spec, config.train.global_batch)
 
@@ -104,6 +104,7 @@ def _made_up_rows(objective: Objective, workload: Workload) -> Iterator[Example]
     documents = [Document(id, 2 + slots % (size - 2), slots % 4 < 3, slots % 24 == 0) for id in range(2)]
     unigram, rng = np.full(size, 1 / size, np.float32), np.random.default_rng(0)
     contexts = (
-        Context(vocabulary, documents, unigram, step / SAMPLED_STEPS) for step in range(SAMPLED_STEPS)
+        Context(vocabulary, documents, unigram, step / SAMPLED_STEPS, workload.spec.added_tokens)
+        for step in range(SAMPLED_STEPS)
     )
     return (objective.example(documents[0], context, rng) for context in contexts)

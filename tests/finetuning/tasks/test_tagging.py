@@ -18,6 +18,7 @@ from ambilm.finetuning.tasks import Setup, task_class
 from ambilm.models.config import HeadConfig
 from ambilm.objectives import Abilities
 from tests.finetuning.samples import FILLER, lines, settings, tuned, write
+from tests.models.samples import MODERNBERT, QWEN3
 from tests.pipelines.test_tokenizer import KINDS, build
 from tests.runs.stored import checkpoint
 
@@ -216,6 +217,8 @@ def test_it_is_learnt_and_the_export_gives_the_same_tags(barely_trained, tmp_pat
             "bidirectional",
             "EuroBert",
         ),
+        ([QWEN3], "bidirectional", "Qwen3"),
+        ([MODERNBERT], "bidirectional", "ModernBert"),
         (["xlnet-base"], "bidirectional", "XLNet"),
     ],
 )

@@ -1,0 +1,2 @@
+objective:
+  name: fim

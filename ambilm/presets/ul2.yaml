@@ -1,0 +1,2 @@
+objective:
+  name: ul2
