@@ -35,7 +35,8 @@ class UnigramLoss:
         self._shares, self._special = np.maximum(shares, seen_once), data.vocabulary.special
 
     def __call__(self, labels: Ints) -> float:
-        ends = np.isin(labels, self._special)  # a corpus holds no such tokens, so their share is the labels'
+        # A corpus holds no special tokens, and none of an objective's own, so their share is the labels'.
+        ends = np.isin(labels, self._special) | (labels >= len(self._shares))
         shares = self._shares[np.where(ends, 0, labels)] * (1 - ends.mean())
         return float(-np.log(np.where(ends, ends.mean(), shares)).mean())
 

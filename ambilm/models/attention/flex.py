@@ -28,7 +28,7 @@ def block_mask(example: Example, device: torch.device, window: int | None = None
     some = (keys.min(1) <= queries.max(1)[:, None]) & (blocks.max(1) >= blocks.min(1)[:, None])
     every = (keys.max(1) <= queries.min(1)[:, None]) & (blocks.min(1) >= blocks.max(1)[:, None])
     if window is not None:
-        at = example.positions.reshape(-1, BLOCK)
+        at = (document * 4 * NEVER + example.positions).reshape(-1, BLOCK)
         low, high = at.min(1), at.max(1)
         some &= (low <= high[:, None] + window) & (high >= low[:, None] - window)
         every &= (high <= low[:, None] + window) & (low >= high[:, None] - window)
