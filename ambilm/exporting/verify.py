@@ -28,7 +28,8 @@ from ambilm.runs.stored_model import StoredModel
 TOLERANCE = 1e-3
 """The largest difference allowed, as a share of the largest logit."""
 _PROBE = "probe"
-_TEXTS = ("The old dog sees a bird.", "It hears the river")
+# With what tokenizers divide differently: digits, line breaks and contractions.
+_TEXTS = ("The old dog sees 1500 birds.\n\nIt's 2024.", "It hears the river")
 
 
 class Mismatch(AmbilmError):

@@ -33,7 +33,7 @@ def uses_prompt(abilities: Abilities, length: int) -> bool:
 
 
 def span_kind(abilities: Abilities, length: int) -> Kind:
-    """Masks tell a model how long the gap is. One that writes must find that out, and then stop."""
+    """Masks tell a model how long the gap is. One that writes is not told."""
     return "exact" if uses_prompt(abilities, length) else "given_length"
 
 
@@ -54,19 +54,15 @@ def score_spans(
 ) -> list[tuple[float, int]]:
     """For each: its loss in nats, and how many of its tokens are the first choice among the `allowed` ones.
 
-    Each token is predicted given the true ones before it in the gap. The loss covers any token that stops it.
+    Each token is predicted given the true ones before it in the gap.
     """
 
     def examples(span: Span) -> Iterator[Example]:
         before, answer, after = np.split(span.tokens, [span.start, span.stop])
         if uses_prompt(model.abilities, len(answer)):
-            assert model.abilities.gap
-            example, labels = (
-                gap_prompt(model, before, after, answer),
-                [*answer, model.token_id(model.abilities.gap.stop)],
-            )
+            example = gap_prompt(model, before, after, answer[:-1])
             yield replace(
-                example, targets={TERM: Targets.of(np.arange(len(example))[-len(labels) :], labels)}
+                example, targets={TERM: Targets.of(np.arange(len(example))[-len(answer) :], answer)}
             )
         else:
             for place in range(span.start, span.stop):

@@ -83,11 +83,13 @@ def fitted_weights(
     return LazyWeights(specs, fetch)
 
 
-def with_unremarkable_rows(weights: Weights, known: int) -> Weights:
-    """For a model that so far predicted only the ids below `known`: the others start near its mean logit.
+def with_unremarkable_rows(weights: Weights, spec: ModelSpec, origin: ModelSpec) -> Weights:
+    """The ids that `spec` predicts and its `origin` did not start near the mean logit of the others.
 
     Their small random rows would give logits near 0, which beside GPT-2's of -100 take all the probability.
     """
+    if (known := origin.output_size) >= spec.output_size:
+        return weights
     output = "output.weight" if "output.weight" in weights else "words.weight"
 
     def fetch(name: str) -> Tensor:

@@ -198,12 +198,16 @@ class RunConfig(Settings):
         `vocab_size` is the tokenizer's. The model keeps the tokens of the `origin` that it goes on from.
         """
         needs, model = self.objective.needs(), self.model
-        if (longest := self.longest_row(seq_len)) > (most := model.max_positions or longest):
+        longest = self.longest_row(seq_len)
+        most = model.max_positions or longest
+        if seq_len <= most and model.positions != "learned":  # only a table of positions is a hard limit
+            most = max(most, longest)
+        if longest > most:
             grown = f", which {self.objective.name} makes up to {longest}" if longest > seq_len else ""
             fitting = next((n for n in range(most, 0, -1) if self.longest_row(n) <= most), 1)
             raise UserError(
                 f"The corpus has rows of {seq_len} tokens{grown}, but model.max_positions is {most}. "
-                f"Prepare it with --seq-len {fitting}, or raise model.max_positions."
+                f"Prepare it with --seq-len {fitting}, or raise model.max_positions to {longest}."
             )
         added = tuple(dict.fromkeys([*(origin.added_tokens if origin else ()), *needs.tokens]))
         with_added = vocab_size + len(added)

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.changes import Change, MayChange, forbidden_changes
+from ambilm.distributed.launch import is_main_rank
 from ambilm.distributed.layout import check_layout
 from ambilm.errors import UserError
+from ambilm.io.progress import say
 from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
@@ -112,6 +114,11 @@ def resolve_config(
     spec = config.model_spec(data.vocabulary.size, data.seq_len, origin=origin.spec if origin else None)
     if spec.added_tokens and (taken := list(filter(data.tokenizer().has, spec.added_tokens))):
         raise UserError(f"The objective asks for the token {taken[0]}, which the tokenizer has. Rename it.")
+    was = origin.spec if origin and not (start and start.foreign) else spec
+    if was.output_size < min(was.vocab_size, spec.output_size) and spec.config.tied_output and is_main_rank():
+        say(
+            "warning: the objective's tokens make the mask token predictable, which moves its tied embedding."
+        )
     resolved = ResolvedConfig(config, data, spec, start, fork, plateau)
     if latest:
         resolved.check_resumes(latest)

@@ -187,9 +187,7 @@ def _start_engine(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
     else:
         start = resolved.start
         weights = initial_weights(resolved.spec, config.train.seed, start.weights() if start else None)
-        if start and start.spec.output_size < resolved.spec.output_size:
-            weights = with_unremarkable_rows(weights, start.spec.output_size)
-        load_weights(engine, weights)
+        load_weights(engine, with_unremarkable_rows(weights, resolved.spec, start.spec) if start else weights)
     return engine
 
 

@@ -127,3 +127,9 @@ def test_a_study_reports_its_stored_results_as_released(root):
 def test_a_custom_objective_trains_and_fills_as_released(root, in_worker):
     found = in_worker(programs.train_custom_objective, root, root / "custom")
     assert_holds(found, expected("files")["custom objective"])
+
+
+def test_a_released_run_needs_no_starting_model_to_resume(root):
+    file = root / "stopped" / "hybpre" / "config.yaml"
+    config = ambilm.load_config(file, {"init_from": str(root / "gone")})
+    assert config.model == ambilm.load_config(file).model

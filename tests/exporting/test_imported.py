@@ -12,7 +12,7 @@ import ambilm
 from ambilm.pipelines.tokenizer import Tokenizer
 from tests.corpora import make_texts, write_jsonl
 from tests.huggingface.samples import save_hf_model
-from tests.runs.stored import checkpoint
+from tests.runs.stored import checkpoint, tokenizer
 from tests.training.runs import trained
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|im_end|>"]
@@ -133,3 +133,24 @@ def test_a_tokenizer_in_the_older_files_is_read_as_transformers_reads_it(tmp_pat
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXT).input_ids
     assert Tokenizer.load(tmp_path).encode(TEXT).tolist() == expected
+
+
+@pytest.mark.parametrize("objective", ["nxtuni", "mntp"])
+@pytest.mark.parametrize("family", ["Qwen2", "Qwen3", "Mistral"])
+def test_a_decoder_keeps_its_class_and_attends_as_it_was_trained_on(corpus, tmp_path, family, objective):
+    """`export` compares its logits with transformers', padded and alone."""
+    tokenizer().save(tmp_path / "hf")
+    size = {"vocab_size": 320, "num_key_value_heads": 2, "head_dim": 6}  # with Qwen's unused rows
+    save_hf_model(tmp_path / "hf", f"{family}ForCausalLM", **size)
+    settings = {
+        "init_from": str(tmp_path / "hf"),
+        "train.steps": 1,
+        "train.global_batch": 2,
+        "data.workers": 0,
+    }
+    config = ambilm.load_config(objective, data=corpus, overrides=settings | {"tracking.enabled": False})
+    exported = ambilm.export(trained(config, tmp_path / "run").path, tmp_path / "out")
+    assert exported.architecture == f"{family}ForCausalLM"
+    model, ids = transformers.AutoModel.from_pretrained(exported.path), torch.tensor([[5, 6, 7], [5, 6, 8]])
+    first = model(ids).last_hidden_state[:, 0]
+    assert torch.allclose(first[0], first[1]) == (objective == "nxtuni")

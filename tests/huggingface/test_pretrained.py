@@ -129,6 +129,7 @@ def test_opening_imports_neither_torch_nor_transformers(tmp_path):
         ("LlamaModel", "rope_scaling", {"type": "yarn", "factor": 2.0}),
         ("LlamaModel", "rope_parameters", {"rope_type": "llama3", "rope_theta": 5e5}),
         ("Qwen3Model", "attention_bias", True),
+        ("MistralModel", "layer_types", ["full_attention"] * 2),
         ("LlamaModel", "hidden_act", "gelu"),
         ("LlamaModel", "attention_bias", True),
         ("LlamaModel", "is_causal", False),

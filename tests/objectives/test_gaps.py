@@ -121,7 +121,12 @@ def test_a_model_gains_the_tokens_and_the_positions_and_keeps_those_of_its_origi
     assert second.added_tokens[:104] == first.added_tokens and second.added_tokens[104] == "<fim:prefix>"
     assert (second.vocab_size, second.max_positions) == (408, 65)
     with pytest.raises(ambilm.UserError, match=r"which ul2 makes up to 86, .* --seq-len 48,"):
-        load_config("tiny", "ul2", {"model": {"max_positions": 64}}).model_spec(300, 64)
+        load_config("tiny", "ul2", {"model": {"max_positions": 64, "positions": "learned"}}).model_spec(
+            300, 64
+        )
+    assert (
+        load_config("tiny", "ul2", {"model": {"max_positions": 64}}).model_spec(300, 64).max_positions == 86
+    )
 
 
 def test_show_spells_their_tokens():

@@ -85,15 +85,10 @@ class Llama(Family):
         if scaling:  # for readers of transformers 4's layout, which would otherwise ignore it
             values["rope_scaling"] = values["rope_parameters"]
         if "bias" not in self.traits:
-            values |= {"attention_bias": config.bias == "all", "mlp_bias": config.bias != "none"}
+            values |= {"attention_bias": "qkv" in config.biased, "mlp_bias": config.bias != "none"}
         if not causal and "masked" not in self.classes:
             values |= {"is_causal": False, "use_cache": False}
         return values
-
-    def unsupported(self, spec: ModelSpec, causal: bool) -> list[str]:
-        """It has no bias on query, key and value without one on attention's output."""
-        lacks = spec.config.bias == "qkv" and "bias" not in self.traits
-        return [*super().unsupported(spec, causal), *["bias"] * lacks]
 
     def objective(self, config: ModelConfig) -> Json:
         return {"name": "nxtuni"}

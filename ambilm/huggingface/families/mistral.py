@@ -27,7 +27,7 @@ class Mistral(Llama):
         return spec.config.positions == "rotary"
 
     def read_config(self, values: Json) -> dict[str, Any]:
-        if len(set(values.get("layer_types") or ())) > 1:  # transformers loads that as another class
+        if values.get("layer_types"):  # transformers then loads another class, which obeys them
             raise Unsupported("layer_types", values["layer_types"])
         # transformers' causal window counts the slot itself, and its bidirectional one does not.
         size = values.get("sliding_window", 4096)

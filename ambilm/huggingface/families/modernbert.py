@@ -26,6 +26,7 @@ class ModernBERT(Family):
         "output_bias": ("decoder_bias", True),
         "max_positions": ("max_position_embeddings", 8192),
         "tied_output": ("tie_word_embeddings", True),
+        "dropout": ("mlp_dropout", 0.0),
         "attention_dropout": ("attention_dropout", 0.0),
     }
     traits: ClassVar = {
@@ -36,7 +37,7 @@ class ModernBERT(Family):
         "head_transform": True,
     }
     chooses = ("window", "global_every", "window_rotary_base", "output_bias")
-    only: ClassVar = {"classifier_activation": "gelu", "rope_scaling": None}
+    only: ClassVar = {"rope_scaling": None}
     vocab_size = 50368
     output = "decoder.weight"
     classes: ClassVar = {
@@ -59,6 +60,9 @@ class ModernBERT(Family):
         return [*super().unsupported(spec, causal), *(key for key in lacks if lacks[key])]
 
     def read_config(self, values: Json) -> dict[str, Any]:
+        is_bare = all(name.endswith("Model") for name in values.get("architectures") or ["unknown"])
+        if values.get("classifier_activation", "gelu") != "gelu" and not is_bare:
+            raise Unsupported("classifier_activation", values["classifier_activation"])
         fields, every = super().read_config(values), values.get("global_attn_every_n_layers", 3)
         kinds = values.get("layer_types") or [SLIDING if i % every else FULL for i in range(fields["layers"])]
         fields |= read_layer_types(kinds, values.get("local_attention", 128) // 2 - self._own_slot)
@@ -81,6 +85,7 @@ class ModernBERT(Family):
         values = super().write_config(config, causal) | {
             "attention_bias": "qkv" in config.biased,
             "mlp_bias": bool(config.biased),
+            "embedding_dropout": config.dropout,
             "layer_types": layer_types(config),
             "local_attention": 2 * ((config.window or 64) + self._own_slot),
             "rope_parameters": {

@@ -26,7 +26,8 @@ class Qwen2(Llama):
     }
 
     def exports(self, spec: ModelSpec, causal: bool) -> bool:
-        return spec.config.positions == "rotary"
+        """Under this `model_type`, transformers divides a text as Qwen's tokenizer does, whatever is stored."""
+        return spec.imported is not None and spec.imported.family == "qwen2"
 
     def read_config(self, values: Json) -> dict[str, Any]:
         fields = super().read_config(values)
@@ -42,5 +43,8 @@ class Qwen2(Llama):
         values = super().write_config(config, causal)
         if config.window:
             values |= {"use_sliding_window": True, "sliding_window": config.window + causal}
-            values["layer_types"] = layer_types(config)
+            values |= {
+                "layer_types": layer_types(config),
+                "max_window_layers": int(bool(config.global_every)),
+            }
         return values

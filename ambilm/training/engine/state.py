@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from ambilm.errors import AmbilmError, UserError
 from ambilm.io.atomic import sync, write_atomically
-from ambilm.models.weights import Weights, fitted_weights, initial_weights
+from ambilm.models.weights import Weights, fitted_weights, initial_weights, with_unremarkable_rows
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.runs.checkpoints import RECORD, Checkpoint, CheckpointRecord, describe_file, draft_path
 from ambilm.runs.tensor_store import join_parts, read_tensors, write_part
@@ -51,7 +51,7 @@ def load_checkpoint(engine: Engine, checkpoint: Checkpoint, seed: int) -> None:
             )
         )
     weights = initial_weights(spec, seed, read_tensors(checkpoint, "model."))
-    load_weights(engine, weights, checkpoint.record.adam_steps)
+    load_weights(engine, with_unremarkable_rows(weights, spec, checkpoint.spec), checkpoint.record.adam_steps)
     for key, value in initial.items():
         stored = read_tensors(checkpoint, f"optimizer.{key}.")
         _scatter(engine, fitted_weights(spec, stored, partial(_filled, value)), key)

@@ -54,8 +54,8 @@ def test_each_model_scores_a_span_by_its_own_method(model_of, data, texts, metho
         chances, labels = method(
             model, *(part.tolist() for part in np.split(gap.tokens, [gap.at, gap.at + 3]))
         )
-        losses.append(-chances[range(len(labels)), labels].sum().item())
-        hits.append((ORDINARY[chances[:, ORDINARY].argmax(1)] == labels).sum())
+        losses.append(-chances[range(3), labels[:3]].sum().item())
+        hits.append((ORDINARY[chances[:3, ORDINARY].argmax(1)] == labels[:3]).sum())
     for batch_tokens in (1, 4096):
         config = ambilm.InfillConfig(data=data, span=3, gaps=6, window=40, batch_tokens=batch_tokens)
         result = ambilm.infill(model, config)
@@ -113,4 +113,14 @@ def test_new_tokens_start_with_an_imported_models_mean_row(gpt2, tmp_path):
         overrides=settings | {"init_from": str(gpt2[0]), "model.init_std": 1e-6, "data.workers": 0},
     )
     words = tensors(trained(config, tmp_path / "run"))["model.words.weight"]
-    torch.testing.assert_close(words, torch.cat([start, start.mean(0).expand(4, -1)]), atol=1e-4, rtol=0)
+    expected = torch.cat([start, start.mean(0).expand(4, -1)])
+    torch.testing.assert_close(words, expected, atol=1e-4, rtol=0)
+
+    forked = {
+        "objective": {"name": "ul2", "sentinels": 1, "denoisers": [(8, 0.15)]},
+        "init_from": None,
+        "fork_from": str(tmp_path / "run"),
+    }
+    fork = load_config(tmp_path / "run/config.yaml", forked, overrides={"train.steps": 2})
+    words = tensors(trained(fork, tmp_path / "fork"))["model.words.weight"]
+    torch.testing.assert_close(words, torch.cat([expected, start.mean(0).expand(5, -1)]), atol=1e-4, rtol=0)
