@@ -26,7 +26,7 @@ class Qwen2(Llama):
     }
 
     def exports(self, spec: ModelSpec, causal: bool) -> bool:
-        """Under this `model_type`, transformers divides a text as Qwen's tokenizer does, whatever is stored."""
+        """Under this `model_type`, transformers divides a text in Qwen's way, whatever is stored."""
         return spec.imported is not None and spec.imported.family == "qwen2"
 
     def read_config(self, values: Json) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def read(path, **options):
         conll(SENTENCES, between="\n \n").rstrip().replace("\n", "\r\n").encode("utf-16"),
         ("-DOCSTART- -X- -X- O\n\n" + conll(SENTENCES, "{} NNP B-NP {} ")).encode("utf-8-sig"),
         ("# id 1\tdomain=en\n" + conll(SENTENCES, "{} _ _ {}", "\n# text = New York O")).encode(),
-        gzip.compress(conll(SENTENCES, "{}   {}").encode()),
+        gzip.compress(conll(SENTENCES, "{}   {}").encode(), mtime=0),
     ],
 )
 @pytest.mark.parametrize("name", ["train.conll", "train.tsv"])
