@@ -29,6 +29,9 @@ class Draw:
             "positions": self.example.positions.tolist(),
             "types": self.example.types.tolist(),
             "mask_id": self.tokenizer.vocabulary.mask,
+            "added_tokens": {
+                name: id for id, name in enumerate(self.added_tokens, self.tokenizer.vocabulary.size)
+            },
             "visible": self.example.visible().astype(int).tolist(),
             "targets": list(self._targets()),
         }

@@ -46,7 +46,7 @@ def test_json_has_a_line_for_each_draw(name):
         assert len(line["positions"]) == n and [len(row) for row in line["visible"]] == [n] * n
         for target in line["targets"]:
             assert len(target["at"]) == {"token": 1, "sentence": 1, "boundary": 2}[target["head"]]
-            assert target["label"] in (*line["source"], 0, 1, 2)
+            assert target["label"] in (*line["source"], *line["added_tokens"].values(), 0, 1, 2)
 
 
 def test_seed_tokenizer_and_settings(tmp_path):

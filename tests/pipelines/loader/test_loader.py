@@ -111,9 +111,15 @@ def test_documents_do_not_depend_on_the_objective_and_an_epoch_has_each_once(cor
 def test_rows_fit_and_hold_no_padding(corpus, objective):
     padding = corpus.tokenizer().vocabulary.special[1]
     assert corpus.tokenizer().token(padding) == "<pad>"
+    needs = objective_from(objective).needs()
+    longest = needs.room(61)
+    assert longest == 64 or objective in ("fim", "ul2")
     for rows in loader(corpus, objective, total_steps=8).steps(0):
         for row in rows:
-            assert row.inputs <= 64 and row.positions.max(initial=0) < 64 and padding not in row.tokens
+            # Each further document of a row may take its own extra slots, and one for rounding.
+            more = row.document.max(initial=0) * (needs.extra_slots + 1) if longest > 64 else 0
+            assert row.inputs <= longest + more and row.positions.max(initial=0) < longest
+            assert padding not in row.tokens
             assert all(padding not in t.label for term, t in row.targets.items() if "sentence" not in term)
 
 
