@@ -22,4 +22,4 @@ evaluations:
   - similarity: {data: data/stsb-en-test.csv}
   - tagging:
       {method: finetune, task: tagging, data: data/wnut17, attention: bidirectional, lr: 2e-4, batch: 32, seed: 0,
-       epochs: 1, dropout: 0}
+       epochs: 1, limit: 1700, dropout: 0}
