@@ -91,8 +91,14 @@ def test_generate_writes_into_a_gap(model_of, method):
 @pytest.mark.parametrize("name", ["fim", "ul2"])
 def test_a_trained_model_restores_spans_and_so_does_its_export(tmp_path, name):
     corpus = make_corpus(tmp_path / "data", documents=600)
-    fast = {"train__steps": 150, "train__global_batch": 12, "optimizer__lr": 1e-2, "optimizer__warmup": 0.1}
-    run = trained(small(corpus, name, {"model": {"positions": "rotary"}}, "modern", **fast), tmp_path / "run")
+    quick = {"model": {"rotary_base": 100, "init_std": 0.1}, "optimizer": {"name": "muon"}}
+    fast = {
+        "train__steps": 300 if name == "ul2" else 150,
+        "train__global_batch": 12,
+        "optimizer__lr": 1e-2,
+        "optimizer__warmup": 0.1,
+    }
+    run = trained(small(corpus, name, "modern", quick, **fast), tmp_path / "run")
     config = ambilm.InfillConfig(data=corpus, span=2, gaps=4)
     result = ambilm.infill(run.path, config)
     assert result["metrics"]["accuracy"] > 2 * result["baselines"]["accuracy"]["value"]
