@@ -1,6 +1,6 @@
 """Inputs for scoring and generation, laid out as the `Example`s that the model was trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -104,6 +104,15 @@ class ExampleBuilder:
         """As `hide`, but always as diffusion does it: masks in place, under bidirectional attention."""
         only = Abilities(filling=Filling("in_place", "bidirectional"))
         return replace(self, abilities=only).hide(tokens, hidden)
+
+    def gap_prompt(self, before: Ints, after: Ints, written: Ints, token_id: Callable[[str], int]) -> Example:
+        """The prompt for what lies between two texts, followed by what the model has `written` so far."""
+        gap = self.abilities.gap
+        assert gap
+        texts = {"before": before, "after": after}
+        prompt = np.concatenate([texts[part] if part in texts else [token_id(part)] for part in gap.parts])
+        tokens = np.append(prompt, written)
+        return Example.of(tokens, reveal=prefix_reveal(len(tokens), (len(prompt) - 1) * gap.bidirectional))
 
     @property
     def _filling(self) -> Filling:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ambilm.errors import AmbilmError
-from ambilm.example import Example, Ints, Targets, pack, prefix_reveal
+from ambilm.example import Example, Ints, Targets, pack
 from ambilm.inference.batching import batches, map_across_ranks
 from ambilm.inference.examples import TERM
 from ambilm.inference.methods import Kind
@@ -37,18 +37,6 @@ def span_kind(abilities: Abilities, length: int) -> Kind:
     return "exact" if uses_prompt(abilities, length) else "given_length"
 
 
-def gap_prompt(
-    model: "LanguageModel", before: Ints, after: Ints, written: Sequence[int] | Ints = ()
-) -> Example:
-    """The model's prompt for what lies between two texts, followed by what it has `written` so far."""
-    gap = model.abilities.gap
-    assert gap
-    texts = {"before": before, "after": after}
-    prompt = np.concatenate([texts[part] if part in texts else [model.token_id(part)] for part in gap.parts])
-    tokens = np.append(prompt, written)
-    return Example.of(tokens, reveal=prefix_reveal(len(tokens), (len(prompt) - 1) * gap.bidirectional))
-
-
 def score_spans(
     model: "LanguageModel", spans: Sequence[Span], allowed: Ints, r_bidir: float | None, batch_tokens: int
 ) -> list[tuple[float, int]]:
@@ -60,7 +48,7 @@ def score_spans(
     def examples(span: Span) -> Iterator[Example]:
         before, answer, after = np.split(span.tokens, [span.start, span.stop])
         if uses_prompt(model.abilities, len(answer)):
-            example = gap_prompt(model, before, after, answer[:-1])
+            example = model.builder.gap_prompt(before, after, answer[:-1], model.token_id)
             yield replace(
                 example, targets={TERM: Targets.of(np.arange(len(example))[-len(answer) :], answer)}
             )

@@ -16,7 +16,6 @@ from ambilm.example import Example, Ints
 from ambilm.inference.batching import batches
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.examples import TERM, ExampleBuilder
-from ambilm.inference.gaps import gap_prompt
 from ambilm.inference.generation import TextGenerator
 from ambilm.inference.methods import (
     NextTokenMethod,
@@ -169,7 +168,7 @@ class LanguageModel:
         """Like a mask, a gap absorbs the space before it."""
         assert self.abilities.gap
         tokens, stop = self.encode(before.rstrip(" ")), self.token_id(self.abilities.gap.stop)
-        prompt = gap_prompt(self, tokens, self.encode(after))
+        prompt = self.builder.gap_prompt(tokens, self.encode(after), tokens[:0], self.token_id)
         [written] = self.complete([prompt], config, method="next_token", segment=0, stop=stop)
         if len(written) == config.max_tokens or len(prompt) + len(written) > self.spec.max_positions:
             say(f"warning: stopped after {len(written)} tokens, before the model had closed the gap.")
