@@ -15,14 +15,14 @@ seeds: [0, 1, 2]
 set:
   # A masked model predicts token frequencies until it finds a mask's neighbours. These settings hasten that.
   model: {positions: rotary, rotary_base: 100, init_std: 0.07}
-  train: {steps: 1500, global_batch: 16, precision: fp32, log_every: 10}
+  train: {steps: 750, global_batch: 16, precision: fp32, log_every: 10}
   optimizer: {name: muon, schedule: wsd, warmup: 0.02, decay: 0.3}
   data.workers: 0
 tune:
   size: 150k
   search: {optimizer.lr: [2e-3, 4e-3, 8e-3, 1.6e-2], objective.mask_rate: [0.15, 0.3]}
   by: infill
-  share: 0.5
+  share: 1
   widen: 1
 evaluations:
   - perplexity: {kind: exact}
