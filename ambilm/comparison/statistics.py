@@ -15,6 +15,7 @@ seed. Nothing here is random.
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -105,7 +106,7 @@ def item_mismatch(a: ItemScores, b: ItemScores) -> str | None:
     assert a.ids is not None and b.ids is not None, "stored scores have identities"
     if np.array_equal(a.ids, b.ids) or np.array_equal(np.sort(a.ids), np.sort(b.ids)):
         return None
-    shared = np.isin(a.ids, b.ids).sum()
+    shared = (Counter(a.ids.tolist()) & Counter(b.ids.tolist())).total()  # an item may be repeated
     return f"they are on different items ({len(a.ids):,} and {len(b.ids):,}, with {shared:,} in common)"
 
 

@@ -159,3 +159,5 @@ def test_too_little_evidence_gives_no_verdict():
 def test_other_items_are_refused():
     with pytest.raises(UserError, match=r"different items \(3 and 3, with 2 in common\)"):
         versus([run([1, 2, 3])], [replace(run([1, 2, 3]), ids=np.array([0, 1, 9]))])
+    with pytest.raises(UserError, match=r"\(3 and 2, with 2 in common\)"):
+        versus([replace(run([1, 2, 1]), ids=np.array([0, 1, 0]))], [run([1, 2])])
