@@ -34,7 +34,9 @@ def baselines(corpus: Corpus, config: ambilm.RunConfig) -> dict[str, float]:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("objectives", nargs="*", default=["gpt2", "bert", "unilm", "spanbert", "xlnet"])
+    parser.add_argument(
+        "objectives", nargs="*", default=["gpt2", "bert", "unilm", "spanbert", "xlnet", "fim", "ul2"]
+    )
     parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
     print("| Objective | Term | Held-out loss | Baseline |\n|---|---|---|---|")
