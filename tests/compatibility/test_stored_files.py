@@ -106,11 +106,10 @@ def test_a_finished_study_has_nothing_left_to_do(root):
 def test_a_study_reports_its_stored_results_as_released(root):
     report, released = programs.report(root), expected("files")["report"]
     for file, columns in released["columns"].items():
-        kept = [column for column in columns if column != MERGED]
-        assert report["columns"][file][: len(kept)] == kept  # new ones may follow
-    assert_holds(report["rows"], {file: released["rows"][file] for file in ("scores.csv", "fits.csv")})
+        assert report["columns"][file][: len(columns)] == columns  # new ones may follow
+    assert_holds(report["rows"], released["rows"])
 
-    # The table has every released score. But accuracies now share a column however they were scored, each
+    # The page's table has every released score. But accuracies share a column however they were scored, each
     # cell has its own interval, and a result without item scores is not bold.
     table, old = report["table"], released["table"]
     assert table["headings"] == [heading for heading in old["headings"] if heading != MERGED]

@@ -90,12 +90,12 @@ class Fit:
     refusal: str | None
 
 
-def arrange(study: Study, scores: Sequence[Score]) -> list[Column]:
+def arrange(study: Study, scores: Sequence[Score], *, split_accuracies: bool = False) -> list[Column]:
     """A column for each shown metric and kind. An evaluation with no result gets one for its failures."""
     columns = []
     for label in study.config.evaluations:
-        found = _columns(study.evaluations[label], [score for score in scores if score.evaluation == label])
-        columns += found or [Column(label, "", "", ())]
+        own = [score for score in scores if score.evaluation == label]
+        columns += _columns(study.evaluations[label], own, split_accuracies) or [Column(label, "", "", ())]
     return columns
 
 
@@ -112,11 +112,12 @@ def arrange_along(study: Study, scores: Sequence[Score]) -> list[Column]:
     ]
 
 
-def _columns(entry: Entry, scores: Sequence[Score]) -> list[Column]:
-    """Accuracies of any kind share one, since they answer the same questions."""
+def _columns(entry: Entry, scores: Sequence[Score], split_accuracies: bool = False) -> list[Column]:
+    """Unless they are split, accuracies of any kind share one, since they answer the same questions."""
     groups: dict[tuple[str, str], list[Score]] = {}
     for score in _shown(scores, entry.shown, entry.label):
-        inexact = score.kind if score.kind in INEXACT and not is_accuracy(score.result, score.metric) else ""
+        apart = split_accuracies or not is_accuracy(score.result, score.metric)
+        inexact = score.kind if score.kind in INEXACT and apart else ""
         groups.setdefault((inexact, score.metric), []).append(score)
     for group in groups.values():
         _require_direction(group)

@@ -71,7 +71,7 @@ def report(study: Study, *, without: str | Path | Sequence[str | Path] = ()) -> 
         "verdicts.csv": tables.verdicts_csv(verdicts),
         "laws.csv": laws_csv(found.laws),
         "fits.csv": tables.fits_csv(found.fits),
-        "table.csv": tables.as_csv(table.texts()),
+        "table.csv": tables.table_csv(study, found.scores, states),
         "table.tex": table_latex(study, table, tables.caption_of(study, found.columns)),
         **{f"{name}.png": picture for name, picture in pictures.items()},
         **{f"{name}.pdf": _render(figure, "pdf") for name, figure in figures.items()},

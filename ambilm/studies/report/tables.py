@@ -8,7 +8,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ambilm.comparison.statistics import Difference
-from ambilm.studies.analysis.results import INEXACT, Column, Fit, group_by
+from ambilm.studies.analysis.fits import mean_interval
+from ambilm.studies.analysis.results import INEXACT, Column, Fit, arrange, group_by
 from ambilm.studies.analysis.scores import Score
 from ambilm.studies.analysis.verdicts import Contest
 from ambilm.studies.cells import Cell
@@ -116,28 +117,39 @@ def baseline_of(column: Column) -> str:
 def _table_cell(
     column: Column, contest: Contest | None, seeds: Sequence[Cell], by_job: Mapping[tuple[str, str], str]
 ) -> TableCell:
-    """The mean over `seeds`. `by_job` has each job's state, by run and task."""
+    """The mean over `seeds`. `by_job` has each job's state, by run and task.
+
+    Without a `contest`, the interval is over seeds alone.
+    """
     runs = [cell.name for cell in seeds]
     values = [score.value for score in column.scores if score.run in runs]
     jobs = [(by_job[run, TRAIN], by_job[run, column.evaluation]) for run in runs]
     states = ["failed" if (train, own) == ("failed", "blocked") else own for train, own in jobs]
     if not all(map(math.isfinite, values)):
         return TableCell(note="not finite")
+    failed = f", {states.count('failed')} failed" if "failed" in states else ""
+    missing = f"{len(values)} of {len(states)} seeds{failed}" if len(values) < len(states) else ""
     if contest and (standing := (contest.standings | contest.aside).get(name := seeds[0].objective)):
-        failed = f", {states.count('failed')} failed" if "failed" in states else ""
         notes = {
-            f"{len(values)} of {len(states)} seeds{failed}": len(values) < len(states),
+            missing: bool(missing),
             f"by {INEXACT.get(kind := standing.scores[0].kind)}": kind in INEXACT and not column.inexact,
             "at baseline": standing.at_baseline,
             "own budget": not seeds[0].competes,
         }
         note = ", ".join(text for text, holds in notes.items() if holds)
         return TableCell(standing.mean, standing.reach, contest.winner == name and not contest.gaps, note)
+    if values:
+        return TableCell(*mean_interval(values), note=missing)
     if "failed" in states:
         return TableCell(note="failed")
     if "not applicable" in states or "done" in states:  # done, but with a score of another kind
         return TableCell(note="n/a")
     return TableCell(note="pending" if ACTIVE & set(states) else "not run")
+
+
+def table_csv(study: Study, scores: Sequence[Score], states: Sequence[JobStatus]) -> str:
+    """Scripts read it, so it keeps one form: a column for each kind, and with one seed a bare number."""
+    return as_csv(make_table(study, arrange(study, scores, split_accuracies=True), (), states).texts())
 
 
 def scores_csv(study: Study, scores: Sequence[Score], states: Sequence[JobStatus]) -> str:

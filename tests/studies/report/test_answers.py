@@ -60,6 +60,9 @@ def test_a_clear_winner_is_named_with_its_lead_and_alone_is_bold(tmp_path):
         (False, "at baseline"),
     ]
     assert report.verdicts[0]["difference"] == pytest.approx(0.1, abs=0.01)
+    header, *lines = csv.reader(report.page.with_name("table.csv").read_text().splitlines())
+    assert header[2:] == ["zeroshot: acc ↑", "zeroshot: acc, by pseudo-likelihood ↑"]
+    assert [line[2:].index("n/a") for line in lines] == [1, 0, 1] and "(" not in str(lines)
     fits = csv.DictReader(report.page.with_name("fits.csv").read_text().splitlines())
     assert {row["objective"]: row["kind"] for row in fits} == {
         "nxtuni": "exact",
