@@ -32,7 +32,8 @@ from ambilm.studies.study import Study
 
 FORMAT = 1
 LISTING_FILE = ".curves.json"
-_COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f3c8d", "#8c564b", "#7f7f7f")
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#7F3C8D", "#8C564B", "#7F7F7F")
+"""Of the objectives, in MLflow and in the report. The first six are Okabe and Ito's, for the colour-blind."""
 
 _Point = tuple[str, int, float]  # chart, x, y
 
@@ -138,7 +139,7 @@ def curves_of(listing: Listing, folder: Path) -> list[Curve]:
     curves = []
     for (objective, budget), own in points.items():
         index = objectives.index(objective)
-        name, tags = objective, {"objective": objective, "mlflow.runColor": _COLORS[index % len(_COLORS)]}
+        name, tags = objective, {"objective": objective, "mlflow.runColor": COLOURS[index % len(COLOURS)]}
         if budget:
             name, tags = f"{objective} at {budget}", tags | {"budget": budget}
         curves.append(Curve(name, budgets.index(budget) * len(objectives) + index, tags, own))

@@ -22,15 +22,14 @@ from ambilm.studies.analysis.results import AXES, Axis, Column, group_by
 from ambilm.studies.analysis.scores import Score
 from ambilm.studies.analysis.verdicts import Contest, Standing
 from ambilm.studies.cells import budget_label
+from ambilm.studies.charts import COLOURS
 from ambilm.studies.report.tables import TableCell, baseline_of, intervals_over
 from ambilm.studies.scaling.law import ScalingLaw
 from ambilm.studies.study import Study
 
 _TITLES = {"parameters": "Parameters", "tokens": "Training tokens", "flops": "Training FLOPs"}
-# Okabe and Ito's colours, for colour-blind readers. With one marker more than colours, pairs do not repeat.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
 _RED = "#B00020"
-_MARKERS = "osD^vPX*"
+_MARKERS = "osD^vPX*"  # one fewer than the colours, so that pairs do not repeat
 _LINES_PER_POINT, _FEWEST_POINTS, _MOST_POINTS = 5, 20, 500
 
 
@@ -42,11 +41,14 @@ def overview_figure(
     scores = [score for column in columns for score in column.scores]
     for panel, column in zip(panels, columns, strict=True):
         panel.set_title(title_of(column), fontsize="medium")
-        if len(group_by(study.cells, "scale")) > 1:
+        scales = list(group_by(column.scores, "scale"))
+        if len(scales) > 1:
             axis = "flops" if study.config.budgets else _varying_axes(scores)[0]
             _draw_curves(panel, study, column, held, axis, {})
         else:
             _draw_dots(panel, study, column, _standings(column, held))
+            if scales and len(group_by(study.cells, "scale")) > 1:
+                panel.set_xlabel(f"At {scales[0]}")
     return finish(figure, study, columns, failed)
 
 
@@ -132,7 +134,7 @@ def title_of(column: Column) -> str:
 def style_of(study: Study, objective: str) -> dict[str, Any]:
     """An objective keeps its colour across all figures."""
     index = study.objectives.index(objective)
-    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+    return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
 def draw_points(
@@ -195,7 +197,7 @@ def _along(scores: Sequence[Score], axis: Axis) -> list[int]:
 def _draw_dots(
     panel: Axes, study: Study, column: Column, standings: Mapping[str, Sequence[Standing]]
 ) -> None:
-    """For a study of one scale: a row for each objective."""
+    """For scores at one scale: a row for each objective."""
     for row, objective in enumerate(study.objectives):
         if objective in standings:
             [each], style = standings[objective], style_of(study, objective)

@@ -24,7 +24,7 @@ _SCORE_COLUMNS = (
 _CAPTION = (
     "Means over {seeds}, ± half of the 95% interval over {over}. Bold marks an objective that beats "
     "every other of its size in a paired test, corrected for the number of pairs. n/a is a score that the "
-    "objective cannot give."
+    "objective cannot give, or that the study does not ask of that size."
 )
 
 

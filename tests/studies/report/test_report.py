@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -95,6 +96,16 @@ def test_the_kinds_of_likelihood_share_no_column_and_no_axis(study, written):
     panels = scaling_figure(study, found.laws[0], found.contests, []).axes
     assert [panel.get_xlabel() for panel in panels] == ["Parameters", "Training FLOPs"]
     assert all(panel.get_legend_handles_labels()[1] == expected[0] for panel in panels)
+
+
+def test_a_column_with_scores_at_one_size_has_a_row_for_each_objective(study):
+    found = Findings.of(study)
+    column = replace(found.columns[0], scores=found.columns[0].scores[:2])
+    [panel] = overview_figure(study, [column], contests(study, [column]), []).axes
+    assert [label.get_text() for label in panel.get_yticklabels()] == study.objectives
+    assert panel.get_xlabel() == "At s_1"
+    mean = sum(map(perplexity, study.cells[:2])) / 2
+    assert panel.lines[0].get_xydata().tolist() == [[pytest.approx(mean), 0]]
 
 
 def test_the_table_has_means_and_intervals_over_seeds(study, written):
