@@ -3,7 +3,7 @@
     python benchmarks/gpu_check.py                        # every part
     python benchmarks/gpu_check.py kernels variants:mskbi # one part, and one check of another
 
-Each part runs in its own process, and leaves PART.json and PART.log. docs/gpus.md describes them.
+Each part runs in its own process, and leaves PART.json and PART.log. docs/guides/gpus.md describes them.
 """
 
 import argparse

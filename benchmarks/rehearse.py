@@ -3,7 +3,7 @@
     python benchmarks/rehearse.py 1.3b nxtuni --ranks 32 --json
 
 The real engine runs at full size on the meta device, as rank 0 of a fake process group, in the layout that
-`ambilm plan` picks. docs/rehearsal.md gives the method and its limits.
+`ambilm plan` picks. docs/results/rehearsal.md gives the method and its limits.
 """
 
 import argparse

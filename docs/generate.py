@@ -1,4 +1,4 @@
-"""Write configuration.md from the settings classes. A test fails when the page is out of date."""
+"""Write reference/configuration.md from the settings classes. A test fails when the page is out of date."""
 
 import json
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from ambilm.settings import Settings
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import StudyConfig
 
-PAGE = Path(__file__).with_name("configuration.md")
+PAGE = Path(__file__).parent / "reference" / "configuration.md"
 INTRODUCTION = """\
 <!-- `make docs` writes this page from the source. -->
 # Configuration
@@ -29,7 +29,8 @@ A run's presets and files merge key by key from left to right, and `--set KEY=VA
 Naming another objective drops the parameters of the one before.
 Naming another optimizer drops the keys of the one before, but keeps those that all optimizers share.
 
-The settings of [evaluations](evaluation.md) and [fine-tuning](finetuning.md) are their commands' flags.
+The settings of [evaluations](../guides/evaluation.md) and [fine-tuning](../guides/finetuning.md)
+are their commands' flags.
 
 | Limit | |
 |---|---|

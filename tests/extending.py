@@ -1,4 +1,4 @@
-"""The examples of docs/extending/, installed as a reader would: one new file in a package."""
+"""The examples of docs/guides/extending/, installed as a reader would: one new file in a package."""
 
 import importlib
 import pickle
@@ -19,7 +19,7 @@ _REGISTRIES = {"optimizer": OPTIMIZERS, "head": HEADS, "model-family": FAMILIES}
 
 def files_of(page):
     """The path that the page says to save each example as, and its code."""
-    text = (ROOT / f"docs/extending/{page}.md").read_text()
+    text = (ROOT / f"docs/guides/extending/{page}.md").read_text()
     return dict(re.findall(r"Save \w+ as\s+`(\S+\.py)`.*?```python\n(.*?)```", text, re.DOTALL))
 
 

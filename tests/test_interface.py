@@ -22,10 +22,10 @@ def command(*arguments, cwd=None):
 
 
 def test_every_public_name_loads_and_is_in_the_docs():
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/reference/api.md").read_text()
     for name in ambilm.__all__:
         assert getattr(ambilm, name).__name__ == name
-        assert re.search(rf"`{name}\b", page), f"docs/api.md lacks {name}"
+        assert re.search(rf"`{name}\b", page), f"docs/reference/api.md lacks {name}"
 
 
 def test_help_imports_nothing_heavy():

@@ -1,6 +1,6 @@
 """A family of Hugging Face models, described once for import and export: config keys and tensor names.
 
-The families are the files of `families/`: see docs/extending/model-family.md.
+The families are the files of `families/`: see docs/guides/extending/model-family.md.
 """
 
 import json

@@ -123,9 +123,11 @@ class ModelConfig(Settings):
     init_std: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 0.02
     """The standard deviation of initial weights. Pre-norm residual projections get 1/√(2 × layers) of it."""
     init: Annotated[Literal["normal", "fairseq"], MayChange.WITH_INIT_FROM] = "normal"
-    """`normal` draws with `init_std`. `fairseq` is [that library's](tuning.md#fairseqs-initialisation)."""
+    """`normal` draws with `init_std`. `fairseq` is
+    [that library's](../guides/tuning.md#fairseqs-initialisation)."""
     mup: Mup | None = None
-    """Set, weights, rates and multipliers [scale with the size](tuning.md#one-rate-for-every-size)."""
+    """Set, weights, rates and multipliers
+    [scale with the size](../guides/tuning.md#one-rate-for-every-size)."""
 
     @property
     def widening(self) -> float:

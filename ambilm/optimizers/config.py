@@ -21,7 +21,10 @@ _WSD_DECAY = 0.2
 
 
 class OptimizerConfig(Settings):
-    """An optimizer's settings. Each subclass is a file of this package: see docs/extending/optimizer.md."""
+    """An optimizer's settings. Each subclass is a file of this package.
+
+    docs/guides/extending/optimizer.md shows how to add one.
+    """
 
     # Subclasses must keep this default: it is also the optimizer of a stored run that names none.
     name: Annotated[str, MayChange.WITH_INIT_FROM] = _DEFAULT

@@ -25,7 +25,7 @@ PEER_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|communicator was 
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder, which need not exist yet. docs/training.md lists its files."""
+    """A run folder, which need not exist yet. docs/guides/training.md lists its files."""
 
     path: Path
 

@@ -140,7 +140,8 @@ class StudyConfig(Settings):
     seeds: Annotated[tuple[int, ...], BeforeValidator(_as_list)] = Field((0,), min_length=1)
     """Each is one `train.seed`."""
     budgets: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_as_list)] = ()
-    """FLOPs. Each size and objective is trained at each, which gives [IsoFLOP curves](studies.md#budgets)."""
+    """FLOPs. Each size and objective is trained at each, which gives
+    [IsoFLOP curves](../guides/studies.md#budgets)."""
     set: dict[str, Any] = Field(default_factory=dict)
     """Run settings for every run. They outrank presets and files, and yield to an entry's own mapping."""
     match: Literal["tokens", "flops", "none"] = "tokens"
@@ -150,7 +151,7 @@ class StudyConfig(Settings):
     ] = Field(default_factory=dict)
     """`label: {method, ...}`, where the other keys are the flags of that method's command."""
     tune: TuneConfig | None = None
-    """[Trials](tuning.md) that choose settings for each objective."""
+    """[Trials](../guides/tuning.md) that choose settings for each objective."""
     predict: PredictionTarget | None = None
     """Where the report extends each scaling law to."""
 

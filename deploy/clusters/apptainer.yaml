@@ -1,4 +1,4 @@
-# Each rank runs under `apptainer exec --nv`. docs/containers.md shows how to make the image.
+# Each rank runs under `apptainer exec --nv`. docs/guides/containers.md shows how to make the image.
 partition: gpu
 account: my-project
 time: 2-00:00:00

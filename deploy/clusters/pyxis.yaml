@@ -1,4 +1,4 @@
-# srun starts each rank in an enroot container. docs/containers.md shows how to make the image.
+# srun starts each rank in an enroot container. docs/guides/containers.md shows how to make the image.
 partition: gpu
 account: my-project
 time: 04:00:00

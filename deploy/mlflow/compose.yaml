@@ -1,6 +1,6 @@
 # An MLflow tracking server on PostgreSQL. Copy env.example to .env, set the password, and run
 #   docker compose up --detach
-# MLflow asks for no login, so it listens on loopback until .env says otherwise. See docs/containers.md.
+# MLflow asks for no login, so it listens on loopback until .env says otherwise. See docs/guides/containers.md.
 name: ambilm-mlflow
 
 services:

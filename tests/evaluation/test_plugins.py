@@ -25,7 +25,7 @@ ROWS = [{"context": f"The {w} sees", "choices": CHOICES, "answer": CHOICES[len(w
 @pytest.fixture
 def package(tmp_path, monkeypatch):
     """Installed beside a plugin that cannot be imported. The questions lie in the working folder."""
-    page = (ROOT / "docs/extending/evaluation.md").read_text()
+    page = (ROOT / "docs/guides/extending/evaluation.md").read_text()
     (tmp_path / "my_evaluations.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     (tmp_path / "unfinished.py").write_text("class Draft(")
     (info := tmp_path / "my_evaluations-1.dist-info").mkdir()

@@ -1,4 +1,4 @@
-"""The family of docs/extending/model-family.md, added as one file."""
+"""The family of docs/guides/extending/model-family.md, added as one file."""
 
 import numpy as np
 import pytest

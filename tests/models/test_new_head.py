@@ -1,4 +1,4 @@
-"""The head and the objective of docs/extending/head.md, added as one file each."""
+"""The head and the objective of docs/guides/extending/head.md, added as one file each."""
 
 import shutil
 import subprocess

@@ -24,7 +24,7 @@ from tests.objectives.samples import VOCABULARY, draws, leaks, make_document
 from tests.objectives.test_every_objective import CASES
 from tests.paths import ROOT
 
-PAGE = (ROOT / "docs" / "extending" / "objective.md").read_text()
+PAGE = (ROOT / "docs/guides/extending/objective.md").read_text()
 
 
 class Config(Settings):

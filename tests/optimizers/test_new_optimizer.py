@@ -1,4 +1,4 @@
-"""The optimizer of docs/extending/optimizer.md, added as one file."""
+"""The optimizer of docs/guides/extending/optimizer.md, added as one file."""
 
 import json
 import runpy

@@ -1,4 +1,4 @@
-"""What each kind of head declares. The kinds are the files of `kinds/`: see docs/extending/head.md."""
+"""What each kind of head declares. The kinds are the files of `kinds/`: see docs/guides/extending/head.md."""
 
 import math
 from abc import ABC, abstractmethod

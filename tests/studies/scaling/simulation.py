@@ -1,6 +1,6 @@
 """Runs drawn from known laws, and how often the intervals cover the truth.
 
-`python -m tests.studies.scaling.simulation` prints the table of docs/scaling-laws.md.
+`python -m tests.studies.scaling.simulation` prints the table of docs/guides/scaling-laws.md.
 """
 
 import sys
