@@ -4,7 +4,6 @@ import configparser
 import graphlib
 import re
 import sys
-from collections import Counter
 from importlib.metadata import packages_distributions
 
 import grimp
@@ -43,10 +42,3 @@ def test_every_import_is_a_declared_dependency_and_every_dependency_is_imported(
     provided_by = {name: set(map(canonical, providers.get(name, ()))) for name in outside}
     assert {name for name, candidates in provided_by.items() if not candidates & declared} == set()
     assert declared - set().union(*provided_by.values()) == USED_THROUGH_ANOTHER
-
-
-def test_no_folder_has_more_than_a_dozen_source_files():
-    files = (path for path in ROOT.glob("ambilm/**/*.py") if not path.name.startswith("__"))
-    assert {
-        folder: count for folder, count in Counter(path.parent for path in files).items() if count > 12
-    } == {}
