@@ -1,6 +1,7 @@
 import os
 from functools import cache
 
+import hypothesis
 import pytest
 
 # Test processes run side by side, and threads that wait by spinning would starve one another.
@@ -12,6 +13,20 @@ if not os.environ.get("AMBILM_TEST_GPUS"):
 
 import ambilm  # turns MLflow's telemetry off before any test imports MLflow
 from tests.corpora import make_corpus, make_texts, write_jsonl
+
+# Every run draws the same examples, and no property is timed. `--hypothesis-profile thorough` searches anew.
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=100,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.register_profile(
+    "thorough", hypothesis.settings.get_profile("quick"), max_examples=5000, derandomize=False
+)
+hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
