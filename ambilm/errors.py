@@ -8,16 +8,25 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)  # faults of a disk, and not of the input
+# A password may hold a slash or a question mark, unless what looks like one is a port.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/?\s:@\[]*:(?!:|\d+[/?])[^@\s]{0,999}@)?(?:[^/?\s]*@)?")
+_QUERY = re.compile(r"""(://[^\s?#]*+)(\?[^\s'"]*[^\s'".,:;)])?""")
 
 
 class AmbilmError(Exception):
-    """The command line prints the message, with no traceback, and exits with `exit_code`."""
+    """The command line prints the message, with no traceback, and exits with `exit_code`.
+
+    The message never holds the secrets of a URL, whoever wrote it.
+    """
 
     exit_code = 1
     told = False
     """Whether another rank prints this same error, so that this one exits in silence."""
     on_every_rank = False
     """Whether all ranks raise it together, so that none is left waiting in a collective."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
 
 
 class UserError(AmbilmError):
@@ -77,6 +86,20 @@ def error_prefix(where: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
+
+
+def without_credentials(text: str) -> str:
+    """`text` without the user and password of any URL in it."""
+    return _CREDENTIALS.sub("", text)
+
+
+def without_secrets(text: str) -> str:
+    """`text` without the user, password and query of any URL in it, fit for a message or a log."""
+
+    def shown(url: re.Match[str]) -> str:
+        return url[1] if "=" in (url[2] or "") else url[0]
+
+    return _QUERY.sub(shown, without_credentials(text))
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

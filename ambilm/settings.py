@@ -7,8 +7,7 @@ from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
-from ambilm.errors import UserError, suggest
-from ambilm.io.storage import without_secrets
+from ambilm.errors import UserError, suggest, without_secrets
 from ambilm.io.text import read_text
 from ambilm.io.yaml import MOST_CHARACTERS, parse_yaml
 

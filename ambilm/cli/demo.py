@@ -19,7 +19,7 @@ _Folder = Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an 
 @commands.command()
 def demo(out: _Folder = Path("demo")) -> None:
     """Train and compare six small models, one for each variant. It needs no network and a few minutes."""
-    from ambilm.io.storage import without_secrets
+    from ambilm.errors import without_secrets
     from ambilm.studies.demo import CREDIT, demo
 
     result = demo(out)

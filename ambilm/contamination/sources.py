@@ -16,11 +16,11 @@ from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.reading.splits import as_test_items, read_splits, reader_of
 from ambilm.io.progress import say
-from ambilm.io.storage import without_secrets
 from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
 from ambilm.pipelines.readers.rows import Unit
 from ambilm.pipelines.readers.texts import read_records, read_texts
 from ambilm.pipelines.tokenizer import Tokenizer
+from ambilm.records.location import Location
 from ambilm.studies.study import load_study
 
 
@@ -43,7 +43,7 @@ class Options:
 
 def read_sources(name: str, options: Options, tokenizer: Tokenizer) -> Iterator[Source]:
     """A study gives one for each of its evaluations, and anything else gives one."""
-    shown = without_secrets(name)
+    shown = str(Location(name))
     if Path(name).suffix in (".yaml", ".yml"):
         if options != Options():
             raise UserError(
@@ -84,7 +84,7 @@ def _texts(name: str, options: Options, tokenizer: Tokenizer) -> list[TestItem]:
         reading = {"text_field": next(iter(fields), None), "split": options.split, "encoding": encoding}
         items = _documents(PerplexityConfig.parse({"data": name, **reading}), [], tokenizer)
         if len(items) == 1 and not options.split:
-            say(f"warning: all of {without_secrets(name)} is one item. See --split.")
+            say(f"warning: all of {name} is one item. See --split.")
         return items
     if options.split:
         raise UserError("--split is for plain text, which has no fields. Leave out one of the two.")
@@ -93,7 +93,7 @@ def _texts(name: str, options: Options, tokenizer: Tokenizer) -> list[TestItem]:
         for row in read_records(name, fields=fields, encoding=encoding)
     )
     if not (items := [TestItem(place, [text], [text]) for place, text in rows]):
-        raise UserError(f"There are no rows in {without_secrets(name)}.")
+        raise UserError(f"There are no rows in {name}.")
     return items
 
 
@@ -141,9 +141,7 @@ def _documents(
                 break
             if len(tokens) and in_part(number, config.part):
                 contents = document_contents(tokens, getattr(config, "suffix", None), tokenizer)
-                items.append(
-                    TestItem(f"{without_secrets(location)}, document {number + 1}", [text], contents)
-                )
+                items.append(TestItem(f"{Location(location)}, document {number + 1}", [text], contents))
     if not items:
-        raise UserError(f"There is no text in {without_secrets(config.data or corpora[0])}.")
+        raise UserError(f"There is no text in {config.data or corpora[0]}.")
     return items

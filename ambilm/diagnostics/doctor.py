@@ -20,8 +20,7 @@ from ambilm import __version__
 from ambilm.diagnostics.check import Check, merged
 from ambilm.diagnostics.network import check_bandwidth, check_transport, nccl_log
 from ambilm.distributed.launch import launcher_variables
-from ambilm.errors import UserError
-from ambilm.io.storage import without_secrets
+from ambilm.errors import UserError, without_secrets
 from ambilm.io.units import in_bytes
 from ambilm.runs.mlflow_store import connect
 

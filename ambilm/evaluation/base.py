@@ -13,9 +13,9 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from ambilm.changes import MayChange, changeable_keys
 from ambilm.evaluation.results import Scores
-from ambilm.io.storage import is_url, without_secrets
 from ambilm.models.config import FastSetting, Precision
 from ambilm.objectives import Abilities
+from ambilm.records.location import Location
 from ambilm.registry import Registry
 from ambilm.settings import Settings
 
@@ -87,7 +87,7 @@ class ResultSettings(Settings):
 
     def uses_hub(self) -> bool:
         """Whether it reads from the Hugging Face cache, which a container must then see."""
-        return any(location.startswith("hf:") for location in self.input_locations().values())
+        return any(Location(location).is_dataset for location in self.input_locations().values())
 
     def second_model_refusal(self, name: str, abilities: Abilities) -> str | None:
         """As `refusal`, for the model that `second_model_key` names."""
@@ -115,9 +115,7 @@ class ResultSettings(Settings):
         values = self.model_dump(mode="json", exclude_defaults=True, exclude=free)
         for key, path in self.input_locations().items():
             if key in values:  # one file must give one result name, from whichever folder it is named
-                values[key] = (
-                    without_secrets(path) if is_url(path) else str(Path(path).expanduser().resolve())
-                )
+                values[key] = Location(path).identity
         return values
 
     def settings_digest(self) -> str:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from ambilm.errors import UserError
-from ambilm.io.storage import is_url, without_secrets
 from ambilm.pipelines.corpus.manifest import MANIFEST
+from ambilm.records.location import Location
 from ambilm.runs.checkpoints import last_saved
 from ambilm.runs.folder import Run
 
@@ -115,8 +115,8 @@ def fingerprint(config: Settled, key: str) -> str | None:
     from ambilm.pipelines.readers.sources import local_files
 
     location = config.input_locations()[key]
-    if is_url(location) or location.startswith("hf:"):
-        return without_secrets(location)
+    if not Location(location).is_local:
+        return Location(location).identity
     try:
         if Path(location, MANIFEST).expanduser().is_file():
             return Corpus.open(location).fingerprint[:16]

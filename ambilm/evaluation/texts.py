@@ -14,7 +14,6 @@ from ambilm.evaluation.base import Evaluation
 from ambilm.example import Ints
 from ambilm.inference.batching import batches
 from ambilm.io.progress import say
-from ambilm.io.storage import without_secrets
 from ambilm.runs.config import DataConfig
 
 if TYPE_CHECKING:
@@ -78,9 +77,7 @@ def read_documents(model: "StoredModel", config: TextEvaluation) -> Documents:
     held = None if (corpus := _corpus(model, config)) else list(texts())
     if held == []:
         where = "" if config.part == "all" else f"the {config.part} part of "
-        raise UserError(
-            f"There is no text to evaluate on in {where}{without_secrets(_location(model, config))}."
-        )
+        raise UserError(f"There is no text to evaluate on in {where}{_location(model, config)}.")
     return lambda: batches(held or texts(), lambda text: len(text.tokens), _CHUNK_TOKENS)
 
 
@@ -95,9 +92,7 @@ def require_parts(config: TextEvaluation) -> None:
         divides = len(list(itertools.islice(read_texts(data, **config.model_dump(include=_READING)), 2))) > 1
     if not divides:
         fix = "For plain text, set `split` to line or paragraph."
-        raise UserError(
-            f"{without_secrets(data)} is one document, so it has no validation and test parts. {fix}"
-        )
+        raise UserError(f"{data} is one document, so it has no validation and test parts. {fix}")
 
 
 def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
@@ -132,11 +127,11 @@ def _corpus(model: "StoredModel", config: TextEvaluation) -> "Corpus | None":
         corpus = Corpus.open(location)
     except NotACorpus:
         if not config.data:
-            moved = f"The corpus that this model was trained on is no longer at {without_secrets(location)}"
+            moved = f"The corpus that this model was trained on is no longer at {location}"
             raise UserError(f"{moved}. Give --data its new place.") from None
         return None
     _refuse_replaced(model, corpus)
-    shown = without_secrets(location)
+    shown = corpus.name
     if any(config.model_dump(include=_READING).values()):
         raise UserError(f"{shown} is a prepared corpus, so leave out --text-field, --split and --encoding.")
     if not corpus.tokens("holdout"):

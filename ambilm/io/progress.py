@@ -5,12 +5,14 @@ import time
 from datetime import timedelta
 from typing import Self
 
+from ambilm.errors import without_secrets
+
 _SECONDS_BETWEEN_LINES = 10.0
 
 
 def say(message: str) -> None:
-    """Tell the user something, keeping standard output free for results."""
-    print(message, file=sys.stderr, flush=True)
+    """Tell the user something, keeping standard output free for results. No URL shows its secrets."""
+    print(without_secrets(message), file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -1,13 +1,14 @@
 """Reads of a file or a byte range of it, from disk or any fsspec URL, with checksums and retries."""
 
 import hashlib
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ambilm.errors import Outage, UserError
+
+if TYPE_CHECKING:
+    from ambilm.records.location import Location
 
 _BACKOFF = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
 """Seconds before each retry of a remote read. Together they let a run outlast an outage of a minute."""
@@ -30,36 +31,40 @@ def checksum(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
 
-def is_url(location: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+]*(://|::)", location) is not None
-
-
-def without_secrets(text: str) -> str:
-    """`text` with the user, password and query of any URL in it left out, fit for a message or a log."""
-    return re.sub(r"(\w+://)(?:[^/\s]*@)?([^\s?]*)(?:\?[^\s'\"]*=[^\s'\"]*)?", r"\1\2", text)
-
-
-def filesystem(url: str) -> tuple[Any, str]:
+def filesystem(url: "Location") -> tuple[Any, str]:
     """fsspec's filesystem for `url` and the path within it. fsspec caches it within each process."""
     import fsspec
 
-    options = {}
-    if url.startswith(("http://", "https://")):
+    options: dict[str, Any] = {}
+    if url.text.startswith(("http://", "https://")):
         from aiohttp import ClientTimeout
 
         timeout = ClientTimeout(total=None, sock_connect=_TIMEOUT, sock_read=_TIMEOUT)
-        options = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
+        options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
+        options["encoded"] = "%" in url.query  # quoting a signed link anew would void its signature
     try:
-        found: tuple[Any, str] = fsspec.core.url_to_fs(url, **options)
+        found: tuple[Any, str] = fsspec.core.url_to_fs(url.text, **options)
     except (ImportError, ValueError) as error:
-        fix = " Install it with: pip install 'ambilm[s3]'" if url.startswith("s3") else ""
-        raise UserError(f"Cannot open {without_secrets(url)}: {error}.{fix}") from None
+        fix = " Install it with: pip install 'ambilm[s3]'" if url.text.startswith("s3") else ""
+        raise UserError(f"Cannot open {url}: {error}.{fix}") from None
     return found
 
 
-def with_retries(action: Callable[[], bytes], location: str, retries: int) -> bytes:
+def is_file(location: "Location") -> bool:
+    """Whether a file lies at `location`. A web page, such as a folder's listing, does not count as one."""
+    if not location.is_url:
+        return location.is_local and location.path.exists() and not location.path.is_dir()
+    try:
+        system, path = filesystem(location)
+        entry = system.info(path)
+    except Exception:  # each filesystem has its own errors, and whoever reads the location reports them
+        return False
+    return bool(entry["type"] == "file" and entry.get("mimetype") != "text/html")
+
+
+def with_retries(action: Callable[[], bytes], location: "Location", retries: int) -> bytes:
     """Call `action`, which reads from `location`. If that is a URL, retry failures that may be temporary."""
-    if not is_url(location):
+    if not location.is_url:
         return action()
 
     import tenacity
@@ -80,13 +85,13 @@ def _may_be_temporary(error: BaseException) -> bool:
 
 
 def read(
-    url: str, *, span: tuple[int, int] | None = None, expected: bytes | None = None, part: str = ""
+    url: "Location", *, span: tuple[int, int] | None = None, expected: bytes | None = None, part: str = ""
 ) -> bytes:
     """The whole file, or its bytes from `span[0]` up to `span[1]`. Messages call that range `part`.
 
     A read with an `expected` checksum is part of a running job, and so is retried for longer.
     """
-    name = f"{part} of {without_secrets(url)}" if part else without_secrets(url)
+    name = f"{part} of {url}" if part else str(url)
     attempts = 0
 
     def attempt() -> bytes:
@@ -105,17 +110,17 @@ def read(
     except UserError:
         raise
     except Exception as error:
-        cause = without_secrets(str(error)) or type(error).__name__
+        cause = str(error) or type(error).__name__
         fix = "" if isinstance(error, _Corrupt) else ". Check the location, the connection and your access"
         tried = f" in {attempts} attempts" if attempts > 1 else ""
-        passing = is_url(url) and _may_be_temporary(error) and not isinstance(error, _Corrupt)
+        passing = url.is_url and _may_be_temporary(error) and not isinstance(error, _Corrupt)
         raise (Outage if passing else UserError)(f"Cannot read {name}{tried}: {cause}{fix}.") from None
 
 
-def _fetch(url: str, span: tuple[int, int] | None) -> bytes:
+def _fetch(url: "Location", span: tuple[int, int] | None) -> bytes:
     start, end = span or (None, None)
-    if not is_url(url):
-        with Path(url).open("rb") as file:
+    if not url.is_url:
+        with url.path.open("rb") as file:
             file.seek(start or 0)
             return file.read(span[1] - span[0] if span else -1)
     system, path = filesystem(url)

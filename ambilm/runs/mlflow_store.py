@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from ambilm.errors import UserError
+from ambilm.errors import UserError, without_secrets
 from ambilm.io.atomic import write_atomically
 from ambilm.io.locks import locked
-from ambilm.io.storage import without_secrets
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -16,9 +16,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ambilm import __version__
-from ambilm.errors import Interrupted
+from ambilm.errors import Interrupted, without_secrets
 from ambilm.io.progress import say
-from ambilm.io.storage import without_secrets
 from ambilm.runs.folder import EARLIER, Run
 from ambilm.runs.mlflow_store import (
     KEY_FILE,

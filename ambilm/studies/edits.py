@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.changes import Change, MayChange, forbidden_changes
-from ambilm.errors import UserError
+from ambilm.errors import UserError, without_secrets
 from ambilm.evaluation.provenance import fingerprint
-from ambilm.io.storage import without_secrets
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.runs.checkpoints import last_saved
 from ambilm.runs.config import BUDGETS, TrainConfig

@@ -15,8 +15,8 @@ from ambilm.evaluation.results import Result
 from ambilm.evaluation.run import evaluate
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.io.progress import say
-from ambilm.io.storage import is_url
 from ambilm.models.config import ModelConfig
+from ambilm.records.location import Location
 from ambilm.registry import TRUST
 from ambilm.settings import require_format
 
@@ -107,7 +107,7 @@ class Entry:
         """The local files and folders that it reads. A pattern stands for the folder that it starts in."""
         found = []
         for location in self.config.input_locations().values():
-            if not is_url(location) and not location.startswith("hf:"):
+            if Location(location).is_local:
                 path = Path(location).expanduser().absolute()
                 while set(str(path)) & set("*?[{") and not path.exists():
                     path = path.parent

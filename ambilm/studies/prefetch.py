@@ -3,8 +3,8 @@
 from ambilm.errors import error_prefix
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig
 from ambilm.io.progress import say
-from ambilm.io.storage import is_url, without_secrets
 from ambilm.pipelines.readers.columnar import download_dataset
+from ambilm.records.location import Location
 from ambilm.runs.folder import Run
 from ambilm.runs.stored_model import open_model
 from ambilm.studies.study import Study
@@ -28,9 +28,9 @@ def prefetch(study: Study) -> list[str]:
             if isinstance(entry.config, ZeroshotConfig) and not entry.config.data:
                 fetched += entry.config.load_tasks()["tasks"]
     for location in dict.fromkeys(locations):
-        if is_url(location):
-            say(f"warning: {without_secrets(location)} is not cached. If the nodes cannot reach it, copy it.")
-        elif location.startswith("hf:"):
+        if Location(location).is_url:
+            say(f"warning: {location} is not cached. If the nodes cannot reach it, copy it.")
+        elif Location(location).is_dataset:
             download_dataset(location)
             fetched.append(location)
     return list(dict.fromkeys(fetched))

@@ -6,8 +6,8 @@ from typing import Any
 
 from ambilm.distributed.launch import count_ranks, launch, launched_ranks, order_cuda_streams
 from ambilm.errors import Interrupted, Outage
-from ambilm.io.storage import without_secrets
 from ambilm.processes.signals import stop_requests
+from ambilm.records.location import Location
 from ambilm.runs.config import RunConfig
 from ambilm.runs.folder import Run
 from ambilm.training.preflight import resolve_config
@@ -25,7 +25,7 @@ def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, An
         return launch(partial(_train, config, run), nproc)
     except Outage as error:
         known = [source["path"] for source in run.settings()["data"]["sources"]] if run.exists() else []
-        if known != [without_secrets(source.path).rstrip("/") for source in config.data.sources]:
+        if known != [str(Location(source.path).absolute()) for source in config.data.sources]:
             raise  # the address has never worked, and may be wrong
         raise Interrupted(f"{error}\nRun it again once the server answers.") from None
 

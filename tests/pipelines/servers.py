@@ -8,6 +8,7 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -41,7 +42,11 @@ class Unreliable(BaseHTTPRequestHandler):
             with connection.getresponse() as reply:
                 headers = {k: v for k, v in reply.getheaders() if k not in ("Server", "Date")}
                 return reply.status, headers, reply.read()
-        path = self.server.origin / self.path.lstrip("/")
+        if self.server.signed not in (None, self.path):
+            return 403, {}, b""
+        url = urlsplit(self.path)
+        named = parse_qs(url.query).get("file")  # as a download script takes it, whatever the path
+        path = self.server.origin / (named[0] if named else url.path.lstrip("/"))
         if not path.is_file():
             return 404, {}, b""
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
@@ -57,6 +62,7 @@ class Unreliable(BaseHTTPRequestHandler):
 def serve(origin: Path | int, faults=(None,), ranges: bool = True) -> Iterator[ThreadingHTTPServer]:
     with ThreadingHTTPServer(("127.0.0.1", 0), Unreliable) as server:
         server.origin, server.faults, server.ranges, server.log = origin, cycle(faults), ranges, []
+        server.signed = None  # if set, the only path and query that it grants
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -20,7 +20,7 @@ from ambilm.evaluation.results import Metric, Result, Scores, identified, perple
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.unigram import Unigram
 from ambilm.inference.prompts import PromptScorer
-from ambilm.io.storage import is_url
+from ambilm.records.location import Location
 
 if TYPE_CHECKING:
     from ambilm.evaluation.benchmarks.harness import Tasks
@@ -119,7 +119,7 @@ class ZeroshotConfig(LikelihoodEvaluation):
         from ambilm.evaluation.benchmarks.files import layout_of
 
         with suppress(UserError):  # a report needs no data
-            return bool(self.data and not is_url(self.data)) and result.get("tasks") != [
+            return bool(self.data and not Location(self.data).is_url) and result.get("tasks") != [
                 layout_of(str(self.data))
             ]
         return False

@@ -12,7 +12,6 @@ from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.entities import entity_type
 from ambilm.finetuning.items import Item, Unlabelled
 from ambilm.finetuning.reading.reader import ItemReader
-from ambilm.io.storage import without_secrets
 
 _ONE_HELD_OUT_IN = 10
 
@@ -91,7 +90,7 @@ def _read_test(source: ItemReader, path: str) -> list[Item]:
         items = []
     if not any(any(item.answers) for item in items):  # a `qa` file hides its answers as empty lists
         raise UserError(
-            f"The test file {without_secrets(path)} has no labels, so it cannot be scored. Publishers often "
+            f"The test file {path} has no labels, so it cannot be scored. Publishers often "
             "withhold them, as GLUE does, and the hub then writes -1. Give --test a file that is labelled as "
             "the training data is, or get predictions for this one from `ambilm predict`."
         )

@@ -26,6 +26,7 @@ from ambilm.pipelines.corpus.manifest import (
     index_name,
     shard_name,
 )
+from ambilm.records.location import Location
 
 if TYPE_CHECKING:
     from ambilm.pipelines.tokenizer import Tokenizer
@@ -38,9 +39,9 @@ class NotACorpus(UserError):
 class Corpus:
     """Opening reads only the manifest. Every later read is verified by a checksum that leads back to it."""
 
-    def __init__(self, location: str, manifest: Manifest) -> None:
+    def __init__(self, location: Location, manifest: Manifest) -> None:
         self.location, self.manifest = location, manifest
-        self.name = storage.without_secrets(location)
+        self.name = str(location)
         """The location without credentials, for messages."""
         self.seq_len, self.packing = manifest.seq_len, manifest.packing
         self.rows_per_block, self.vocabulary = manifest.rows_per_block, manifest.vocabulary
@@ -53,27 +54,23 @@ class Corpus:
         self._indexes: dict[tuple[Split, int], Table] = {}
 
     @classmethod
-    def open(cls, location: str | Path) -> Self:
-        """From the folder that `prepare` wrote, or from a copy behind an http(s), s3 or other fsspec URL."""
-        root = str(location).removesuffix(f"/{MANIFEST}")
-        root = root.rstrip("/") if storage.is_url(root) else str(Path(root).expanduser().absolute())
-        shown = storage.without_secrets(root)
-        if not storage.is_url(root) and Path(root).exists() and not Path(root).is_dir():
-            raise NotACorpus(f"{shown} is a file, not a prepared corpus. Make one with `ambilm prepare`.")
+    def open(cls, location: str | Path | Location) -> Self:
+        """Open the folder that `prepare` wrote, or a copy behind an http(s), s3 or other fsspec URL."""
+        root = Location.of(location).absolute()
+        if root.name == MANIFEST:
+            root = root.parent
         try:
-            data = storage.read(f"{root}/{MANIFEST}")
-        except storage.MissingFile:
-            if not storage.is_url(root) and Path(root, STAGING).is_dir():
-                raise UserError(
-                    f"The preparation of {shown} is not finished. Run `ambilm prepare` again with the same "
-                    "arguments, and without --part, to finish it."
-                ) from None
-            raise NotACorpus(
-                f"There is no prepared corpus at {shown} (no {MANIFEST}). Make one with `ambilm prepare`."
-            ) from None
-        return cls(root, Manifest.from_json(data, f"{shown}/{MANIFEST}"))
+            return cls(root, _read_manifest(root))
+        except NotACorpus:
+            raise
+        except UserError:
+            # Asked for a path below a file, a server may refuse, fail, or send that very file.
+            if storage.is_file(root):
+                fix = "Make one with `ambilm prepare`."
+                raise NotACorpus(f"{root} is a file, not a prepared corpus. {fix}") from None
+            raise
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str, Manifest]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[Location, Manifest]]:
         """A worker gets the location and the manifest, and reads the indexes that it needs by itself."""
         return type(self), (self.location, self.manifest)
 
@@ -117,10 +114,10 @@ class Corpus:
         shard = bisect.bisect_right(self._first_blocks[split], index) - 1
         if (split, shard) not in self._indexes:
             expected = bytes.fromhex(self.manifest.shards(split)[shard].index_checksum)
-            data = storage.read(f"{self.location}/{index_name(split, shard)}", expected=expected)
+            data = storage.read(self.location / index_name(split, shard), expected=expected)
             self._indexes[split, shard] = load_array(data)
         offset, size, expected = self._indexes[split, shard][index - self._first_blocks[split][shard]].item()
-        url = f"{self.location}/{shard_name(split, shard)}"
+        url = self.location / shard_name(split, shard)
         return storage.read(url, span=(offset, offset + size), expected=expected, part=f"block {index}")
 
     def documents(self, split: Split, shard: int | None = None) -> Iterator[Document]:
@@ -146,4 +143,21 @@ class Corpus:
                 )
 
     def _read_file(self, name: str) -> bytes:
-        return storage.read(f"{self.location}/{name}", expected=bytes.fromhex(self.manifest.checksums[name]))
+        return storage.read(self.location / name, expected=bytes.fromhex(self.manifest.checksums[name]))
+
+
+def _read_manifest(root: Location) -> Manifest:
+    fix = "Make one with `ambilm prepare`."
+    missing = NotACorpus(f"There is no prepared corpus at {root} (no {MANIFEST}). {fix}")
+    if root.is_dataset:
+        raise missing
+    try:
+        data = storage.read(root / MANIFEST)
+    except storage.MissingFile:
+        if root.is_local and (root.path / STAGING).is_dir():
+            raise UserError(
+                f"The preparation of {root} is not finished. Run `ambilm prepare` again with the same "
+                "arguments, and without --part, to finish it."
+            ) from None
+        raise missing from None
+    return Manifest.from_json(data, str(root / MANIFEST))

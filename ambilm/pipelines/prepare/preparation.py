@@ -20,7 +20,7 @@ from ambilm.document import SPECIAL_SLOTS
 from ambilm.errors import UserError, suggest
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
-from ambilm.io.storage import checksum, is_url, without_secrets
+from ambilm.io.storage import checksum
 from ambilm.pipelines.corpus.block import dump_array
 from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING, TOKENIZER, UNIGRAM, Manifest, Packing
 from ambilm.pipelines.corpus.summary import Summary, inspect
@@ -34,6 +34,7 @@ from ambilm.pipelines.readers.texts import read_source
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.pipelines.tokenizer_files import FILES
 from ambilm.processes.children import usable_cores
+from ambilm.records.location import Location
 
 SEQ_LENS = range(SPECIAL_SLOTS + 1, (1 << 20) + 1)
 TOKENIZER_SAMPLE = 100_000_000
@@ -74,6 +75,7 @@ def prepare(
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else None if size else Tokenizer.load(tokenizer)
     plan = {
         "sources": _describe_sources(names),
+        "source queries": _describe_queries(names),
         "--tokenizer": f"fingerprint {loaded.fingerprint}" if loaded else tokenizer,
         **{
             f"--{key.replace('_', '-')}": value for key, value in asdict(reading).items() if key != "skip_bad"
@@ -109,7 +111,7 @@ def prepare(
 def _check(
     out: str, seq_len: int, holdout: float, packing: str, part: tuple[int, int] | None, workers: int
 ) -> None:
-    if is_url(out):
+    if Location(out).is_url:
         raise UserError("--out must be a local folder. Copy the finished corpus to remote storage as it is.")
     if seq_len not in SEQ_LENS:
         raise UserError(f"--seq-len must be from {SEQ_LENS[0]} to {SEQ_LENS[-1]:,}, not {seq_len}.")
@@ -148,11 +150,17 @@ def _describe_sources(names: Sequence[str]) -> str:
 
     The files that they match are left out, so that one may be fixed or removed before the work resumes.
     """
-    full = [
-        without_secrets(n) if is_url(n) or n.startswith("hf:") else str(Path(n).absolute()) for n in names
-    ]
+    full = []
+    for location in map(Location, names):
+        full.append(str(Path(location.text).absolute() if location.is_local else location))
     rest = f" and {len(full) - 1:,} more, hash {checksum(ascii(full).encode()).hex()[:8]}" if full[1:] else ""
     return full[0] + rest
+
+
+def _describe_queries(names: Sequence[str]) -> str:
+    """A digest of the sources' URLs with their queries, which `_describe_sources` does not show."""
+    identities = [location.identity for location in map(Location, names) if location.is_url]
+    return f"hash {checksum(ascii(identities).encode()).hex()[:8]}"
 
 
 def _size_to_train(tokenizer: object) -> int:

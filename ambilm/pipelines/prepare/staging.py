@@ -51,7 +51,9 @@ def start_or_resume(part: Part, plan: Mapping[str, Any], overwrite: bool) -> Non
     """Set up a part's folder for the arguments in `plan`, keeping earlier work if it had the same ones."""
     folder = part.folder
     if part.has_work():
-        saved = read_record(folder / _PLAN, FORMAT, plan, f"Remove {folder} to start this part again.")
+        required = plan.keys() - {"source queries"}
+        saved = read_record(folder / _PLAN, FORMAT, required, f"Remove {folder} to start this part again.")
+        saved.setdefault("source queries", plan["source queries"])  # 0.1.0 did not record them
         # What was read without a fallback encoding needed none, unless rows were skipped for lack of it.
         if not any(read_receipt(path).bad for path in folder.glob("spill-*.json")):
             saved["--encoding"] = saved["--encoding"] or plan["--encoding"]

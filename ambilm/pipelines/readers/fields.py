@@ -10,7 +10,12 @@ from ambilm.pipelines.readers.rows import Record
 from ambilm.pipelines.readers.texts import read_records
 
 NO_FIELD = "there is no field"
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+_GROUPED = re.compile(
+    r"[-+−]?[1-9]\d{0,2}(?:([,\s'’])\d{3}(?:\1\d{3})*(?:\.\d+)?|([.\s])\d{3}(?:\2\d{3})+(?:,\d+)?)"
+)
+"""Digits in groups of three: 1,250,000 or 1 250 000.5, or else 1.250.000,5."""
+_AMBIGUOUS = "has a comma that could mean two things"
 
 
 class NoSuchField(UserError):
@@ -40,19 +45,41 @@ def is_number(cell: str) -> bool:
 
 
 def numbers(cells: Sequence[tuple[str, str]]) -> list[float]:
-    """From each cell's place, for messages, and its text.
+    """A column's finite numbers, from each cell's place (for messages) and its text.
 
     Commas are decimal marks if no cell has a point, and some comma cannot be marking thousands.
     """
-    decimal_comma = any("," in cell and not _THOUSANDS.fullmatch(cell) for _, cell in cells)
-    commas = decimal_comma and not any("." in cell for _, cell in cells)
+    texts = [text.strip() for _, text in cells]
+    has_point = any("." in text for text in texts)
+    has_decimal_comma = any("," in text and not _GROUPED.fullmatch(text) for text in texts)
+    decimal_comma = has_decimal_comma and not has_point
     found = []
-    for place, cell in cells:
-        if not math.isfinite(number := _number(cell.replace(",", ".") if commas else cell)):
-            problem = "has a comma that could mean two things" if "," in cell else "is not a number"
-            raise UserError(f"{place}: '{cell[:40]}' {problem}. Write every label as in 1234.5.")
+    for (place, _), text in zip(cells, texts, strict=True):
+        number = _number(text.replace(",", ".") if decimal_comma else text)
+        if not math.isfinite(number):
+            problem = _AMBIGUOUS if "," in text and is_number(text) else "is not a number"
+            raise UserError(f"{place}: '{text[:40]}' {problem}. Write every number as in 1234.5.")
         found.append(number)
     return found
+
+
+def count(text: str, place: str) -> float:
+    """A large count, as in 1300000000, 1,300,000,000, 1.3e9, 1,3E+09 or 1.3B. `place` is for messages.
+
+    A count is whole, so a comma before three last digits marks thousands, unless a suffix follows.
+    """
+    digits, unit = text.strip(), 1.0
+    grouped = _GROUPED.fullmatch(digits)
+    if grouped:
+        digits = digits.replace(grouped[1] or grouped[2], "")
+    elif digits[-1:].upper() in _SUFFIXES:
+        digits, unit = digits[:-1].strip(), _SUFFIXES[digits[-1].upper()]
+        if "," in digits and _GROUPED.fullmatch(digits):
+            raise UserError(f"{place}: '{text[:40]}' {_AMBIGUOUS}. Write it as in 1.3e9.")
+    number = _number(digits.replace(",", ".")) * unit
+    if not math.isfinite(number):
+        raise UserError(f"{place}: '{text[:40]}' is not a number. Write it as in 1.3e9.")
+    return number
 
 
 def _number(cell: str) -> float:

@@ -14,8 +14,9 @@ from braceexpand import braceexpand
 
 from ambilm.errors import UserError
 from ambilm.io.progress import say
-from ambilm.io.storage import filesystem, is_url, without_secrets
+from ambilm.io.storage import filesystem
 from ambilm.pipelines.corpus.manifest import MANIFEST, UNIGRAM
+from ambilm.records.location import Location
 
 MOST_EXPANSIONS = 1_000_000
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
@@ -27,7 +28,7 @@ _DATASET_METADATA = {"dataset_info.json", "dataset_dict.json", "state.json"}
 class SourceFile:
     """One input file, or one Hugging Face dataset."""
 
-    location: str
+    location: Location
     """An absolute path, a URL or `hf:NAME`."""
     size: int = 0
     """In bytes; 0 if unknown."""
@@ -37,11 +38,7 @@ class SourceFile:
     @property
     def name(self) -> str:
         """The location without credentials, for messages."""
-        return without_secrets(self.location) if is_url(self.location) else self.location
-
-    @property
-    def is_dataset(self) -> bool:
-        return self.location.startswith("hf:") and not is_url(self.location)
+        return str(self.location)
 
 
 def is_hidden(path: str) -> bool:
@@ -49,26 +46,18 @@ def is_hidden(path: str) -> bool:
     return any(part in _CLUTTER or (part[0] == "." and part != "..") for part in PurePosixPath(path).parts)
 
 
-def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> list[SourceFile]:
+def find_sources(names: Iterable[str | Path | Location], exclude: Path | None = None) -> list[SourceFile]:
     """The files that `names` match, each once, outside the folder `exclude`. Every name must match one."""
     found: dict[str, SourceFile] = {}
     hidden: list[str] = []
     repeated = 0
     excluded = exclude and exclude.resolve()
-    for name in (expanded for given in names for expanded in _expand_braces(str(given))):
-        if is_url(name):
-            sources = _remote(name, hidden)
-        elif name.startswith("hf:") and not os.path.lexists(name):
-            sources = [SourceFile(name)]
-        else:
-            sources = _local(name, excluded, hidden)
-        if not sources:
-            raise UserError(f"There are no files in {without_secrets(name)}.")
-        for source in sources:
-            local = not (is_url(source.location) or source.is_dataset)
-            key = os.path.realpath(source.location) if local else source.location
-            repeated += key in found
-            found.setdefault(key, source)
+    for given in names:
+        for name in _expand_braces(Location.of(given).text):
+            for source in _matches(Location(name), excluded, hidden):
+                identity = source.location.identity
+                repeated += identity in found
+                found.setdefault(identity, source)
     if not found:
         raise UserError("Give at least one source: a file, a folder, a glob or a URL.")
     if hidden:
@@ -81,7 +70,20 @@ def find_sources(names: Iterable[str | Path], exclude: Path | None = None) -> li
 
 def local_files(name: str) -> list[Path]:
     """The files that a local name stands for, without a word about those that are left out."""
-    return [Path(source.location) for each in _expand_braces(name) for source in _local(each, None, [])]
+    return [source.location.path for each in _expand_braces(name) for source in _local(each, None, [])]
+
+
+def _matches(location: Location, exclude: Path | None, hidden: list[str]) -> list[SourceFile]:
+    """The files that one name stands for, once its braces are expanded. There is at least one."""
+    if location.is_url:
+        sources = _remote(location, hidden)
+    elif location.is_dataset:
+        sources = [SourceFile(location)]
+    else:
+        sources = _local(location.text, exclude, hidden)
+    if not sources:
+        raise UserError(f"There are no files in {location}.")
+    return sources
 
 
 def _expand_braces(name: str) -> list[str]:
@@ -89,7 +91,7 @@ def _expand_braces(name: str) -> list[str]:
         raise UserError("A source's name is empty.")
     if "{" not in name or os.path.lexists(name):
         return [name]
-    refusal = UserError(f"{without_secrets(name)} stands for more than {MOST_EXPANSIONS:,} names. Narrow it.")
+    refusal = UserError(f"{name} stands for more than {MOST_EXPANSIONS:,} names. Narrow it.")
     for first, last, step in _RANGE.findall(name):  # braceexpand builds each range whole, before any name
         if abs(float(last) - float(first)) >= MOST_EXPANSIONS * max(float(step or 1), 1):
             raise refusal
@@ -122,7 +124,7 @@ def _walk(
     """The files at or below `path`. Hidden ones are added to `hidden`. `above` holds its parent folders."""
     status = path.stat()
     if stat.S_ISREG(status.st_mode):
-        yield SourceFile(str(path), status.st_size, str(status.st_mtime_ns))
+        yield SourceFile(Location.of(path), status.st_size, str(status.st_mtime_ns))
     elif not stat.S_ISDIR(status.st_mode):
         raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
     elif (real := path.resolve()) != exclude and real not in above:  # a symlink may form a loop
@@ -148,36 +150,53 @@ def _dataset_files(path: Path, names: set[str]) -> set[str]:
     return {name for name in names - _DATASET_METADATA if not name.startswith("cache-")}
 
 
-def _remote(url: str, hidden: list[str]) -> list[SourceFile]:
+def _remote(url: Location, hidden: list[str]) -> list[SourceFile]:
     system, path = filesystem(url)
+    is_pattern = "*" in url.address
     try:
-        if "*" in url.partition("?")[0]:
+        if not (is_pattern or url.address.endswith("/")):
+            entry = system.info(path)
+            if entry.get("mimetype") == "text/html" and not url.name.endswith((".html", ".htm")):
+                raise ValueError("it is a web page, not a file. End a folder's address with a slash")
+            if entry["type"] == "file":
+                return [_remote_source(url, entry)]
+        if url.query:
+            raise ValueError("an address with a query cannot be listed. Name its files, as with {0..9}")
+        if is_pattern:
             entries = system.glob(path, detail=True)
             for folder in [name for name, entry in entries.items() if entry["type"] == "directory"]:
                 entries |= _remote_folder(system, folder, hidden)
-        elif not url.endswith("/") and (entry := system.info(path))["type"] == "file":
-            if entry.get("mimetype") == "text/html" and not path.endswith((".html", ".htm")):
-                raise ValueError("it is a web page, not a file. End a folder's address with a slash")
-            return [_remote_source(url, entry)]
         else:
             entries = _remote_folder(system, path, hidden)
     except Exception as error:  # each filesystem has its own errors
         cause = error.__cause__ or error
-        reason = "no such file" if isinstance(cause, FileNotFoundError) else without_secrets(str(cause))
-        fix = "Check the address and access."
-        raise UserError(f"Cannot read {without_secrets(url)}: {reason}. {fix}") from None
+        reason = "no such file" if isinstance(cause, FileNotFoundError) else str(cause)
+        raise UserError(f"Cannot read {url}: {reason}. Check the address and access.") from None
     files = [name for name, entry in entries.items() if entry["type"] == "file" and not name.endswith("/")]
-    return [_remote_source(system.unstrip_protocol(name), entries[name]) for name in sorted(files)]
+    return [
+        _remote_source(_listed_location(url, system, path, name), entries[name]) for name in sorted(files)
+    ]
+
+
+def _listed_location(url: Location, system: Any, path: str, name: str) -> Location:
+    """The location of the file `name`, which was found by listing `url`, whose path on `system` is `path`.
+
+    Filesystems such as FTP list bare paths, so the host and the password come from `url`.
+    """
+    typed, listed = url.text.rstrip("/"), path.rstrip("/")
+    if typed.endswith(listed):
+        return Location(typed.removesuffix(listed) + name)
+    return Location(system.unstrip_protocol(name))
 
 
 def _remote_folder(system: Any, folder: str, hidden: list[str]) -> dict[str, Any]:
     entries = system.find(folder, detail=True)
     left_out = [name for name in entries if is_hidden(name.removeprefix(folder).lstrip("/"))]
-    hidden += map(without_secrets, left_out)
+    hidden += left_out
     return {name: entries[name] for name in entries.keys() - left_out}
 
 
-def _remote_source(url: str, entry: dict[str, object]) -> SourceFile:
+def _remote_source(url: Location, entry: dict[str, object]) -> SourceFile:
     keys = ("ETag", "etag", "blob_id", "LastModified", "Last-Modified", "mtime")
     version = next((str(entry[key]) for key in keys if entry.get(key)), "")
     return SourceFile(url, size if isinstance(size := entry.get("size"), int) else 0, version)

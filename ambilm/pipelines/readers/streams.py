@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from ambilm.errors import UserError
-from ambilm.io.storage import filesystem, is_url, with_retries, without_secrets
+from ambilm.io.storage import filesystem, with_retries
 from ambilm.io.text import HEAD
 from ambilm.pipelines.readers.rows import Trace
 from ambilm.pipelines.readers.sources import SourceFile
+from ambilm.records.location import Location
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -122,7 +123,7 @@ def fetch(source: SourceFile) -> Generator[bytes, None, None]:
             delivered += len(chunk)
             yield chunk
     except Exception as error:  # each filesystem has its own errors for a dropped connection
-        cause = getattr(error, "strerror", None) or without_secrets(str(error)) or type(error).__name__
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise UserError(f"Cannot read {source.name}: {cause}.") from None
 
 
@@ -173,12 +174,12 @@ def check_inflation(name: str, trace: Trace, coming: int = 0) -> None:
         )
 
 
-def _open(location: str) -> Any:
-    if not is_url(location):
-        return Path(location).open("rb")
+def _open(location: Location) -> Any:
+    if not location.is_url:
+        return location.path.open("rb")
     system, path = filesystem(location)
     # A block size of 0 makes one request without a range, which every HTTP server can answer.
-    return system.open(path, "rb", block_size=0 if location.startswith("http") else 1 << 24)
+    return system.open(path, "rb", block_size=0 if location.text.startswith("http") else 1 << 24)
 
 
 def _decompress_streams(stream: Stream, decompressor: _Decompressor) -> Iterator[bytes]:

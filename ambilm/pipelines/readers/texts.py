@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.errors import UserError
-from ambilm.io.storage import is_url, without_secrets
 from ambilm.pipelines.readers import rows
 from ambilm.pipelines.readers.archives import Unpacker
 from ambilm.pipelines.readers.columnar import read_dataset
@@ -51,7 +50,7 @@ def read_every_text(source: str, **options: Any) -> Iterator[str]:
                 yield text if isinstance(text, str) else ""
                 blank_lines = 0
     if reading.split and trace.structured and not trace.plain:
-        raise UserError(f"{without_secrets(source)} has rows, and --split is for plain text. Leave it out.")
+        raise UserError(f"{source} has rows, and --split is for plain text. Leave it out.")
 
 
 def read_lines_or_records(path: str, encoding: str | None = None) -> Iterator[Record]:
@@ -108,12 +107,13 @@ def read_source(
 def _rows(source: SourceFile, request: Request) -> Iterator[Record | Skipped | str]:
     trace = request.trace
     trace.consumed = trace.inflated = 0
-    if source.is_dataset:
+    if source.location.is_dataset:
         trace.structured = True
-        yield from read_dataset(source.location, request)
+        yield from read_dataset(source.location.text, request)
         return
     with closing(fetch(source)) as chunks:
-        stream = Stream(chunks, path=None if is_url(source.location) else Path(source.location), trace=trace)
+        path = source.location.path if source.location.is_local else None
+        stream = Stream(chunks, path=path, trace=trace)
         yield from Unpacker(request).rows(stream, source.name)
 
 

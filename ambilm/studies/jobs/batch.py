@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ambilm.errors import error_prefix
-from ambilm.io.storage import is_url
 from ambilm.io.yaml import dump_yaml
+from ambilm.records.location import Location
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.evaluations import STEP
 from ambilm.studies.job import TRAIN, Job
@@ -64,7 +64,7 @@ class Batch:
     def mounts(self, job: Job) -> list[Path]:
         """What the job must see from inside a container."""
         config, entry = self.runs[job.run_name].config, self.study.evaluations.get(job.task)
-        named = [source.path for source in config.data.sources if not is_url(source.path)]
+        named = [source.path for source in config.data.sources if Location(source.path).is_local]
         model = entry.second_model() if entry else config.init_from
         if local := model and Path(model).expanduser().exists():
             named.append(str(model))

@@ -9,8 +9,7 @@ from itertools import chain
 from typing import Any
 
 from ambilm.changes import MayChange, forbidden_changes
-from ambilm.errors import UserError
-from ambilm.io.storage import without_secrets
+from ambilm.errors import UserError, without_secrets
 from ambilm.models.parameters import (
     count_parameters,
     count_without_embeddings,

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from ambilm import __version__
-from ambilm.io.storage import without_secrets
+from ambilm.errors import without_secrets
 from ambilm.io.units import short
 from ambilm.objectives import Objective
 from ambilm.objectives.combined.variants import Variant

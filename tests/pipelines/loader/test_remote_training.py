@@ -8,6 +8,7 @@ import pytest
 from ambilm.errors import Interrupted, UserError
 from ambilm.io import storage
 from ambilm.pipelines.loader.loader import Loader
+from ambilm.records.location import Location
 from ambilm.runs.folder import Run
 from ambilm.training.pretrain import train
 from tests.corpora import make_corpus
@@ -45,7 +46,7 @@ def train_until_the_server_goes(config, out):
     def failing(loader, start=0):
         yield from islice(steps(loader, start), 3)
         storage._BACKOFF = (0,)
-        storage.read(f"{config.data.sources[0].path}/busy", expected=b"any")
+        storage.read(Location(config.data.sources[0].path) / "busy", expected=b"any")
 
     if is_last_rank():
         Loader.steps = failing
@@ -54,7 +55,7 @@ def train_until_the_server_goes(config, out):
 
 
 def unless_busy(fetch, url, span):
-    if url.endswith("busy"):
+    if url.name == "busy":
         raise ConnectionRefusedError
     return fetch(url, span)
 
