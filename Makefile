@@ -7,13 +7,16 @@ OLDEST_TESTS ?= tests/evaluation/benchmarks/test_harness.py tests/finetuning/tes
 	tests/pipelines/corpus tests/pipelines/prepare tests/pipelines/readers tests/studies/report tests/test_interface.py \
 	tests/exporting/test_imported.py tests/runs/test_mlflow_store.py
 
-.PHONY: demo test test-slow test-oldest gpu-check image-test lint docs
+.PHONY: demo test test-system test-slow test-oldest gpu-check image-test lint docs
 
 demo: $(READY)
 	$(BIN)/ambilm demo --out demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not system"
+
+test-system: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile -m "system and not slow"
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 3600

@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from functools import cache
 
 import hypothesis
@@ -12,7 +14,10 @@ if not os.environ.get("AMBILM_TEST_GPUS"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import ambilm  # turns MLflow's telemetry off before any test imports MLflow
+from tests import fork_server
 from tests.corpora import make_corpus, make_texts, write_jsonl
+
+fork_server.start_local_jobs_warm()
 
 # Every run draws the same examples, and no property is timed. `--hypothesis-profile thorough` searches anew.
 hypothesis.settings.register_profile(
@@ -27,6 +32,28 @@ hypothesis.settings.register_profile(
     "thorough", hypothesis.settings.get_profile("quick"), max_examples=5000, derandomize=False
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking the millions of objects that collection imports."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        if "mlflow" in sys.modules:
+            from tests import mlflow_database
+
+            mlflow_database.copy_instead_of_migrating()
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "slurm" in item.fixturenames:
+            item.add_marker(pytest.mark.system)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """Real ranks for tests: gloo on CPUs, and NCCL where there is a GPU for each."""
 
-import multiprocessing
 import os
 import pickle
 import socket
@@ -11,12 +10,9 @@ import pytest
 import torch
 
 from ambilm.models.fast import regions
+from tests import fork_server
 
 COMPILE = "AMBILM_TEST_COMPILE"
-
-# Importing DeepSpeed touches the GPU, after which a forked process cannot use it.
-_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
-_CONTEXT.set_forkserver_preload(["tests.distributed.preload"])
 
 
 class Ranks:
@@ -28,12 +24,13 @@ class Ranks:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             job = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
+        context = fork_server.context()
         self.processes, self._pipes = [], []
         for rank in range(size):
             place = job | {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}
             environment = dict(os.environ) | {name: str(value) for name, value in place.items()}
-            ours, theirs = _CONTEXT.Pipe(duplex=False)
-            self.processes.append(_CONTEXT.Process(target=_main, args=(theirs, environment, work, arguments)))
+            ours, theirs = context.Pipe(duplex=False)
+            self.processes.append(context.Process(target=_main, args=(theirs, environment, work, arguments)))
             self.processes[-1].start()
             theirs.close()
             self._pipes.append(ours)

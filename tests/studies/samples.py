@@ -1,15 +1,13 @@
 """Small study files and profiles, and run folders with chosen results."""
 
 import json
-import subprocess
-import sys
 
 from ambilm.io.yaml import dump_yaml
 from ambilm.runs import checkpoints
 from ambilm.studies.cluster import Cluster
 from ambilm.studies.study import load_study
+from tests.commands import AMBILM, command  # noqa: F401
 
-AMBILM = (sys.executable, "-m", "ambilm")
 SMALL = {
     "data.workers": 0,
     "train": {"steps": 10, "global_batch": 4, "precision": "fp32", "log_every": 1, "validate_rows": 0},
@@ -40,12 +38,6 @@ def make_study(folder, data="nowhere", **keys):
 
 def make_cluster(**keys):
     return Cluster.parse(keys)
-
-
-def command(*arguments, code=0, **options):
-    result = subprocess.run([*AMBILM, *map(str, arguments)], capture_output=True, text=True, **options)
-    assert result.returncode == code, result.stdout + result.stderr
-    return result
 
 
 def pretend_trained(study, cell, *, tokens=1000, flops=10**9, steps=10):

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from ambilm.io.yaml import dump_yaml
 from ambilm.runs.checkpoints import complete_checkpoints
 from ambilm.runs.folder import Run
+from tests.commands import start_command
 from tests.training.runs import small
 
 
@@ -18,8 +18,8 @@ from tests.training.runs import small
 def test_a_signal_to_the_whole_group_saves_and_stops_cleanly(corpus, tmp_path, number):
     config, run = small(corpus, train__steps=100_000, data__workers=2), Run(tmp_path / "run")
     (tmp_path / "run.yaml").write_text(dump_yaml(config.model_dump(mode="json")))
-    command = [sys.executable, "-m", "ambilm", "train", tmp_path / "run.yaml", "--out", run.path]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    command = ["train", tmp_path / "run.yaml", "--out", run.path]
+    with start_command(*command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             while not run.metrics():
                 assert process.poll() is None, process.stderr.read()

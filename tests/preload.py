@@ -1,0 +1,25 @@
+"""What the fork server does once, so that its children start in milliseconds."""
+
+import gc
+import importlib
+
+from tests import fork_server, mlflow_database
+
+MODULES = (
+    "ambilm.cli.main",
+    "ambilm.finetuning.grid",
+    "ambilm.inference.model",
+    "ambilm.training.rank",
+    "matplotlib.figure",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "tests.training.runs",
+)
+
+gc.disable()  # the imports make millions of objects and no garbage
+for module in MODULES:
+    importlib.import_module(module)
+mlflow_database.copy_instead_of_migrating()
+mlflow_database.empty_database()
+fork_server.serve_children_too()
+gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts
+gc.enable()
