@@ -1,4 +1,5 @@
 # The public interface. Type checkers read this file, and so does `lazy_loader` in `__init__.py`.
+from .cluster.profile import load_cluster as load_cluster
 from .comparison.compare import compare as compare
 from .contamination.overlap import overlap as overlap
 from .diagnostics.doctor import doctor as doctor
@@ -46,7 +47,6 @@ from .preview.show import show as show
 from .runs.config import RunConfig as RunConfig
 from .runs.presets import load_config as load_config
 from .studies.analysis.frame import results as results
-from .studies.cluster import load_cluster as load_cluster
 from .studies.demo import demo as demo
 from .studies.jobs.cancel import cancel as cancel
 from .studies.jobs.status import status as status

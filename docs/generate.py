@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic_core import to_jsonable_python
 
 from ambilm.cli.flags import field_docstring
+from ambilm.cluster.profile import Cluster
 from ambilm.objectives import Objective
 from ambilm.objectives.base import OBJECTIVES
 from ambilm.optimizers.config import OPTIMIZERS, OptimizerConfig
 from ambilm.runs.config import RunConfig
 from ambilm.settings import Settings
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import StudyConfig
 
 PAGE = Path(__file__).parent / "reference" / "configuration.md"

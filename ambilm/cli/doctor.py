@@ -35,9 +35,9 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check versions, devices, the network, folders and MLflow: here, under srun, or with --cluster."""
+    from ambilm.cluster.profile import load_cluster
     from ambilm.diagnostics.doctor import doctor
     from ambilm.distributed.launch import launched_ranks, launcher_variables
-    from ambilm.studies.cluster import load_cluster
 
     profile = load_cluster(cluster) if cluster else None
     checks = doctor(paths or ["."], tracking_uri, cluster=profile, size=size, nodes=nodes)

@@ -15,7 +15,7 @@ from ambilm.errors import AmbilmError
 from ambilm.io.progress import say
 
 if TYPE_CHECKING:
-    from ambilm.studies.cluster import Cluster
+    from ambilm.cluster.profile import Cluster
     from ambilm.studies.study import Study
 
 commands = typer.Typer()

@@ -25,8 +25,8 @@ from ambilm.io.units import in_bytes
 from ambilm.runs.mlflow_store import connect
 
 if TYPE_CHECKING:
+    from ambilm.cluster.profile import Cluster
     from ambilm.distributed.world import World
-    from ambilm.studies.cluster import Cluster
 
 _LIBRARIES = ("torch", "megatron-core", "deepspeed", "mlflow", "transformers")
 _SECONDS_TO_MEET = 120

@@ -13,20 +13,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 
+from ambilm.cluster import slurm
+from ambilm.cluster.ending import explain_ending, last_attempt_in
+from ambilm.cluster.job import JobFiles, JobId, Launch
+from ambilm.cluster.profile import Cluster
+from ambilm.cluster.script import check_image, check_slurm_accepts, check_syntax, render_script
 from ambilm.diagnostics.check import Check, merged
 from ambilm.errors import Interrupted, UserError
 from ambilm.io.progress import Progress, say
 from ambilm.io.units import in_bytes
 from ambilm.io.yaml import dump_yaml
 from ambilm.processes.signals import stop_requests
+from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import AssumedCorpus
-from ambilm.studies.job import TRAIN, Job
-from ambilm.studies.jobs import slurm
-from ambilm.studies.jobs.checks import check_nodes_can_start
-from ambilm.studies.jobs.script import check_syntax, render_script
-from ambilm.studies.jobs.status import state_from_log
 from ambilm.studies.planning.plan import PlannedRun, plan_run
 from ambilm.studies.planning.resolve import resolve
 from ambilm.studies.planning.workload import Workloads
@@ -36,11 +36,6 @@ _STEPS = 12  # the first half warms up and compiles, and the second is timed
 _MINUTES = 30  # a short job leaves the queue sooner
 _SECONDS_BETWEEN_POLLS = 3.0
 _SECONDS_FOR_FILES = 60.0  # NFS can take this long to show what a node wrote
-
-
-class _DoctorJob(Job):
-    def command(self, nproc: int = 1) -> list[str]:
-        return ["ambilm.diagnostics.on_nodes", str(self.settings_file), str(self.run.path)]
 
 
 def examine_cluster(
@@ -62,11 +57,14 @@ def examine_cluster(
         workloads = Workloads(study.config, needs_data=False, warn=False)  # the job writes its own corpus
         (run,) = resolve(study, cluster, workloads).values()
         planned = plan_run(study, run, workloads, cluster)
-        job = _DoctorJob(study.name, run.cell.run, TRAIN)
-        mounts = [folder, *(Path(path).absolute() for path in paths if Path(path).exists())]
-        script = render_script(job, cluster, nodes, mounts, saves=False)
+        job = JobFiles(study.name, folder, JobId(run.cell.name, "train"))
+        mounts = [Path(path).absolute() for path in paths if Path(path).exists()]
+        command = ["ambilm.diagnostics.on_nodes", str(job.settings), str(run.cell.run.path)]
+        launch = Launch(command, run.ranks, nodes, mounts, progress_file=run.cell.run.saved_file)
+        script = render_script(job, launch, cluster)
         check_syntax(script)
-        check_nodes_can_start(cluster, [script], warn=False)
+        check_image(cluster)
+        check_slurm_accepts([script])
     except BaseException:
         shutil.rmtree(folder)
         raise
@@ -76,11 +74,12 @@ def examine_cluster(
         "paths": list(map(str, paths)),
         "tracking_uri": uri,
     }
-    job.reset(dump_yaml(settings))
-    job.script_file.write_text(script)
+    job.settings.parent.mkdir(parents=True)
+    job.settings.write_text(dump_yaml(settings))
+    job.script.write_text(script)
 
     ending = _run(job, script, f"{size} on {nodes} node(s)")
-    for bulky in (folder / "data", job.run.checkpoints):
+    for bulky in (folder / "data", _run_of(job).checkpoints):
         shutil.rmtree(bulky, ignore_errors=True)
     files = sorted(job.log.parent.glob("checks-*.json"))
     checks = merged(Check(**each) for file in files for each in json.loads(file.read_text()))
@@ -137,7 +136,7 @@ def _study(folder: Path, size: str, ranks: int) -> Study:
     return load_study(folder / "doctor.yaml")
 
 
-def _run(job: Job, script: str, title: str) -> str:
+def _run(job: JobFiles, script: str, title: str) -> str:
     """Queue the job and wait for it. Return SLURM's last state, if it has one. Leaving early cancels it."""
     with stop_requests() as stop_requested:
         id = slurm.enqueue(script, [])
@@ -153,7 +152,7 @@ def _run(job: Job, script: str, title: str) -> str:
     return ending
 
 
-def _wait(job: Job, id: str, stop_requested: Callable[[], bool]) -> str:
+def _wait(job: JobFiles, id: str, stop_requested: Callable[[], bool]) -> str:
     shown, steps = "", 0
     with Progress("step", _STEPS) as progress:
         while not stop_requested():
@@ -166,27 +165,37 @@ def _wait(job: Job, id: str, stop_requested: Callable[[], bool]) -> str:
                 news = f"warning: {error}"
             if news != shown:
                 say(shown := news)
-            if (done := len(job.run.metrics())) > steps:
+            if (done := len(_run_of(job).metrics())) > steps:
                 progress.advance(done - steps)
                 steps = done
             time.sleep(_SECONDS_BETWEEN_POLLS)
     raise Interrupted(f"Cancelled job {id}.")
 
 
-def _succeeded(job: Job) -> bool:
-    return job.exits()[-1:] == [0] and len(job.run.metrics()) == _STEPS
+def _run_of(job: JobFiles) -> Run:
+    return Run(job.folder / job.id.run)
 
 
-def _failure(job: Job, ending: str) -> Check:
-    if not job.log.is_file():
+def _succeeded(job: JobFiles) -> bool:
+    return _last_exit_code(job) == 0 and len(_run_of(job).metrics()) == _STEPS
+
+
+def _last_exit_code(job: JobFiles) -> int | None:
+    attempts = job.attempts()
+    return attempts[-1].exit_code if attempts else None
+
+
+def _failure(job: JobFiles, ending: str) -> Check:
+    log = last_attempt_in(job.log)
+    if log is None:
         detail = f"it ended ({ending or 'unknown'}) and left no log. Can the nodes write to {job.log}?"
         return Check("job", False, detail)
-    cause = state_from_log(job, ending, next(reversed(job.exits()), None))[1]
+    cause = explain_ending(log, ending, _last_exit_code(job), _run_of(job).first_error()).reason
     return Check("job", False, f"{cause.rstrip('.')}. See {job.log}")
 
 
-def _beside_the_plan(job: Job, planned: PlannedRun, cluster: Cluster) -> list[Check]:
-    lines = job.run.metrics()
+def _beside_the_plan(job: JobFiles, planned: PlannedRun, cluster: Cluster) -> list[Check]:
+    lines = _run_of(job).metrics()
     timed = lines[_STEPS // 2 :]
     seconds = median(line["seconds_per_step"] for line in timed)
     speed = f"{seconds:.3g} s a step, {median(line['tokens_per_s'] for line in timed):,.0f} tokens/s"

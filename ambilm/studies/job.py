@@ -1,11 +1,13 @@
 """A job is one run's training or one of its evaluations. Its files are `jobs/RUN/TASK.*` in the study."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
+from ambilm.cluster import slurm
+from ambilm.cluster.job import JobFiles, JobId
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.locks import Holder, holder, locked
@@ -40,6 +42,10 @@ class Job:
     run: Run
     task: str
     """`train`, or the label of an evaluation."""
+
+    @property
+    def files(self) -> JobFiles:
+        return JobFiles(self.study, self._folder, JobId(self.run_name, self.task))
 
     @property
     def run_name(self) -> str:
@@ -136,6 +142,13 @@ class Job:
 
     def _file(self, suffix: str) -> Path:
         return self._folder.joinpath("jobs", self.run_name, f"{self.task}.{suffix}")
+
+
+def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
+    """Keep those of the jobs that SLURM has yet to end, each with its SLURM id."""
+    ids = {job: receipt.slurm_id for job in jobs if (receipt := job.receipt()) and receipt.slurm_id}
+    live = slurm.in_queue({job.files.id: id for job, id in ids.items()})
+    return {job: id for job, id in ids.items() if job.files.id in live}
 
 
 def recorded_jobs(study: str, folder: Path) -> list[Job]:

@@ -8,6 +8,8 @@ from statistics import median
 
 import pytest
 
+from ambilm.cluster import slurm as commands
+from ambilm.cluster.profile import load_cluster
 from ambilm.diagnostics.doctor import doctor
 from ambilm.diagnostics.synthetic import synthetic_corpus
 from ambilm.errors import UserError
@@ -16,8 +18,6 @@ from ambilm.io.yaml import dump_yaml
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.runs.folder import Run
 from ambilm.settings import read_yaml
-from ambilm.studies.cluster import load_cluster
-from ambilm.studies.jobs import slurm as commands
 from tests.paths import ROOT
 from tests.studies.private_slurm import wait_until
 from tests.studies.samples import AMBILM, make_cluster

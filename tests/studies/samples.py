@@ -2,9 +2,10 @@
 
 import json
 
+from ambilm.cluster.profile import Cluster
 from ambilm.io.yaml import dump_yaml
 from ambilm.runs import checkpoints
-from ambilm.studies.cluster import Cluster
+from ambilm.studies.job import Receipt
 from ambilm.studies.study import load_study
 from tests.commands import AMBILM, command  # noqa: F401
 
@@ -38,6 +39,20 @@ def make_study(folder, data="nowhere", **keys):
 
 def make_cluster(**keys):
     return Cluster.parse(keys)
+
+
+def pretend_submitted(study, cell, task):
+    """Leave what `submit` leaves for an evaluation whose job has yet to start."""
+    study.job(cell, task).reset(dump_yaml(study.evaluation_settings(cell, task)))
+
+
+def pretend_failed(study, cell, task, log):
+    """Leave what a job leaves that crashed on another machine."""
+    job = study.job(cell, task)
+    job.reset("")
+    job.record(Receipt(host="elsewhere", pid=1))
+    job.log.write_text(log)
+    job.exits_file.write_text("1\n")
 
 
 def pretend_trained(study, cell, *, tokens=1000, flops=10**9, steps=10):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from ambilm.cluster.profile import load_cluster
 from ambilm.errors import UserError
-from ambilm.studies.cluster import load_cluster
 from ambilm.studies.jobs.submit import submit
 from ambilm.studies.planning.plan import plan
 from ambilm.studies.study import load_study

@@ -14,10 +14,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from ambilm.cluster import slurm
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
-from ambilm.studies.job import FORMAT, OWN, TUNE, Job, Receipt
-from ambilm.studies.jobs import slurm
+from ambilm.studies.job import FORMAT, OWN, TUNE, Job, Receipt, in_queue
 from ambilm.studies.study import Study
 from ambilm.studies.tuning.grid import TRIAL
 
@@ -128,7 +128,7 @@ def stop_feeder(study: Study) -> bool:
     """
     jobs, deadline = [study.own_job(FEEDER), study.own_job(TUNE)], time.monotonic() + _SECONDS_FOR_FEEDER
     found = False
-    while ids := list(slurm.in_queue(jobs).values()):
+    while ids := list(in_queue(jobs).values()):
         if time.monotonic() > deadline:
             raise UserError(f"The job {ids[0]} is still queueing this study's jobs. Try again in a moment.")
         slurm.cancel(ids, only_pending=True)

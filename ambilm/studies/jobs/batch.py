@@ -7,13 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ambilm.cluster.job import Launch
+from ambilm.cluster.profile import Cluster
+from ambilm.cluster.script import render_script
 from ambilm.errors import error_prefix
 from ambilm.io.yaml import dump_yaml
 from ambilm.records.location import Location
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.evaluations import STEP
 from ambilm.studies.job import TRAIN, Job
-from ambilm.studies.jobs.script import render_script
 from ambilm.studies.planning.resolve import Resolved, resolve
 from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.study import Study
@@ -56,10 +57,14 @@ class Batch:
         if not (cluster := self.site.cluster):
             return shlex.join([sys.executable, "-m", *job.command(ranks)]) + "\n"
         if job.task == TRAIN:
-            return render_script(job, cluster, self.runs[job.run_name].nodes, self.mounts(job), saves=True)
+            nodes = self.runs[job.run_name].nodes
+            launch = Launch(job.command(), ranks, nodes, self.mounts(job), True, job.run.saved_file)
+            return render_script(job.files, launch, cluster)
         with error_prefix(f"In the evaluation '{job.task}'"):
             saves = self.study.evaluations[job.task].saves
-            return render_script(job, cluster.for_evaluation(ranks), 1, self.mounts(job), saves=saves)
+            return render_script(
+                job.files, Launch(job.command(), ranks, None, self.mounts(job), saves), cluster
+            )
 
     def mounts(self, job: Job) -> list[Path]:
         """What the job must see from inside a container."""

@@ -5,9 +5,10 @@ import signal
 import socket
 from dataclasses import replace
 
+from ambilm.cluster import slurm
 from ambilm.errors import UserError
-from ambilm.studies.job import OWN, Receipt, recorded_jobs, submitter
-from ambilm.studies.jobs import backlog, slurm
+from ambilm.studies.job import OWN, Receipt, in_queue, recorded_jobs, submitter
+from ambilm.studies.jobs import backlog
 from ambilm.studies.study import Study
 
 
@@ -16,7 +17,7 @@ def cancel(study: Study) -> list[str]:
     backlog.stop_feeder(study)
     backlog.remove(study, unqueued := backlog.waiting(study))
     receipts = {job: receipt for job in recorded_jobs(study.name, study.folder) if (receipt := job.receipt())}
-    queued = slurm.in_queue(receipts)
+    queued = in_queue(receipts)
     holder = submitter(study.folder)
     local = [
         job

@@ -3,17 +3,16 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
+from ambilm.cluster.profile import Cluster
+from ambilm.cluster.script import check_image, check_slurm_accepts
 from ambilm.errors import UserError, error_prefix
 from ambilm.evaluation.texts import TextEvaluation, require_parts
 from ambilm.io.progress import say
 from ambilm.objectives import Abilities
 from ambilm.runs.checkpoints import checkpoint_paths, last_saved
 from ambilm.runs.folder import read_run_settings
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.job import TRAIN, Job
-from ambilm.studies.jobs import slurm
 from ambilm.studies.outcomes import outcomes
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.study import Study
@@ -96,15 +95,9 @@ def check_packages(study: Study, due: Sequence[Job], cluster: Cluster | None, wa
 
 def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) -> None:
     with _only_warn(warn):
-        image = cluster.container and cluster.container.image
-        if image and image.endswith((".sif", ".sqsh")) and "://" not in image and not Path(image).is_file():
-            raise UserError(f"The profile's image {image} does not exist.")
+        check_image(cluster)
     with _only_warn(warn):
-        if not slurm.available():
-            raise UserError(
-                "There is no sbatch here. Submit from the cluster's login node, or leave out --cluster."
-            )
-        slurm.check_requests(scripts)
+        check_slurm_accepts(scripts)
 
 
 def _check_training(study: Study, runs: Mapping[str, Resolved], run: Resolved, due: Sequence[Job]) -> None:

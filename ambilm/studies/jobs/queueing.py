@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
+from ambilm.cluster import slurm
+from ambilm.cluster.job import Launch
+from ambilm.cluster.profile import Cluster
+from ambilm.cluster.script import render_header, render_script
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.yaml import dump_yaml
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import FORMAT
-from ambilm.studies.job import REPORT, TUNE, Job, Receipt
-from ambilm.studies.jobs import backlog, slurm
+from ambilm.studies.job import REPORT, TUNE, Job, Receipt, in_queue
+from ambilm.studies.jobs import backlog
 from ambilm.studies.jobs.batch import Batch
-from ambilm.studies.jobs.script import render_header, render_script
 from ambilm.studies.study import Study
 
 _NO_LIMIT = 10**9
@@ -22,7 +24,7 @@ def make_room(study: Study, due: Sequence[Job]) -> None:
     if not backlog.stop_feeder(study):
         backlog.remove(study, backlog.waiting(study))
     backlog.remove(study, outdated := [*due, study.own_job(REPORT), study.own_job(TUNE)])
-    slurm.cancel(list(slurm.in_queue(outdated).values()))
+    slurm.cancel(list(in_queue(outdated).values()))
 
 
 def enqueue(own: Batch, trials: Batch | None) -> dict[Job, str]:
@@ -35,9 +37,9 @@ def enqueue(own: Batch, trials: Batch | None) -> dict[Job, str]:
     if cluster.max_jobs or backlog.waiting(study):
         add_to_backlog(batch, last)
         backlog.feed(study)
-        return slurm.in_queue(everything)
+        return in_queue(everything)
 
-    ids = slurm.in_queue(everything)
+    ids = in_queue(everything)
     for count, job in enumerate(batch.due):
         write_atomically(job.script_file, script := batch.script(job))
         try:
@@ -76,15 +78,20 @@ def _write_own_jobs(own: Batch, trials: Batch | None, cluster: Cluster) -> None:
     ]
     mounts += [path for cell in study.cells for path in own.mounts(study.job(cell))]
     (report := study.own_job(REPORT)).reset(dump_yaml(settings))
-    write_atomically(report.script_file, render_script(report, small, 1, mounts, saves=False))
-    header = render_header(study.own_job(backlog.FEEDER), small, 1, saves=False)
+    write_atomically(
+        report.script_file,
+        render_script(report.files, Launch(report.command(), nodes=1, mounts=mounts), small),
+    )
+    header = render_header(study.own_job(backlog.FEEDER).files, small)
     backlog.write_feeder(study, header, cluster.max_jobs or _NO_LIMIT)
     if trials:
         job, profile = study.own_job(TUNE), cluster.model_dump(mode="json")
         job.reset(dump_yaml({"format": FORMAT, "study": settings, "cluster": profile}))
         mounts += [path for batch in (own, trials) for each in batch.due for path in batch.mounts(each)]
         write_atomically(
-            job.script_file, render_script(job, small, 1, mounts, saves=False) + backlog.then_feed(study)
+            job.script_file,
+            render_script(job.files, Launch(job.command(), nodes=1, mounts=mounts), small)
+            + backlog.then_feed(study),
         )
 
 
@@ -95,7 +102,7 @@ def _smallest_request(study: Study, cluster: Cluster) -> Cluster:
     """One core and no GPU for the study's own jobs, unless the partition takes no job without a GPU."""
     request = cluster.for_evaluation(1).without_gpus()
     try:
-        slurm.check_requests([render_header(study.own_job(REPORT), request, 1, saves=False) + "true\n"])
+        slurm.check_requests([render_header(study.own_job(REPORT).files, request) + "true\n"])
     except slurm.SlurmError:
         return cluster.for_evaluation(1)
     return request

@@ -1,23 +1,21 @@
 """Where each job of a study stands. Results on disk come first, then the queue, then how it last ended."""
 
 import os
-import re
-import signal
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from statistics import median
 from typing import Literal
 
-from ambilm.errors import Diverged, Interrupted
+from ambilm.cluster import slurm
+from ambilm.cluster.ending import explain_ending, last_attempt_in
 from ambilm.io.locks import Holder
 from ambilm.io.progress import say
-from ambilm.runs.folder import PEER_LOST, Run
+from ambilm.runs.folder import Run
 from ambilm.studies.cells import Cell
-from ambilm.studies.job import ATTEMPT, TRAIN, TUNE, Job, Receipt, submitter
-from ambilm.studies.jobs import backlog, slurm
+from ambilm.studies.job import TRAIN, TUNE, Job, Receipt, in_queue, submitter
+from ambilm.studies.jobs import backlog
 from ambilm.studies.outcomes import Outcome, outcomes
 from ambilm.studies.study import Study
 from ambilm.studies.tuning.choices import Choice
@@ -42,21 +40,7 @@ FOR_TRIALS = "for the trials"
 """What a promised job waits for."""
 _BROKEN = ("failed", "stopped", "blocked")
 
-_TAIL_BYTES = 2**18
 _LINES_FOR_PACE = 20
-_ERROR = re.compile(
-    r"^(?:\[rank\d+\]: )?(error: .*|[\w.]+(?:Error|Exception)\b.*|.*: command not found)$", re.M
-)
-_STEPD = (
-    r"(?:slurmstepd|\[\d{4}-\d\d-\d\dT[\d:.]+\] error:)"  # SLURM 25.05 writes the time instead of the name
-)
-# SLURM's state -> what slurmstepd logs for it (all there is without sacct), and what the user is told.
-_KILLED = {
-    "TIMEOUT": ("DUE TO TIME LIMIT", "reached the time limit. Raise `time` or `save_before` in the profile"),
-    "OUT_OF_MEMORY": ("oom.kill", "ran out of the node's memory. Ask for more with a --mem directive"),
-    "NODE_FAIL": ("DUE TO NODE FAILURE", "lost a node"),
-    "PREEMPTED": ("DUE TO PREEMPTION", "was pre-empted, and the partition does not requeue"),
-}
 
 
 @dataclass(frozen=True)
@@ -116,8 +100,8 @@ def _states(study: Study, obstacles: Mapping[str, str]) -> list[JobStatus]:
     try:
         queue = slurm.look_up([each.slurm_id for each in receipts.values() if each and each.slurm_id])
         # Twice, since the feeder may just have been replaced.
-        fed = bool(unqueued) and any(slurm.in_queue([feeder, tuner]) for _ in range(2))
-        tuning = bool(study.searches) and ((fed and tuner in unqueued) or bool(slurm.in_queue([tuner])))
+        fed = bool(unqueued) and any(in_queue([feeder, tuner]) for _ in range(2))
+        tuning = bool(study.searches) and ((fed and tuner in unqueued) or bool(in_queue([tuner])))
     except slurm.SlurmError as error:
         say(f"warning: {error}")
         queue, fed, tuning = None, True, True
@@ -218,26 +202,9 @@ def _state_of_submission(
 
 def state_from_log(job: Job, ending: str, code: int | None) -> tuple[State, str]:
     """Why a job ended, from SLURM's final state if it knows one, the log and the last exit code."""
-    log = _tail(job.log).rpartition(ATTEMPT)[2]
-    for state, (trace, cause) in _KILLED.items():
-        if ending == state or re.search(f"{_STEPD}.*{trace}", log):
-            return "failed", cause
-    if re.search(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (DUE to SIGNAL .*)?\*\*\*", log):
-        return "stopped", "cancelled"
-    if code == Interrupted.exit_code:
-        return "stopped", "saved and stopped" if job.task == TRAIN else "interrupted"
     recorded = job.run.first_error() if job.task == TRAIN else None
-    causes = [line for line in _ERROR.findall(f"{recorded or ''}\n{log}") if not PEER_LOST.search(line)]
-    if causes:
-        cause = causes[0].removeprefix("error: ")
-        return "failed", f"diverged: {cause}" if code == Diverged.exit_code else cause
-    if code is None:
-        return "stopped", "ended without an exit code"
-    if code - 128 in set(signal.Signals):
-        return "failed", f"killed by {signal.Signals(code - 128).name}"
-    lines = (recorded or log).splitlines()
-    own = [line for line in lines if line and not re.match(f"srun:|{_STEPD}", line)]
-    return "failed", f"exit code {code}: {own[-1]}" if own else f"exit code {code}"
+    found = explain_ending(last_attempt_in(job.log) or "", ending, code, recorded)
+    return "failed" if found.failed else "stopped", found.reason
 
 
 def _with_progress(entry: JobStatus, run: Run) -> JobStatus:
@@ -248,11 +215,3 @@ def _with_progress(entry: JobStatus, run: Run) -> JobStatus:
     if entry.state == "running" and lines and (stuck := lines[0].get("steps_at_unigram_loss")):
         entry = replace(entry, detail=f"at the unigram loss for {stuck:,} steps")
     return replace(entry, step=step, steps=steps, eta=eta)
-
-
-def _tail(path: Path) -> str:
-    if not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        return file.read().decode(errors="replace")

@@ -6,12 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
+from ambilm.cluster.job import Launch
+from ambilm.cluster.local import LocalJob, run_locally
+from ambilm.cluster.profile import Cluster
+from ambilm.cluster.script import check_syntax
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
 from ambilm.io.yaml import dump_yaml
 from ambilm.runs.checkpoints import last_saved
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.edits import refuse_changes, refuse_new_budget, refuse_orphans
 from ambilm.studies.job import TRAIN, Job, Receipt, submitting
 from ambilm.studies.jobs.batch import Batch, Site
@@ -23,9 +26,7 @@ from ambilm.studies.jobs.checks import (
     is_passed,
     warn_of_unscored,
 )
-from ambilm.studies.jobs.local import LocalJob, run_locally
 from ambilm.studies.jobs.queueing import enqueue, make_room
-from ambilm.studies.jobs.script import check_syntax
 from ambilm.studies.jobs.status import FOR_TRIALS, JobStatus, status
 from ambilm.studies.jobs.tracking import Unreachable, close_parent, parent_for_jobs, tracking_uri
 from ambilm.studies.jobs.waves import forget_unlisted, next_wave, promise, refuse_retuning, settle
@@ -190,6 +191,13 @@ def _queue(own: Batch, trials: Batch | None) -> dict[Job, str]:
     return enqueue(own, trials)
 
 
+def _local_job(batch: Batch, job: Job) -> LocalJob:
+    ranks = batch.ranks(job)
+    return LocalJob(
+        job.files, Launch(job.command(ranks), ranks), [each.files.id for each in batch.after(job)]
+    )
+
+
 def _run_here(own: Batch, trials: Batch | None, width: int) -> list[Batch]:
     """Returns every wave that ran."""
     study, receipt = own.study, Receipt(host=socket.gethostname(), pid=os.getpid())
@@ -204,7 +212,7 @@ def _run_here(own: Batch, trials: Batch | None, width: int) -> list[Batch]:
             if batch.due:
                 what = "jobs of trials" if batch.study.holds_trials else "jobs"
                 say(f"Running {len(batch.due)} {what} here, with their logs in {study.folder / 'jobs'}.")
-                run_locally([LocalJob(job, batch.after(job), batch.ranks(job)) for job in batch.due], width)
+                run_locally([_local_job(batch, job) for job in batch.due], width)
             if not batch.study.holds_trials:
                 return waves
             waves.append(next_wave(study.current(), own.site))

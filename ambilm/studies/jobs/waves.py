@@ -11,15 +11,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from ambilm.cluster.profile import Cluster
 from ambilm.errors import UserError, exit_on_error
 from ambilm.io.progress import say
 from ambilm.runs.checkpoints import last_saved
 from ambilm.settings import read_yaml, require_format
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.config import FORMAT, StudyConfig
 from ambilm.studies.edits import refuse_changes
-from ambilm.studies.job import REPORT, TRAIN, TUNE, Job, Receipt, recorded_jobs, submitting
-from ambilm.studies.jobs import backlog, slurm
+from ambilm.studies.job import REPORT, TRAIN, TUNE, Job, Receipt, in_queue, recorded_jobs, submitting
+from ambilm.studies.jobs import backlog
 from ambilm.studies.jobs.batch import Batch, Site
 from ambilm.studies.jobs.queueing import add_to_backlog
 from ambilm.studies.jobs.tracking import parent_for_jobs
@@ -78,7 +78,7 @@ def forget_unlisted(trials: Study) -> None:
         for job in recorded_jobs(trials.name, trials.folder)
         if job.run_name.startswith(TRIAL) and job.run_name not in listed
     ]
-    for job in {*others} - slurm.in_queue(others).keys():
+    for job in {*others} - in_queue(others).keys():
         job.forget()
 
 

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from ambilm.changes import MayChange, forbidden_changes
+from ambilm.cluster.profile import Cluster
 from ambilm.errors import UserError, without_secrets
 from ambilm.models.parameters import (
     count_parameters,
@@ -18,7 +19,6 @@ from ambilm.models.parameters import (
 )
 from ambilm.objectives import Objective, objective_from
 from ambilm.settings import flatten
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.planning.resolve import Resolved, resolve
 from ambilm.studies.planning.workload import Workloads, unequal_repeats
 from ambilm.studies.study import Study

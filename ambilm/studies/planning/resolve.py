@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ambilm.cluster.profile import Cluster
 from ambilm.errors import UserError, error_prefix
 from ambilm.runs.checkpoints import checkpoint_path
 from ambilm.runs.config import RunConfig
 from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config
 from ambilm.studies.cells import Cell
-from ambilm.studies.cluster import Cluster
 from ambilm.studies.planning.memory import Hardware, Layout, choose_layout
 from ambilm.studies.planning.spans import spans_of
 from ambilm.studies.planning.workload import Workload, Workloads

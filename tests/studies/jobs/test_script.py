@@ -12,7 +12,7 @@ from tests.studies.samples import make_cluster, make_study
 
 @pytest.fixture(autouse=True)
 def no_real_cluster(monkeypatch):
-    monkeypatch.setattr("ambilm.studies.jobs.slurm.available", lambda: False)
+    monkeypatch.setattr("ambilm.cluster.slurm.available", lambda: False)
 
 
 def scripts(folder, profile, **keys):

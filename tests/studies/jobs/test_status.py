@@ -2,10 +2,10 @@
 
 import pytest
 
+from ambilm.cluster import slurm
 from ambilm.errors import UserError
 from ambilm.io.yaml import dump_yaml
 from ambilm.studies.job import Receipt
-from ambilm.studies.jobs import slurm
 from ambilm.studies.jobs.status import status
 from ambilm.studies.jobs.submit import submit
 from tests.studies.samples import make_cluster, make_study

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from ambilm.cluster.profile import load_cluster
 from ambilm.io.yaml import dump_yaml
 from ambilm.pipelines.corpus.mix import CorpusMix
-from ambilm.studies.cluster import load_cluster
 from ambilm.studies.planning.plan import plan
 from ambilm.studies.study import load_study
 from tests.paths import ROOT

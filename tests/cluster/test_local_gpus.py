@@ -11,17 +11,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from ambilm.cluster import local
+from ambilm.cluster.job import JobFiles, JobId, Launch
 from ambilm.processes.children import call_in_children
-from ambilm.runs.folder import Run
-from ambilm.studies.job import Job
-from ambilm.studies.jobs import local
 
 
 def note_gpus(*_, **__):
     began = time.monotonic()
     time.sleep(0.5)
     seen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    Path(sys.argv[4]).write_text(json.dumps([seen and seen.split(","), began, time.monotonic()]))
+    Path(sys.argv[1]).write_text(json.dumps([seen and seen.split(","), began, time.monotonic()]))
 
 
 def run(jobs, width, count):
@@ -32,13 +31,13 @@ def run(jobs, width, count):
 
 def schedule(folder, nprocs, width, count):
     """Each job's GPUs, and those of every pair of jobs that ran at the same time."""
-    jobs = [
-        local.LocalJob(Job("s", Run(folder / str(n)), "train"), [], each) for n, each in enumerate(nprocs)
-    ]
-    for each in jobs:
-        each.job.log.parent.mkdir(parents=True)
+    jobs = []
+    for number, ranks in enumerate(nprocs):
+        files = JobFiles("s", folder, JobId(str(number), "train"))
+        files.log.parent.mkdir(parents=True)
+        jobs.append(local.LocalJob(files, Launch(["program", str(folder / str(number))], ranks), []))
     call_in_children({"runner": partial(run, jobs, width, count)})
-    notes = [json.loads(each.job.run.path.read_text()) for each in jobs]
+    notes = [json.loads(Path(each.launch.command[1]).read_text()) for each in jobs]
     pairs = [(a[0], b[0]) for a, b in combinations(notes, 2) if a[1] < b[2] and b[1] < a[2]]
     return [each[0] for each in notes], pairs
 

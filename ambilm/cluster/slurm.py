@@ -4,11 +4,11 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from ambilm.cluster.job import JobId
 from ambilm.errors import UserError
-from ambilm.studies.job import Job
 
 _SECONDS_TO_ANSWER = 60
 _ENDED = (
@@ -29,7 +29,7 @@ class SlurmError(UserError):
 
 @dataclass(frozen=True)
 class Queued:
-    """What SLURM knows of a job."""
+    """The name, state and reason that SLURM has for a job."""
 
     name: str
     state: str
@@ -44,6 +44,10 @@ class Queued:
     def ended(self) -> bool:
         # A pre-empted job that SLURM requeues is PENDING, so PREEMPTED is for good.
         return self.state in (*_ENDED, "PREEMPTED")
+
+    def is_job(self, job: JobId) -> bool:
+        """SLURM's ids come round again, so the name must agree too. The study may have been renamed."""
+        return self.name.endswith(f"/{job}")
 
 
 def available() -> bool:
@@ -73,15 +77,17 @@ def cancel(ids: Collection[str], only_pending: bool = False) -> None:
         _call("scancel", *(["--state=PENDING", "--quiet"] if only_pending else []), *ids)
 
 
-def in_queue(jobs: Iterable[Job]) -> dict[Job, str]:
-    """The ids of those jobs that SLURM has yet to end."""
-    ids = {job: receipt.slurm_id for job in jobs if (receipt := job.receipt()) and receipt.slurm_id}
-    live = {id: queued.name for id, queued in look_up(list(ids.values())).items() if not queued.ended}
-    return {job: id for job, id in ids.items() if id in live and job.is_called(live[id])}
+def in_queue(ids: Mapping[JobId, str]) -> dict[JobId, str]:
+    """Keep those of the jobs that SLURM has yet to end, each with its SLURM id."""
+    known, live = look_up(list(ids.values())), {}
+    for job, id in ids.items():
+        if id in known and not known[id].ended and known[id].is_job(job):
+            live[job] = id
+    return live
 
 
 def look_up(ids: Collection[str]) -> dict[str, Queued]:
-    """Those of the jobs that SLURM remembers. Any that is queued or running is among them."""
+    """Ask for the jobs with these ids. SLURM may have forgotten any that has ended."""
     if not ids:
         return {}
     try:
@@ -98,12 +104,12 @@ def look_up(ids: Collection[str]) -> dict[str, Queued]:
 
 
 def options_of(script: str) -> list[str]:
-    """The script's own options. Variables such as SBATCH_PARTITION outrank them, but not a command line."""
+    """List a script's options. Variables such as SBATCH_PARTITION outrank them, but not a command line."""
     return [shlex.split(line)[1] for line in script.partition("\n\n")[0].splitlines()[1:]]
 
 
 def _accounted(ids: Collection[str]) -> dict[str, Queued]:
-    """What `sacct` says of jobs that `squeue` has forgotten. A cluster without accounting gives nothing."""
+    """Ask `sacct` for jobs that `squeue` has forgotten. A cluster without accounting gives nothing."""
     if not ids:
         return {}
     try:

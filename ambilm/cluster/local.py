@@ -20,11 +20,11 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from multiprocessing.context import ForkProcess
 
+from ambilm.cluster.job import JobFiles, JobId, Launch
 from ambilm.errors import AmbilmError, Diverged, Interrupted, exit_on_error
 from ambilm.io.progress import say
 from ambilm.processes.children import follow_parent, usable_cores
 from ambilm.processes.signals import STOP_SIGNALS, on_stop_signals
-from ambilm.studies.job import Job
 
 _SHARED_IMPORTS = (
     "ambilm.cli.main",
@@ -36,18 +36,18 @@ _SHARED_IMPORTS = (
 
 @dataclass(frozen=True)
 class LocalJob:
-    job: Job
-    after: Sequence[Job]
+    files: JobFiles
+    launch: Launch
+    after: Sequence[JobId]
     """The jobs that must succeed first."""
-    nproc: int
 
 
 def run_locally(jobs: Sequence[LocalJob], width: int) -> None:
     """Run `width` jobs at a time, in order. One waits until its GPUs are free.
 
-    Those whose prerequisite fails are left out.
+    A job whose prerequisite fails is left out.
     """
-    share = max(usable_cores() // (width * max(each.nproc for each in jobs)), 1)
+    share = max(usable_cores() // (width * max(each.launch.ranks for each in jobs)), 1)
     threads = {"OMP_NUM_THREADS": str(share)} if width > 1 else {}
     env = threads | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)}  # plugins may lie there
     # A program, and the only child of `submit`. In its own session, or a Ctrl-C would reach it twice.
@@ -69,11 +69,11 @@ def _run_all(waiting: list[LocalJob], width: int) -> None:
     _import_training_stack()
     free = _visible_gpus()
     gpu_count = len(free)
-    if width > 1 and 0 < gpu_count < sum(sorted(each.nproc for each in waiting)[-width:]):
+    if width > 1 and 0 < gpu_count < sum(sorted(each.launch.ranks for each in waiting)[-width:]):
         say(f"Each job gets its own GPUs. There are {gpu_count}, so fewer than {width} jobs may run at once.")
-    running: dict[Job, ForkProcess] = {}
-    held: dict[Job, list[str]] = {}
-    codes: dict[Job, int] = {}
+    running: dict[JobId, ForkProcess] = {}
+    held: dict[JobId, list[str]] = {}
+    codes: dict[JobId, int] = {}
     stops: list[int] = []
 
     def stop(number: int) -> None:
@@ -82,28 +82,31 @@ def _run_all(waiting: list[LocalJob], width: int) -> None:
             if process.pid and process.is_alive():
                 os.kill(process.pid, number)
 
-    began, total = time.monotonic(), len(waiting)
+    began = time.monotonic()
+    files = {each.files.id: each.files for each in waiting}
     with on_stop_signals(stop):
         while True:
             ready = [each for each in waiting if all(codes.get(job) == 0 for job in each.after)]
             # A job that needs more GPUs than there are gets them all, and its own error says what to do.
-            ready = [each for each in ready if min(each.nproc, gpu_count) <= len(free)]
+            ready = [each for each in ready if min(each.launch.ranks, gpu_count) <= len(free)]
             if ready and len(running) < width and not stops:
-                waiting.remove(first := ready[0])
+                first = ready[0]
+                job, ranks = first.files.id, first.launch.ranks
+                waiting.remove(first)
                 elapsed = timedelta(seconds=round(time.monotonic() - began))
-                say(f"{elapsed}  starting {total - len(waiting)}/{total}: {first.job.name}")
-                held[first.job], free = free[: first.nproc], free[first.nproc :]
-                running[first.job] = ForkProcess(target=_run_one, args=(first, held[first.job]))
-                running[first.job].start()
+                say(f"{elapsed}  starting {len(files) - len(waiting)}/{len(files)}: {first.files.name}")
+                held[job], free = free[:ranks], free[ranks:]
+                running[job] = ForkProcess(target=_run_one, args=(first, held[job]))
+                running[job].start()
             elif running:
                 ended = wait([process.sentinel for process in running.values()])
                 job = next(job for job, process in running.items() if process.sentinel in ended)
                 codes[job] = _exit_code(running.pop(job), stops)
                 free += held.pop(job)
-                job.exits_file.write_text(f"{codes[job]}\n")
+                files[job].exits.write_text(f"{codes[job]}\n")
                 if codes[job] and not stops:
                     ending = "diverged" if codes[job] == Diverged.exit_code else "failed"
-                    say(f"{job.name} {ending}. See {job.log}")
+                    say(f"{files[job].name} {ending}. See {files[job].log}")
             else:
                 break
     if stops:
@@ -111,7 +114,7 @@ def _run_all(waiting: list[LocalJob], width: int) -> None:
 
 
 def _visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES would name them. torch counts them through NVML, without starting CUDA."""
+    """Name the GPUs as CUDA_VISIBLE_DEVICES would. torch counts them through NVML, and starts no CUDA."""
     import torch
 
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -128,21 +131,21 @@ def _import_training_stack() -> None:
 
 
 def _run_one(local: LocalJob, gpus: Sequence[str]) -> None:
-    """In a fork of the runner: do what `python -m` would, with all output in the job's log."""
+    """Do what `python -m` would, in a fork of the runner and with all output in the job's log."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     follow_parent(signal.SIGTERM)
-    with local.job.log.open("a") as log:
+    with local.files.log.open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     if gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    sys.argv = local.job.command(local.nproc)
+    sys.argv = list(local.launch.command)
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
 
 def _exit_code(process: ForkProcess, stops: Sequence[int]) -> int:
-    """As a shell would give it, except that a job which a stop signal ended counts as interrupted."""
+    """Give the exit code as a shell would, but count a job that a stop signal ended as interrupted."""
     process.join()
     code = process.exitcode or 0
     if -code in stops:  # an evaluation has nothing to save, so it does not catch the signal
