@@ -27,7 +27,9 @@ Model = Annotated[
 ]
 Nproc = Annotated[int, RunningOption(help="Processes to start on this machine.")]
 Json = Annotated[bool, RunningOption("--json", help="Print JSON.")]
-Encoding = Annotated[str | None, ReadingOption(help="The encoding of files that are not Unicode.")]
+Encoding = Annotated[
+    str | None, ReadingOption(help="The encoding of every text file, such as cp1252.", show_default="Unicode")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 """For a command whose help has no panels."""
 Precision = Literal["auto", "fp32", "bf16"]

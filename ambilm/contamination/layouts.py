@@ -30,7 +30,7 @@ def recognise(name: str, encoding: str | None) -> str:
     if Path(name, "qrels").expanduser().is_dir():
         return "retrieval"
     with suppress(UserError):
-        if layout_of(name):
+        if layout_of(name, encoding):
             return "zeroshot"
     if looks_tagged(name, encoding):
         return "tagging"

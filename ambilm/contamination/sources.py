@@ -69,9 +69,7 @@ def read_sources(name: str, options: Options, tokenizer: Tokenizer) -> Iterator[
 def _as_layout(name: str, layout: str, encoding: str | None) -> list[TestItem]:
     reading = {"data": name, "encoding": encoding}
     if layout == "zeroshot":
-        if encoding:
-            raise UserError("Zero-shot files must be Unicode. Save it as UTF-8, and leave out --encoding.")
-        return ZeroshotConfig(data=name).test_items() or []
+        return ZeroshotConfig.parse(reading).test_items() or []
     if layout in ("retrieval", "similarity"):
         return (RetrievalConfig if layout == "retrieval" else SimilarityConfig).parse(reading).test_items()
     config = FinetuneConfig.parse({"task": layout, **reading}, "--layout")

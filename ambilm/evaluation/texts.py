@@ -40,7 +40,7 @@ class TextEvaluation(Evaluation):
     split: Literal["file", "line", "paragraph"] | None = None
     """What one document is in plain text. Unset, a file."""
     encoding: str | None = None
-    """The encoding of files that are not Unicode."""
+    """The encoding of every text file that is read, such as cp1252. Unset, Unicode."""
 
     def longest_input(self) -> int | None:
         return self.window

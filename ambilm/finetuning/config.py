@@ -66,7 +66,7 @@ class FinetuneConfig(ResultSettings):
     tags: tuple[str, ...] = ()
     """For `tagging`: what the tags 0, 1 and so on stand for, in a file that does not say."""
     encoding: Annotated[str | None, MayChange.ON_RESUME] = None
-    """The encoding of files that are not Unicode."""
+    """The encoding of every text file that is read, such as cp1252. Unset, Unicode."""
     limit: PositiveInt | None = None
     """Train on only so many items, drawn at random and the same for every trial. Dev is always whole."""
 

@@ -10,10 +10,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ambilm.errors import without_credentials
+from ambilm.errors import UserError, without_credentials
 
 _URL = re.compile(r"[a-z][a-z0-9+]*(://|::)")
 _HTTP = re.compile(r"(^|::)https?://")
+_IN_NO_NAME = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+"""Characters that the operating system refuses. The other surrogates stand for a file name's raw bytes."""
 _SIGNING_SCHEMES = {
     "x-amz-signature": "x-amz-(algorithm|credential|date|expires|signedheaders|security-token)",
     "x-goog-signature": "x-goog-(algorithm|credential|date|expires|signedheaders)",
@@ -32,6 +34,11 @@ class Location:
 
     text: str
     """The location as it was typed, secrets included. Use it only to open the data."""
+
+    def __post_init__(self) -> None:
+        found = _IN_NO_NAME.search(self.text)
+        if found:
+            raise UserError(f"{str(self)!a} cannot be a path or a URL, since it holds {found[0]!a}.")
 
     @staticmethod
     def of(given: "str | os.PathLike[str] | Location") -> "Location":

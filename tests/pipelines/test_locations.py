@@ -166,3 +166,18 @@ def test_evaluations_of_two_queries_have_two_names_and_no_secret():
     assert first.result_name() != second.result_name()
     assert "SECRET" not in f"{first.result_name()} {first.settings()}"
     assert config(SIGNED.format(1)).result_name() == config(SIGNED.format(2)).result_name()
+
+
+def test_a_benchmarks_answers_are_found_beside_its_url_and_share_its_encoding(server, tmp_path):
+    row = json.dumps({"goal": "Café?", "sol1": "Oui.", "sol2": "Non."}, ensure_ascii=False)
+    (tmp_path / "valid.jsonl").write_text(row, encoding="cp1252")
+    data = server.url.replace("//", "//me:SECRET@") + "/valid.jsonl?key=SECRET"
+    with pytest.raises(UserError, match=r"valid\.jsonl, line 1: .*--encoding"):
+        ambilm.ZeroshotConfig(data=data).read()
+    config = ambilm.ZeroshotConfig(data=data, encoding="cp1252")
+    with pytest.raises(UserError, match=r"valid-labels\.lst") as refusal:
+        config.read()
+    assert "SECRET" not in str(refusal.value)
+    (tmp_path / "valid-labels.lst").write_text("1\n")
+    _, (question,) = config.read()
+    assert question.options[question.right[0]] == ("Question: Café?\nAnswer:", "Non.")

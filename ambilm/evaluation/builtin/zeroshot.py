@@ -49,6 +49,8 @@ class ZeroshotConfig(LikelihoodEvaluation):
     """For `data`: the file that the solved examples come from. Unset, the other rows of `data`."""
     limit: PositiveInt | None = None
     """Use only the first so many questions of each task."""
+    encoding: str | None = None
+    """The encoding of `data` and `shots_from`, such as cp1252. Unset, Unicode."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -56,6 +58,8 @@ class ZeroshotConfig(LikelihoodEvaluation):
             raise ValueError("give either --data or --tasks. The layout of a local file is recognised.")
         if self.shots_from and not (self.data and self.shots):
             raise ValueError("--shots-from needs --data and --shots.")
+        if self.encoding and not self.data:
+            raise ValueError("--encoding needs --data.")
         return self
 
     def read(self) -> _LocalFile | None:
@@ -65,8 +69,8 @@ class ZeroshotConfig(LikelihoodEvaluation):
         if not self.data:
             check_task_names(self.tasks)
             return None
-        layout, questions = read_questions(self.data)
-        solved = read_questions(self.shots_from)[1] if self.shots_from else questions
+        layout, questions = read_questions(self.data, self.encoding)
+        solved = read_questions(self.shots_from, self.encoding)[1] if self.shots_from else questions
         if self.shots and any(each.task for each in (questions[0], solved[0])):
             raise UserError("BLiMP's sentences are scored with nothing before them. Leave out --shots.")
         questions = [each for task in _by_task(questions).values() for each in task[: self.limit]]
@@ -112,7 +116,7 @@ class ZeroshotConfig(LikelihoodEvaluation):
     def files_read(self, key: str, location: str) -> list[str]:
         from ambilm.evaluation.benchmarks.files import benchmark_files
 
-        return benchmark_files(location) if key in self.input_files else [location]
+        return benchmark_files(location, self.encoding) if key in self.input_files else [location]
 
     def outdates(self, result: Mapping[str, Any]) -> bool:
         """That release took ARC for OpenBookQA, and put no `Answer:` after llm-foundry's questions."""

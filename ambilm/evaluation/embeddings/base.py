@@ -31,7 +31,7 @@ class EmbeddingSettings(Settings):
     max_length: int | None = Field(None, ge=8)
     """The most tokens of a text that are read, special ones included. Unset, as in training."""
     encoding: str | None = None
-    """The encoding of files that are not Unicode."""
+    """The encoding of every text file that is read, such as cp1252. Unset, Unicode."""
     batch_tokens: Annotated[PositiveInt, MayChange.ALWAYS] = 4096
     """The most tokens in one forward pass. It changes speed and memory, never the result."""
 

@@ -191,7 +191,7 @@ def _valid_receipts(folder: Path, stamps: Sequence[str], reading: Reading) -> li
     receipts: list[Receipt] = []
     saved = sorted(folder.glob("spill-*.json"))
     for number, path in enumerate(saved):
-        receipt, spill = read_receipt(path), _spill_path(folder, number)
+        receipt, spill = _read_receipt(path), _spill_path(folder, number)
         size = receipt.documents * DOCUMENT.itemsize + receipt.tokens * 4
         whole = path == spill.with_suffix(".json") and spill.exists() and spill.stat().st_size == size
         current = receipt.source < len(stamps) and stamps[receipt.source] == receipt.stamp
@@ -204,7 +204,7 @@ def _valid_receipts(folder: Path, stamps: Sequence[str], reading: Reading) -> li
     return receipts
 
 
-def read_receipt(path: Path) -> Receipt:
+def _read_receipt(path: Path) -> Receipt:
     try:
         return Receipt(**json.loads(path.read_bytes()))
     except (ValueError, TypeError):

@@ -12,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.io.atomic import sync, write_atomically
 from ambilm.io.locks import holder, locked
 from ambilm.pipelines.corpus.manifest import FORMAT, MANIFEST, SPLITS, STAGING, TOKENIZER, UNIGRAM
-from ambilm.pipelines.prepare.parts import Part, read_receipt
+from ambilm.pipelines.prepare.parts import Part
 from ambilm.settings import read_record
 
 _PLAN = "plan.json"
@@ -54,9 +54,6 @@ def start_or_resume(part: Part, plan: Mapping[str, Any], overwrite: bool) -> Non
         required = plan.keys() - {"source queries"}
         saved = read_record(folder / _PLAN, FORMAT, required, f"Remove {folder} to start this part again.")
         saved.setdefault("source queries", plan["source queries"])  # 0.1.0 did not record them
-        # What was read without a fallback encoding needed none, unless rows were skipped for lack of it.
-        if not any(read_receipt(path).bad for path in folder.glob("spill-*.json")):
-            saved["--encoding"] = saved["--encoding"] or plan["--encoding"]
         changed = [key for key in plan if saved.get(key) != plan[key]]
         if changed and not overwrite:
             raise UserError(

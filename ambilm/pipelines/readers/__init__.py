@@ -1,6 +1,6 @@
 """Read users' files as documents (strings) or as records (named fields). The path that the data takes:
 
-    sources    expands folders, globs, brace ranges and URLs into a list of files
+    sources    expands folders, globs, URLs and the ranges in `braces` into a list of files
     streams    fetches a file's bytes and decompresses them
     archives   opens zip and tar, and passes on each file inside
     formats    picks the parser for a file: `plain`, `jsonrows`, `tables` or `columnar`

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ambilm.io.text import TextStream
+from ambilm.io.text import TextStream, Undecodable
 from ambilm.pipelines.readers import columnar, jsonrows, plain, tables
 from ambilm.pipelines.readers.rows import Format, RecordOrSkip, Request, Skipped
 from ambilm.pipelines.readers.streams import Stream
@@ -13,8 +13,12 @@ _BY_SUFFIX: dict[str, Format] = {
     **dict.fromkeys(("csv", "tsv", "tab"), "csv"),
 }
 _NEVER_TEXT = ("parquet", "arrow", "zip", "tar", "tgz")
-_COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
+_COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz)){1,8}$")
 _LFS_POINTER = "version https://git-lfs."
+_BINARY = (b"%PDF-", b"\x89PNG", b"\xff\xd8\xff", b"\x7fELF", b"\x93NUMPY", b"\xd0\xcf\x11\xe0", b"7z\xbc")
+"""How PDF, PNG, JPEG, ELF, NumPy, old Office and 7z files begin."""
+_NOT_TEXT = "it is not text, nor a format that ambilm reads. Leave it out of the sources"
+_CONTROL = re.compile("[\x00-\x07\x0e-\x1a]")
 
 
 def suffix(name: str) -> str:
@@ -32,14 +36,32 @@ def read_file(stream: Stream, name: str, request: Request) -> Iterator[RecordOrS
         request.trace.structured = True
         yield from columnar.read(stream, name, request)
         return
-    advice = ", or name its encoding with --encoding, such as cp1252 or gb18030"
-    if not request.flags:
-        advice += ", where the command has that flag"
+    advice = (
+        ", or name its encoding with --encoding, such as cp1252 or gb18030" if request.has_encoding else ""
+    )
     text = TextStream(stream.buffered(), stream.head, request.reading.encoding, advice)
+    if stream.head.startswith(_BINARY):
+        yield Skipped(name, _NOT_TEXT)
+    elif _has_many_controls(text.start):
+        advice = ". If it is UTF-16 without a byte-order mark, pass --encoding utf-16-le or utf-16-be"
+        yield Skipped(name, _NOT_TEXT + (advice if request.has_encoding else ""))
+    else:
+        try:
+            yield from _read_text(text, name, request)
+        except Undecodable as error:
+            lost = "That spoils the lines just before it too, and all after it"
+            yield Skipped(f"{name}, line {error.line}", f"{error.reason}. {lost}")
+
+
+def _has_many_controls(start: str) -> bool:
+    """Whether a file's `start` has more control characters than text would."""
+    sample = start[:4096]
+    return len(_CONTROL.findall(sample)) > max(len(sample) // 20, 4)
+
+
+def _read_text(text: TextStream, name: str, request: Request) -> Iterator[RecordOrSkip | str]:
     kind = request.reading.format or _detect(text.start, suffix(name), request)
-    if text.binary:
-        yield Skipped(name, "it is not text, nor a format that ambilm reads. Leave it out of the sources")
-    elif text.start.startswith(_LFS_POINTER):
+    if text.start.startswith(_LFS_POINTER):
         yield Skipped(name, "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
     elif kind == "text" and suffix(name) in _NEVER_TEXT and not request.reading.format:
         yield Skipped(name, f"it is not the {suffix(name)} file that its name promises. Fetch it again")

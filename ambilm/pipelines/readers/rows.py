@@ -74,6 +74,8 @@ class Request:
     """Whether quotation marks enclose a table's cells. None: yes in CSV, and by the content in TSV."""
     flags: bool = False
     """Whether the command has the flags of `prepare`, so that messages may suggest them."""
+    has_encoding: bool = True
+    """Whether the caller passes on an `--encoding`, so that messages may suggest that flag."""
     lines: bool = False
     """Whether plain text gives a `Line` for each line. Unless `documents` is set, a table does so too."""
     class_names: bool = False

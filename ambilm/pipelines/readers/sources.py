@@ -2,24 +2,19 @@
 
 import glob
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
-
-from braceexpand import braceexpand
 
 from ambilm.errors import UserError
 from ambilm.io.progress import say
 from ambilm.io.storage import filesystem
 from ambilm.pipelines.corpus.manifest import MANIFEST, UNIGRAM
+from ambilm.pipelines.readers.braces import expand_braces
 from ambilm.records.location import Location
 
-MOST_EXPANSIONS = 1_000_000
-_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
 _CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "_SUCCESS"}
 _DATASET_METADATA = {"dataset_info.json", "dataset_dict.json", "state.json"}
 
@@ -53,7 +48,7 @@ def find_sources(names: Iterable[str | Path | Location], exclude: Path | None = 
     repeated = 0
     excluded = exclude and exclude.resolve()
     for given in names:
-        for name in _expand_braces(Location.of(given).text):
+        for name in expand_braces(Location.of(given).text):
             for source in _matches(Location(name), excluded, hidden):
                 identity = source.location.identity
                 repeated += identity in found
@@ -70,11 +65,13 @@ def find_sources(names: Iterable[str | Path | Location], exclude: Path | None = 
 
 def local_files(name: str) -> list[Path]:
     """The files that a local name stands for, without a word about those that are left out."""
-    return [source.location.path for each in _expand_braces(name) for source in _local(each, None, [])]
+    return [source.location.path for each in expand_braces(name) for source in _local(each, None, [])]
 
 
 def _matches(location: Location, exclude: Path | None, hidden: list[str]) -> list[SourceFile]:
     """The files that one name stands for, once its braces are expanded. There is at least one."""
+    if not location.text:
+        raise UserError("A source's name is empty.")
     if location.is_url:
         sources = _remote(location, hidden)
     elif location.is_dataset:
@@ -86,27 +83,12 @@ def _matches(location: Location, exclude: Path | None, hidden: list[str]) -> lis
     return sources
 
 
-def _expand_braces(name: str) -> list[str]:
-    if not name:
-        raise UserError("A source's name is empty.")
-    if "{" not in name or os.path.lexists(name):
-        return [name]
-    refusal = UserError(f"{name} stands for more than {MOST_EXPANSIONS:,} names. Narrow it.")
-    for first, last, step in _RANGE.findall(name):  # braceexpand builds each range whole, before any name
-        if abs(float(last) - float(first)) >= MOST_EXPANSIONS * max(float(step or 1), 1):
-            raise refusal
-    try:
-        names = list(islice(braceexpand(name, escape=False), MOST_EXPANSIONS + 1))
-    except (ValueError, RecursionError, OverflowError):
-        return [name]
-    if len(names) > MOST_EXPANSIONS:
-        raise refusal
-    return names
-
-
 def _local(name: str, exclude: Path | None, hidden: list[str]) -> list[SourceFile]:
     pattern = name if os.path.lexists(name) else os.path.expanduser(name)  # noqa: PTH111
-    matches = [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    try:
+        matches = [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    except RecursionError:  # a pattern of a thousand levels
+        matches = []
     if not matches:
         raise UserError(f"There is no file or folder at {name}. Check the name, or quote it if it is a glob.")
     paths = [Path(match).absolute() for match in matches]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 from ambilm.errors import UserError
@@ -64,16 +65,21 @@ def read_records(
     fields: Sequence[str] = (),
     columns: Sequence[str] | None = None,
     quoted: bool | None = None,
-    encoding: str | None = None,
+    encoding: str | EllipsisType | None = ...,
 ) -> Iterator[Record]:
     """The rows of a CSV, TSV, JSON, JSONL or Parquet source. A bad row is an error.
 
     Every row must have `fields`, which also find a header beneath a title. `columns` names the cells of a
     table that has no header. `quoted=False` makes quotation marks ordinary text, as in GLUE's files; by
-    default a TSV file's content decides.
+    default a TSV file's content decides. Messages suggest `--encoding` only to a caller that passes one on,
+    even if it is None.
     """
     names = None if columns is None else tuple(columns)
-    request = Request(Reading(encoding=encoding), Trace(), tuple(fields), columns=names, quoted=quoted)
+    reading = Reading(encoding=None if encoding is ... else encoding)
+    has_encoding = encoding is not ...
+    request = Request(
+        reading, Trace(), tuple(fields), columns=names, quoted=quoted, has_encoding=has_encoding
+    )
     return _records(path, request)
 
 

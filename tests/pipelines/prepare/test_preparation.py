@@ -193,9 +193,11 @@ def test_after_a_bad_row_work_resumes_and_edited_files_are_read_again(source: Pa
     with pytest.raises(UserError, match=r"2\.jsonl, line 101"):
         run(source, tmp_path / "out")
     write_jsonl(source / "1.jsonl", ["Edited."])
-    summary = run(source, tmp_path / "out", skip_bad=True, encoding="cp1252")
-    assert texts_of(tmp_path / "out") == sorted([*TEXTS[:100], "Edited.", *TEXTS[200:], "café"])
-    assert (summary.documents, summary.skipped) == (202, 2)
+    with pytest.raises(UserError, match="other --encoding"):  # it would change the files read so far
+        run(source, tmp_path / "out", skip_bad=True, encoding="cp1252")
+    summary = run(source, tmp_path / "out", skip_bad=True)
+    assert texts_of(tmp_path / "out") == sorted([*TEXTS[:100], "Edited.", *TEXTS[200:]])
+    assert (summary.documents, summary.skipped) == (201, 3)
 
 
 def test_nothing_is_overwritten_unasked_or_lost_to_a_failure(source: Path, tmp_path: Path):

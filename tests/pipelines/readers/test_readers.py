@@ -320,13 +320,12 @@ def test_an_overlong_line_is_refused_or_skipped_alone(tmp_path: Path):
 
 
 @pytest.mark.skipif(not INAUGURAL.exists(), reason="needs inaugural.zip from nltk_data")
-def test_the_one_legacy_file_of_an_archive_is_named_and_then_read():
+def test_the_one_legacy_file_of_an_archive_is_named_and_then_read(read):
     with pytest.raises(UserError, match=r"2005-Bush\.txt, line 3: .*--encoding"):
         items(INAUGURAL)
     with zipfile.ZipFile(INAUGURAL) as archive:
-        names = [name for name in archive.namelist() if not name.endswith("/")]
-        expected = [archive.read(name).decode("big5" if "2005" in name else "utf-8") for name in names]
-    assert items(INAUGURAL, encoding="big5") == [text.replace("\r\n", "\n") for text in expected]
+        content = archive.read("inaugural/2005-Bush.txt")
+    assert read("a.txt", content, encoding="big5") == [content.decode("big5").replace("\r\n", "\n")]
 
 
 @pytest.mark.parametrize(("wrapper", "gap"), [("gz", b""), ("bz2", b""), ("xz", bytes(4)), ("zst", b"")])
@@ -349,10 +348,6 @@ def test_zstd_with_a_skippable_frame_and_the_longest_window(read):
 
 
 @pytest.mark.parametrize(
-    ("codec", "stray", "encoding"),
-    [("utf-8", "\udcff", None), ("utf-8", "\udcff", "cp1251"), ("utf-16", "\ud83d", None)],
-)
-@pytest.mark.parametrize(
     ("name", "template"),
     [
         ("a.txt", "Zoë\n{}\n北京\n"),
@@ -361,14 +356,20 @@ def test_zstd_with_a_skippable_frame_and_the_longest_window(read):
         ("a.json", '[\n"Zoë",\n"{}",\n"北京"]'),
     ],
 )
-def test_a_stray_byte_costs_only_its_row(tmp_path: Path, name, template, codec, stray, encoding):
-    errors = "surrogateescape" if codec == "utf-8" else "surrogatepass"
-    (path := tmp_path / name).write_bytes(template.format(f"a{stray}b").encode(codec, errors))
+def test_a_stray_byte_costs_its_row_in_utf8_and_the_rest_in_utf16(tmp_path: Path, name, template):
     line = template.partition("{}")[0].count("\n") + 1
-    with pytest.raises(UserError, match=rf"{name}, line {line}: .*byte 0x.*--encoding.*--skip-bad"):
-        items(path, split="line", encoding=encoding)
-    first, skipped, last = items(path, split="line", encoding=encoding, skip_bad=True)
+    message = rf"{name}, line {line}: .*byte 0x.*--encoding.*--skip-bad"
+    (path := tmp_path / name).write_bytes(template.format("a\udcffb").encode(errors="surrogateescape"))
+    with pytest.raises(UserError, match=message):
+        items(path, split="line")
+    first, skipped, last = items(path, split="line", skip_bad=True)
     assert (first, skipped.place, last) == ("Zoë", f"{path}, line {line}", "北京")
+    for codec in ("utf-16-le", "utf-16-be"):
+        path.write_bytes(f"\ufeff{template}".format("a\ud83db").encode(codec, "surrogatepass"))
+        with pytest.raises(UserError, match=message):
+            items(path, split="line")
+        *before, skipped = items(path, split="line", skip_bad=True)
+        assert before in ([], ["Zoë"]) and "all after it" in skipped.reason
 
 
 def test_a_json_array_may_hold_what_scripts_write_and_the_standard_forbids(read):
