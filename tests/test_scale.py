@@ -12,7 +12,7 @@ from ambilm.pipelines import encoder, tokenizer
 from ambilm.pipelines.prepare import parts, shard_writer
 from ambilm.pipelines.readers.sources import find_sources
 from ambilm.studies.report.figures import _losses
-from tests.corpora import make_tokenizer
+from tests.corpora import make_texts, make_tokenizer, write_jsonl
 from tests.models.small import small_model, text
 from tests.models.test_transformer import total_loss
 from tests.studies.samples import make_study, pretend_trained
@@ -63,12 +63,33 @@ def test_unbroken_text_is_encoded_in_bounded_segments_to_the_same_tokens(monkeyp
     assert "".join(words) == letters and max(map(len, words)) == 1024
 
 
-@pytest.mark.parametrize("jobs", [1, 64])
-def test_the_merge_of_100b_tokens_reads_about_a_million_pieces(jobs):
-    tokens = files = 0
-    while tokens < 100e9 / jobs:
-        tokens, files = tokens + parts.spill_tokens(files * jobs), files + 1
-    assert files * jobs * shard_writer.MOST_SHARDS < 1e6
+@pytest.mark.parametrize("jobs", [1, 4])
+def test_the_pieces_that_the_merge_reads_grow_slower_than_the_corpus(tmp_path, monkeypatch, jobs):
+    """Every shard reads a piece of every spill file, so with fixed sizes they would grow with its square."""
+    monkeypatch.setattr(parts, "BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(parts, "SPILL_TOKENS", 200)
+    monkeypatch.setattr(shard_writer, "SHARD_TOKENS", 200)
+    monkeypatch.setattr(shard_writer, "MOST_SHARDS", 4)
+    read_slices, pieces = shard_writer.read_slices, []
+
+    def counted(spills, start, end):
+        pieces.append(int((end > start)[:, 0].sum()))
+        return read_slices(spills, start, end)
+
+    monkeypatch.setattr(shard_writer, "read_slices", counted)
+    options = {"tokenizer": make_tokenizer(), "seq_len": 32, "holdout": 0, "workers": 1, "quiet": True}
+
+    def pieces_for(documents):
+        pieces.clear()
+        source = write_jsonl(tmp_path / f"{documents}.jsonl", make_texts(documents))
+        out = tmp_path / str(documents)
+        for index in range(jobs):
+            ambilm.prepare(source, out, part=(index, jobs), **options)
+        assert ambilm.prepare(source, out, **options).train.documents == documents
+        return sum(pieces)
+
+    few, many = pieces_for(200), pieces_for(1800)
+    assert 0 < few < many < 4.5 * few  # for nine times the text
 
 
 @pytest.mark.parametrize(
