@@ -6,6 +6,8 @@ OLDEST ?= .venv-oldest
 OLDEST_TESTS ?= tests/evaluation/benchmarks/test_harness.py tests/finetuning/test_metrics.py tests/io \
 	tests/pipelines/corpus tests/pipelines/prepare tests/pipelines/readers tests/studies/report tests/test_interface.py \
 	tests/exporting/test_imported.py tests/runs/test_mlflow_store.py
+# The compatibility tests hold the scripts of stored jobs, which are not ours to change.
+SHELL_FILES = .ci/run $(shell find ambilm benchmarks deploy docker tests -name '*.sh' -not -path 'tests/compatibility/*')
 
 .PHONY: demo test test-system test-slow test-oldest gpu-check image-test lint docs
 
@@ -38,6 +40,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	shellcheck $(SHELL_FILES)
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py

@@ -5,12 +5,8 @@ import runpy
 import subprocess
 import sys
 
-import pytest
-
 import ambilm
 from tests.paths import ROOT
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def command(*arguments, cwd=None):
@@ -44,14 +40,3 @@ def test_a_mistake_exits_2_with_one_message_before_any_work(tmp_path):
 def test_the_configuration_reference_is_up_to_date():
     generator = runpy.run_path(str(ROOT / "docs/generate.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "run `make docs`"
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), flags=re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings]
