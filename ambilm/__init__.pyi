@@ -46,6 +46,7 @@ from .pipelines.readers.texts import read_records as read_records
 from .preview.show import show as show
 from .runs.config import RunConfig as RunConfig
 from .runs.presets import load_config as load_config
+from .scaling.fit import fit as fit
 from .studies.analysis.frame import results as results
 from .studies.demo import demo as demo
 from .studies.jobs.cancel import cancel as cancel
@@ -55,7 +56,6 @@ from .studies.jobs.tracking import sync as sync
 from .studies.planning.plan import plan as plan
 from .studies.prefetch import prefetch as prefetch
 from .studies.report.report import report as report
-from .studies.scaling.fit import fit as fit
 from .studies.study import load_study as load_study
 from .training.pretrain import train as train
 

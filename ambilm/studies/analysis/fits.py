@@ -5,16 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ambilm.stats.laws.runs import Unfit
+from ambilm.stats.laws.scales import count_scales
+
 CONFIDENCE = 0.95
 _RESAMPLES = 4000
 _FEWEST_SCALES = 3
-_DISTINCT = 1.1  # values of x closer than this ratio are one scale, as the seeds of one size are
 
 _Array = NDArray[np.float64]
-
-
-class Unfit(ValueError):
-    """The points cannot support a fit. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -59,20 +57,6 @@ def fit_power_law(x: ArrayLike, y: ArrayLike) -> PowerLaw:
         high=float(slope + half_width),
         r_squared=float(1 - np.sum(residuals**2) / total) if total else 1.0,
     )
-
-
-def count_scales(x: ArrayLike) -> int:
-    """How many distinct values `x` has, if those within 10% of one another count as one."""
-    return len(set(label_scales(x)))
-
-
-def label_scales(x: ArrayLike) -> NDArray[np.intp]:
-    """For each value, which of the scales of `count_scales` it belongs to: 0 for the smallest."""
-    values, starts = np.asarray(x, np.float64), [0.0]
-    for value in np.sort(values):
-        if value >= _DISTINCT * starts[-1]:
-            starts.append(value)
-    return np.searchsorted(starts[1:], values, side="right") - 1
 
 
 def mean_interval(values: ArrayLike) -> tuple[float, float | None]:

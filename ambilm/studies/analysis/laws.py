@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from ambilm.studies.analysis.fits import Unfit
+from ambilm.stats.laws.comparison import LawComparison, compare_laws
+from ambilm.stats.laws.law import Prediction, ScalingLaw, fit_law
+from ambilm.stats.laws.runs import Unfit
 from ambilm.studies.analysis.results import AT_BASELINE, AXES, Column
 from ambilm.studies.analysis.scores import Score
 from ambilm.studies.cells import Cell
-from ambilm.studies.scaling.comparison import Comparison, compare_laws
-from ambilm.studies.scaling.law import Prediction, ScalingLaw, fit_law
 from ambilm.studies.study import Study
 
 
@@ -26,7 +26,7 @@ class Laws:
     """For the study's `predict`."""
     optima: Mapping[str, Mapping[float, Prediction | str]] = field(default_factory=dict)
     """For each of the study's `budgets`."""
-    comparisons: Mapping[tuple[str, str], Comparison] = field(default_factory=dict)
+    comparisons: Mapping[tuple[str, str], LawComparison] = field(default_factory=dict)
 
 
 def laws_of(study: Study, column: Column, at_baseline: Collection[Score]) -> Laws:

@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeVar, get_args
 
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.item_scores import KEY
-from ambilm.studies.analysis.fits import PowerLaw, Unfit, fit_power_law
+from ambilm.stats.laws.runs import Unfit
+from ambilm.studies.analysis.fits import PowerLaw, fit_power_law
 from ambilm.studies.analysis.scores import Score
 from ambilm.studies.evaluations import Entry
 from ambilm.studies.study import Study

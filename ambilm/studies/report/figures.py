@@ -16,7 +16,8 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from ambilm.example import Floats
 from ambilm.io.units import short
 from ambilm.runs.folder import Run
-from ambilm.studies.analysis.fits import count_scales
+from ambilm.stats.laws.law import ScalingLaw
+from ambilm.stats.laws.scales import count_scales
 from ambilm.studies.analysis.laws import Laws
 from ambilm.studies.analysis.results import AXES, Axis, Column, group_by
 from ambilm.studies.analysis.scores import Score
@@ -24,7 +25,6 @@ from ambilm.studies.analysis.verdicts import Contest, Standing
 from ambilm.studies.cells import budget_label
 from ambilm.studies.charts import COLOURS
 from ambilm.studies.report.tables import TableCell, baseline_of, intervals_over
-from ambilm.studies.scaling.law import ScalingLaw
 from ambilm.studies.study import Study
 
 _TITLES = {"parameters": "Parameters", "tokens": "Training tokens", "flops": "Training FLOPs"}

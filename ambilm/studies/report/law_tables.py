@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ambilm.io.units import short
+from ambilm.stats.laws.law import Prediction
+from ambilm.stats.laws.resampling import FittedValue
 from ambilm.studies.analysis.laws import Laws
 from ambilm.studies.report.tables import as_csv
-from ambilm.studies.scaling.law import Prediction
-from ambilm.studies.scaling.resampling import Estimate
 
 _VALUES = ("E", "A", "alpha", "B", "beta")
 
@@ -98,11 +98,11 @@ def laws_csv(every: Sequence[Laws]) -> str:
 
 def _cells(found: Laws, each: Prediction) -> list[str]:
     value, *ends = map(found.column.from_fitted, vars(each.loss).values())
-    score = _spell(Estimate(value, *sorted(ends))) + _beyond(each.extrapolated)
+    score = _spell(FittedValue(value, *sorted(ends))) + _beyond(each.extrapolated)
     return [f"{each.flops:.3g}", _spell(each.parameters, short), _spell(each.tokens, short), score]
 
 
-def _spell(estimate: Estimate, number: Callable[[float], str] = "{:.3g}".format) -> str:
+def _spell(estimate: FittedValue, number: Callable[[float], str] = "{:.3g}".format) -> str:
     value, low, high = ("∞" if math.isinf(each) else number(each) for each in vars(estimate).values())
     return value if low == high else f"{value} [{low}, {high}]"
 

@@ -8,7 +8,7 @@ import pytest
 
 import ambilm
 from tests.evaluation.test_commands import ambilm as command
-from tests.studies.scaling.simulation import SIZES, TOKENS, TRUTH, searched_optimum, true_loss
+from tests.stats.laws.simulation import SIZES, TOKENS, TRUTH, searched_optimum, true_loss
 
 ROWS = [(int(n), int(d), round(true_loss(TRUTH, n, d), 6)) for n, d in product(SIZES[:4], TOKENS)]
 COLUMNS = ("parameters", "tokens", "loss")
@@ -66,7 +66,7 @@ def test_objectives_are_fitted_apart_and_compared(write):
     out = command("fit", path)[1]
     for said in (
         "xl needs 2 [",
-        "bad levels off above that",
+        "bad levels off short of that",
         "do not cross",
         "Cannot fit few: it needs 3 sizes",
     ):
@@ -111,10 +111,10 @@ def test_a_column_that_was_nearly_named_right_is_pointed_out(write):
         (table(header="size,tokens,loss"), (), "line 1: there is no field 'parameters'"),
         (table(rows=[]), (), "has no rows"),
         (table() + "1e9,1e9,\n", (), "line 14: loss is empty"),
-        (table() + "1e9,1e9,nan\n", (), "line 14: loss is nan"),
-        (table() + "1e9,many,3\n", (), "line 14: tokens is 'many', which is no number"),
-        (table() + '1e9,1e9,"3,125"\n', (), "line 14: loss .* could mean two things"),
-        (table() + '"1,300B",1e9,3\n', (), "line 14: parameters .* could mean two things"),
+        (table() + "1e9,1e9,nan\n", (), "line 14: loss: 'nan' is not a number"),
+        (table() + "1e9,many,3\n", (), "line 14: tokens: 'many' is not a number"),
+        (table() + '1e9,1e9,"3,125"\n', (), "line 14: loss.* could mean two things"),
+        (table() + '"1,300B",1e9,3\n', (), "line 14: parameters.* could mean two things"),
         (table() + "125.000,1e9,3\n", (), "line 14: parameters is only 125"),
         (table("{0},{1},{2},1e9,2e9", "parameters,tokens,loss,flops,flops"), (), "two columns are called"),
         (table("{0},{1},{2},a", "parameters,tokens,loss,objective") + "1e9,1e9,3,A", (), "line 14.* alike"),

@@ -1,6 +1,6 @@
 """Runs drawn from known laws, and how often the intervals cover the truth.
 
-`python -m tests.studies.scaling.simulation` prints the table of docs/guides/scaling-laws.md.
+`python -m tests.stats.laws.simulation` prints the table of docs/guides/scaling-laws.md.
 """
 
 import sys
@@ -10,9 +10,9 @@ from itertools import product
 import numpy as np
 from scipy.optimize import brentq, minimize_scalar
 
-from ambilm.studies.analysis.fits import Unfit
-from ambilm.studies.scaling.comparison import compare_laws
-from ambilm.studies.scaling.law import fit_law
+from ambilm.stats.laws.comparison import compare_laws
+from ambilm.stats.laws.law import fit_law
+from ambilm.stats.laws.runs import Unfit
 
 TRUTH = {"E": 1.8, "A": 480.0, "B": 2100.0, "alpha": 0.35, "beta": 0.37}
 RIVAL = TRUTH | {"A": 540.0}

@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from ambilm.studies.analysis.fits import label_scales
-from ambilm.studies.scaling.runs import Runs
-from ambilm.studies.scaling.solver import Floats
+from ambilm.stats.laws.runs import Runs
+from ambilm.stats.laws.scales import label_scales
+from ambilm.stats.laws.solver import Floats
 
 _FAR = 100.0  # in log size: further from the runs than any model
 
@@ -42,14 +42,14 @@ class TokenCost:
         return float(np.exp(np.interp(np.log(cost), self.log_costs, self.log_sizes)))
 
     def pieces(self) -> tuple[Floats, Floats, Floats, Floats]:
-        """Each line's first and last log size, and k and g of log cost = k + g log size: [lines, 1]."""
+        """Return each line's first and last log size, and k and g in log cost = k + g log size."""
         sizes, costs = self.log_sizes[:, None], self.log_costs[:, None]
         g = np.diff(costs, axis=0) / np.diff(sizes, axis=0)
         return sizes[:-1], sizes[1:], costs[:-1] - g * sizes[:-1], g
 
 
 @dataclass(frozen=True, eq=False)
-class Curves:
+class LawDraws:
     """L = E + A / N^alpha + B / D^beta. Each array holds the fit's own value, and then each resample's."""
 
     E: Floats
@@ -59,7 +59,7 @@ class Curves:
     beta: Floats
     cost: TokenCost
     fixed_tokens: float | None
-    """If the runs have one token count. Then B is 0, and a larger budget buys only a larger model."""
+    """The runs' one token count, if they have one. Then B is 0, and more FLOPs buy only a larger model."""
 
     def loss(self, parameters: Floats | float, tokens: Floats | float) -> Floats:
         return self.E + self.A * parameters**-self.alpha + self.B * tokens**-self.beta

@@ -11,18 +11,20 @@ from typing import Literal
 import numpy as np
 from scipy.optimize import brentq
 
-from ambilm.studies.analysis.fits import Unfit
-from ambilm.studies.scaling.curves import Curves
-from ambilm.studies.scaling.law import ScalingLaw
-from ambilm.studies.scaling.resampling import Estimate, interval
-from ambilm.studies.scaling.solver import Floats
+from ambilm.stats.laws.draws import LawDraws
+from ambilm.stats.laws.law import VALUE_NAMES, ScalingLaw
+from ambilm.stats.laws.resampling import FittedValue, interval
+from ambilm.stats.laws.runs import Unfit
+from ambilm.stats.laws.solver import Floats
 
-_REACH = 1e4  # crossings are looked for up to this many times the largest run's FLOPs
+_SEARCH_FACTOR = 1e4  # crossings are looked for up to this many times the largest run's FLOPs
 _BUDGETS = 100  # at which the curves are compared
 
 
 @dataclass(frozen=True)
 class Crossing:
+    """A budget at which two laws reach the same loss."""
+
     flops: float
     low: float | None
     high: float | None
@@ -34,11 +36,13 @@ class Crossing:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LawComparison:
+    """The law `b` against the law `a`, at one budget of `a`."""
+
     flops: float
     loss: float
-    """What `a` reaches with `flops`."""
-    multiplier: Estimate
+    """The loss that `a` reaches with `flops`."""
+    multiplier: FittedValue
     """The FLOPs that `b` needs for that loss, over `flops`. Infinite if it never gets there."""
     extrapolated: bool
     """Whether either reaches that loss at a size or token count outside its runs' range."""
@@ -47,34 +51,32 @@ class Comparison:
     """The budgets between which crossings were looked for."""
 
 
-def compare_laws(a: ScalingLaw, b: ScalingLaw, flops: float | None = None) -> Comparison:
+def compare_laws(a: ScalingLaw, b: ScalingLaw, flops: float | None = None) -> LawComparison:
     """Compare two laws of the same loss. `flops` defaults to the largest budget that both have reached."""
     if (a.fixed_tokens is None) != (b.fixed_tokens is None):
         raise Unfit("one law has a single token count and the other has several. Both need the same kind")
     if flops is None:
         flops = float(min(a.runs.flops.max(), b.runs.flops.max()))
-    target, other = a.predict(flops=flops), _unpaired(b.curves)
-    needed = other.flops_to_reach(a.curves.optimum(flops)[2])
+    target, other = a.predict(flops=flops), _unpaired(b.draws)
+    needed = other.flops_to_reach(a.draws.optimum(flops)[2])
     beyond = target.extrapolated or not 0 < needed[0] < np.inf or b.predict(flops=needed[0]).extrapolated
     spent = np.r_[a.runs.flops, b.runs.flops]
-    searched = float(spent.min()), float(max(_REACH * spent.max(), flops))
-    multiplier = Estimate.of(needed / flops)
-    return Comparison(flops, target.loss.value, multiplier, beyond, _crossings(a, b, searched), searched)
+    searched = float(spent.min()), float(max(_SEARCH_FACTOR * spent.max(), flops))
+    multiplier = FittedValue.of(needed / flops)
+    return LawComparison(flops, target.loss.value, multiplier, beyond, _crossings(a, b, searched), searched)
 
 
-def _unpaired(curves: Curves) -> Curves:
-    """The resamples in reverse. All fits use one seed, so in order, two fits' noise would cancel."""
-    order = np.r_[0, len(curves.E) - 1 : 0 : -1]
-    return replace(
-        curves, **{name: getattr(curves, name)[order] for name in ("E", "A", "B", "alpha", "beta")}
-    )
+def _unpaired(draws: LawDraws) -> LawDraws:
+    """Reverse the resamples. All fits use one seed, so in their own order two fits' noise would cancel."""
+    order = np.r_[0, len(draws.E) - 1 : 0 : -1]
+    return replace(draws, **{name: getattr(draws, name)[order] for name in VALUE_NAMES})
 
 
 def _crossings(a: ScalingLaw, b: ScalingLaw, searched: tuple[float, float]) -> tuple[Crossing, ...]:
-    other, budgets = _unpaired(b.curves), np.geomspace(*searched, _BUDGETS)
+    other, budgets = _unpaired(b.draws), np.geomspace(*searched, _BUDGETS)
 
     def gap(flops: float) -> Floats:
-        return np.asarray(a.curves.optimum(flops)[2] - other.optimum(flops)[2])
+        return np.asarray(a.draws.optimum(flops)[2] - other.optimum(flops)[2])
 
     gaps = np.array([gap(each) for each in budgets])  # [budgets, draws]
     low, high = interval(gaps)

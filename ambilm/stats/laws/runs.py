@@ -6,24 +6,28 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ambilm.studies.analysis.fits import Unfit, count_scales, label_scales
-from ambilm.studies.scaling.solver import Floats
+from ambilm.stats.laws.scales import count_scales, label_scales
+from ambilm.stats.laws.solver import Floats
 
 FEWEST_SCALES = 3
-"""Of sizes, or of token counts. Two give a slope, and the third the bend from which E follows."""
+"""The fewest sizes, or token counts, for a law. Two give a slope, and the third the bend that gives E."""
 _LEAST_SPREAD = 1.25  # the factor by which tokens must vary, apart from what size explains
+
+
+class Unfit(ValueError):
+    """The runs cannot support a law, or the law cannot answer a question. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
 class Runs:
-    """One entry of each array for a run."""
+    """The runs behind one law. Each array has one entry for each run."""
 
     parameters: Floats
     tokens: Floats
     loss: Floats
     flops: Floats
     trunks: NDArray[np.intp]
-    """From 0. Runs that share part of their training have the same number."""
+    """A number from 0 for each run. Runs that share part of their training have the same one."""
 
     @classmethod
     def of(
@@ -34,14 +38,15 @@ class Runs:
         flops: ArrayLike | None,
         trunks: ArrayLike | None,
     ) -> Self:
-        """Sorted, so that the intervals do not depend on the order in which the runs came."""
+        """Check the runs and sort them, so that the intervals do not depend on the order they came in."""
         n, d, losses = (np.asarray(each, np.float64) for each in (parameters, tokens, loss))
         given = [each for each in (n, d, losses, flops, trunks) if each is not None]
         if {np.shape(each) for each in given} != {(n.size,)}:
             raise ValueError("Every column needs one value for each run.")
         columns = np.array([n, d, losses, 6 * n * d if flops is None else flops], np.float64)
         for name, column in zip(("size", "token count", "loss", "FLOP count"), columns, strict=True):
-            if (bad := column[~(np.isfinite(column) & (column > 0))]).size:
+            bad = column[~(np.isfinite(column) & (column > 0))]
+            if bad.size:
                 raise Unfit(f"every {name} must be a positive number, and one is {bad[0]:g}")
         order = np.lexsort(columns[::-1])
         labels = (order if trunks is None else np.asarray(trunks)[order]).tolist()
@@ -63,7 +68,7 @@ class Runs:
 
     @property
     def unknowns(self) -> int:
-        """E, and each term's coefficient and exponent."""
+        """The number of values to fit: E, and each term's coefficient and exponent."""
         return 1 + 2 * len(self.axes)
 
     @property
@@ -73,15 +78,17 @@ class Runs:
         return np.unique(pairs, return_inverse=True)[1]
 
     def cover(self, parameters: float, tokens: float) -> bool:
-        """Whether both lie within the runs' range, to 1%."""
+        """Tell whether a size and a token count both lie within the runs' range, to 1%."""
         pairs = (parameters, self.parameters), (tokens, self.tokens)
         return all(0.99 * column.min() <= value <= 1.01 * column.max() for value, column in pairs)
 
     def check_spread(self) -> None:
         """Raise `Unfit` if these sizes and token counts could not fix a law, even without noise."""
-        if (sizes := count_scales(self.parameters)) < FEWEST_SCALES:
+        sizes = count_scales(self.parameters)
+        if sizes < FEWEST_SCALES:
             raise Unfit(f"it needs {FEWEST_SCALES} sizes that differ by 10% or more, and has {sizes}")
-        if (budgets := count_scales(self.tokens)) == 1:
+        budgets = count_scales(self.tokens)
+        if budgets == 1:
             return
         if budgets < FEWEST_SCALES:
             raise Unfit(
@@ -95,7 +102,8 @@ class Runs:
                 "the token count follows from the size, as at one ratio of tokens to parameters or one FLOP "
                 "budget, so their effects cannot be told apart. It needs some sizes at several token counts"
             )
-        if (cells := self.cells.max() + 1) < self.unknowns:
+        cells = self.cells.max() + 1
+        if cells < self.unknowns:
             raise Unfit(f"it needs {self.unknowns} different pairs of size and token count, and has {cells}")
 
     def check_count(self) -> None:

@@ -3,28 +3,28 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from ambilm.io.units import short
-from ambilm.studies.analysis.fits import Unfit, count_scales, label_scales
-from ambilm.studies.scaling import solver
-from ambilm.studies.scaling.curves import Curves, TokenCost
-from ambilm.studies.scaling.resampling import Estimate, redraw_noise, resample_runs
-from ambilm.studies.scaling.runs import FEWEST_SCALES, Runs
-from ambilm.studies.scaling.solver import EXPONENT_BOUNDS, Floats
+from ambilm.stats.laws import solver
+from ambilm.stats.laws.draws import LawDraws, TokenCost
+from ambilm.stats.laws.resampling import FittedValue, redraw_noise, resample_runs
+from ambilm.stats.laws.runs import FEWEST_SCALES, Runs, Unfit
+from ambilm.stats.laws.scales import DISTINCT, count_scales, label_scales, same_scale
+from ambilm.stats.laws.solver import EXPONENT_BOUNDS, Floats
 
+VALUE_NAMES = ("E", "A", "B", "alpha", "beta")
 _LEAST_FALL = 1e-4  # as a share of the loss, across all the sizes or all the token counts
-_SAME_COUNT = 1.1  # the factor within which two token counts, or two budgets, are the same
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """What the user named has an interval of no width. That of the loss is for the mean over seeds."""
+    """A point on a law. A count that was given has no interval, and the loss is the mean over seeds."""
 
-    parameters: Estimate
-    tokens: Estimate
+    parameters: FittedValue
+    tokens: FittedValue
     flops: float
-    loss: Estimate
+    loss: FittedValue
     extrapolated: bool
     """Whether the size or the tokens lie outside the runs' range."""
 
@@ -42,25 +42,34 @@ class HeldOut:
 
 @dataclass(frozen=True, eq=False)
 class ScalingLaw:
-    """From runs at one token count, it is L(N) = E + A / N^alpha, and E includes the cost of that count."""
+    """A fitted law. Runs at one token count give L(N) = E + A / N^alpha, with that count's cost in E."""
 
-    E: Estimate
-    A: Estimate
-    B: Estimate | None
-    alpha: Estimate
-    beta: Estimate | None
+    E: FittedValue
+    A: FittedValue
+    B: FittedValue | None
+    alpha: FittedValue
+    beta: FittedValue | None
     fixed_tokens: float | None
     """The one token count, if there is only one. Then B and beta are None."""
     held_out: HeldOut | None
     notes: tuple[str, ...]
     """Sentences that a reader of these values should see, such as why `held_out` is None."""
     runs: Runs
-    curves: Curves
+    draws: LawDraws
+
+    @property
+    def values(self) -> dict[str, FittedValue | None]:
+        """The five values of the formula, by name."""
+        return {name: getattr(self, name) for name in VALUE_NAMES}
+
+    def optimum_at_largest_budget(self) -> Prediction | None:
+        """Predict the best use of the largest run's FLOPs. A law at one token count has no choice to make."""
+        return None if self.fixed_tokens else self.predict(flops=float(self.runs.flops.max()))
 
     def predict(
         self, parameters: float | None = None, tokens: float | None = None, flops: float | None = None
     ) -> Prediction:
-        """The loss for two of the three, or for `flops` alone at the compute-optimal size and tokens.
+        """Predict the loss for two of the three, or for `flops` alone at the compute-optimal size and tokens.
 
         A law with `fixed_tokens` needs only `parameters` or `flops`. Raises `Unfit` for any other choice.
         """
@@ -69,32 +78,33 @@ class ScalingLaw:
             raise Unfit("a prediction needs positive numbers")
         if len(named) == 3:
             raise Unfit("any two of size, tokens and FLOPs fix the third, so name at most two")
-        cost, fixed = self.curves.cost, self.fixed_tokens
+        cost, fixed = self.draws.cost, self.fixed_tokens
         if parameters and flops:
             tokens = flops / float(cost(parameters))
-        if fixed and tokens and not _same(tokens, fixed):
+        if fixed and tokens and not same_scale(tokens, fixed):
             raise Unfit(f"every run has {short(fixed)} tokens, which says nothing about {short(tokens)}")
         tokens = tokens or fixed
         if tokens and flops and not parameters:
             parameters = cost.size_at(flops / tokens)
         if parameters and tokens:
             flops = flops or float(cost(parameters)) * tokens
-            loss = self.curves.loss(parameters, tokens)
+            loss = self.draws.loss(parameters, tokens)
             sizes, counts = np.full_like(loss, parameters), np.full_like(loss, tokens)
         elif flops:
-            sizes, counts, loss = self.curves.optimum(flops)
+            sizes, counts, loss = self.draws.optimum(flops)
         else:
             raise Unfit(f"a prediction needs a size{'' if fixed else ' and tokens'}, or a FLOP budget")
         beyond = not self.runs.cover(sizes[0], counts[0])
-        return Prediction(Estimate.of(sizes), Estimate.of(counts), flops, Estimate.of(loss), beyond)
+        return Prediction(FittedValue.of(sizes), FittedValue.of(counts), flops, FittedValue.of(loss), beyond)
 
     def isoflop_minimum(self, flops: float) -> Prediction:
-        """The optimum for a budget at which several sizes were trained. Raises `Unfit` at the grid's edge.
+        """Predict the optimum of a budget that several sizes were trained at. Raises `Unfit` at the edge.
 
         It comes from the law, since a parabola through the runs is biased when the grid is off centre.
         """
-        grid = self.runs[_same(self.runs.flops, flops)]
-        if (sizes := count_scales(grid.parameters)) < FEWEST_SCALES:
+        grid = self.runs[same_scale(self.runs.flops, flops)]
+        sizes = count_scales(grid.parameters)
+        if sizes < FEWEST_SCALES:
             raise Unfit(f"it needs {FEWEST_SCALES} sizes trained with {flops:.3g} FLOPs, and has {sizes}")
         labels, optimum = label_scales(grid.parameters), self.predict(flops=flops)
         best = np.argmin(np.bincount(labels, grid.loss) / np.bincount(labels))
@@ -126,16 +136,17 @@ def fit_law(
     x, log_loss = _centred(runs)
     best = solver.best_fit(x, log_loss)
     rng = np.random.default_rng(0)  # fixed, so that a report is a function of its runs
-    if (counts := resample_runs(runs, rng)) is not None:
+    counts = resample_runs(runs, rng)
+    if counts is not None:
         others = solver.refit(x, np.broadcast_to(log_loss, counts.shape), counts)
     else:
         fitted = np.log(solver.predicted(best[None], x)[0])
         redrawn = fitted + redraw_noise(runs, log_loss - fitted, rng)
         others = solver.refit(x, redrawn, np.ones_like(redrawn))
-    curves = _curves(runs, np.vstack([best, others]))
-    _check_terms(runs, curves)
+    draws = _uncentred(runs, np.vstack([best, others]))
+    _check_terms(runs, draws)
 
-    notes = _cautions(runs, curves)
+    notes = _cautions(runs, draws)
     if flops is None:
         notes.append("No FLOPs were given, so a token counts as 6N.")
     try:
@@ -143,24 +154,18 @@ def fit_law(
     except Unfit as reason:
         held_out = None
         notes.append(f"The largest size cannot be held out to check the fit: without it, {reason}.")
-    e, a, b, alpha, beta = map(Estimate.of, (curves.E, curves.A, curves.B, curves.alpha, curves.beta))
-    fixed = curves.fixed_tokens
     return ScalingLaw(
-        e,
-        a,
-        None if fixed else b,
-        alpha,
-        None if fixed else beta,
-        fixed,
-        held_out,
-        tuple(notes),
-        runs,
-        curves,
+        E=FittedValue.of(draws.E),
+        A=FittedValue.of(draws.A),
+        B=None if draws.fixed_tokens else FittedValue.of(draws.B),
+        alpha=FittedValue.of(draws.alpha),
+        beta=None if draws.fixed_tokens else FittedValue.of(draws.beta),
+        fixed_tokens=draws.fixed_tokens,
+        held_out=held_out,
+        notes=tuple(notes),
+        runs=runs,
+        draws=draws,
     )
-
-
-def _same(a: Floats | float, b: float) -> NDArray[np.bool_]:
-    return np.asarray(np.abs(np.log(a / b)) < np.log(_SAME_COUNT))
 
 
 def _centred(runs: Runs) -> tuple[Floats, Floats]:
@@ -169,22 +174,22 @@ def _centred(runs: Runs) -> tuple[Floats, Floats]:
     return x - x.mean(1, keepdims=True), log_loss - log_loss.mean()
 
 
-def _curves(runs: Runs, values: Floats) -> Curves:
-    """The solver's `values`, with the centring undone."""
+def _uncentred(runs: Runs, values: Floats) -> LawDraws:
+    """Undo the centring of the solver's `values`."""
     unit, centres = np.exp(np.log(runs.loss).mean()), np.log(runs.axes).mean(1, keepdims=True)
     coefficients, exponents = np.split(values.T[1:], 2)
     coefficients = unit * coefficients * np.exp(exponents * centres)
     e, a, alpha, cost = unit * values[:, 0], coefficients[0], exponents[0], TokenCost.of(runs)
     if len(centres) == 2:
-        return Curves(e, a, coefficients[1], alpha, exponents[1], cost, None)
-    return Curves(e, a, np.zeros_like(e), alpha, np.zeros_like(e), cost, float(np.median(runs.tokens)))
+        return LawDraws(e, a, coefficients[1], alpha, exponents[1], cost, None)
+    return LawDraws(e, a, np.zeros_like(e), alpha, np.zeros_like(e), cost, float(np.median(runs.tokens)))
 
 
-def _check_terms(runs: Runs, curves: Curves) -> None:
+def _check_terms(runs: Runs, draws: LawDraws) -> None:
     """Raise `Unfit` unless the loss clearly falls along each axis, and as a power does."""
-    terms = ("size", "alpha", curves.A, curves.alpha), ("tokens", "beta", curves.B, curves.beta)
+    terms = ("size", "alpha", draws.A, draws.alpha), ("tokens", "beta", draws.B, draws.beta)
     for axis, (what, name, coefficient, exponent) in zip(runs.axes, terms, strict=False):
-        fall = Estimate.of(
+        fall = FittedValue.of(
             coefficient * (axis.min() ** -exponent - axis.max() ** -exponent) / runs.loss.mean()
         )
         if fall.value < _LEAST_FALL:
@@ -202,25 +207,26 @@ def _check_terms(runs: Runs, curves: Curves) -> None:
             )
 
 
-def _cautions(runs: Runs, curves: Curves) -> list[str]:
+def _cautions(runs: Runs, draws: LawDraws) -> list[str]:
     notes = []
-    if curves.fixed_tokens:
+    if draws.fixed_tokens:
         notes.append(
-            f"Every run has about {short(curves.fixed_tokens)} tokens, so the law holds for that count "
+            f"Every run has about {short(draws.fixed_tokens)} tokens, so the law holds for that count "
             "alone, and E is what an unlimited model would reach with it."
         )
-    if curves.E[0] == 0:
+    if draws.E[0] == 0:
         notes.append(
             "E is at its bound of 0: the loss does not level off yet, so far predictions may be low."
         )
-    for name, exponent in (("alpha", curves.alpha), ("beta", curves.beta)):
-        estimate = Estimate.of(exponent)
-        if bounds := [f"{end:g}" for end in (estimate.low, estimate.high) if end in EXPONENT_BOUNDS]:
+    for name, exponent in (("alpha", draws.alpha), ("beta", draws.beta)):
+        estimate = FittedValue.of(exponent)
+        bounds = [f"{end:g}" for end in (estimate.low, estimate.high) if end in EXPONENT_BOUNDS]
+        if bounds:
             notes.append(
                 f"The interval of {name} ends at {' and '.join(bounds)} only because the search does."
             )
-    off = np.abs(np.log(runs.flops / runs.tokens / curves.cost(runs.parameters))).max()
-    if off > np.log(_SAME_COUNT):
+    off = np.abs(np.log(runs.flops / runs.tokens / draws.cost(runs.parameters))).max()
+    if off > np.log(DISTINCT):
         notes.append(
             f"FLOPs a token do not follow from the size: one run is off by a factor of {np.exp(off):.3g}. "
             "Figures in FLOPs are as rough."
@@ -234,7 +240,7 @@ def _hold_out_largest(runs: Runs) -> HeldOut:
     rest.check_spread()
     if len(rest.axes) < len(runs.axes):
         raise Unfit("every run has the same token count")
-    curve = _curves(rest, solver.best_fit(*_centred(rest))[None])
+    curve = _uncentred(rest, solver.best_fit(*_centred(rest))[None])
     predicted, observed = curve.loss(largest.parameters, largest.tokens), largest.loss
     error = np.mean(np.abs(predicted - observed) / observed)
     return HeldOut(*map(float, (largest.parameters.max(), observed.mean(), predicted.mean(), error)))

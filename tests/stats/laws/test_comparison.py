@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy.optimize import brentq
 
-from ambilm.studies.analysis.fits import Unfit
-from ambilm.studies.scaling.comparison import compare_laws
-from ambilm.studies.scaling.law import fit_law
-from tests.studies.scaling.simulation import (
+from ambilm.stats.laws.comparison import compare_laws
+from ambilm.stats.laws.law import fit_law
+from ambilm.stats.laws.runs import Unfit
+from tests.stats.laws.simulation import (
     RIVAL,
     TRUTH,
     draw_runs,

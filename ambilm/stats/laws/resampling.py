@@ -1,21 +1,23 @@
 """The runs as they might have come out instead, and the intervals that follow from refitting them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ambilm.studies.analysis.fits import CONFIDENCE, label_scales
-from ambilm.studies.scaling.runs import FEWEST_SCALES, Runs
-from ambilm.studies.scaling.solver import Floats
+from ambilm.stats.laws.runs import FEWEST_SCALES, Runs
+from ambilm.stats.laws.scales import label_scales
+from ambilm.stats.laws.solver import Floats
 
+CONFIDENCE = 0.95
 RESAMPLES = 500
 _RUNS_PER_UNKNOWN = 4  # with fewer, resampling them gives intervals that are too narrow
 
 
 @dataclass(frozen=True)
-class Estimate:
+class FittedValue:
     """A value from the fit, and its 95% interval."""
 
     value: float
@@ -24,13 +26,18 @@ class Estimate:
 
     @classmethod
     def of(cls, draws: Floats) -> Self:
-        """`draws` holds the fit's own value, and then each resample's."""
+        """Summarise `draws`, which holds the fit's own value and then each resample's."""
         low, high = interval(draws)
         return cls(float(draws[0]), float(low), float(high))
 
+    def transformed(self, monotonic: Callable[[float], float]) -> Self:
+        """Apply a function that only rises or only falls to the value and to its interval."""
+        low, high = sorted((monotonic(self.low), monotonic(self.high)))
+        return type(self)(monotonic(self.value), low, high)
+
 
 def interval(draws: Floats) -> tuple[Floats, Floats]:
-    """Percentiles over the last axis, which is as for `Estimate.of`. Draws may be infinite."""
+    """Return the 95% percentile interval over the last axis, which is as in `FittedValue.of`."""
     tail, value = (1 - CONFIDENCE) / 2, draws[..., 0]
     low = np.quantile(draws[..., 1:], tail, axis=-1, method="lower")
     high = np.quantile(draws[..., 1:], 1 - tail, axis=-1, method="higher")
@@ -38,9 +45,9 @@ def interval(draws: Floats) -> tuple[Floats, Floats]:
 
 
 def resample_runs(runs: Runs, rng: np.random.Generator) -> Floats | None:
-    """How often each resample draws each run: [resamples, runs]. Runs of one trunk are drawn together.
+    """Count how often each resample draws each run: [resamples, runs]. A trunk's runs are drawn together.
 
-    None if the runs are too few, or if resamples often lose a size or token count that the fit needs.
+    Returns None if the runs are too few, or if resamples often lose a size or token count that the fit needs.
     """
     trunks = runs.trunks.max() + 1
     if trunks < _RUNS_PER_UNKNOWN * runs.unknowns:
@@ -55,7 +62,7 @@ def resample_runs(runs: Runs, rng: np.random.Generator) -> Floats | None:
 
 
 def redraw_noise(runs: Runs, residuals: Floats, rng: np.random.Generator) -> Floats:
-    """New errors in log loss for the same runs, as large as the `residuals` show: [resamples, runs].
+    """Draw new errors in log loss for the same runs, as large as the `residuals` show: [resamples, runs].
 
     Few runs tell the noise's size only roughly, so each resample draws that too. For a straight line, this
     would give Student's intervals.

@@ -8,11 +8,11 @@ import pytest
 from scipy.optimize import minimize
 from scipy.special import huber, logsumexp
 
-from ambilm.studies.analysis.fits import Unfit
-from ambilm.studies.scaling import solver
-from ambilm.studies.scaling.law import fit_law
+from ambilm.stats.laws import solver
+from ambilm.stats.laws.law import fit_law
+from ambilm.stats.laws.runs import Unfit
 from tests.paths import PUBLIC_DATA
-from tests.studies.scaling.simulation import TRUTH, coverage, draw_runs, searched_optimum, true_loss
+from tests.stats.laws.simulation import TRUTH, coverage, draw_runs, searched_optimum, true_loss
 
 CHINCHILLA = PUBLIC_DATA / "chinchilla" / "svg_extracted_data.csv"
 
@@ -93,7 +93,7 @@ def test_the_optimum_uses_the_runs_own_flops(flops):
     assert (best.parameters.value, best.loss.value) == pytest.approx(
         searched_optimum(TRUTH, flops, cost), 1e-3
     )
-    assert law.curves.flops_to_reach(np.array(best.loss.value))[0] == pytest.approx(flops, rel=1e-6)
+    assert law.draws.flops_to_reach(np.array(best.loss.value))[0] == pytest.approx(flops, rel=1e-6)
     assert not law.notes
 
 

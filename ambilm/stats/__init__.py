@@ -1,0 +1,1 @@
+"""Statistics on plain arrays: paired tests, and scaling laws."""

@@ -1,1 +1,0 @@
-"""Scaling laws with an irreducible term, for any runs. Start reading at `law.py`."""
