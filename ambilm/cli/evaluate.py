@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -59,17 +58,13 @@ def _unusable(name: str, problem: str) -> TyperCommand:
 
 
 def _report(result: Mapping[str, Any]) -> Iterator[str]:
-    from ambilm.evaluation.results import baseline_note
+    from ambilm.evaluation.score_table import metric_lines
     from ambilm.inference.methods import KINDS
+    from ambilm.records.result import Result
 
     facts = [f"{result[unit]:,} {unit}" for unit in ("tokens", "items") if isinstance(result.get(unit), int)]
     if result["kind"] in KINDS:
         facts.append(f"by {KINDS[result['kind']]}")
     yield f"{result['name']}: {', '.join(facts)}".removesuffix(": ")
-    metrics = result["metrics"]
-    for name in result["higher_is_better"]:
-        spread = f" ± {metrics[f'{name}_stderr']:.4f}" if f"{name}_stderr" in metrics else ""
-        yield f"  {name:{max(map(len, metrics))}}{metrics[name]:12.4f}{spread}{baseline_note(result, name)}"
-    if any(name.endswith("_stderr") for name in metrics):
-        units = re.sub(r"(?<![aeiou])y$", "ie", result["stderr_by"]) + "s"
-        yield f"± is the standard error over {units}."
+    stored = Result.from_dict(result)
+    yield from metric_lines(stored.metrics, stored.item_scores, stored.stderr_by)

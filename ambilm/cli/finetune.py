@@ -110,12 +110,15 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
     yield f"The best trial ({trial}) is saved in {result['out']}"
 
 
-def _metric_lines(result: Mapping[str, Any], also_over: str = "") -> Iterator[str]:
-    from ambilm.evaluation.results import baseline_note
+def _baseline_note(result: Mapping[str, Any], metric: str) -> str:
+    found = result.get("baselines", {}).get(metric)
+    return f"  ({found['name']} baseline {found['value']:.4f})" if found else ""
 
+
+def _metric_lines(result: Mapping[str, Any], also_over: str = "") -> Iterator[str]:
     metrics = result["metrics"]
     names = [name for name in metrics if not name.endswith("_stderr")]
     for name in names:
         score = f"{metrics[name]:10.4f} ± {metrics[f'{name}_stderr']:.4f}"
-        yield f"  {name:{max(map(len, names))}}{score}{baseline_note(result, name)}"
+        yield f"  {name:{max(map(len, names))}}{score}{_baseline_note(result, name)}"
     yield f"± is the standard error over {result['stderr_by']}s{also_over}."

@@ -37,5 +37,5 @@ def train(
         config = load_config(*(layers or ()), data=data, overrides=overrides)
     else:
         with untrusted(), error_prefix(f"In {run.config_file}"):
-            config = load_config(run.settings(), data=data, overrides=overrides)
+            config = load_config(run.record().values, data=data, overrides=overrides)
     ambilm.train(config, out, nproc=nproc)

@@ -1,6 +1,5 @@
 """Whether one model or objective is better than another, from their scores on the same items.
 
-statistics  intervals, p-values and verdicts over seeds and items. It knows nothing of files
-results     which metrics of stored results compare, and why the others do not
-compare     `ambilm compare`: the results of two runs, checkpoints, folders or files
+results  which metrics of stored results compare, and why the others do not
+compare  `ambilm compare`: the results of two runs, checkpoints, folders or files
 """

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ambilm.comparison.results import refusal
-from ambilm.comparison.statistics import against_baseline, compare_objectives
 from ambilm.errors import UserError, error_prefix
-from ambilm.evaluation.item_scores import ItemScores, unpack
-from ambilm.evaluation.results import Result, stored_baseline
 from ambilm.io.progress import say
+from ambilm.records.result import Result
 from ambilm.runs.checkpoints import RECORD, CheckpointRecord, last_saved
-from ambilm.runs.folder import EVALUATION_FORMAT, Run
-from ambilm.settings import read_json, require_format
+from ambilm.runs.folder import Run
+from ambilm.settings import read_json
+from ambilm.stats.items import ItemScores
+from ambilm.stats.paired import against_baseline, compare_objectives
 
 
 def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
@@ -27,17 +27,15 @@ def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
     pairs = _pairs(ours, theirs)
     entries, refused = [], {}
     for x, y in pairs:
-        title = " and ".join(dict.fromkeys((x["name"], y["name"])))
+        title = " and ".join(dict.fromkeys((x.name, y.name)))
         reasons: dict[str, list[str]] = {}
-        for metric in (name for name in x["metrics"] | y["metrics"] if not name.endswith("_stderr")):
+        for metric in {**x.metrics, **y.metrics}:
             with error_prefix(f"Comparing {a} with {b}"):
                 if reason := refusal(x, y, metric):
                     reasons.setdefault(reason, []).append(metric)
                 else:
                     entries.append(_entry(x, y, metric))
-        refused[x["name"], y["name"]] = [
-            f"{title} ({', '.join(names)}): {why}." for why, names in reasons.items()
-        ]
+        refused[x.name, y.name] = [f"{title} ({', '.join(names)}): {why}." for why, names in reasons.items()]
 
     # Results of other names were tried in every pairing. Those that found a mate need no warning.
     mates = {(entry["evaluation"], entry["evaluation_b"]) for entry in entries}
@@ -49,10 +47,8 @@ def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
         for line in lines
     ]
     for index, (side, results) in enumerate((("A", ours), ("B", theirs))):
-        paired = {pair[index]["name"] for pair in pairs}
-        notes += [
-            f"{each['name']}: only {side} has this result." for each in results if each["name"] not in paired
-        ]
+        paired = {pair[index].name for pair in pairs}
+        notes += [f"{each.name}: only {side} has this result." for each in results if each.name not in paired]
     if not entries:
         raise UserError("\n  ".join([f"Cannot compare {a} (A) with {b} (B).", *notes]))
     for note in notes:
@@ -61,7 +57,8 @@ def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
 
 
 def _entry(a: Result, b: Result, metric: str) -> dict[str, Any]:
-    ours, theirs, direction = unpack(a, metric), unpack(b, metric), a["higher_is_better"][metric]
+    ours, theirs = a.item_scores(metric), b.item_scores(metric)
+    direction = bool(a.metrics[metric].higher_is_better)
     assert ours and theirs, "`refusal` has checked that"
     [found] = compare_objectives({"a": [ours], "b": [theirs]}, higher_is_better=direction).values()
     numbers = {key: getattr(found, key) for key in ("difference", "low", "high", "p_value", "detectable")}
@@ -71,25 +68,25 @@ def _entry(a: Result, b: Result, metric: str) -> dict[str, Any]:
         if unbeaten := _unbeaten_baseline(winner, (a, b), metric):
             reason = f"{found.verdict.upper()} is ahead, but does not clearly beat {unbeaten}"
     return {
-        "evaluation": a["name"],
+        "evaluation": a.name,
         "metric": metric,
         **{key: number if math.isfinite(number) else None for key, number in numbers.items()},
         "verdict": "undecided" if reason else found.verdict,
         "reason": reason,
-        "a": a["metrics"][metric],
-        "b": b["metrics"][metric],
+        "a": a.metrics[metric].value,
+        "b": b.metrics[metric].value,
         "higher_is_better": direction,
         "items": len(ours.counts),
-        "evaluation_b": b["name"],
-        "kind_a": a["kind"],
-        "kind_b": b["kind"],
+        "evaluation_b": b.name,
+        "kind_a": a.kind,
+        "kind_b": b.kind,
     }
 
 
 def _unbeaten_baseline(scores: ItemScores, results: tuple[Result, Result], metric: str) -> str | None:
     """Both results' baselines are on these items, so a winner must beat both. One may be a mere guess."""
-    direction = results[0]["higher_is_better"][metric]
-    for value, name in filter(None, (stored_baseline(result, metric) for result in results)):
+    direction = bool(results[0].metrics[metric].higher_is_better)
+    for value, name in filter(None, (result.metrics[metric].baseline for result in results)):
         if against_baseline([scores], value, higher_is_better=direction).verdict != "a":
             return f"the {name} baseline of {value:.4f}"
     return None
@@ -97,12 +94,12 @@ def _unbeaten_baseline(scores: ItemScores, results: tuple[Result, Result], metri
 
 def _pairs(ours: list[Result], theirs: list[Result]) -> list[tuple[Result, Result]]:
     """By name, and those left over by their evaluation, since any setting or path changes a name."""
-    shared = {each["name"] for each in ours} & {each["name"] for each in theirs}
+    shared = {each.name for each in ours} & {each.name for each in theirs}
     return [
         (x, y)
         for x, y in itertools.product(ours, theirs)
-        if x["name"] == y["name"]
-        or (shared.isdisjoint((x["name"], y["name"])) and x.get("evaluation") == y.get("evaluation"))
+        if x.name == y.name
+        or (shared.isdisjoint((x.name, y.name)) and x.evaluation == y.evaluation)
         or len(ours) == len(theirs) == 1
     ]
 
@@ -118,7 +115,7 @@ def _results(name: str | Path) -> list[Result]:
         return [_read_result(path / "result.json")]
     if (run := Run(path)).exists():
         stored, record = run.evaluations(), last_saved(run)
-        step = record.step if record else max((each["step"] for each in stored), default=0)
+        step = record.step if record else max((each.step or 0 for each in stored), default=0)
     elif (path / RECORD).is_file() and (run := Run(path.resolve().parent.parent)).exists():
         stored, step = run.evaluations(), CheckpointRecord.read(path / RECORD).step
     else:
@@ -127,16 +124,15 @@ def _results(name: str | Path) -> list[Result]:
             "For a model without a run, save a result with `ambilm eval ... --json > a.json`, and give that."
         )
         raise UserError(f"{name} {what}. {fix}")
-    if not (results := [each for each in stored if each["step"] == step]):
-        others = ", ".join(map(str, sorted({each["step"] for each in stored})))
+    if not (results := [each for each in stored if each.step == step]):
+        others = ", ".join(map(str, sorted({each.step or 0 for each in stored})))
         choice = f", or name a checkpoint that has some (step {others})" if others else ""
         raise UserError(f"{name} has no results at step {step}. Run `ambilm eval` on it{choice}.")
     return results
 
 
 def _read_result(file: Path) -> Result:
-    result = read_json(file)
-    if not (isinstance(result.get("metrics"), dict) and {"name", "evaluation", "kind"} <= result.keys()):
+    values = read_json(file)
+    if not (isinstance(values.get("metrics"), dict) and {"name", "evaluation", "kind"} <= values.keys()):
         raise UserError(f"{file} is not a result. Save one with `ambilm eval ... --json > a.json`.")
-    require_format(result.get("format"), EVALUATION_FORMAT, file)
-    return result
+    return Result.read(file)

@@ -1,9 +1,8 @@
 """Which metrics of two stored results compare, and why the others do not."""
 
-from ambilm.comparison.statistics import item_mismatch
-from ambilm.evaluation.item_scores import KEY, unpack
-from ambilm.evaluation.results import Result
 from ambilm.inference.methods import KINDS
+from ambilm.records.result import Result
+from ambilm.stats.paired import item_mismatch
 
 _DECIDE_THE_ITEMS = {
     "perplexity": "text, --limit and --suffix, and except for bits per byte the same tokenizer",
@@ -16,23 +15,35 @@ _DECIDE_THE_ITEMS = {
 
 
 def refusal(a: Result, b: Result, metric: str) -> str | None:
-    """Why a `metric` that at least one of the two results has cannot be compared, or None if it can."""
-    if a.get("evaluation") != b.get("evaluation"):
-        return f"they are results of different evaluations, {a.get('evaluation')} and {b.get('evaluation')}"
-    if old := [side for side, result in (("A", a), ("B", b)) if KEY not in result]:
-        return (
-            f"{' and '.join(old)} {'were' if old[1:] else 'was'} stored without item scores. Evaluate again"
-        )
-    ours, theirs = unpack(a, metric), unpack(b, metric)
-    if a["kind"] != b["kind"] and not all(each.accuracy for each in (ours, theirs) if each):
-        kinds = " and ".join(str(KINDS.get(result["kind"], result["kind"])) for result in (a, b))
-        return f"they are likelihoods of different kinds, {kinds}, and only accuracies compare across kinds"
-    if lacking := [side for side, result in (("A", b), ("B", a)) if metric not in result["metrics"]]:
-        return f"only {lacking[0]} has it"
-    if not (ours and theirs):
-        return "it is not made of a score for each item, so its difference has no interval"
-    if {a["higher_is_better"][metric], b["higher_is_better"][metric]} not in ({True}, {False}):
-        return "the results do not say, or disagree on, whether higher is better"
-    if not (mismatch := item_mismatch(ours, theirs)):
+    """Say why a `metric` that at least one of the two results has cannot be compared, if it cannot."""
+    reason = header_refusal(a, b, metric)
+    if reason:
+        return reason
+    ours, theirs = a.item_scores(metric), b.item_scores(metric)
+    assert ours and theirs, "the headers say that both have item scores"
+    mismatch = item_mismatch(ours, theirs)
+    if mismatch is None:
         return None
-    return f"{mismatch}. Both need the same {_DECIDE_THE_ITEMS.get(a['evaluation'], 'data and settings')}"
+    return f"{mismatch}. Both need the same {_DECIDE_THE_ITEMS.get(a.evaluation, 'data and settings')}"
+
+
+def header_refusal(a: Result, b: Result, metric: str) -> str | None:
+    """Give those reasons of `refusal` that need no item scores to be read."""
+    if a.evaluation != b.evaluation:
+        return f"they are results of different evaluations, {a.evaluation} and {b.evaluation}"
+    without_items = [side for side, result in (("A", a), ("B", b)) if result.items is None]
+    if without_items:
+        verb = "were" if len(without_items) > 1 else "was"
+        return f"{' and '.join(without_items)} {verb} stored without item scores. Evaluate again"
+    present = [result.metrics[metric] for result in (a, b) if metric in result.metrics]
+    if a.kind != b.kind and any(each.has_items and not each.is_accuracy for each in present):
+        words = {str(kind): text for kind, text in KINDS.items()}
+        kinds = " and ".join(words.get(result.kind, result.kind) for result in (a, b))
+        return f"they are likelihoods of different kinds, {kinds}, and only accuracies compare across kinds"
+    if len(present) == 1:
+        return f"only {'A' if metric in a.metrics else 'B'} has it"
+    if not all(each.has_items for each in present):
+        return "it is not made of a score for each item, so its difference has no interval"
+    if {each.higher_is_better for each in present} not in ({True}, {False}):
+        return "the results do not say, or disagree on, whether higher is better"
+    return None

@@ -11,7 +11,7 @@ from typing import Any
 from ambilm.contamination.matching import RunIndex
 from ambilm.contamination.sources import Options, Source, read_sources
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import content_ids
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import Progress
 from ambilm.pipelines.corpus.corpus import Corpus

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_origin
@@ -105,9 +105,18 @@ class ResultSettings(Settings):
         """What it scores, if that is known without a model."""
         return None
 
-    def outdates(self, result: Mapping[str, Any]) -> bool:
-        """Whether a result of the first release, which has no revision, was measured otherwise than now."""
-        return False
+    def question_layout(self) -> str | None:
+        """The layout in which its file of questions is read, if it has such a file."""
+        return None
+
+    @classmethod
+    def registered_name(cls) -> str:
+        """What its results have under `evaluation`."""
+        raise NotImplementedError
+
+    def result_name(self) -> str:
+        """What its result is stored under."""
+        raise NotImplementedError
 
     def settings(self) -> dict[str, Any]:
         """The values that differ from their defaults and can move the result."""

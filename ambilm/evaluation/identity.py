@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ambilm.evaluation.base import Evaluation
-from ambilm.evaluation.item_scores import content_ids
-from ambilm.evaluation.provenance import Provenance
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.evaluation.results import Scores, identified
+from ambilm.records.provenance import Provenance
 
 _OF_SCORING = {"kind", "samples", "r_bidir", "precision"}
 """The settings of ambilm's base classes that change how an item is scored, and never which."""

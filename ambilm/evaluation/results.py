@@ -1,26 +1,18 @@
-"""What an evaluation measures, and the JSON object that is made of it and stored."""
+"""What an evaluation measures: its metrics, each with an error, a direction and a baseline."""
 
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import KEY, Array, ItemScores, pack
-from ambilm.evaluation.provenance import Provenance, Settled
-from ambilm.io.progress import say
-from ambilm.runs.folder import EVALUATION_FORMAT
-
-if TYPE_CHECKING:
-    from ambilm.runs.stored_model import StoredModel
-
-Result = dict[str, Any]
-"""What `make_result` returns. The first of its `metrics` is the headline."""
-BaselineName = Literal["unigram", "chance", "majority"]
+from ambilm.records.item_store import ItemStore
+from ambilm.records.result import Baseline, BaselineName, StoredMetric, is_accuracy
+from ambilm.stats.items import Array, ItemScores
 
 
 @dataclass(frozen=True)
@@ -152,91 +144,24 @@ def as_numbers(metrics: Mapping[str, Metric]) -> dict[str, float]:
     return {key: float(number) for key, number in numbers.items() if number is not None}
 
 
-def make_result(
-    name: str,
-    evaluation: str,
-    model: "StoredModel",
-    config: Settled,
-    made: Provenance,
-    scores: Scores,
-    **more: Any,
-) -> Result:
-    more |= {"settings": config.settings(), "provenance": asdict(made)}
-    if config.in_study:
-        more["in_study"] = True
-    # A metric whose value was changed after `Metric.mean` made it is no longer that of its items.
-    kept = ((key, metric.item_scores, metric.value) for key, metric in scores.metrics.items())
-    more[KEY] = pack({key: items for key, items, value in kept if items and items.adds_up_to(value)})
-    result = {
-        "format": EVALUATION_FORMAT,
-        "name": name,
-        "evaluation": evaluation,
-        "model": model.name,
-        "step": model.checkpoint.step if model.checkpoint else None,
-        "kind": scores.kind,
-        "metrics": as_numbers(scores.metrics),
-        "higher_is_better": {key: metric.higher_is_better for key, metric in scores.metrics.items()},
-        "log_scale": [key for key, metric in scores.metrics.items() if metric.log_scale],
-        "stderr_by": scores.stderr_by,
-    }
-    baselines = {
-        key: {"value": float(metric.baseline), "name": metric.baseline_name}
-        for key, metric in scores.metrics.items()
-        if metric.baseline is not None
-    }
-    if baselines or "baselines" not in scores.details:  # an older plugin may use the key for its own ends
-        result["baselines"] = baselines
-    if taken := scores.details.keys() & (result | more).keys():
-        raise UserError(f"ambilm itself stores '{min(taken)}' in a result. Give that detail another name.")
-    return result | dict(scores.details) | more
-
-
-def stored_baseline(result: Mapping[str, Any], metric: str) -> tuple[float, BaselineName] | None:
-    """None if the metric has none, the result predates baselines, or a plugin keeps its own under the key."""
-    baselines = result.get("baselines")
-    match baselines.get(metric) if isinstance(baselines, dict) else None:
-        case {"value": int(value) | float(value), "name": name} if name in get_args(BaselineName):
-            return value, name
-    return None
-
-
-def baseline_note(result: Mapping[str, Any], metric: str) -> str:
-    """What the terminal shows after a score."""
-    found = stored_baseline(result, metric)
-    return f"  ({found[1]} baseline {found[0]:.4f})" if found else ""
-
-
-def check_replaces(name: str, made: Provenance, config: Settled, model: "StoredModel") -> None:
-    """Before the work: refuse to put a result with other settings in the place of one of a study's."""
-    old = model.checkpoint and model.run and model.run.evaluation(name, model.checkpoint.step)
-    protected = old and old.get("in_study") and not config.in_study
-    if old and protected and (change := Provenance.stored(old, config).other_settings(made)):
-        raise UserError(f"A study keeps its result '{name}' in this run, with {change}. Give another --name.")
-
-
-def store_result(result: Result, config: Settled, model: "StoredModel") -> None:
-    """Keep a result in the run that `model` belongs to, if any, and in MLflow. A failure only warns.
-
-    It overwrites only a repeat of itself. Any other result of that name is moved aside.
-    """
-    from ambilm.runs.tracking import mirror_once
-
-    if not (model.checkpoint and (run := model.run)):
-        return
-    name, step = result["name"], model.checkpoint.step
-    try:
-        old = run.evaluation(name, step) or {}
-        change = Provenance.stored(old, config).difference(Provenance.stored(result, config))
-        if old and "provenance" not in old:
-            change = change or "a release that kept no provenance"
-        if change:
-            kept = run.retire_result(name, step)
-            say(f"warning: the earlier result '{name}' was made with {change}. It is now {kept}")
-        elif old.get("in_study"):
-            result["in_study"] = True
-        file = run.record_evaluation(name, step, result)
-    except OSError as error:
-        say(f"warning: cannot store the result in {run.path} ({error.strerror}), so keep this output.")
-        return
-    say(f"Stored in {file}")
-    mirror_once(run)
+def stored_metrics(metrics: Mapping[str, Metric]) -> tuple[dict[str, StoredMetric], ItemStore]:
+    """Split metrics into what a result's header says of them, and their item scores."""
+    scores = {}
+    for name, metric in metrics.items():
+        # A metric whose value was changed after `Metric.mean` made it is no longer that of its items.
+        if metric.item_scores and metric.item_scores.adds_up_to(metric.value):
+            scores[name] = metric.item_scores
+    items = ItemStore.of(scores)
+    stored = {}
+    for name, metric in metrics.items():
+        baseline = None if metric.baseline is None else Baseline(float(metric.baseline), metric.baseline_name)
+        stored[name] = StoredMetric(
+            value=float(metric.value),
+            stderr=None if metric.stderr is None else float(metric.stderr),
+            higher_is_better=metric.higher_is_better,
+            log_scale=metric.log_scale,
+            baseline=baseline,
+            is_accuracy=is_accuracy(name, items.index.get(name)),
+            has_items=name in scores,
+        )
+    return stored, items

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.base import Evaluation
 from ambilm.evaluation.identity import identify_items, source_of_items
-from ambilm.evaluation.provenance import Provenance
-from ambilm.evaluation.results import Result, check_replaces, make_result, store_result
+from ambilm.evaluation.provenance import provenance_for
+from ambilm.evaluation.storing import check_replaces, make_result, store_result
 from ambilm.inference.methods import abilities_of
+from ambilm.records.result import ResultDict
 
 if TYPE_CHECKING:
     from ambilm.inference.model import LanguageModel
 
 
-def evaluate(model: "str | Path | LanguageModel", config: Evaluation, *, nproc: int = 1) -> Result:
+def evaluate(model: "str | Path | LanguageModel", config: Evaluation, *, nproc: int = 1) -> ResultDict:
     """Score a model, store the result in its run and in MLflow, and return it.
 
     `model` is a run, a checkpoint, a Hugging Face name or folder, or what `load` returned. With `nproc`,
@@ -33,7 +34,7 @@ def evaluate(model: "str | Path | LanguageModel", config: Evaluation, *, nproc: 
         raise
 
 
-def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -> Result:
+def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -> ResultDict:
     """An unsuitable model and bad inputs are refused before torch is imported and the weights are read."""
     from ambilm.runs.stored_model import open_model
 
@@ -41,8 +42,8 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
     assert stored, "`stored` is None only for the model inside a Predictor, which is private"
     if refusal := config.refusal(abilities_of(stored, config.needs_token_head)):
         raise UserError(refusal)
-    name, made = config.result_name(), Provenance.for_model(stored, config)
-    check_replaces(name, made, config, stored)
+    made = provenance_for(stored, config)
+    check_replaces(stored, config, made)
     inputs = config.read_for(stored)
     source = source_of_items(config, made, inputs)
 
@@ -59,10 +60,10 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
     if tf32 and dtype == "float32":
         dtype = "tensorfloat32"
     scores = identify_items(scores, source)
-    result = make_result(name, config.registered_name(), stored, config, made, scores, dtype=dtype)
+    result = make_result(stored, config, made, scores, dtype=dtype)
     if model.world.is_main:
-        store_result(result, config, stored)
-    return result
+        result = store_result(result, stored)
+    return result.as_dict()
 
 
 def _check_loaded(model: "LanguageModel", config: Evaluation) -> None:

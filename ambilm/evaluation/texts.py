@@ -14,7 +14,6 @@ from ambilm.evaluation.base import Evaluation
 from ambilm.example import Ints
 from ambilm.inference.batching import batches
 from ambilm.io.progress import say
-from ambilm.runs.config import DataConfig
 
 if TYPE_CHECKING:
     from ambilm.pipelines.corpus.corpus import Corpus
@@ -156,10 +155,10 @@ def _location(model: "StoredModel", config: TextEvaluation) -> str:
 
 def training_sources(model: "StoredModel") -> list[str]:
     """Where its corpora were last seen. A run's config is newer than its checkpoints' copies of it."""
-    settings = (
-        model.run.settings() if model.run else model.checkpoint.record.config if model.checkpoint else {}
-    )
-    return [source.path for source in DataConfig.parse(settings.get("data", {})).sources]
+    if model.checkpoint is None:
+        return []
+    record = model.run.record() if model.run else model.checkpoint.record.config
+    return [source.path for source in record.data.sources]
 
 
 def _refuse_replaced(model: "StoredModel", corpus: "Corpus") -> None:

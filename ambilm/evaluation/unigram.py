@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import Array
-from ambilm.evaluation.results import BaselineName
 from ambilm.evaluation.texts import training_sources
 from ambilm.example import Ints
 from ambilm.inference.prompts import encode_pair
 from ambilm.inference.scoring import Passage
 from ambilm.io.progress import say
+from ambilm.records.corpus_id import CorpusId
+from ambilm.records.result import BaselineName
+from ambilm.stats.items import Array
 
 if TYPE_CHECKING:
     from ambilm.inference.model import LanguageModel
@@ -64,15 +65,14 @@ def _frequencies(model: "StoredModel", data: str | None) -> tuple[Array, float] 
         return None
     with suppress(UserError, OSError):  # a baseline must never cost the score
         locations = [*training_sources(model), *filter(None, [data])]
-        # Each entry reads "corpus FINGERPRINT at SHARE".
         shares, sizes = zip(*(_read(entry, locations, model) for entry in trained_on), strict=True)
-        weights = [float(entry.split()[-1]) for entry in trained_on]
+        weights = [entry.share for entry in trained_on]
         return np.average(np.array(shares, float), axis=0, weights=weights), 1 / sum(sizes)
     say("warning: a corpus that this model trained on cannot be read, so its baseline is a uniform guess.")
     return None
 
 
-def _read(entry: str, locations: Sequence[str], model: "StoredModel") -> tuple[Array, int]:
+def _read(entry: CorpusId, locations: Sequence[str], model: "StoredModel") -> tuple[Array, int]:
     """The frequencies and the training tokens of the very corpus that `entry` names."""
     from ambilm.pipelines.corpus.corpus import Corpus
 

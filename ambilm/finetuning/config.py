@@ -123,6 +123,10 @@ class FinetuneConfig(ResultSettings):
         train, dev = find_files(self.task, self.data, self.dev)
         return [train, *(() if self.dev else dev.values())]
 
+    @classmethod
+    def registered_name(cls) -> str:
+        return "finetune"
+
     def result_name(self) -> str:
         return self.name or f"finetune-{self.task}-{self.settings_digest()}"
 

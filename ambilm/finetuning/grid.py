@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ambilm.evaluation.item_scores import ItemScores, content_ids
-from ambilm.evaluation.results import BaselineName, Result, Scores, make_result, store_result
+from ambilm.evaluation.item_ids import content_ids
+from ambilm.evaluation.results import Scores
+from ambilm.evaluation.storing import make_result, store_result
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.preflight import ResolvedFinetune, split_name
 from ambilm.finetuning.summary import summarise
@@ -19,11 +20,13 @@ from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
 from ambilm.models.fast.paths import describe
 from ambilm.processes.allocator import tune_allocator
+from ambilm.records.result import BaselineName, Result, ResultDict
 from ambilm.runs.folder import Run
+from ambilm.stats.items import ItemScores
 from ambilm.training.setup import rank_setup
 
 
-def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> Result:
+def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> ResultDict:
     config, folder, trials = resolved.config, resolved.folder, resolved.config.trials()
     with rank_setup(Run(folder.path), config.parallel) as (world, heartbeat), _gc_frozen():
         dtype, pretrained = world.dtype(config.precision), functools.cache(resolved.start.weights)
@@ -48,11 +51,11 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
 
         result = world.on_rank0(lambda: _conclude(resolved))
     if world.is_main:
-        store_result(result, resolved.config, resolved.start)
+        return store_result(Result.from_dict(result), resolved.start).as_dict()
     return result
 
 
-def _conclude(resolved: ResolvedFinetune) -> Result:
+def _conclude(resolved: ResolvedFinetune) -> ResultDict:
     config, folder = resolved.config, resolved.folder
     metrics, ranking = summarise(
         folder.outcomes(),
@@ -73,9 +76,7 @@ def _conclude(resolved: ResolvedFinetune) -> Result:
         "out": str(folder.path),
     }
     scores = Scores(metrics, details, stderr_by=reported.stderr_by, kind="finetuned")
-    result = make_result(
-        config.result_name(), "finetune", resolved.start, config, resolved.provenance, scores
-    )
+    result = make_result(resolved.start, config, resolved.provenance, scores).as_dict()
     folder.conclude(result, [name for name in resolved.splits if name != "train"])
     return result
 

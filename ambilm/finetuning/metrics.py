@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ambilm.evaluation import influence
 from ambilm.evaluation.benchmarks.squad import normalize_answer
-from ambilm.evaluation.item_scores import Array, ItemScores
 from ambilm.evaluation.results import Metric
 from ambilm.finetuning.entities import entities
+from ambilm.stats import influence
+from ambilm.stats.items import Array, ItemScores
 
 Answers = Sequence[Sequence[str]]
 """For each item, every answer that counts as right."""

@@ -10,8 +10,8 @@ from typing import Any
 from ambilm.changes import MayChange, changeable_keys
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError
-from ambilm.evaluation.provenance import Provenance
-from ambilm.evaluation.results import check_replaces
+from ambilm.evaluation.provenance import provenance_for
+from ambilm.evaluation.storing import check_replaces
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.reading.splits import Splits, digest_of, draw, read_splits
@@ -22,6 +22,7 @@ from ambilm.io.progress import say
 from ambilm.io.storage import checksum
 from ambilm.models.config import ModelSpec
 from ambilm.objectives import Objective
+from ambilm.records.provenance import Provenance
 from ambilm.runs.stored_model import StoredModel
 
 
@@ -65,7 +66,8 @@ def resolve_finetune(
         raise UserError(f"{start.name} reads at most {most} tokens. Lower --max-length, or leave it out.")
     if config.task == "seq2seq" and "token" not in start.spec.heads:
         raise UserError(f"{start.name} has no head that predicts tokens. Use a pre-trained language model.")
-    check_replaces(config.result_name(), made := Provenance.for_model(start, config), config, start)
+    made = provenance_for(start, config)
+    check_replaces(start, config, made)
     objective, splits = start.last_objective, read_splits(config, tell)
     passed_on = config.model_dump(include=set(Setup.model_fields) - {"max_length", "instructions"})
     length = config.max_length or start.seq_len

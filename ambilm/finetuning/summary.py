@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ambilm.evaluation.item_scores import ItemScores
-from ambilm.evaluation.results import BaselineName, Metric, as_numbers, with_baseline
+from ambilm.evaluation.results import Metric, as_numbers, with_baseline
 from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import Outcomes, best_trial
+from ambilm.records.result import BaselineName
+from ambilm.stats.items import ItemScores
 
 ScoresOf = Callable[[Sequence[Trial], str, bool], ItemScores]
 """From some trials, a metric's name, and whether it is on test, to its item scores with a repeat for each."""

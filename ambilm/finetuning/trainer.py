@@ -24,6 +24,7 @@ from ambilm.models.heads.kinds.embedding import EMBEDDING
 from ambilm.models.heads.kinds.tag import TAG
 from ambilm.models.weights import LazyWeights, Weights, initial_weights
 from ambilm.optimizers.adamw import AdamW
+from ambilm.records.run import RunRecord
 from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord
 from ambilm.training.engine import zero
 from ambilm.training.engine.engine import Engine
@@ -173,7 +174,7 @@ class Trainer:
         record = CheckpointRecord(
             step=step,
             seq_len=max(resolved.start.seq_len, setup.max_length),
-            config={"objective": objective, "train": {"steps": self.steps}},
+            config=RunRecord.of({"objective": objective, "train": {"steps": self.steps}}),
             finetuned={"format": FORMAT, **trial._asdict(), "setup": setup.model_dump(mode="json")},
             tally=tally,
         )

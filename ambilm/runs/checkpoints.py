@@ -5,7 +5,6 @@ A checkpoint is a torch.distributed.checkpoint folder of whole fp32 tensors, wit
 """
 
 import json
-import re
 import shutil
 import zlib
 from collections.abc import Collection
@@ -16,14 +15,18 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
+from ambilm import __version__
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.storage import checksum
 from ambilm.models.config import ModelSpec
+from ambilm.records import migrate
+from ambilm.records.corpus_id import CorpusId
+from ambilm.records.run import RunRecord
 from ambilm.runs.folder import Run
 from ambilm.settings import require_format
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "checkpoint.json"
 
 
@@ -46,16 +49,16 @@ class CheckpointRecord(BaseModel, frozen=True, defer_build=True):
     """What `checkpoint.json` holds. `save_checkpoint` fills in the last three fields."""
 
     format: int = FORMAT
+    ambilm_version: str = __version__
     step: int
     seq_len: int | None = None
     """The length of the rows that it was trained on."""
-    config: dict[str, Any]
-    """The run's config as plain values. After fine-tuning, only `objective` and `train.steps`."""
+    config: RunRecord
     milestone: bool = False
     """Whether it is never pruned."""
     counters: Counters = Field(default_factory=Counters)
-    data: list[str] | None = None
-    """`CorpusMix.identity()`. None after fine-tuning."""
+    data: list[CorpusId] | None = None
+    """The corpora that it was trained on. None after fine-tuning."""
     finetuned: dict[str, Any] | None = None
     """The trial and the task that it was fine-tuned in."""
     tally: dict[str, Any] | None = None
@@ -70,13 +73,12 @@ class CheckpointRecord(BaseModel, frozen=True, defer_build=True):
     @property
     def total_steps(self) -> int:
         """The budget that the run had when it wrote this."""
-        return int(self.config["train"]["steps"])
+        return self.config.steps
 
     @property
     def fork_step(self) -> int:
         """The step that the run forked at, if it named that checkpoint itself. Otherwise 0."""
-        parent = re.fullmatch(r"step-(\d+)", Path(self.config.get("fork_from") or "").name)
-        return int(parent[1]) if parent else 0
+        return self.config.parent.step if self.config.parent else 0
 
     @property
     def spec(self) -> ModelSpec:
@@ -97,7 +99,7 @@ class CheckpointRecord(BaseModel, frozen=True, defer_build=True):
         try:
             values = json.loads(file.read_bytes())
             require_format(values.get("format"), FORMAT, file)
-            return cls.model_validate(values | {"files": values["files"]})
+            return cls.model_validate(migrate.checkpoint(values) | {"files": values["files"]})
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(file.parent, f"{file.name}: {error}.") from None
 

@@ -18,7 +18,6 @@ from ambilm.objectives import AnyObjective, objective_from
 from ambilm.optimizers.config import AnyOptimizer, optimizer_from
 from ambilm.settings import Settings
 
-FORMAT = 1
 BUDGETS = ("steps", "tokens", "flops")
 """The keys of `train` of which a run has one."""
 

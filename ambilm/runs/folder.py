@@ -14,10 +14,9 @@ from ambilm.io.atomic import write_atomically
 from ambilm.io.lines import lines_backwards, spread_lines
 from ambilm.io.locks import locked
 from ambilm.io.progress import say
-from ambilm.runs.config import FORMAT
-from ambilm.settings import read_record, read_yaml, require_format
+from ambilm.records.result import Result, move_result
+from ambilm.records.run import RunRecord
 
-EVALUATION_FORMAT = 1
 EARLIER, REPLACED = "earlier", "replaced"
 PEER_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|communicator was aborted|ncclRemoteError")
 """What the other ranks report after one has died. It is a symptom, and never the cause."""
@@ -66,9 +65,9 @@ class Run:
     def exists(self) -> bool:
         return self.config_file.is_file()
 
-    def settings(self) -> dict[str, Any]:
-        """The resolved config as plain values, so that reading it imports no custom objective."""
-        return read_run_settings(self.config_file)
+    def record(self) -> RunRecord:
+        """Read the resolved config. That imports no custom objective."""
+        return RunRecord.read(self.config_file)
 
     def metrics(self) -> list[dict[str, Any]]:
         """All of `metrics.jsonl`, which is megabytes for a long run."""
@@ -116,31 +115,35 @@ class Run:
     def result_file(self, name: str, step: int) -> Path:
         return self.results / f"{re.sub(r'[^A-Za-z0-9_.=-]', '_', name)}-step-{step}.json"
 
-    def record_evaluation(self, name: str, step: int, result: Mapping[str, Any]) -> Path:
-        """Store a result, whose `metrics` maps names to numbers, replacing that of the same name and step."""
+    def record_evaluation(self, result: Result) -> Path:
+        """Store a result in the place of any with the same name and step, and return its header's path."""
+        assert result.step is not None, "a result of a run is one of its checkpoints'"
         self.results.mkdir(exist_ok=True)
-        record = {**result, "format": EVALUATION_FORMAT, "name": name, "step": step}
-        write_atomically(file := self.result_file(name, step), json.dumps(record, indent=2) + "\n")
+        file = self.result_file(result.name, result.step)
+        result.write(file)
         return file
 
-    def evaluation(self, name: str, step: int) -> dict[str, Any] | None:
-        return _read_result(file) if (file := self.result_file(name, step)).is_file() else None
+    def evaluation(self, name: str, step: int) -> Result | None:
+        """Read the header of one result, if there is such a result."""
+        file = self.result_file(name, step)
+        return Result.read(file) if file.is_file() else None
 
-    def evaluations(self) -> list[dict[str, Any]]:
-        return list(map(_read_result, sorted(self.results.glob("*.json"))))
+    def evaluations(self) -> list[Result]:
+        """Read the headers of all the run's results."""
+        return [Result.read(file) for file in sorted(self.results.glob("*.json"))]
 
     def has_results(self) -> bool:
         return any(self.results.glob("*.json"))
 
     def move_results(self, after: int, folder: Path) -> None:
-        """Those of the steps `after` this one, whose weights the run no longer leads to."""
+        """Move the results of the steps `after` this one, whose weights the run no longer leads to."""
         for file in self.results.glob("*-step-*.json"):
             if (step := file.stem.rpartition("-")[2]).isdigit() and int(step) > after:
-                _move(file, folder)
+                move_result(file, folder)
 
     def retire_result(self, name: str, step: int) -> Path:
         """Keep a result out of the way of the one that replaces it."""
-        return _move(self.result_file(name, step), self.results / REPLACED)
+        return move_result(self.result_file(name, step), self.results / REPLACED)
 
     def log(self, message: str) -> None:
         """Tell the user, and keep what was said."""
@@ -173,36 +176,8 @@ class Run:
         return locked(self.path / ".lock", refusal)
 
 
-def read_run_settings(file: Path) -> dict[str, Any]:
-    """A whole run config that ambilm wrote. Its last section shows whether the file was cut short."""
-    values = read_yaml(file)
-    if values:
-        require_format(values.get("format"), FORMAT, file)
-    if not (
-        isinstance(tracking := values.get("tracking"), dict) and "tags" in tracking and "train" in values
-    ):
-        raise UserError(f"{file} is damaged: some of its keys are missing. Restore it.")
-    return values
-
-
 def _metrics_line(line: bytes, file: Path) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(values := json.loads(line), dict) and isinstance(values.get("step"), int):
             return values
     raise UserError(f"{file} has a damaged line: {line[:80].decode(errors='replace')!r}. Remove it.")
-
-
-def _read_result(file: Path) -> dict[str, Any]:
-    fix = "Restore it, or remove it and evaluate again."
-    record = read_record(file, EVALUATION_FORMAT, ("name", "step", "metrics"), fix)
-    for key in ("metrics", "provenance", "settings"):
-        if not isinstance(record.get(key, {}), dict):
-            raise UserError(f"{file} is damaged: `{key}` is not an object. {fix}")
-    return record
-
-
-def _move(file: Path, folder: Path) -> Path:
-    """Under its own name, unless that is taken."""
-    folder.mkdir(parents=True, exist_ok=True)
-    name = f"{time.time_ns()}-{file.name}" if (folder / file.name).exists() else file.name
-    return file.rename(folder / name)

@@ -10,7 +10,8 @@ from ambilm.errors import UserError, suggest
 from ambilm.io.yaml import parse_yaml
 from ambilm.objectives import OBJECTIVES, Objective, objective_from
 from ambilm.optimizers.config import inherited_keys
-from ambilm.runs.config import BUDGETS, FORMAT, RunConfig
+from ambilm.records.run import FORMAT
+from ambilm.runs.config import BUDGETS, RunConfig
 from ambilm.settings import read_yaml, require_format
 
 _PRESETS = Path(__file__).parent.parent / "presets"

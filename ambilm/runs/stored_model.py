@@ -89,7 +89,7 @@ def open_model(name: str | Path) -> StoredModel:
             str(name),
             spec,
             Tokenizer.load(checkpoint.path / "tokenizer"),
-            record.config["objective"],
+            record.config.objective,
             lambda heads_matter=True: _weights(checkpoint),
             lambda: record.weights_digest,
             seq_len=record.seq_len or spec.max_positions,
@@ -146,7 +146,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
             Checkpoint.open(newest)
         except DamagedCheckpoint as error:
             say(f"warning: {error}")
-    if found[-1].step < (steps := run.settings()["train"]["steps"]):
+    if found[-1].step < (steps := run.record().steps):
         say(f"warning: {path} is unfinished; using its checkpoint at step {found[-1].step} of {steps}.")
     return found[-1]
 

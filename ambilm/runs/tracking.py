@@ -52,16 +52,16 @@ def uri_of(run: Run) -> str:
     """Unless there is a server, the runs in one folder share a database there."""
     longer = Run(run.path.parent.parent)
     beside = longer if run.path.parent.name == EARLIER and longer.exists() else run
-    return run.settings()["tracking"]["uri"] or default_uri(run.path, beside.path.parent)
+    return run.record().tracking.uri or default_uri(run.path, beside.path.parent)
 
 
 class _Mirror:
     """Sends one run's metrics, config and evaluations, remembering what the server already has."""
 
     def __init__(self, run: Run, uri: str | None = None, tags: Mapping[str, str] | None = None) -> None:
-        self.run, self.settings = run, run.settings()
+        self.run, self.record = run, run.record()
         self.uri = uri or uri_of(run)
-        self.tags = {"ambilm.version": __version__, **_slurm_tags(run), **self.settings["tracking"]["tags"]}
+        self.tags = {"ambilm.version": __version__, **_slurm_tags(run), **self.record.tracking.tags}
         self.tags |= tags or {}
         self._client: MlflowClient | None = None
         self._run_id, self._sent = "", (0, 0.0)
@@ -106,10 +106,10 @@ class _Mirror:
         """Send the config. Return the points that the new lines will not bring, and what the server has."""
         from mlflow.entities import Param, RunTag
 
-        config = self.settings["tracking"]
-        name = config["name"] or self.run.path.name
-        run = find_or_create_run(client, config["experiment"], self.run.path, _KEY_TAG, name)
-        settings = {key: value for key, value in self.settings.items() if key != "tracking"}
+        config = self.record.tracking
+        name = config.name or self.run.path.name
+        run = find_or_create_run(client, config.experiment, self.run.path, _KEY_TAG, name)
+        settings = {key: value for key, value in self.record.values.items() if key != "tracking"}
         params = {
             valid_key(key): without_secrets(str(value))[:6000] for key, value in flatten(settings).items()
         }
@@ -141,13 +141,13 @@ def _needs_sending(point: _Point, known: _Known) -> bool:
 
 def sync(run: Run, uri: str | None = None, tags: Mapping[str, str] | None = None) -> str:
     """Bring MLflow up to date with a run folder, and return the MLflow run's id."""
-    finished = next(run.metrics_backwards(), {}).get("step") == run.settings()["train"]["steps"]
+    finished = next(run.metrics_backwards(), {}).get("step") == run.record().steps
     return _Mirror(run, uri, tags).sync("FINISHED" if finished else "FAILED" if run.first_error() else None)
 
 
 def mirror_once(run: Run) -> None:
     """As `sync`, but it only warns of a failure, and gives up on a server that does not answer."""
-    if run.settings()["tracking"]["enabled"]:
+    if run.record().tracking.enabled:
         with mirroring(run, training=False):
             pass
 
@@ -255,12 +255,12 @@ def _validation_points(line: Mapping[str, Any]) -> list[_Point]:
 
 
 def _evaluation_points(run: Run) -> list[_Point]:
-    return [
-        (valid_key(f"eval/{record['name']}/{key}"), float(value), record["step"], time.time())
-        for record in run.evaluations()
-        for key, value in record["metrics"].items()
-        if value is not None and math.isfinite(value)
-    ]
+    points = []
+    for result in run.evaluations():
+        for key, value in result.numbers().items():
+            if math.isfinite(value):
+                points.append((valid_key(f"eval/{result.name}/{key}"), value, result.step or 0, time.time()))
+    return points
 
 
 def valid_key(key: str) -> str:

@@ -139,7 +139,7 @@ def cells_of(study: StudyConfig, folder: Path, choices: Mapping[str, Choice]) ->
 def _trunk_among(smaller: Sequence[Cell], config: RunConfig, begun: CheckpointRecord | None) -> Cell | None:
     """The budget that a run went on from, or else the largest whose plateau it can go on from."""
     if begun:
-        parent = Path(begun.config.get("fork_from") or "").parent.parent.name
+        parent = begun.config.parent.run if begun.config.parent else None
         return next((cell for cell in smaller if cell.name == parent), None)
     for cell in (cell for cell in reversed(smaller) if _goes_on_from(cell.config, config)):
         end = cell.begun and cell.config.optimizer.decay_start(cell.begun.total_steps)

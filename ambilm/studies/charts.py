@@ -10,23 +10,24 @@ An evaluation's job sees neither the study's file nor the other evaluations' dat
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
 from ambilm.io.atomic import write_atomically
 from ambilm.io.storage import checksum
 from ambilm.models.parameters import count_parameters
+from ambilm.records.result import Result
 from ambilm.runs.checkpoints import CheckpointRecord, last_saved
 from ambilm.runs.folder import Run
 from ambilm.runs.tracking import megaflops
 from ambilm.settings import read_record
-from ambilm.studies.analysis.results import INEXACT, is_accuracy, plain_metric
+from ambilm.studies.analysis.results import INEXACT, plain_metric
 from ambilm.studies.outcomes import outcomes
 from ambilm.studies.study import Study
 
@@ -48,7 +49,7 @@ class FinalState(BaseModel, defer_build=True):
 
     @classmethod
     def of(cls, record: CheckpointRecord) -> Self:
-        budget = record.config.get("tracking", {}).get("tags", {}).get("budget")
+        budget = record.config.tracking.tags.get("budget")
         size, flops = count_parameters(record.spec), record.counters.flops
         return cls(step=record.step, parameters=size, flops=flops, budget=budget)
 
@@ -170,10 +171,10 @@ def _means(listing: Listing, folder: Path) -> dict[tuple[str, str, str], list[_S
         for label, shown in listing.shown.items():
             result = run.evaluation(label, final.step)
             # One that is newer than the listing stands if a job of the study made it.
-            if result and listed.stands.get(_identity(result), result.get("in_study")):
+            if result and listed.stands.get(_identity(result), result.in_study):
                 for metric in _metrics_to_draw(result, shown):
-                    value = math.nan if result["metrics"][metric] is None else result["metrics"][metric]
-                    direction = result.get("higher_is_better", {}).get(metric)
+                    value = result.metrics[metric].value
+                    direction = result.metrics[metric].higher_is_better
                     line = _title(label, metric, result), listed.tags["objective"], budget
                     seeds[line, size].append(_Score(final.parameters, final.flops, value, direction))
     means = defaultdict(list)
@@ -184,18 +185,18 @@ def _means(listing: Listing, folder: Path) -> dict[tuple[str, str, str], list[_S
     return means
 
 
-def _metrics_to_draw(result: Mapping[str, Any], shown: Sequence[str]) -> list[str]:
-    names = [name for name in result["metrics"] if not name.endswith("_stderr")]
+def _metrics_to_draw(result: Result, shown: Sequence[str]) -> list[str]:
+    names = list(result.metrics)
     return [name for name in names if plain_metric(name) in map(plain_metric, shown)] if shown else names[:1]
 
 
-def _title(label: str, metric: str, result: Mapping[str, Any]) -> str:
+def _title(label: str, metric: str, result: Result) -> str:
     """Scores share a chart only if they share this, so it names a kind of likelihood that is not exact."""
     words = [] if label == plain_metric(metric) else [label]
     if (
-        (kind := result.get("kind")) in INEXACT
+        (kind := result.kind) in INEXACT
         and metric == plain_metric(metric)
-        and not is_accuracy(result, metric)
+        and not result.metrics[metric].is_accuracy
     ):
         words.append(kind)
     return " ".join([*words, metric]).replace("/", " ")  # a slash would start another group of charts
@@ -208,7 +209,7 @@ def _identities(run: Run, labels: Iterable[str]) -> list[str]:
     return [_identity(result) for label in labels if (result := run.evaluation(label, record.step))]
 
 
-def _identity(result: Mapping[str, Any]) -> str:
+def _identity(result: Result) -> str:
     """Equal for a result and a repeat of it."""
-    made = [result.get(key) for key in ("name", "step", "evaluation", "provenance")]
+    made = [result.name, result.step, result.evaluation, asdict(result.provenance)]
     return checksum(json.dumps(made, sort_keys=True).encode()).hex()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError, exit_on_error
-from ambilm.evaluation.item_scores import KEY
+from ambilm.records.result import ITEMS_KEY, Result
 from ambilm.registry import TRUST
 from ambilm.runs.checkpoints import checkpoint_path
 from ambilm.runs.folder import Run
@@ -28,8 +28,9 @@ def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:
     note_slurm_job(run, entry.label)
     result = entry.run(checkpoint_path(run, stored[STEP]) if STEP in stored else run.path, nproc)
     if is_main_rank():
-        print(json.dumps({key: value for key, value in result.items() if key != KEY}))
-        if (run.evaluation(entry.label, result["step"]) or {}).get("provenance") != result["provenance"]:
+        print(json.dumps({key: value for key, value in result.items() if key != ITEMS_KEY}))
+        kept = run.evaluation(entry.label, result["step"])
+        if kept is None or kept.provenance != Result.from_dict(result).provenance:
             raise UserError(f"The result could not be stored in {run.path}.")
         redraw_after_job(run)
 

@@ -11,12 +11,12 @@ from typing import Any
 from ambilm.distributed.layout import check_layout
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.base import EVALUATIONS, Evaluation
-from ambilm.evaluation.results import Result
 from ambilm.evaluation.run import evaluate
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.io.progress import say
 from ambilm.models.config import ModelConfig
 from ambilm.records.location import Location
+from ambilm.records.result import ResultDict
 from ambilm.registry import TRUST
 from ambilm.settings import require_format
 
@@ -59,12 +59,7 @@ class Entry:
         """Whether its job saves when it is told to stop, and carries on when it is started again."""
         return isinstance(self.config, FinetuneConfig)
 
-    @property
-    def evaluation_name(self) -> str:
-        """What its results have under `evaluation`."""
-        return self.config.registered_name() if isinstance(self.config, Evaluation) else _FINETUNE
-
-    def run(self, model: Path, nproc: int) -> Result:
+    def run(self, model: Path, nproc: int) -> ResultDict:
         if isinstance(self.config, Evaluation):
             return evaluate(model, self.config.for_study(), nproc=nproc)
         from ambilm.finetuning.finetune import finetune

@@ -1,12 +1,14 @@
 """What a study's runs have finished, and whether each result is what the study file now asks for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from ambilm.errors import UserError
-from ambilm.evaluation.provenance import Provenance
+from ambilm.evaluation.provenance import wanted_by
+from ambilm.records.provenance import Wanted
+from ambilm.records.result import Result
+from ambilm.records.run import RunRecord
 from ambilm.runs.checkpoints import (
     Checkpoint,
     CheckpointRecord,
@@ -16,7 +18,6 @@ from ambilm.runs.checkpoints import (
     complete_checkpoints,
     last_saved,
 )
-from ambilm.runs.folder import read_run_settings
 from ambilm.studies.cells import Cell
 from ambilm.studies.study import Study
 
@@ -32,7 +33,7 @@ class Outcome:
     """Whether an earlier checkpoint could make those weights again."""
     damage: str | None
     """What is wrong with that checkpoint, if it is there and cannot be used."""
-    results: dict[str, dict[str, Any]]
+    results: dict[str, Result]
     """By label, those that stand."""
     stale: dict[str, str]
     """By label, why a stored result does not."""
@@ -44,10 +45,10 @@ def outcomes(study: Study) -> dict[str, Outcome]:
     """By the names of the runs that have finished. Each input file is read once."""
 
     @cache
-    def wanted(label: str, second_run: str | None) -> Provenance:
+    def wanted(label: str, second_run: str | None) -> Wanted:
         config = study.evaluations[label].config
         second = {str(config.second_model_key): second_run} if second_run else {}
-        return Provenance.of(None, config.model_copy(update=second))
+        return wanted_by(config.model_copy(update=second))
 
     found = {}
     for cell in study.cells:
@@ -66,13 +67,8 @@ def outcomes(study: Study) -> dict[str, Outcome]:
             ):
                 second = study.second_run(cell, label)
                 now = wanted(label, second and str(second.run.path))
-                now = replace(now, weights=weights)
-                if difference := Provenance.stored(result, entry.config).difference(now):
-                    stale[label] = f"its result was made with {difference}"
-                elif result.get("evaluation", entry.evaluation_name) != entry.evaluation_name:
-                    stale[label] = f"its result is one of {result['evaluation']}"
-                elif "provenance" not in result and entry.config.outdates(result):
-                    stale[label] = "its result was made with a prompt that has since been corrected"
+                if difference := result.why_stale(now.with_weights(weights)):
+                    stale[label] = f"its result was made with {difference.reason}"
                 else:
                     results[label] = result
         has_weights, can_resume = record.step in kept, any(each.resumable for each in kept.values())
@@ -98,9 +94,9 @@ def _final_record(study: Study, cell: Cell) -> CheckpointRecord | None:
         return None
     job = study.job(cell)
     if study.matched_budget(cell):  # its steps were worked out by `submit`
-        stored = read_run_settings(job.settings_file) if job.settings_file.is_file() else None
-        grown = stored and study.matched_budget_grew(cell, stored["tracking"]["tags"].get("matched_to"))
-        return None if stored and (grown or stored["train"]["steps"] > record.step) else record
+        stored = RunRecord.read(job.settings_file) if job.settings_file.is_file() else None
+        grown = stored and study.matched_budget_grew(cell, stored.tracking.tags.get("matched_to"))
+        return None if stored and (grown or stored.steps > record.step) else record
     if cell.config.train.tokens and not record.seq_len:
         return record
     return None if cell.config.train.total_steps(record.seq_len or 1) > record.step else record
@@ -113,10 +109,8 @@ def _record_from_metrics(study: Study, cell: Cell) -> CheckpointRecord | None:
     run = cell.run
     if not (run.exists() and run.has_results()) or run.saved_file.exists():
         return None
-    settings, line = run.settings(), next(run.metrics_backwards(), {})
-    if (step := line.get("step")) != settings["train"]["steps"] or not any(
-        run.results.glob(f"*-{step}.json")
-    ):
+    settings, line = run.record(), next(run.metrics_backwards(), {})
+    if (step := line.get("step")) != settings.steps or not any(run.results.glob(f"*-{step}.json")):
         return None
     try:
         corpus = Corpus.open(cell.config.data.sources[0].path)
@@ -125,7 +119,7 @@ def _record_from_metrics(study: Study, cell: Cell) -> CheckpointRecord | None:
             f"{cell.name} has no checkpoint, so only its corpus can tell its size. {error}"
         ) from None
     return CheckpointRecord(
-        step=settings["train"]["steps"],
+        step=settings.steps,
         seq_len=corpus.seq_len,
         config=settings,
         counters=Counters(tokens=line["tokens"], flops=line["flops"]),

@@ -13,6 +13,7 @@ from ambilm.io.atomic import sync
 from ambilm.io.progress import Progress, say
 from ambilm.pipelines.loader.loader import Loader
 from ambilm.processes.allocator import HeapTrimmer
+from ambilm.records.run import RunRecord
 from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord, Counters, checkpoint_path, note_saved, prune
 from ambilm.runs.folder import Run
 from ambilm.training.engine.engine import Engine
@@ -143,7 +144,7 @@ class Loop:
         record = CheckpointRecord(
             step=step,
             seq_len=self.resolved.data.seq_len,
-            config=self.config.model_dump(mode="json"),
+            config=RunRecord.of(self.config.model_dump(mode="json")),
             milestone=step in self.resolved.milestones,
             counters=self.meter.counters,
             data=self.resolved.data.identity(),

@@ -14,6 +14,7 @@ from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.masker import check_compatible
+from ambilm.records.corpus_id import describe_corpora
 from ambilm.runs.checkpoints import Checkpoint, checkpoint_path, last_saved
 from ambilm.runs.config import BUDGETS, DataSource, RunConfig
 from ambilm.runs.folder import Run
@@ -53,7 +54,7 @@ class ResolvedConfig:
 
     def check_same_run(self, checkpoint: Checkpoint) -> None:
         """That only its record exists is enough."""
-        changes = forbidden_changes(checkpoint.record.config, self.config, MayChange.ON_RESUME)
+        changes = forbidden_changes(checkpoint.record.config.values, self.config, MayChange.ON_RESUME)
         changes = [each for each in changes if not (each.key == "fork_from" and self._same_parent(each))]
         if self.plateau == 0:  # a fork that starts again has a new decay, which need not be the same share
             changes = [each for each in changes if each.key != "optimizer.decay"]
@@ -69,7 +70,7 @@ class ResolvedConfig:
         return before[:2] == now[:2] and len(now) == 3 and (before == now or self.plateau == 0)
 
     def _check_forks(self, parent: Checkpoint) -> None:
-        if changes := self._by_content(self.config.changes_in_a_fork(parent.record.config), parent):
+        if changes := self._by_content(self.config.changes_in_a_fork(parent.record.config.values), parent):
             raise UserError(f"A fork must keep these settings of {parent.path}:{_listed(changes)}")
         if not parent.resumable:
             raise UserError(f"{parent.path} has no optimizer state. Use init_from to take its weights.")
@@ -84,7 +85,9 @@ class ResolvedConfig:
         if before is None:
             raise UserError(f"{checkpoint.path} is not from pre-training. Use init_from to take its weights.")
         changes = [each for each in changes if not each.key.startswith("data.sources")]
-        return changes if before == now else [*changes, Change("data.sources", before, now)]
+        if before != now:
+            changes.append(Change("data.sources", describe_corpora(before), describe_corpora(now)))
+        return changes
 
 
 def resolve_config(
@@ -155,7 +158,7 @@ def _check_folder(run: Run) -> None:
     if run.path.is_file():
         raise UserError(f"{run.path} is a file. Give --out a folder.")
     if run.exists():
-        run.settings()
+        run.record()
     elif taken := [
         path for path in (run.metrics_file, run.checkpoints, run.path / "tokenizer") if path.exists()
     ]:

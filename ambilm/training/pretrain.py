@@ -24,7 +24,7 @@ def train(config: RunConfig, out: str | Path, *, nproc: int = 1) -> dict[str, An
             resolve_config(config, run, count_ranks(nproc))
         return launch(partial(_train, config, run), nproc)
     except Outage as error:
-        known = [source["path"] for source in run.settings()["data"]["sources"]] if run.exists() else []
+        known = [source.path for source in run.record().data.sources] if run.exists() else []
         if known != [str(Location(source.path).absolute()) for source in config.data.sources]:
             raise  # the address has never worked, and may be wrong
         raise Interrupted(f"{error}\nRun it again once the server answers.") from None

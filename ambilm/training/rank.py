@@ -12,13 +12,12 @@ import torch
 from ambilm.changes import MayChange, forbidden_changes
 from ambilm.distributed.world import World
 from ambilm.errors import AmbilmError, Interrupted, UserError
-from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
-from ambilm.io.yaml import dump_yaml
 from ambilm.models.fast.paths import describe
 from ambilm.models.parameters import count_parameters
 from ambilm.models.weights import initial_weights, with_unremarkable_rows
 from ambilm.processes.allocator import tune_allocator
+from ambilm.records.run import RunRecord
 from ambilm.runs import tracking
 from ambilm.runs.checkpoints import (
     Checkpoint,
@@ -136,8 +135,7 @@ def _fit_to_hardware(resolved: ResolvedConfig, world: World, latest: Checkpoint 
 
 
 def _micro_batch_of(checkpoint: Checkpoint) -> int | None:
-    rows: int | None = checkpoint.record.config["train"].get("micro_batch")
-    return rows
+    return checkpoint.record.config.train.micro_batch
 
 
 def _prepare_folder(run: Run, resolved: ResolvedConfig, latest: Checkpoint | None) -> None:
@@ -152,10 +150,10 @@ def _prepare_folder(run: Run, resolved: ResolvedConfig, latest: Checkpoint | Non
     if (
         not latest
         and run.exists()
-        and forbidden_changes(run.settings(), resolved.config, MayChange.ON_RESUME)
+        and forbidden_changes(run.record().values, resolved.config, MayChange.ON_RESUME)
     ):
         tracking.forget(run)  # the folder starts over as another run
-    write_atomically(run.config_file, dump_yaml(settings))
+    RunRecord.of(settings).write(run.config_file)
     remove_drafts(run)
     run.rewind_metrics(step := latest.step if latest else 0)
     if (lost := last_saved(run)) and lost.step > step:

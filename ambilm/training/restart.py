@@ -28,7 +28,7 @@ def plateau_step(run: Run, steps: int) -> int | None:
     record = last_saved(run)
     if record is None or record.data is None or steps <= record.total_steps:
         return None
-    optimizer = optimizer_from(record.config["optimizer"])
+    optimizer = optimizer_from(record.config.values["optimizer"])
     if optimizer.schedule != "wsd" or record.step <= (end := optimizer.decay_start(record.total_steps)):
         return None
     if any(each.step == end and each.resumable for each in complete_checkpoints(run)):

@@ -108,7 +108,8 @@ def _scored(setup: Setup, objective: str, config: ambilm.Evaluation, precision: 
 
 
 def _perplexity(setup: Setup, objective: str, config: ambilm.PerplexityConfig, precision: str) -> Findings:
-    found, plain = (result["perplexity"] for result in _scored(setup, objective, config, precision))
+    results = _scored(setup, objective, config, precision)
+    found, plain = (next(iter(result["metrics"].values())) for result in results)
     error = abs(np.log(found / plain))
     return {"ok": bool(error < _TOLERANCE[precision]), "perplexity": rounded(found), "error": rounded(error)}
 

@@ -10,10 +10,10 @@ import pytest
 from scipy import stats
 
 import ambilm
-from ambilm.evaluation.item_scores import KEY, unpack
 from tests.corpora import WORDS, make_texts, make_tokenizer, write_jsonl
 from tests.evaluation.test_commands import ambilm as command
 from tests.finetuning.samples import write
+from tests.records.samples import unpack
 from tests.runs.stored import checkpoint
 from tests.training.runs import small, trained
 
@@ -171,7 +171,9 @@ def test_a_model_that_does_not_clearly_beat_the_baseline_never_wins(model_of, tm
     assert command("compare", worst, near)[1].count(why) == 2
     # Either side's baseline counts. What a plugin keeps under that key is none.
     assert verdicts(stored(59, baselines={}), worst) == {"undecided"}
-    assert verdicts(stored(59, baselines=[1]), stored(10, baselines={"acc": 0.5})) == {"a"}
+    assert verdicts(stored(59, format=1, baselines=[1]), stored(10, format=1, baselines={"acc": 0.5})) == {
+        "a"
+    }
 
 
 def test_runs_and_checkpoints_are_compared_at_their_own_step(corpus, tmp_path, model_of, saved):
@@ -181,15 +183,14 @@ def test_runs_and_checkpoints_are_compared_at_their_own_step(corpus, tmp_path, m
     for run in (short, long):
         code, out, _ = command("eval", "perplexity", run.path)
         assert code == 0 and len(out) < 400
-    long.record_evaluation("perplexity", 3, short.evaluation("perplexity", 1))
+    long.record_evaluation(replace(short.evaluation("perplexity", 1), step=3))
     found = ambilm.compare(short.path, long.path)
     assert [(e["evaluation"], e["verdict"], e["low"] > 0) for e in found] == [("perplexity", "b", True)] * 3
     assert ambilm.compare(short.result_file("perplexity", 1), max(long.checkpoints.glob("step-*"))) == found
     code, out, _ = command("compare", long.path, short.path)
     assert code == 0 and out.count("A is better") == 3 and "ranks these runs and not the objectives" in out
 
-    old = {key: value for key, value in short.evaluation("perplexity", 1).items() if key != KEY}
-    short.record_evaluation("perplexity", 1, old)
+    short.record_evaluation(replace(short.evaluation("perplexity", 1), items=None))
     (tmp_path / "other.json").write_text("{}")
     for other, message in [
         (short.path, "B was stored without item scores. Evaluate again"),

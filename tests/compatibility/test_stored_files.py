@@ -71,6 +71,7 @@ def test_an_evaluation_gives_and_stores_the_released_result(root, in_worker, run
     released = programs.stored_result(root, run, method)
     result = in_worker(programs.evaluate, root, run, method)
     del released["format"]  # a later release may write a later format
+    released.pop("perplexity", None)  # the changelog lists this break: it repeated the headline
     assert_holds(result, released)
     assert next(iter(result["metrics"])) == next(iter(released["metrics"]))  # the headline
     assert_holds(programs.stored_result(root, run, method), released)

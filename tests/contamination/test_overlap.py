@@ -8,7 +8,6 @@ import pytest
 
 import ambilm
 from ambilm.contamination.matching import RunIndex
-from ambilm.evaluation.item_scores import unpack
 from tests.corpora import make_tokenizer, write_jsonl
 from tests.evaluation.test_commands import ambilm as command
 from tests.finetuning.samples import write
@@ -179,7 +178,7 @@ def test_a_study_runs_every_kind_and_reports_it_without_the_items_that_were_foun
         result = ambilm.evaluate(run.path, config(**evaluations[label] | {"data": clean}))
         for metric in result["higher_is_better"]:
             assert scores[label, metric] == pytest.approx(result["metrics"][metric], rel=1e-5)
-    by_query = unpack(run.evaluation("retrieval", 10), "ndcg_at_10").totals[0]
+    by_query = run.evaluation("retrieval", 10).item_scores("ndcg_at_10").totals[0]
     assert scores["retrieval", "ndcg_at_10"] == pytest.approx((by_query.sum() - by_query[FOUND].sum()) / 7)
 
     # A file stands for its own evaluation alone, and another corpus for none.

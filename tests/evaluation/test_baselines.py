@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from collections import Counter
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -25,7 +26,8 @@ TEXTS = ["The old dog sees a bird and then the river. " * 7 + "Zoë", "A cat lik
 def trained_on(folder, weights, preset="hybpre"):
     """A random model whose checkpoint says that it read these corpora."""
     mix = CorpusMix((Corpus.open(path), weight) for path, weight in weights.items())
-    record = json.loads((checkpoint(folder, preset, data=mix.identity()) / RECORD).read_text())
+    data = [asdict(each) for each in mix.identity()]
+    record = json.loads((checkpoint(folder, preset, data=data) / RECORD).read_text())
     record["config"]["data"]["sources"] = [{"path": str(path), "weight": w} for path, w in weights.items()]
     (folder / RECORD).write_text(json.dumps(record))
     return folder
@@ -158,17 +160,14 @@ class Own(Evaluation):
         return Scores(metrics, {"baselines": {"plain": "my own"}} if self.detail else {})
 
 
-def test_a_users_evaluation_gives_baselines_or_keeps_its_detail_of_that_name(model):
+def test_a_users_evaluation_gives_baselines_only_through_its_metrics(model):
     assert json.loads(json.dumps(ambilm.evaluate(model, Own(gives=True))))["baselines"] == {
         "mean": {"value": 0.25, "name": "chance"},
         "error": {"value": 0.0, "name": "majority"},
     }
     assert ambilm.evaluate(model, Own())["baselines"] == {}
-    assert ambilm.evaluate(model, Own(detail=True))["baselines"] == {"plain": "my own"}
-    code, out, _ = command("eval", f"{__name__}:Own", model.stored.name, "--detail")
-    assert code == 0 and out.split()[-2:] == ["plain", "1.0000"]
     with pytest.raises(UserError, match="itself stores 'baselines'"):
-        ambilm.evaluate(model, Own(gives=True, detail=True))
+        ambilm.evaluate(model, Own(detail=True))
 
 
 @pytest.mark.parametrize("bad", [{"baseline": math.nan}, {"baseline": [0.5]}, {"baseline_name": "random"}])

@@ -8,14 +8,15 @@ import subprocess
 import sys
 
 import pytest
+from scipy import stats
 
 from ambilm.cli.main import main
 from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
-from ambilm.evaluation.item_scores import unpack
 from ambilm.inference.model import load
 from ambilm.runs import tracking
 from tests.corpora import WORDS, make_corpus
 from tests.distributed.ranks import run_ranks
+from tests.records.samples import unpack
 from tests.training.runs import small, trained
 
 
@@ -103,7 +104,10 @@ def test_a_run_keeps_its_results_in_json_and_in_mlflow(tmp_path):
     results = [json.loads(ambilm("eval", "perplexity", run.path, "--json")[1]) for _ in range(2)]
     results.append(json.loads(ambilm("eval", "perplexity", run.path, "--suffix=0.2", "--json")[1]))
     assert results[0] == results[1] and results[0]["name"] == "perplexity" != results[2]["name"]
-    assert sorted(run.evaluations(), key=lambda result: result["name"]) == results[1:]
+    assert (
+        sorted((each.as_dict() for each in run.evaluations()), key=lambda result: result["name"])
+        == results[1:]
+    )
 
     client = tracking.connect(uri)
     [found] = client.search_runs([client.get_experiment_by_name("ambilm").experiment_id])
@@ -126,10 +130,11 @@ def test_the_table_names_the_kind_and_the_error(model_of, data):
         1
     ].splitlines()
     assert title.endswith(f"{result['tokens']} tokens, by a pseudo-likelihood")
-    error = result["metrics"]["pseudo_perplexity_stderr"]
-    assert line.split()[:4] == ["pseudo_perplexity", f"{result['perplexity']:.4f}", "±", f"{error:.4f}"]
+    value, error = (result["metrics"][key] for key in ("pseudo_perplexity", "pseudo_perplexity_stderr"))
+    half = stats.t.ppf(0.975, result["documents"] - 1) * error
+    assert line.split()[:4] == ["pseudo_perplexity", f"{value:.4f}", "±", f"{half:.4f}"]
     assert line.endswith("(chance baseline 301.0000)")
-    assert legend == "± is the standard error over documents."
+    assert legend == "± is half of the 95% interval over documents."
     assert result["higher_is_better"] == dict.fromkeys(
         ["pseudo_perplexity", "pseudo_bits_per_byte", "pseudo_loss"], False
     )

@@ -9,9 +9,13 @@ import pytest
 from scipy import stats
 from sklearn.metrics import f1_score, matthews_corrcoef, root_mean_squared_error
 
+from ambilm import Metric
 from ambilm.errors import UserError
-from ambilm.evaluation import influence
-from ambilm.evaluation.item_scores import KEY, ItemScores, content_ids, mean_of_tasks, pack, unpack
+from ambilm.evaluation.item_ids import content_ids
+from ambilm.records.result import ITEMS_KEY
+from ambilm.stats import influence
+from ambilm.stats.items import ItemScores, mean_of_tasks
+from tests.records.samples import result_of, unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:A single label")
 
@@ -21,8 +25,11 @@ def named(totals, counts=1, first=0):
 
 
 def stored(scores):
-    metrics = {name: each.values.mean() for name, each in scores.items()}
-    return json.loads(json.dumps({"name": "mine", "metrics": metrics, KEY: pack(scores)}))
+    metrics = {
+        name: Metric(each.values.mean(), higher_is_better=True, item_scores=each)
+        for name, each in scores.items()
+    }
+    return json.loads(json.dumps(result_of("mine", 1, metrics).as_dict()))
 
 
 def jackknife(statistic, given, right):
@@ -47,7 +54,7 @@ def test_scores_are_stored_without_loss_and_small():
 
 def test_damaged_scores_are_named():
     edited, cut = stored({"acc": named([1, 0])}), stored({"acc": named([1, 0])})
-    edited["metrics"]["acc"], cut[KEY]["arrays"][0] = 0.9, cut[KEY]["arrays"][0][:-8]
+    edited["metrics"]["acc"], cut[ITEMS_KEY]["arrays"][0] = 0.9, cut[ITEMS_KEY]["arrays"][0][:-8]
     for result in (edited, cut):
         with pytest.raises(UserError, match="item scores of acc in 'mine' are damaged"):
             unpack(result, "acc")

@@ -69,7 +69,7 @@ def test_the_command_and_python_on_two_ranks_give_the_same_right_result(package,
 
     title, _, legend = cli("eval", "brier", model.stored.name, *flags)[1].splitlines()
     assert title == f"{by_name['name']}: 5 items, by an exact likelihood"
-    assert legend == "± is the standard error over questions."
+    assert legend == "± is half of the 95% interval over questions."
 
 
 def test_the_base_class_sweeps_and_states_the_kind(package, model_of):
@@ -95,7 +95,7 @@ def test_a_study_runs_it_and_the_lowest_score_leads(package, corpus):
     assert "torch" not in command("submit", write_study(package, corpus, **keys, seeds=[1]), "--dry-run")[2]
 
     study = make_study(package, corpus, **keys)
-    values = [cell.run.evaluations()[0]["metrics"]["brier"] for cell in study.cells]
+    values = [cell.run.evaluations()[0].metrics["brier"].value for cell in study.cells]
     expected = [brier(ambilm.load(cell.run.path), 9)["brier"] for cell in study.cells]
     assert values == pytest.approx(expected, rel=1e-4)
     latex = (study.folder / "report/table.tex").read_text()

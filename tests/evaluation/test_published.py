@@ -44,7 +44,7 @@ def test_gpt2_on_the_first_windows_of_wikitext(gpt2):
     result = perplexity(
         gpt2, PerplexityConfig(data=benchmark("wikitext-2/wiki.test.raw"), stream=True, limit=8)
     )
-    assert result["perplexity"] == pytest.approx(33.644, abs=1e-3)
+    assert result["metrics"]["perplexity"] == pytest.approx(33.644, abs=1e-3)
 
 
 def test_gpt2_on_the_first_rows_of_piqa(gpt2):

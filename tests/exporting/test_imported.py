@@ -102,7 +102,7 @@ def test_generation_reads_markers_and_stops_as_transformers_does(llama, capsys):
 
 def test_a_rotary_model_can_train_on_with_a_larger_base(llama, run, tmp_path):
     longer = {"model.rotary_base": 5e5, "model.max_positions": 256}
-    config = ambilm.load_config(run.settings(), overrides=longer)
+    config = ambilm.load_config(run.record().values, overrides=longer)
     assert ambilm.load(trained(config, tmp_path / "run").path).spec.config.rotary_base == 5e5
 
 

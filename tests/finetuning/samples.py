@@ -3,10 +3,10 @@
 import json
 import random
 
-from ambilm.evaluation.item_scores import unpack
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.finetune import finetune
 from tests.distributed.ranks import run_ranks
+from tests.records.samples import unpack
 
 FILLER = ["the", "a", "sees", "likes", "hears", "small", "old", "red", "and", "then", "near"]
 ANIMALS = ["cat", "dog", "bird"]

@@ -158,11 +158,12 @@ def test_a_folder_is_never_mixed_or_overwritten(barely_trained, data, whole, tmp
 
 def test_the_result_reaches_the_run_and_mlflow(barely_trained, data, tmp_path):
     run = Run(shutil.copytree(barely_trained("nxtuni"), tmp_path / "run"))
-    values = run.settings()
+    values = run.record().values
     values["tracking"]["enabled"] = True
     run.config_file.write_text(dump_yaml(values))
     result = finetune(run.path, settings("classification", data, epochs=1, name="mine", max_length=8))
-    assert result in run.evaluations() and (run.path / "finetune" / "mine" / "model").is_dir()
+    assert result in [each.as_dict() for each in run.evaluations()]
+    assert (run.path / "finetune" / "mine" / "model").is_dir()
     assert result["truncated"]["dev"]["text"] > 0
     client = connect(default_uri(tmp_path, tmp_path))
     (mirrored,) = client.search_runs([client.get_experiment_by_name("ambilm").experiment_id])

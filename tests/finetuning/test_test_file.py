@@ -10,8 +10,7 @@ from sklearn.metrics import accuracy_score
 from ambilm.cli.finetune import _report
 from ambilm.comparison.compare import compare
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import unpack
-from ambilm.evaluation.provenance import Provenance
+from ambilm.evaluation.provenance import wanted_by
 from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.finetune import finetune
@@ -19,9 +18,11 @@ from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.preflight import resolve_finetune
 from ambilm.finetuning.reading.splits import read_splits
 from ambilm.finetuning.summary import summarise
+from ambilm.records.result import Result
 from ambilm.runs.stored_model import open_model
 from tests.finetuning import samples
 from tests.finetuning.samples import ANIMALS, lines, settings, tuned, write, write_task
+from tests.records.samples import unpack
 
 GRID = {"attention": "causal,bidirectional", "seed": [0, 1], "epochs": 2}
 
@@ -108,9 +109,10 @@ def test_a_folder_keeps_to_one_test_file_which_may_move(barely_trained, grids, t
     moved = shutil.copy(root / "test.jsonl", tmp_path / "moved.jsonl")
     again = tuned(barely_trained("nxtuni"), config(moved), shutil.copytree(root / "tested", tmp_path / "out"))
     assert (again["metrics"], again["provenance"]) == (tested["metrics"], tested["provenance"])
-    stored = Provenance.stored(tested, config(moved))
-    assert stored.difference(Provenance.of(None, config(other))) == "another `test` than is there now"
-    assert "test=given" in stored.difference(Provenance.of(None, config(None)))
+    stored = Result.from_dict(tested)
+    assert stored.why_stale(wanted_by(config(moved))) is None
+    assert stored.why_stale(wanted_by(config(other))).reason == "another `test` than is there now"
+    assert "test=given" in stored.why_stale(wanted_by(config(None))).reason
 
     start, folder = open_model(barely_trained("nxtuni")), Folder(root / "plain", TASKS["classification"])
     in_study = {

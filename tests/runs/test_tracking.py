@@ -13,6 +13,7 @@ from ambilm.runs import tracking
 from ambilm.runs.folder import Run
 from ambilm.training.pretrain import train
 from tests.distributed.ranks import run_ranks
+from tests.records.samples import store
 from tests.training.runs import before_step, small, stopped_at, trained
 
 MIRRORED = ("loss", "grad_norm", "lr", "tokens", "flops", "tokens_per_s")
@@ -92,7 +93,7 @@ def test_the_default_is_a_database_beside_the_run_and_replayed_steps_appear_once
     first = run.metrics()
     (run.checkpoints / "step-000000005" / "model-words.distcp").unlink()
     trained(config, run.path)
-    run.record_evaluation("infill", 5, {"metrics": {"accuracy": 0.25}})
+    store(run, "infill", 5, {"metrics": {"accuracy": 0.25}})
     tracking.mirror_once(run)
     found = assert_mirrored(first, f"sqlite:///{tmp_path}/mlflow.db")
     assert (

@@ -16,6 +16,7 @@ from ambilm.runs import tracking
 from ambilm.runs.mlflow_store import connect
 from ambilm.studies.jobs.tracking import parent_for_jobs, redraw_after_job, tracking_uri
 from tests.compatibility.snapshots import restore
+from tests.records.samples import store
 from tests.studies.samples import make_study, pretend_trained, size
 
 KEYS = {"sizes": {"s": size(16), "m": size(32)}, "seeds": [0, 1], "evaluations": ["perplexity"]}
@@ -56,7 +57,8 @@ def score(study, name, metrics, label="perplexity", step=10, flops=10**9, **more
         pretend_trained(study, cell, flops=flops)
         cell.run.metrics_file.write_text(json.dumps({"step": 10, "loss": 3.0, "time": 1.0}) + "\n")
     metrics = metrics if isinstance(metrics, dict) else {"perplexity": metrics}
-    cell.run.record_evaluation(label, step, {"kind": "exact", "in_study": True, "metrics": metrics} | more)
+    more.setdefault("evaluation", study.evaluations[label].config.registered_name())
+    store(cell.run, label, step, {"kind": "exact", "in_study": True, "metrics": metrics} | more)
     return cell.run
 
 
@@ -250,6 +252,6 @@ def test_a_released_study_gets_the_curves_of_its_stored_results(empty_store, tmp
     found = drawn(study, uri, f"{study.name} curves")
     for cell in study.cells:
         x = round(cell.run.metrics()[-1]["flops"] / 1e6)
-        headlines = [next(iter(result["metrics"].values())) for result in cell.run.evaluations()]
+        headlines = [result.metrics[result.headline].value for result in cell.run.evaluations()]
         own = [each for (name, chart), each in found.items() if name == cell.objective and "MFLOPs" in chart]
         assert own and sorted(own) == [[(x, value)] for value in sorted(headlines)]

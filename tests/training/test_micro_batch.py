@@ -39,5 +39,5 @@ def test_a_resumed_run_keeps_its_micro_batch_while_that_fits(corpus, tmp_path):
         stopped_at(2, given, run.path)
         run_ranks(1, train_with_room_for, room, unset, run.path)
     assert_same_run(kept, whole)
-    assert [run.settings()["train"]["micro_batch"] for run in (kept, shrunk)] == [4, 2]
+    assert [run.record().train.micro_batch for run in (kept, shrunk)] == [4, 2]
     assert "the micro-batch was 4 and is now 2" in (shrunk.logs / "train.log").read_text()

@@ -11,6 +11,7 @@ from ambilm.runs.folder import Run
 from ambilm.runs.stored_model import open_model
 from ambilm.training.preflight import resolve_config
 from ambilm.training.restart import keep_shorter_run
+from tests.records.samples import store
 from tests.training.runs import assert_same_run, results, small, trained
 
 # With no warm-up, a plateau's steps are the same under any budget.
@@ -20,7 +21,7 @@ WSD = {"optimizer": {"schedule": "wsd", "warmup": 0, "decay": 0.4}, "checkpoint"
 @pytest.fixture(scope="module")
 def original(corpus, tmp_path_factory):
     run = trained(small(corpus, WSD), tmp_path_factory.mktemp("finished") / "run")
-    run.record_evaluation("score", 5, {"metrics": {"accuracy": 0.5}})
+    store(run, "score", 5, {"metrics": {"accuracy": 0.5}})
     return run
 
 
@@ -50,7 +51,7 @@ def test_a_longer_run_goes_back_to_its_plateau_and_keeps_the_shorter_one(
 
 def test_without_a_plateau_it_goes_on_and_the_finished_model_is_never_pruned(corpus, tmp_path):
     run = trained(small(corpus, checkpoint__every=1, checkpoint__keep=1), tmp_path / "run")
-    run.record_evaluation("score", 5, {"metrics": {"accuracy": 0.5}})
+    store(run, "score", 5, {"metrics": {"accuracy": 0.5}})
     trained(small(corpus, checkpoint__every=1, checkpoint__keep=1, train__steps=8), run.path)
     assert steps(run) == [5, 8] and run.evaluation("score", 5)
 

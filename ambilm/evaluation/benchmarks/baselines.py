@@ -8,8 +8,8 @@ from typing import Any
 from lm_eval.api import metrics
 from lm_eval.api.task import ConfigurableTask
 
-from ambilm.evaluation.results import BaselineName
 from ambilm.evaluation.unigram import Unigram
+from ambilm.records.result import BaselineName
 
 Sample = Mapping[str, Any]
 

@@ -23,13 +23,14 @@ from ambilm.evaluation.benchmarks.means import mean_accuracies
 from ambilm.evaluation.benchmarks.samples import item_scores_of
 from ambilm.evaluation.benchmarks.squad_shim import squad_metrics_importable
 from ambilm.evaluation.benchmarks.task_names import is_task_file
-from ambilm.evaluation.item_scores import ItemScores, mean_of_tasks
-from ambilm.evaluation.results import BaselineName, Metric, Scores, with_baseline
+from ambilm.evaluation.results import Metric, Scores, with_baseline
 from ambilm.evaluation.unigram import Unigram
 from ambilm.inference.batching import map_across_ranks, require_same_prompts
 from ambilm.inference.config import GenerationConfig
 from ambilm.inference.prompts import PromptScorer
 from ambilm.io.progress import Progress, say
+from ambilm.records.result import BaselineName
+from ambilm.stats.items import ItemScores, mean_of_tasks
 
 Tasks = dict[str, dict[str, Any]]
 """lm-eval's `tasks`, `groups` and `group_map` (each group's members), each by name."""

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from ambilm.evaluation.item_scores import mean_of_tasks
 from ambilm.evaluation.results import Metric
+from ambilm.stats.items import mean_of_tasks
 
 
 def mean_accuracies(

@@ -9,8 +9,9 @@ from typing import Self
 import numpy as np
 
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import Array, content_ids
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.pipelines.readers.rows import Record
+from ambilm.stats.items import Array
 
 _ADDED_WORDS = re.compile(r"^(Question:|Answer:|[QA]:|[A-Z]\. )", re.MULTILINE)
 

@@ -9,7 +9,8 @@ import numpy as np
 from lm_eval.api import metrics
 
 from ambilm.evaluation.benchmarks.questions import passage_clusters, passage_of
-from ambilm.evaluation.item_scores import ItemScores, content_ids
+from ambilm.evaluation.item_ids import content_ids
+from ambilm.stats.items import ItemScores
 
 Aggregate = Callable[[list[Any]], float]
 """How a task makes a metric of its questions' values."""

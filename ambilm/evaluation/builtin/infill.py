@@ -11,9 +11,9 @@ from pydantic import PositiveInt, model_validator
 from ambilm.changes import non_default
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.base import EVALUATIONS
-from ambilm.evaluation.item_scores import Array, ItemScores, content_ids
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.evaluation.likelihood import BatchedEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, identified, merge_sweep, perplexity_of
+from ambilm.evaluation.results import Metric, Scores, identified, merge_sweep, perplexity_of
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents
 from ambilm.evaluation.unigram import Unigram
@@ -25,6 +25,8 @@ from ambilm.inference.methods import abilities_of, next_token_method, refuse_fil
 from ambilm.inference.scoring import Passage, Scorer, choose_window
 from ambilm.io.progress import Progress, say
 from ambilm.objectives import Abilities
+from ambilm.records.result import ResultDict
+from ambilm.stats.items import Array, ItemScores
 
 if TYPE_CHECKING:
     from ambilm.inference.model import LanguageModel
@@ -183,7 +185,7 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
         return Scores(metrics, details, stderr_by="document" if count > 1 else "gap", kind=kind)
 
 
-def infill(model: "str | Path | LanguageModel", config: InfillConfig, *, nproc: int = 1) -> Result:
+def infill(model: "str | Path | LanguageModel", config: InfillConfig, *, nproc: int = 1) -> ResultDict:
     """Accuracy in gaps. Models that share a tokenizer and a length are asked about the same gaps."""
     return evaluate(model, config, nproc=nproc)
 

@@ -13,9 +13,9 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS
-from ambilm.evaluation.item_scores import content_ids
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import BaselineName, Metric, Result, Scores, identified, perplexity_of
+from ambilm.evaluation.results import Metric, Scores, identified, perplexity_of
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents, read_stream
 from ambilm.evaluation.unigram import Unigram
@@ -24,6 +24,7 @@ from ambilm.inference.batching import map_across_ranks
 from ambilm.inference.methods import PSEUDO_KINDS, Kind
 from ambilm.inference.scoring import Passage, Scorer, choose_window, windows
 from ambilm.io.progress import say
+from ambilm.records.result import BaselineName, ResultDict
 
 if TYPE_CHECKING:
     from ambilm.inference.model import LanguageModel
@@ -95,7 +96,6 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
         tally = np.concatenate(tallies)
         metrics, (tokens, sizes) = _metrics(kind, tally, unigram.name), tally.T[2:4]
         details = {
-            "perplexity": metrics[_NAMES[kind].format("perplexity")].value,
             "tokens": round(tokens.sum()),
             "tokens_read": read,
             "bytes": round(sizes.sum()),
@@ -112,7 +112,9 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
         return stride
 
 
-def perplexity(model: "str | Path | LanguageModel", config: PerplexityConfig, *, nproc: int = 1) -> Result:
+def perplexity(
+    model: "str | Path | LanguageModel", config: PerplexityConfig, *, nproc: int = 1
+) -> ResultDict:
     """Score each token once. The result's `kind` says whether that is a likelihood, a bound or neither."""
     return evaluate(model, config, nproc=nproc)
 

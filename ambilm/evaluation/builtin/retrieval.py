@@ -18,11 +18,12 @@ from ambilm.evaluation.embeddings.base import (
     embed_on_all_ranks,
     how_embedded,
 )
-from ambilm.evaluation.item_scores import Array, content_ids
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.evaluation.results import Metric, Scores, identified
 from ambilm.inference.batching import batches
 from ambilm.inference.embedding import Embedder, unit_vectors
 from ambilm.io.progress import Progress
+from ambilm.stats.items import Array
 
 if TYPE_CHECKING:
     from ambilm.evaluation.embeddings.beir import Collection, Query

@@ -7,12 +7,12 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from ambilm.errors import UserError
-from ambilm.evaluation import influence
 from ambilm.evaluation.base import EVALUATIONS, TestItem
 from ambilm.evaluation.embeddings.base import EmbeddingEvaluation, embed_on_all_ranks, how_embedded
-from ambilm.evaluation.item_scores import content_ids
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.evaluation.results import Metric, Scores
 from ambilm.inference.embedding import Embedder, unit_vectors
+from ambilm.stats import influence
 
 if TYPE_CHECKING:
     from ambilm.evaluation.embeddings.pairs import Pair

@@ -1,11 +1,10 @@
 """Zero-shot and few-shot benchmarks, from local files or through lm-eval."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
@@ -14,13 +13,14 @@ from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS, TestItem, without_repeats
 from ambilm.evaluation.benchmarks.means import mean_accuracies
 from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
-from ambilm.evaluation.item_scores import content_ids
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Result, Scores, identified, perplexity_of, with_baseline
+from ambilm.evaluation.results import Metric, Scores, identified, perplexity_of, with_baseline
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.unigram import Unigram
 from ambilm.inference.prompts import PromptScorer
 from ambilm.records.location import Location
+from ambilm.records.result import ResultDict
 
 if TYPE_CHECKING:
     from ambilm.evaluation.benchmarks.harness import Tasks
@@ -118,15 +118,13 @@ class ZeroshotConfig(LikelihoodEvaluation):
 
         return benchmark_files(location, self.encoding) if key in self.input_files else [location]
 
-    def outdates(self, result: Mapping[str, Any]) -> bool:
-        """That release took ARC for OpenBookQA, and put no `Answer:` after llm-foundry's questions."""
+    def question_layout(self) -> str | None:
         from ambilm.evaluation.benchmarks.files import layout_of
 
-        with suppress(UserError):  # a report needs no data
-            return bool(self.data and not Location(self.data).is_url) and result.get("tasks") != [
-                layout_of(str(self.data))
-            ]
-        return False
+        if self.data and Location(self.data).is_local:
+            with suppress(UserError):  # a report needs no data
+                return layout_of(self.data)
+        return None
 
     def uses_hub(self) -> bool:
         return not self.data or super().uses_hub()
@@ -196,6 +194,6 @@ def _by_task(questions: list["Question"]) -> dict[str, list["Question"]]:
     return {name: list(own) for name, own in groupby(ordered, lambda each: each.task)}
 
 
-def zeroshot(model: "str | Path | LanguageModel", config: ZeroshotConfig, *, nproc: int = 1) -> Result:
+def zeroshot(model: "str | Path | LanguageModel", config: ZeroshotConfig, *, nproc: int = 1) -> ResultDict:
     """Choose the likeliest option. The result's `kind` says what "likely" means for this model."""
     return evaluate(model, config, nproc=nproc)

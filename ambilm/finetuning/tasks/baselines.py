@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ambilm.evaluation.results import BaselineName
 from ambilm.finetuning import metrics
 from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.items import Item
 from ambilm.finetuning.tasks.base import Rows
 from ambilm.finetuning.tasks.contrastive import Field
+from ambilm.records.result import BaselineName
 
 
 def baseline(

@@ -26,6 +26,7 @@ from ambilm.pipelines.corpus.manifest import (
     index_name,
     shard_name,
 )
+from ambilm.records.corpus_id import CorpusId
 from ambilm.records.location import Location
 
 if TYPE_CHECKING:
@@ -74,9 +75,9 @@ class Corpus:
         """A worker gets the location and the manifest, and reads the indexes that it needs by itself."""
         return type(self), (self.location, self.manifest)
 
-    def is_among(self, identity: Iterable[str]) -> bool:
+    def is_among(self, identity: Iterable[CorpusId]) -> bool:
         """Whether it is one of the corpora of a `CorpusMix.identity()`."""
-        return any(self.fingerprint[:16] in each for each in identity)
+        return any(each.names(self.fingerprint) for each in identity)
 
     def tokenizer(self) -> "Tokenizer":
         from ambilm.pipelines.tokenizer import Tokenizer

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ambilm.errors import UserError
 from ambilm.pipelines.corpus.corpus import Corpus
+from ambilm.records.corpus_id import CorpusId
 
 
 class CorpusMix:
@@ -22,12 +23,10 @@ class CorpusMix:
         for corpus, weight in self.weighted:
             _check_mixable(corpus, weight, first)
 
-    def identity(self) -> list[str]:
+    def identity(self) -> list[CorpusId]:
         """Each corpus's fingerprint and share, which must match on resuming. Locations may change."""
         total = sum(weight for _, weight in self.weighted)
-        return [
-            f"corpus {corpus.fingerprint[:16]} at {weight / total:.6g}" for corpus, weight in self.weighted
-        ]
+        return [CorpusId.of(corpus.fingerprint, weight / total) for corpus, weight in self.weighted]
 
 
 def _check_mixable(corpus: Corpus, weight: float, first: Corpus) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ambilm.comparison.statistics import estimate
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import KEY, Array, ItemScores, pack, unpack
 from ambilm.runs.checkpoints import last_saved
 from ambilm.settings import read_json, require_format
+from ambilm.stats.items import Array, ItemScores
+from ambilm.stats.paired import estimate
 from ambilm.studies.analysis.scores import Score
 from ambilm.studies.study import Study
 
@@ -52,7 +52,7 @@ class Exclusion:
     def of(cls, study: Study, files: Sequence[Path]) -> "Exclusion":
         """Each of `files` must be about a corpus that the study's runs read."""
         saved = (last_saved(cell.run) for cell in study.cells if cell.run.exists())
-        corpora = {each.split()[1] for record in saved if record for each in record.data or ()}
+        corpora = {each.fingerprint for record in saved if record for each in record.data or ()}
         searches = []
         for file in files:
             record = read_overlap(file)
@@ -68,7 +68,7 @@ class Exclusion:
         return [clean for score in scores if (clean := self._without(score))]
 
     def _without(self, score: Score) -> Score | None:
-        subject, items = f"'{score.evaluation}'", unpack(score.result, score.metric)
+        subject, items = f"'{score.evaluation}'", score.result.item_scores(score.metric)
         if items is None:
             self._note(f"{subject} has scores that were stored without their items, which are left out.")
             return None
@@ -90,10 +90,9 @@ class Exclusion:
         clusters = None if items.clusters is None else items.clusters[kept]
         ids, totals, counts = np.asarray(items.ids)[kept], items.totals[:, kept], items.counts[kept]
         items = replace(items, totals=totals, counts=counts, ids=ids, clusters=clusters)
-        value = float(items.values.mean())
-        result = {**score.result, "metrics": {**score.result["metrics"], score.metric: value}}
-        result[KEY] = pack({score.metric: items})
-        return replace(score, value=value, stderr=estimate([items]).stderr, result=result)
+        stderr = estimate([items]).stderr
+        result = score.result.with_scores(score.metric, items, stderr)
+        return replace(score, value=result.metrics[score.metric].value, stderr=stderr, result=result)
 
     def _dropped(self, items: ItemScores, subject: str) -> Array | None:
         """[items]. Infilling's gaps are known by their document, which is their cluster."""

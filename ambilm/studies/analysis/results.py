@@ -2,13 +2,12 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal, TypeVar, get_args
 
 from ambilm.errors import UserError, suggest
-from ambilm.evaluation.item_scores import KEY
 from ambilm.stats.laws.runs import Unfit
 from ambilm.studies.analysis.fits import PowerLaw, fit_power_law
 from ambilm.studies.analysis.scores import Score
@@ -117,7 +116,7 @@ def _columns(entry: Entry, scores: Sequence[Score], split_accuracies: bool = Fal
     """Unless they are split, accuracies of any kind share one, since they answer the same questions."""
     groups: dict[tuple[str, str], list[Score]] = {}
     for score in _shown(scores, entry.shown, entry.label):
-        apart = split_accuracies or not is_accuracy(score.result, score.metric)
+        apart = split_accuracies or not score.result.metrics[score.metric].is_accuracy
         inexact = score.kind if score.kind in INEXACT and apart else ""
         groups.setdefault((inexact, score.metric), []).append(score)
     for group in groups.values():
@@ -179,15 +178,6 @@ def _shown(scores: Sequence[Score], wanted: Sequence[str], label: str) -> Iterat
         yield from matching
     if not wanted:
         yield from (next(group) for _, group in groupby(scores, lambda score: (score.run, score.evaluation)))
-
-
-def is_accuracy(result: Mapping[str, Any], metric: str) -> bool:
-    """Whether it judges answers, so that it compares however they were scored. Old results go by its name."""
-    if stored := result.get(KEY, {}).get("metrics", {}).get(metric):
-        return bool(stored["accuracy"])
-    return bool(
-        re.fullmatch(r"(.*/)?(acc|acc_norm|acc_bytes|acc_mutual_info|accuracy|exact_match|f1|mcc)", metric)
-    )
 
 
 def plain_metric(metric: str) -> str:

@@ -1,16 +1,13 @@
 """Every metric of a study's stored results, with the run that it belongs to."""
 
-import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import KEY
-from ambilm.evaluation.results import stored_baseline
 from ambilm.io.progress import say
 from ambilm.models.parameters import count_parameters
+from ambilm.records.corpus_id import CorpusId
+from ambilm.records.result import Result
 from ambilm.runs.checkpoints import CheckpointRecord
 from ambilm.studies.cells import Cell
 from ambilm.studies.edits import refuse_changes
@@ -44,27 +41,27 @@ class Score:
     budget: float | None
     share: float
     """Of the run's budget that had been spent."""
-    result: dict[str, Any] = field(repr=False, compare=False)
+    result: Result = field(repr=False, compare=False)
 
     @property
     def baseline(self) -> float | None:
         """What a model that ignores the context gets on the same items."""
-        return found[0] if (found := stored_baseline(self.result, self.metric)) else None
+        return found[0] if (found := self.result.metrics[self.metric].baseline) else None
 
     @property
     def baseline_name(self) -> str | None:
-        return found[1] if (found := stored_baseline(self.result, self.metric)) else None
+        return found[1] if (found := self.result.metrics[self.metric].baseline) else None
 
     @property
     def has_items(self) -> bool:
-        return self.metric in self.result.get(KEY, {}).get("metrics", ())
+        return self.result.metrics[self.metric].has_items
 
 
 def read_scores(study: Study) -> list[Score]:
     """Every metric of every finished evaluation, with each one's headline first."""
     scores, finished = list[Score](), outcomes(study)
     checked: dict[str, set[bool]] = {}
-    corpora: dict[object, tuple[str, list[str]]] = {}  # by the study's sources, a run and what it read
+    corpora: dict[object, tuple[str, list[CorpusId]]] = {}  # by the study's sources, a run and what it read
     for cell in study.cells:
         if not (outcome := finished.get(cell.name)):
             continue
@@ -85,7 +82,7 @@ def read_scores(study: Study) -> list[Score]:
                 f"The evaluation '{label}' of {cell.name} is stale: {reason}. Submit the study again."
             )
         for label, result in outcome.results.items():
-            checked.setdefault(label, set()).add("provenance" in result)
+            checked.setdefault(label, set()).add(result.provenance.by_content)
         for label, result in sorted(outcome.results.items()):
             scores += _scores_in(result, cell, study.evaluations[label], final)
     for label in (label for label, kinds in checked.items() if len(kinds) > 1):
@@ -96,14 +93,12 @@ def read_scores(study: Study) -> list[Score]:
     return scores
 
 
-def _scores_in(result: dict[str, Any], cell: Cell, entry: Entry, final: CheckpointRecord) -> Iterator[Score]:
-    spent = cell.run.line_at(result["step"]) if entry.share < 1 else final.counters.model_dump()
+def _scores_in(result: Result, cell: Cell, entry: Entry, final: CheckpointRecord) -> Iterator[Score]:
+    spent = cell.run.line_at(result.step or 0) if entry.share < 1 else final.counters.model_dump()
     if not spent:
-        raise UserError(f"{cell.run.metrics_file} has no line for step {result['step']}. Restore it.")
-    numbers, parameters = result["metrics"], count_parameters(final.spec)
-    names = [name for name in numbers if not name.endswith("_stderr")]
-    declared = result if "higher_is_better" in result else _directions_of_old_result(names)
-    for name in names:
+        raise UserError(f"{cell.run.metrics_file} has no line for step {result.step}. Restore it.")
+    parameters = count_parameters(final.spec)
+    for name, metric in result.metrics.items():
         yield Score(
             run=cell.name,
             size=cell.size,
@@ -113,26 +108,14 @@ def _scores_in(result: dict[str, Any], cell: Cell, entry: Entry, final: Checkpoi
             tokens=spent["tokens"],
             flops=spent["flops"],
             evaluation=entry.label,
-            kind=result.get("kind", "none"),
+            kind=result.kind,
             metric=name,
-            value=math.nan if numbers[name] is None else numbers[name],
-            stderr=numbers.get(f"{name}_stderr"),
-            higher_is_better=declared["higher_is_better"].get(name),
-            log_scale=name in declared["log_scale"],
+            value=metric.value,
+            stderr=metric.stderr,
+            higher_is_better=metric.higher_is_better,
+            log_scale=metric.log_scale,
             scale=cell.scale,
             budget=cell.budget,
             share=entry.share,
             result=result,
         )
-
-
-def _directions_of_old_result(names: Sequence[str]) -> dict[str, Any]:
-    """`higher_is_better` and `log_scale` for a result of the first release, which stored neither.
-
-    That release had only its own metrics and lm-eval's, of which these are the ones that should be low.
-    """
-    lower = re.compile("perplexity|bits_per|loss|rmse|brier|(^|/)ter$")
-    return {
-        "higher_is_better": {name: not lower.search(name) for name in names},
-        "log_scale": [name for name in names if "perplexity" in name],
-    }

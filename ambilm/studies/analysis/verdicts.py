@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ambilm.comparison.results import refusal
-from ambilm.comparison.statistics import Difference, against_baseline, compare_objectives, estimate
-from ambilm.evaluation.item_scores import ItemScores, unpack
+from ambilm.stats.items import ItemScores
+from ambilm.stats.paired import Difference, against_baseline, compare_objectives, estimate
 from ambilm.studies.analysis.fits import mean_interval
 from ambilm.studies.analysis.results import Column, group_by
 from ambilm.studies.analysis.scores import Score
@@ -38,7 +38,7 @@ class Standing:
             reach = _NORMAL_95 * first.stderr if reach is None and first.stderr else reach
             lead = math.inf if baseline is None else (mean - baseline) * (1 if higher else -1)
             return cls(scores, None, mean, reach, at_baseline=lead <= (reach or 0))
-        items = [each for score in scores if (each := unpack(score.result, score.metric))]
+        items = [each for score in scores if (each := score.result.item_scores(score.metric))]
         found = estimate(items)
         reach = found.high - found.mean if math.isfinite(found.high) else None
 

@@ -10,8 +10,9 @@ from ambilm.errors import UserError, error_prefix
 from ambilm.evaluation.texts import TextEvaluation, require_parts
 from ambilm.io.progress import say
 from ambilm.objectives import Abilities
+from ambilm.records.corpus_id import describe_corpora
+from ambilm.records.run import RunRecord
 from ambilm.runs.checkpoints import checkpoint_paths, last_saved
-from ambilm.runs.folder import read_run_settings
 from ambilm.studies.job import TRAIN, Job
 from ambilm.studies.outcomes import outcomes
 from ambilm.studies.planning.resolve import Resolved
@@ -34,7 +35,8 @@ def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job],
                 now = run.workload.data.identity()
                 if record.data != now:
                     raise UserError(
-                        f"It was trained on another corpus: data.sources was {record.data}, now {now}."
+                        f"It was trained on another corpus: data.sources was "
+                        f"{describe_corpora(record.data)}, now {describe_corpora(now)}."
                     )
     for job in due:
         if job.task != TRAIN:
@@ -153,11 +155,7 @@ def _check_fork_point(study: Study, trunk: Resolved, ending: Resolved, due: Sequ
     if job in due:
         sure = there or not saved or saved[-1].step < step
     else:
-        told = (
-            read_run_settings(job.settings_file)["checkpoint"]["milestones"]
-            if job.settings_file.is_file()
-            else []
-        )
+        told = RunRecord.read(job.settings_file).checkpoint.milestones if job.settings_file.is_file() else ()
         kept = step in told or step == trunk.config.optimizer.decay_start(trunk.steps)
         finished = (record := last_saved(trunk.cell.run)) and record.finished
         sure = there if finished else kept

@@ -208,7 +208,7 @@ def state_from_log(job: Job, ending: str, code: int | None) -> tuple[State, str]
 
 
 def _with_progress(entry: JobStatus, run: Run) -> JobStatus:
-    lines, steps = list(islice(run.metrics_backwards(), _LINES_FOR_PACE)), run.settings()["train"]["steps"]
+    lines, steps = list(islice(run.metrics_backwards(), _LINES_FOR_PACE)), run.record().steps
     step = lines[0]["step"] if lines else 0
     paces = [line["seconds_per_step"] for line in lines if "seconds_per_step" in line]
     eta = median(paces) * (steps - step) if paces and entry.state in ("waiting", "running") else None

@@ -11,9 +11,7 @@ from ambilm.cluster.local import LocalJob, run_locally
 from ambilm.cluster.profile import Cluster
 from ambilm.cluster.script import check_syntax
 from ambilm.errors import UserError
-from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
-from ambilm.io.yaml import dump_yaml
 from ambilm.runs.checkpoints import last_saved
 from ambilm.studies.edits import refuse_changes, refuse_new_budget, refuse_orphans
 from ambilm.studies.job import TRAIN, Job, Receipt, submitting
@@ -168,10 +166,9 @@ def _note_moved_corpora(runs: Mapping[str, Resolved]) -> None:
     """An evaluation looks for the held-out text where the run's config says."""
     for run in runs.values():
         if run.workload.data and (folder := run.cell.run).exists() and last_saved(folder):
-            settings, sources = folder.settings(), sources_of(run.workload.data)
-            if settings["data"]["sources"] != (now := [source.model_dump() for source in sources]):
-                settings["data"]["sources"] = now
-                write_atomically(folder.config_file, dump_yaml(settings))
+            record, now = folder.record(), [source.model_dump() for source in sources_of(run.workload.data)]
+            if record.values["data"]["sources"] != now:
+                record.with_sources(now).write(folder.config_file)
 
 
 def _refuse_two_stores(study: Study, cluster: Cluster | None) -> None:

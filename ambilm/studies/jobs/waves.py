@@ -14,6 +14,7 @@ from pathlib import Path
 from ambilm.cluster.profile import Cluster
 from ambilm.errors import UserError, exit_on_error
 from ambilm.io.progress import say
+from ambilm.records.corpus_id import describe_corpora
 from ambilm.runs.checkpoints import last_saved
 from ambilm.settings import read_yaml, require_format
 from ambilm.studies.config import FORMAT, StudyConfig
@@ -60,7 +61,8 @@ def refuse_retuning(study: Study, workloads: Workloads) -> None:
         ):
             fix = f"To tune it again, remove {study.folder / FILE} and its trials' folders."
             raise UserError(
-                f"{objective} was tuned on another corpus: {made.data}, now {data.identity()}. {fix}"
+                f"{objective} was tuned on another corpus: {describe_corpora(made.data)}, "
+                f"now {describe_corpora(data.identity())}. {fix}"
             )
         if search and objective not in study.choices and last_saved(cell.run):
             if choice := recorded.get(objective):

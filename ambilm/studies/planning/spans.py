@@ -1,7 +1,6 @@
 """The steps that each run of a study trains: its budget, and where it forks."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from ambilm.errors import UserError
@@ -25,8 +24,8 @@ def spans_of(study: Study, workloads: Workloads) -> dict[str, Span]:
     spans: dict[str, Span] = {}
     for cell in study.cells:
         if record := cell.begun:
-            parent = Path(record.config.get("fork_from") or "").parent.parent.name or None
-            decay = record.config["optimizer"]["decay"] if cell.is_ending else None
+            parent = record.config.parent.run if record.config.parent else None
+            decay = record.config.optimizer.decay if cell.is_ending else None
             spans[cell.name] = Span(record.total_steps, record.fork_step, parent, decay)
         elif cell.trunk:
             spans[cell.name] = (_ending if cell.is_ending else _larger_budget)(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ambilm.comparison.statistics import Difference
+from ambilm.stats.paired import Difference
 from ambilm.studies.analysis.fits import mean_interval
 from ambilm.studies.analysis.results import INEXACT, Column, Fit, arrange, group_by
 from ambilm.studies.analysis.scores import Score

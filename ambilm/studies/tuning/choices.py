@@ -5,15 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ambilm.changes import MayChange, forbidden_changes
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
+from ambilm.records import migrate
+from ambilm.records.corpus_id import CorpusId
+from ambilm.records.stamp import stamp
 from ambilm.runs.config import BUDGETS, RunConfig
 from ambilm.settings import read_record
 
-FORMAT = 1
+FORMAT = 2
 FILE = "choices.json"
 _FREE = (*(f"train.{key}" for key in (*BUDGETS, "seed")), "data.sources")
 """A longer study keeps its choices, and a corpus may move."""
@@ -37,7 +40,7 @@ class Choice(BaseModel, frozen=True, defer_build=True):
     """The study's `tune`, as it applied to this objective."""
     config: dict[str, Any]
     """The settings that its trials shared."""
-    data: list[str] | None = None
+    data: list[CorpusId] | None = None
     """`CorpusMix.identity()`."""
 
     def describe(self) -> str:
@@ -63,13 +66,14 @@ def read_choices(folder: Path) -> dict[str, Choice]:
     if not (file := folder / FILE).is_file():
         return {}
     fix = "Restore it, or remove it to choose again from the trials."
-    stored = read_record(file, FORMAT, ["objectives"], fix)["objectives"]
+    stored = read_record(file, FORMAT, ["objectives"], fix)
     try:
+        stored = migrate.choices(stored)["objectives"]
         return {objective: Choice.model_validate(stored[objective]) for objective in stored}
-    except (ValidationError, TypeError):
+    except (ValueError, TypeError, AttributeError):
         raise UserError(f"{file} is damaged. {fix}") from None
 
 
 def record_choices(folder: Path, new: Mapping[str, Choice]) -> None:
     objectives = {name: choice.model_dump() for name, choice in {**read_choices(folder), **new}.items()}
-    write_atomically(folder / FILE, json.dumps({"format": FORMAT, "objectives": objectives}, indent=2) + "\n")
+    write_atomically(folder / FILE, json.dumps({**stamp(FORMAT), "objectives": objectives}, indent=2) + "\n")

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ambilm.errors import Diverged, UserError, suggest
+from ambilm.records.corpus_id import CorpusId
 from ambilm.runs.folder import Run
 from ambilm.studies.cells import Cell
 from ambilm.studies.job import TRAIN, Job
@@ -27,7 +28,7 @@ class Score:
     value: float
     metric: str
     higher_is_better: bool
-    data: list[str] | None
+    data: list[CorpusId] | None
     """What its run was trained on."""
 
 
@@ -120,13 +121,12 @@ def _score(search: Search, cell: Cell, outcome: Outcome) -> Score:
             raise UserError(f"{cell.name} has finished without a validation loss. {fix}")
         return Score(loss, "val_loss", higher_is_better=False, data=outcome.record.data)
     result = outcome.results[search.by.label]
-    metric = next(iter(search.by.shown or result["metrics"]))
-    if (direction := result["higher_is_better"].get(metric)) is None:
-        advice = suggest(
-            metric, [name for name, known in result["higher_is_better"].items() if known is not None]
-        )
+    metric = next(iter(search.by.shown or result.metrics))
+    directions = {name: each.higher_is_better for name, each in result.metrics.items()}
+    if (direction := directions.get(metric)) is None:
+        advice = suggest(metric, [name for name, known in directions.items() if known is not None])
         raise UserError(f"tune.by has no metric '{metric}' that is known to be better high or low. {advice}")
-    return Score(result["metrics"][metric], f"{search.by.label}: {metric}", direction, outcome.record.data)
+    return Score(result.metrics[metric].value, f"{search.by.label}: {metric}", direction, outcome.record.data)
 
 
 def _choose(

@@ -25,13 +25,13 @@ from ambilm.evaluation.benchmarks import squad, squad_shim
 from ambilm.evaluation.benchmarks.files import read_questions
 from ambilm.evaluation.benchmarks.harness import DEFAULT_TASKS, Adapter, load_tasks
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
-from ambilm.evaluation.item_scores import unpack
 from ambilm.inference.model import load
 from ambilm.inference.prompts import PromptScorer
 from tests.corpora import WORDS, make_texts
 from tests.evaluation.benchmarks.questions import BENCHMARKS, COUNT, write_benchmark
 from tests.evaluation.references import END, save_gpt2
 from tests.finetuning.samples import lines
+from tests.records.samples import unpack
 
 
 @pytest.fixture(scope="module", autouse=True)

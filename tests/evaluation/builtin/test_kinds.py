@@ -9,11 +9,11 @@ import pytest
 import transformers
 
 import ambilm
-from ambilm.evaluation.item_scores import unpack
 from ambilm.inference.scoring import Passage, Scorer
 from tests.corpora import make_texts, write_jsonl
 from tests.evaluation.references import CLS, END, SEP, dense, encode, masked, next_token_loss, stock
 from tests.pipelines.test_tokenizer import KINDS, build
+from tests.records.samples import unpack
 
 TEXT = "The gardener's cats, unseen, like rivers."
 

@@ -42,7 +42,7 @@ def measure(model, **settings):
 
 
 def total(result):
-    return math.log(result["perplexity"]) * result["tokens"]
+    return math.log(next(iter(result["metrics"].values()))) * result["tokens"]
 
 
 @pytest.fixture
@@ -56,7 +56,9 @@ def test_each_document_is_scored_alone_after_the_start_token(model_of, texts, da
     result = measure(model, data=data)
     nats, counts = [next_token_loss(model, encode(text)) for text in texts], [*map(len, map(encode, texts))]
     assert (result["kind"], result["tokens"], result["documents"]) == ("exact", sum(counts), len(texts))
-    assert result["perplexity"] == pytest.approx(math.exp(sum(nats) / sum(counts)), rel=1e-5)
+    assert next(iter(result["metrics"].values())) == pytest.approx(
+        math.exp(sum(nats) / sum(counts)), rel=1e-5
+    )
 
 
 def test_bits_are_per_byte_and_not_per_character(model_of, file_of):

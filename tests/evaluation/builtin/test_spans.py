@@ -7,10 +7,10 @@ import transformers
 
 import ambilm
 from ambilm.evaluation.builtin.infill import draw_gaps
-from ambilm.evaluation.item_scores import unpack
 from ambilm.evaluation.texts import Text
 from tests.corpora import make_corpus
 from tests.evaluation.references import END, dense, encode, masked, tokenizer
+from tests.records.samples import unpack
 from tests.training.runs import small, tensors, trained
 
 SIZE = tokenizer().vocabulary.size

@@ -10,11 +10,11 @@ import pytrec_eval
 from scipy.stats import pearsonr, spearmanr
 
 import ambilm
-from ambilm.evaluation.item_scores import unpack
 from tests.corpora import make_texts
 from tests.distributed.ranks import run_ranks
 from tests.evaluation.test_commands import ambilm as command
 from tests.finetuning.samples import write
+from tests.records.samples import unpack
 
 _TEXTS = make_texts(60, seed=3)
 PAIRS = [(a, b, n * 7 % 11 / 2) for n, (a, b) in enumerate(zip(_TEXTS[::2], _TEXTS[1::2], strict=True))]

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from ambilm.studies.job import Receipt
 from ambilm.studies.jobs.tracking import parent_for_jobs, publish, tracking_uri
 from tests.corpora import make_corpus, make_texts, write_jsonl
 from tests.evaluation.benchmarks.questions import write_rows
+from tests.records.samples import store
 from tests.studies.samples import make_study, pretend_trained
 from tests.training.runs import results
 
@@ -104,7 +106,7 @@ def test_a_study_and_all_that_it_reads_can_move(scores):
     moved = study_here(data="corpus", text="prose.jsonl")
     assert ambilm.submit(moved) == [] and read_scores(moved) == scores
     assert (
-        ambilm.perplexity(moved.cells[0].run.path, ambilm.PerplexityConfig(limit=3))["perplexity"]
+        ambilm.perplexity(moved.cells[0].run.path, ambilm.PerplexityConfig(limit=3))["metrics"]["perplexity"]
         == scores[0].value
     )
 
@@ -146,7 +148,9 @@ def test_a_study_trains_longer_from_its_plateau(scores):
     assert trunk[:8] == before[0][:8] and [line["lr"] for line in trunk[8:13]] == [6e-4] * 5
     assert [line["step"] for line in ending] == [13, 14, 15]
     assert [results(cell.run.earlier(10)) for cell in study.cells] == before
-    assert study.cells[0].run.earlier(10).evaluation("held", 10)["perplexity"] == scores[0].value
+    assert (
+        study.cells[0].run.earlier(10).evaluation("held", 10).metrics["perplexity"].value == scores[0].value
+    )
     assert read_scores(study)[0].tokens == trunk[-1]["tokens"]
     with pytest.raises(UserError, match=r"train\.steps=15 \(now 10\)"):
         due(study_here())
@@ -162,13 +166,13 @@ def test_a_score_of_a_file_that_has_changed_is_stale_and_kept(scores):
     rows = list(csv.DictReader(ambilm.report(study).page.with_name("scores.csv").read_text().splitlines()))
     (old,) = study.cells[0].run.results.glob("replaced/*")
     new = next(float(row["value"]) for row in rows if row["evaluation"] == "own")
-    assert json.loads(old.read_text())["perplexity"] == scores[3].value != new
+    assert json.loads(old.read_text())["metrics"]["perplexity"] == scores[3].value != new
 
 
 def test_a_score_of_other_weights_is_stale(scores):
     run = (study := study_here()).cells[0].run
     result = run.evaluation("held", 10)
-    run.record_evaluation("held", 10, result | {"provenance": result["provenance"] | {"weights": "0" * 32}})
+    run.record_evaluation(replace(result, provenance=replace(result.provenance, weights="0" * 32)))
     assert due(study) == [("s-mine-s0", "held")]
 
 
@@ -217,14 +221,16 @@ def test_a_result_of_the_first_release_is_not_mixed_with_newer_ones_in_silence(t
     study = make_study(
         tmp_path, seeds=[0, 1], evaluations={"zeroshot": {"data": str(rows)}, "perplexity": {}}
     )
-    for cell, more in zip(study.cells, ({}, {"provenance": {"inputs": {}}}), strict=True):
+    for cell, more in zip(
+        study.cells,
+        ({}, {"provenance": {"weights": None, "inputs": {}, "settings": None, "revision": 1}}),
+        strict=True,
+    ):
         pretend_trained(study, cell)
-        cell.run.record_evaluation("perplexity", 10, {"metrics": {"loss": 2.0}, **more})
+        store(cell.run, "perplexity", 10, {"metrics": {"loss": 2.0}, **more})
     read_scores(study)
     assert "some results of 'perplexity' are from a release" in capsys.readouterr().err
-    study.cells[0].run.record_evaluation(
-        "zeroshot", 10, {"metrics": {"acc": 0.0}, "tasks": ["multiple_choice"]}
-    )
+    store(study.cells[0].run, "zeroshot", 10, {"metrics": {"acc": 0.0}, "tasks": ["multiple_choice"]})
     assert states(study)["s-nxtuni-s0", "zeroshot"] == "stale"
 
 

@@ -117,7 +117,9 @@ def test_a_signalled_job_requeues_and_ends_as_if_uninterrupted(slurm, tracking_s
         assert tags[f"slurm.{task}"] == receipt["slurm_id"]
     assert child["info"]["status"] == parent["info"]["status"] == "FINISHED"
     assert (cell.run.path.parent / "report" / "index.html").exists()  # which the last job wrote
-    assert metrics["eval/perplexity/perplexity"] == pytest.approx(cell.run.evaluations()[0]["perplexity"])
+    assert metrics["eval/perplexity/perplexity"] == pytest.approx(
+        cell.run.evaluations()[0].metrics["perplexity"].value
+    )
     history = tracking_server(
         f"metrics/get-history?run_id={child['info']['run_id']}&metric_key=loss&max_results=99"
     )

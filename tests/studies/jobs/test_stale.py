@@ -7,6 +7,7 @@ import pytest
 from ambilm.errors import UserError
 from ambilm.studies.jobs.submit import submit
 from ambilm.studies.report.report import report
+from tests.records.samples import store
 from tests.studies.samples import make_study, pretend_trained
 
 
@@ -26,7 +27,7 @@ def test_runs_matched_in_tokens_do_not_become_matched_in_flops(tmp_path):
 def test_an_evaluation_by_hand_does_not_stand_in_for_the_studys(tmp_path):
     study = finished(tmp_path, objectives="mskbi", evaluations={"infill": {"gaps": 12}})
     result = {"kind": "none", "metrics": {"accuracy": 0.5}, "settings": {}}
-    study.cells[0].run.record_evaluation("infill", 10, result)
+    store(study.cells[0].run, "infill", 10, result)
     with pytest.raises(UserError, match=r"made with other settings: gaps=its default \(now 12\)"):
         report(study)
 

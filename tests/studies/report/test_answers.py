@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 
 import ambilm
-from ambilm.evaluation.item_scores import KEY, ItemScores, content_ids, pack
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.io.yaml import dump_yaml
+from ambilm.records.result import ITEMS_KEY
+from ambilm.stats.items import ItemScores
 from ambilm.studies.analysis.findings import Findings
 from ambilm.studies.report.figures import scaling_figure
+from tests.records.samples import pack, store
 from tests.studies.report.test_report import parameters
 from tests.studies.samples import make_study, pretend_trained, size
 
@@ -27,12 +30,12 @@ def record(study, cell, label, metric, totals, *, kind="exact", baseline=None, i
         "evaluation": label,
         "kind": kind,
         "metrics": {metric: float(items.values[0])},
-        KEY: pack({metric: items}),
+        ITEMS_KEY: pack({metric: items}),
     }
     result |= {"higher_is_better": {metric: not perplexity}, "log_scale": [metric] * perplexity}
     result |= {"baselines": {metric: {"value": baseline, "name": "chance"}}} if baseline else {}
     study.job(cell, label).reset(dump_yaml(study.evaluation_settings(cell, label)))
-    cell.run.record_evaluation(label, 10, result)
+    store(cell.run, label, 10, result)
 
 
 def noise(cell, scale, size=None):

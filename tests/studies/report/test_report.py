@@ -17,6 +17,7 @@ from ambilm.studies.analysis.verdicts import contests
 from ambilm.studies.job import Receipt
 from ambilm.studies.report.figures import overview_figure, scaling_figure
 from ambilm.studies.report.report import report
+from tests.records.samples import store
 from tests.studies.samples import make_study, pretend_trained, size
 
 EXPONENTS = {"nxtuni": -0.1, "diffusion": -0.05, "mskbi": -0.2}
@@ -45,7 +46,8 @@ def perplexity(cell):
 def evaluated(study, cell, label, kind, metrics, **declared):
     """Without anything `declared`, the result is as the first release stored it."""
     study.job(cell, label).reset(dump_yaml(study.evaluation_settings(cell, label)))
-    cell.run.record_evaluation(label, 10, {"kind": kind, "metrics": metrics, **declared})
+    declared["evaluation"] = study.evaluations[label].config.registered_name()
+    store(cell.run, label, 10, {"kind": kind, "metrics": metrics, **declared})
 
 
 def arranged(study):

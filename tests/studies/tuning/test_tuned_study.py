@@ -40,7 +40,7 @@ def test_the_runs_start_with_the_values_of_the_best_trial(study):
     scores = {
         "nxtuni": {rate: trial("nxtuni", rate).metrics()[-1]["val_loss"] for rate in (1e-3, 1e-2)},
         "mskbi": {
-            rate: trial("mskbi", rate).evaluation("perplexity", 5)["metrics"]["pseudo_perplexity"]
+            rate: trial("mskbi", rate).evaluation("perplexity", 5).metrics["pseudo_perplexity"].value
             for rate in (1e-3, 1e-2)
         },
     }
@@ -49,7 +49,7 @@ def test_the_runs_start_with_the_values_of_the_best_trial(study):
             *by_rate.values(),
             None,
         ]
-        started_with = Run(study.folder / f"s-{objective}-s0").settings()["optimizer"]["lr"]
+        started_with = Run(study.folder / f"s-{objective}-s0").record().optimizer.lr
         assert started_with == min(by_rate, key=by_rate.get) != 6e-4
     assert {each.state for each in ambilm.status(study)} == {"done", "not applicable"}
     assert ambilm.submit(study) == []
@@ -62,7 +62,7 @@ def test_the_report_draws_the_trials_and_scores_the_test_part(study):
         and "optimizer.lr=0.01" in report.page.read_text()
     )
     assert [row[1] for row in report.table.rows] == ["nxtuni", "mskbi"]
-    assert Run(study.folder / "s-mskbi-s0").evaluation("perplexity", 10)["settings"]["part"] == "test"
+    assert Run(study.folder / "s-mskbi-s0").evaluation("perplexity", 10).settings["part"] == "test"
 
 
 def test_a_study_that_is_killed_half_way_makes_the_same_choices(study, corpus, tmp_path):
@@ -94,7 +94,7 @@ def test_one_submit_takes_a_cluster_through_the_trials_a_wider_grid_and_the_runs
     assert user.states()[-1] == ("waiting", "for the trials") and user.json("submit") == []
     slurm.drain()
     assert user.states() == [("done", None), ("done", None), ("done", "chosen"), ("done", None)]
-    assert Run(tmp_path / "runs/s-nxtuni-s0").settings()["optimizer"]["lr"] == 4e-3
+    assert Run(tmp_path / "runs/s-nxtuni-s0").record().optimizer.lr == 4e-3
     assert "at the edge" in (tmp_path / "runs/report/index.html").read_text()
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ambilm.comparison.statistics import against_baseline, compare_objectives, estimate, holm
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import ItemScores
+from ambilm.stats.items import ItemScores
+from ambilm.stats.paired import against_baseline, compare_objectives, estimate, holm
 
 ITEMS = 60
 # The standard errors that a run's mean owes to its seed, to items that suit its objective, and to noise.

@@ -1,30 +1,20 @@
-"""Each item's score behind a metric, and its compact form in a result. Two models are compared on these.
+"""A metric is made of a score for each item, and two models are compared on those scores.
 
 Every metric takes one form, sum(totals) / sum(counts), or the exponential of that. A statistic that is no
 such ratio is stored by its pseudo-values: numbers whose mean is the statistic, and which vary from item to
 item as much as each item moves it.
 """
 
-import base64
 import dataclasses
-import hashlib
-import json
 import math
-import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ambilm.errors import UserError
-
 Array = NDArray[Any]
-KEY = "packed_scores"
-"""Where a result keeps them."""
-
-_ARRAYS = ("totals", "counts", "ids", "clusters")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +24,7 @@ class ItemScores:
     counts: Array
     """[items]: how many parts, such as tokens, each total is a sum over."""
     ids: Array | None = None
-    """[items]: from `content_ids`. Every stored score has them."""
+    """[items]: each item's identity. Every stored score has them."""
     clusters: Array | None = None
     """[items]: equal for items that are not independent, such as one passage's questions. None if all are."""
     exponential: bool = False
@@ -95,75 +85,3 @@ def mean_of_tasks(tasks: Sequence[ItemScores], weights: Sequence[float]) -> Item
     clusters = np.hstack([np.asarray(task.ids if task.clusters is None else task.clusters) for task in tasks])
     ids = np.hstack([np.asarray(task.ids) for task in tasks])
     return dataclasses.replace(mean, ids=ids, clusters=clusters, accuracy=all(t.accuracy for t in tasks))
-
-
-def content_ids(contents: Iterable[object]) -> Array:
-    """[items]: 32 bits that are equal for equal contents, on any machine."""
-    digests = (hashlib.blake2b(json.dumps(_plain(each)).encode(), digest_size=4) for each in contents)
-    return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u4")
-
-
-def _plain(value: object) -> object:
-    """Any value as JSON that depends on neither a memory address nor the order of a set."""
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":  # tokens, which JSON would spell slowly
-        return hashlib.blake2b(value.astype("<i8").tobytes()).hexdigest()
-    if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
-    if isinstance(value, Mapping):
-        return _plain(list(value.items()))
-    if isinstance(value, set | frozenset):
-        return sorted(content_ids(value).tolist())
-    if dataclasses.is_dataclass(value):
-        return [_plain(getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return type(value).__name__ if " at 0x" in (text := repr(value)) else text
-
-
-def pack(scores: Mapping[str, ItemScores]) -> dict[str, Any]:
-    """By metric, as JSON. An array is one string, which is quick to parse, and metrics share equal arrays."""
-    arrays: dict[str, int] = {}
-    metrics = {}
-    for name, each in scores.items():
-        present = {key: array for key in _ARRAYS if (array := getattr(each, key)) is not None}
-        places = {key: arrays.setdefault(_encode(array), len(arrays)) for key, array in present.items()}
-        metrics[name] = places | {
-            "exponential": each.exponential,
-            "accuracy": each.accuracy,
-            "pseudo": each.pseudo,
-        }
-    return {"metrics": metrics, "arrays": list(arrays)}
-
-
-def unpack(result: Mapping[str, Any], metric: str) -> ItemScores | None:
-    """The item scores of a result's metric, or None if it was stored without any."""
-    try:
-        if KEY not in result or (entry := result[KEY]["metrics"].get(metric)) is None:
-            return None
-        arrays = {key: _decode(result[KEY]["arrays"][entry[key]]) for key in _ARRAYS if key in entry}
-        counts = arrays["counts"].astype(float)
-        totals = arrays["totals"].astype(float).reshape(-1, len(counts))
-        flags = entry["exponential"], entry["accuracy"], entry.get("pseudo", False)
-        scores = ItemScores(totals, counts, arrays["ids"], arrays.get("clusters"), *flags)
-        if scores.adds_up_to(result["metrics"][metric]):
-            return scores
-        problem = "they do not add up to it"
-    except (LookupError, TypeError, ValueError, AttributeError, zlib.error) as error:
-        problem = f"{type(error).__name__}: {error}"
-    raise UserError(
-        f"The item scores of {metric} in '{result['name']}' are damaged ({problem}). Evaluate again."
-    )
-
-
-def _encode(array: Array) -> str:
-    """`DTYPE:BASE64` of the compressed bytes, in the smallest type that loses nothing."""
-    whole = (array == array.round()).all() and array.min() >= 0 and array.max() < 2**32
-    dtype = np.dtype(np.min_scalar_type(int(array.max())) if whole else float).newbyteorder("<")
-    return f"{dtype.str}:{base64.b64encode(zlib.compress(array.astype(dtype).tobytes())).decode()}"
-
-
-def _decode(text: str) -> Array:
-    dtype, _, data = text.partition(":")
-    return np.frombuffer(zlib.decompress(base64.b64decode(data)), dtype)

@@ -23,7 +23,7 @@ from typing import Literal
 import numpy as np
 
 from ambilm.errors import UserError
-from ambilm.evaluation.item_scores import Array, ItemScores
+from ambilm.stats.items import Array, ItemScores
 
 Seeds = Sequence[ItemScores]
 """One objective's scores on one metric: an entry for each of its runs."""

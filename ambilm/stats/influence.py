@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ambilm.evaluation.item_scores import Array, ItemScores
+from ambilm.stats.items import Array, ItemScores
 
 
 def matthews(given: Array, right: Array) -> ItemScores:
