@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)  # faults of a disk, and not of the input
 # A password may hold a slash or a question mark, unless what looks like one is a port.
-_CREDENTIALS = re.compile(r"(?<=://)(?:[^/?\s:@\[]*:(?!:|\d+[/?])[^@\s]{0,999}@)?(?:[^/?\s]*@)?")
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/?\s:@\[]*:(?!:|\d+[/?])[^@\s]{0,200}+@)?(?:[^/?\s]*@)?")
 _QUERY = re.compile(r"""(://[^\s?#]*+)(\?[^\s'"]*[^\s'".,:;)])?""")
 
 

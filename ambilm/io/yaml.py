@@ -1,6 +1,7 @@
 """YAML 1.2, within limits, and without losing what was typed."""
 
 import io
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,16 @@ from ruamel.yaml.representer import SafeRepresenter
 
 from ambilm.errors import UserError
 
-MOST_CHARACTERS, _MOST_VALUES, _MOST_LEVELS = 250_000, 100_000, 32
+MOST_CHARACTERS = 250_000
+_MOST_LEVELS = 32
+_MOST_VALUES, _MOST_WRITTEN_OUT = 100_000, 10_000_000
+"""The most values, and the most characters in them, once each alias is replaced by what it stands for."""
 _TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {
+    _TAG + kind for kind in ("null", "bool", "int", "float", "str", "timestamp", "seq", "map", "merge")
+}
+_HALF_A_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")
+"""Lone surrogates, but for those that stand for the raw bytes of a file's name."""
 
 
 class Spelled:
@@ -33,23 +42,48 @@ class _SpelledFloat(Spelled, float):
     pass
 
 
+def _check_document(root: Node) -> None:
+    """Refuse what no setting can hold. A few aliases can stand for billions of values, or for themselves."""
+    waiting = [(root, 1)]
+    values = characters = 0
+    while waiting:
+        node, level = waiting.pop()
+        values += 1
+        if level > _MOST_LEVELS:
+            raise ValueError(f"it is nested more than {_MOST_LEVELS} levels deep, or holds itself")
+        if values + len(waiting) > _MOST_VALUES:
+            raise ValueError(f"with its aliases written out, it has more than {_MOST_VALUES:,} values")
+        if characters > _MOST_WRITTEN_OUT:
+            raise ValueError(f"with its aliases written out, it has over {_MOST_WRITTEN_OUT:,} characters")
+        if node.tag not in _PLAIN_TAGS:
+            raise _mistake(node, f"no setting takes a value of the kind {str(node.tag).replace(_TAG, '!!')}")
+        if isinstance(node, ScalarNode):
+            characters += len(node.value)
+            if _HALF_A_CHARACTER.search(node.value):
+                raise _mistake(node, "an escape stands for half of a character. Type the character itself")
+        elif isinstance(node, MappingNode):
+            for key, value in node.value:
+                _make_name(key)
+                waiting += [(key, level + 1), (value, level + 1)]
+        else:
+            waiting += [(entry, level + 1) for entry in node.value]
+
+
+def _make_name(key: Node) -> None:
+    """Have a mapping's key read as text, even if it is `1.10` or `null`."""
+    if not isinstance(key, ScalarNode):
+        raise _mistake(key, "a key must be a name, and not a list or a mapping")
+    if key.tag != f"{_TAG}merge":
+        key.tag = f"{_TAG}str"
+
+
+def _mistake(node: Node, problem: str) -> MarkedYAMLError:
+    return MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
 class _Constructor(SafeConstructor):
     def construct_document(self, node: Node) -> Any:
-        """Check the limits first: a few aliases can stand for billions of values, or for themselves."""
-        waiting, count = [(node, 1)], 0
-        while waiting:
-            (each, level), count = waiting.pop(), count + 1
-            if level > _MOST_LEVELS:
-                raise ValueError(f"it is nested more than {_MOST_LEVELS} levels deep, or holds itself")
-            if count + len(waiting) > _MOST_VALUES:
-                raise ValueError(f"with its aliases written out, it has more than {_MOST_VALUES:,} values")
-            if isinstance(each, MappingNode):
-                waiting += [(part, level + 1) for pair in each.value for part in pair]
-                for key, _ in each.value:
-                    if isinstance(key, ScalarNode) and key.tag != f"{_TAG}merge":
-                        key.tag = f"{_TAG}str"  # a key is a name, even if it is `1.10` or `null`
-            elif not isinstance(each, ScalarNode):
-                waiting += [(part, level + 1) for part in each.value]
+        _check_document(node)
         return super().construct_document(node)
 
     def _number(self, node: ScalarNode) -> object:

@@ -12,6 +12,10 @@ from ambilm.evaluation.benchmarks.questions import Question, answer_of, question
 from ambilm.evaluation.benchmarks.squad import normalize_answer
 from ambilm.io.progress import say
 from ambilm.pipelines.readers.rows import Record
+from ambilm.pipelines.readers.streams import MOST_INFLATION
+
+_BRACKET = re.compile(r"\[[^\]\n]*(?P<end>\])?")
+"""A bracket up to its end. One that stays open matches too, so that no text is searched twice."""
 
 
 def recognise(record: Record) -> tuple[str, Callable[[Record], Iterator[Question]]]:
@@ -207,7 +211,8 @@ def _openbookqa(record: Record) -> Iterator[Question]:
 
 def _hellaswag(record: Record) -> Iterator[Question]:
     def plain(text: str) -> str:  # without WikiHow's bracketed markup
-        return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+        titled = text.strip().replace(" [title]", ". ")
+        return _BRACKET.sub(lambda found: "" if found["end"] else found[0], titled).replace("  ", " ")
 
     context = f"{record.text('activity_label')}: {record.text('ctx_a')} {record.text('ctx_b').capitalize()}"
     yield question_of(record, plain(context), [*map(plain, record.texts("endings"))], "label")
@@ -229,15 +234,31 @@ def _super_glue_record(record: Record) -> Iterator[Question]:
     spans = [(span["start"], span["end"]) for span in record.records("passage.entities")]
     if not all(isinstance(edge, int) for edge in itertools.chain(*spans)):
         raise UserError(f"{record.place}: each entity needs whole numbers as 'start' and 'end'.")
+    queries = record.records("qas", nonempty=True)
+    lengths = [len(range(len(passage))[start : end + 1]) for start, end in spans]
+    _refuse_endless_options(record, passage, [query.text("query") for query in queries], lengths)
     entities = [passage[start : end + 1] for start, end in spans]
-    for query in record.records("qas", nonempty=True):
+    for query in queries:
         answers = [answer.text("text") for answer in query.records("answers")]
         yield _cloze(record, passage, query.text("query"), entities, answers)
 
 
 def _hub_record(record: Record) -> Iterator[Question]:
     passage, query = record.text("passage"), record.text("query")
-    yield _cloze(record, passage, query, record.texts("entities"), record.texts("answers"))
+    entities = record.texts("entities")
+    _refuse_endless_options(record, passage, [query], list(map(len, entities)))
+    yield _cloze(record, passage, query, entities, record.texts("answers"))
+
+
+def _refuse_endless_options(record: Record, passage: str, queries: list[str], lengths: list[int]) -> None:
+    """Refuse a small row that asks for a huge text. Each entity, of these `lengths`, fills each blank."""
+    in_entities, written_out = sum(lengths), 0
+    for query in queries:
+        blanks = max(query.count("@placeholder"), 1)
+        written_out += len(passage) + len(lengths) * (len(query) + 1) + blanks * in_entities
+    in_row = len(passage) + sum(map(len, queries)) + len(lengths) + max(lengths, default=0)
+    if written_out > MOST_INFLATION * in_row:
+        raise UserError(f"{record.place}: its options come to over {MOST_INFLATION} times its own length.")
 
 
 def _cloze(record: Record, passage: str, query: str, entities: list[str], answers: list[str]) -> Question:

@@ -135,6 +135,8 @@ def _judgments(file: str, encoding: str | None) -> tuple[dict[str, dict[str, int
             gain = int(score.removesuffix(".0"))
         except ValueError:
             raise UserError(f"{row.place}: the score '{score[:40]}' is not a whole number.") from None
+        if abs(gain) >= 2**53:
+            raise UserError(f"{row.place}: the score '{score[:40]}' is too large to be a relevance.")
         if judged.setdefault(query, {}).setdefault(document, gain) != gain:
             raise UserError(f"{row.place}: an earlier line gives this query and document another score.")
         places.setdefault(query, row.place)

@@ -7,6 +7,8 @@ from ambilm.errors import UserError
 from ambilm.finetuning.items import LETTERS, NO_LABEL, Item, item_id
 from ambilm.pipelines.readers.rows import Record
 
+_PASSAGE = ("article", "context", "passage")
+
 
 def choices(record: Record) -> Iterator[Item]:
     """RACE has a passage's questions in lists side by side. A flat row has one question."""
@@ -17,8 +19,9 @@ def choices(record: Record) -> Iterator[Item]:
     answers = record.entries("answers") if "answers" in record else [None] * len(asked)
     if not len(asked) == len(options) == len(answers):
         raise UserError(f"{record.place}: 'questions', 'options' and 'answers' must be equally long.")
+    passage = {key: record[key] for key in _PASSAGE if key in record}
     for number, values in enumerate(zip(asked, options, answers, strict=True), 1):
-        fields = {**record.fields, **dict(zip(("question", "options", "answer"), values, strict=True))}
+        fields = {**passage, **dict(zip(("question", "options", "answer"), values, strict=True))}
         name = item_id(record) and f"{item_id(record)}-{number}"
         yield _choice(replace(record, fields=fields), f"{record.place}, question {number}", name)
 
@@ -27,7 +30,7 @@ def _choice(record: Record, place: str, name: str | None) -> Item:
     options = tuple(map(str.strip, record.texts(_first_of(record, "options", "choices"))))
     if not 2 <= len(options) <= len(LETTERS):
         raise UserError(f"{place}: it has {len(options)} options. Give it from 2 to {len(LETTERS)}.")
-    keys = (_first_of(record, "article", "context", "passage"), "question")
+    keys = (_first_of(record, *_PASSAGE), "question")
     texts = tuple(record.text(key).strip() if key in record else "" for key in keys)
     if not any(texts):
         raise UserError(f"{place}: it needs an 'article', a 'question' or both.")

@@ -94,9 +94,13 @@ class TaggedReader:
         if tag.isdecimal():
             if not self.names:
                 fix = "Give --tags their names in order, as in O,B-PER,I-PER."
-                raise UserError(f"{place}: the tag {tag} is a number, and nothing says what it means. {fix}")
-            if int(tag) >= len(self.names):
-                raise UserError(f"{place}: it has the tag {tag}, but --tags names only {len(self.names)}.")
+                raise UserError(
+                    f"{place}: the tag {tag:.40} is a number, and nothing says what it means. {fix}"
+                )
+            if len(tag) > 40 or int(tag) >= len(self.names):
+                raise UserError(
+                    f"{place}: it has the tag {tag:.40}, but --tags names only {len(self.names)}."
+                )
             return self.names[int(tag)]
         if not is_tag(tag):
             fix = "Remove any header, and if another column holds the tags, give --label-field."

@@ -1,10 +1,14 @@
 """Unpack any nesting of compression, zip and tar, and parse each file inside."""
 
+import io
 import re
+import struct
 import tarfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any, Self
 
@@ -19,8 +23,22 @@ DEEPEST = 6
 
 _SAMPLE_BYTES = 1 << 24
 """About the most bytes of one WebDataset sample that are held in memory. A larger member is streamed."""
+_MOST_EMPTY_READS = 16
 _ANNOTATIONS = r"txt|json|cls2?|idx?|index|url|meta|np[yz]|pth|pyd|mp[34]?|msgpack|jpe?g|png|webp|wav|flac"
 """Suffixes that a WebDataset sample may hold beside its text."""
+
+
+class _BadHeader(OSError):
+    """An archive's header is damaged. As an `OSError`, it is among `DAMAGE`."""
+
+
+@contextmanager
+def _parsing_headers() -> Iterator[None]:
+    """zipfile and tarfile trust a header's numbers and names, and let Python's own errors through."""
+    try:
+        yield
+    except (ValueError, LookupError, ArithmeticError, RuntimeError, struct.error) as error:
+        raise _BadHeader(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -52,17 +70,21 @@ class Unpacker:
             yield Skipped(name, f"the rest of the file is damaged or cut short ({error}). Fetch it again")
 
     def _zip(self, stream: Stream, name: str) -> Iterator[RecordOrSkip | str]:
-        with stream.seekable_file() as file, zipfile.ZipFile(file) as archive:
+        with stream.seekable_file() as file:
+            with _parsing_headers():
+                archive = zipfile.ZipFile(file)
+                files = [member for member in archive.infolist() if not member.is_dir()]
             if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
                 yield Skipped(name, "it is an office document. Export it as CSV or as plain text")
                 return
-            members = [m for m in archive.infolist() if not m.is_dir() and self._wanted(m.filename, name)]
+            members = [member for member in files if self._wanted(member.filename, name)]
             check_inflation(name, self.trace, coming=sum(member.file_size for member in members))
             for member in members:
                 place = f"{name}/{member.filename}"
                 try:
-                    content = archive.open(member)
-                except (RuntimeError, zipfile.BadZipFile) as error:
+                    with _parsing_headers():
+                        content = archive.open(member)
+                except (_BadHeader, zipfile.BadZipFile) as error:
                     cause = "it needs a password" if member.flag_bits & 1 else error
                     yield Skipped(place, f"it cannot be unpacked ({cause}). Unpack the archive first")
                     continue
@@ -73,7 +95,7 @@ class Unpacker:
         """Consecutive members with the same name up to the first dot form one WebDataset sample."""
         sample: list[tuple[str, bytes]] = []
         key, size = None, 0
-        file = stream.buffered()
+        file = _EndingReader(stream)
         with tarfile.open(fileobj=file, mode="r|", tarinfo=_StrictHeader, ignore_zeros=True) as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # or memory grows with each header
@@ -122,6 +144,19 @@ class Unpacker:
         return not hidden
 
 
+class _EndingReader(io.BufferedReader):
+    """Raises when it is read over and over at its end, as tarfile does to skip a member of a false size."""
+
+    _empty_reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self._empty_reads += not data
+        if self._empty_reads > _MOST_EMPTY_READS:
+            raise EOFError("the archive ends inside a member")
+        return data
+
+
 class _StrictHeader(tarfile.TarInfo):
     """Raises at a damaged or missing header, which tarfile would take for the end of the archive.
 
@@ -132,10 +167,14 @@ class _StrictHeader(tarfile.TarInfo):
     def fromtarfile(cls, tarfile_: Any) -> Self:
         start = tarfile_.fileobj.tell()
         try:
-            return super().fromtarfile(tarfile_)
+            with _parsing_headers():
+                header = super().fromtarfile(tarfile_)
         except tarfile.HeaderError as error:
             if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
                 tarfile_.zeros_end = tarfile_.fileobj.tell()
             elif tarfile_.fileobj.tell() != start or getattr(tarfile_, "zeros_end", None) != start:
                 raise tarfile.ReadError(str(error)) from None
             raise
+        if min((header.size, *chain.from_iterable(header.sparse or ()))) < 0:  # type: ignore[arg-type]
+            raise _BadHeader("a member has a negative size")
+        return header

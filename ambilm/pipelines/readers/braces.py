@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from braceexpand import braceexpand
 
 from ambilm.errors import UserError
+from ambilm.records.location import Location
 
 MOST_EXPANSIONS = 1_000_000
 _MOST_CHARACTERS = 1 << 28
 """The most characters in all the names together."""
+_MOST_LEVELS = 32
 _TOKEN = re.compile(r"\{(-?\d+\.\.-?\d+|[A-Za-z]\.\.[A-Za-z])(\.\.-?\d+)?\n?\}|[{,}]")
 """A whole range as braceexpand reads it, or else a brace or a comma."""
 
@@ -32,11 +34,15 @@ def expand_braces(name: str) -> list[str]:
     try:
         count = _count_names(name)
         if count > MOST_EXPANSIONS:
-            raise UserError(f"{name} stands for more than {MOST_EXPANSIONS:,} names. Narrow it.")
+            raise UserError(
+                f"{Location(name)!s:.200} stands for more than {MOST_EXPANSIONS:,} names. Narrow it."
+            )
         if count * len(name) > _MOST_CHARACTERS:
-            raise UserError(f"{name} stands for more than {_MOST_CHARACTERS:,} characters. Narrow it.")
+            raise UserError(
+                f"{Location(name)!s:.200} stands for more than {_MOST_CHARACTERS:,} characters. Narrow it."
+            )
         return list(braceexpand(name, escape=False))
-    except (ValueError, RecursionError):
+    except ValueError:
         return [name]
 
 
@@ -47,6 +53,8 @@ def _count_names(name: str) -> int:
         token = match[0]
         if token == "{":
             groups.append(_Group())
+            if len(groups) > _MOST_LEVELS + 1:
+                raise UserError(f"{Location(name)!s:.200} has braces nested more than {_MOST_LEVELS} deep.")
         elif token not in ",}":
             groups[-1].current *= _range_length(token)
         elif len(groups) == 1:

@@ -128,7 +128,8 @@ class _Window:
 def _row(value: object, name: str, line: int) -> RecordOrSkip:
     if isinstance(value, dict | str):
         return Record(value if isinstance(value, dict) else {"text": value}, name, line)
-    return Skipped(f"{name}, line {line}", f"it holds {json.dumps(value)[:40]}, not a JSON object")
+    held = "a list" if isinstance(value, list) else json.dumps(value)[:40]
+    return Skipped(f"{name}, line {line}", f"it holds {held}, not a JSON object")
 
 
 def _describe(error: Exception) -> str:

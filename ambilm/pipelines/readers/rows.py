@@ -1,8 +1,10 @@
 """The options that parsers take, the rows that they yield, and how field names are matched."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal, get_args
 
 from ambilm.errors import UserError, suggest
@@ -105,6 +107,7 @@ class Record:
     file: str
     line: int
     unit: str = "line"
+    _matched: dict[str, str | None] | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def place(self) -> str:
@@ -119,7 +122,8 @@ class Record:
         return value
 
     def get(self, name: str, default: Any = None) -> Any:
-        if (key := match_field(name, self.fields, self)) is not None:
+        key = name if name in self.fields else self._loose_match(name)
+        if key is not None:
             return self.fields[key]
         outer, dot, inner = name.partition(".")
         if dot and isinstance(nested := self.get(outer), dict):
@@ -158,6 +162,14 @@ class Record:
             raise UserError(f"{self.place}: each entry of '{name}' must be an object.")
         return [Record(value, self.file, self.line, self.unit) for value in values]
 
+    def _loose_match(self, name: str) -> str | None:
+        """The field that `name` matches. It is remembered, since finding it goes through all the fields."""
+        if self._matched is None:
+            self._matched = {}
+        if name not in self._matched:
+            self._matched[name] = match_field(name, self.fields, self)
+        return self._matched[name]
+
 
 class Line(Record):
     """A line of plain text, blank or not, as the field `text` and without its newline."""
@@ -166,6 +178,7 @@ class Line(Record):
 RecordOrSkip = Record | Skipped
 
 
+@lru_cache(maxsize=1024)  # every row of a file has the same names
 def fold(name: str) -> str:
     """A field's name with case and spacing normalised: `Answer Key` becomes `answer_key`."""
     return re.sub(r"[\s_]+", "_", name.strip().casefold())
@@ -180,6 +193,14 @@ def match_field(name: str, names: Collection[str], where: "Record | str") -> str
         place = where if isinstance(where, str) else where.place
         raise UserError(f"{place}: '{name}' could be any of {_listed(matches)}. Name one exactly.")
     return matches[0] if matches else None
+
+
+def refuse_namesakes(names: Iterable[str], wanted: Collection[str], place: str) -> None:
+    """Refuse a table that has a `wanted` column twice. If none is wanted, every column counts."""
+    counts = Counter(filter(None, names))
+    for name in wanted or counts:
+        if counts[match_field(name, counts, place) or ""] > 1:
+            raise UserError(f"{place}: two columns are called '{name}'. Rename one.")
 
 
 def no_field(name: str, names: Iterable[str]) -> str:

@@ -165,9 +165,14 @@ def inflated(chunks: Iterator[bytes], name: str, trace: Trace) -> Stream:
     return Stream(counted(), _INFLATED_AHEAD)
 
 
+def inflation_limit(trace: Trace) -> int:
+    """The bytes that the part of a source which has been read may unpack to."""
+    return FREE_INFLATION + MOST_INFLATION * trace.consumed
+
+
 def check_inflation(name: str, trace: Trace, coming: int = 0) -> None:
     """Refuse a decompression bomb. `coming` is a size that an archive declares and has yet to unpack."""
-    if trace.inflated + coming > FREE_INFLATION + MOST_INFLATION * trace.consumed:
+    if trace.inflated + coming > inflation_limit(trace):
         raise UserError(
             f"{name} unpacks to more than the limit of {MOST_INFLATION} times its size, which real text "
             "does not. If it is genuine, unpack it yourself and give the result."

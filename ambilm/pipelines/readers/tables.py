@@ -122,13 +122,13 @@ def _find_header(top: Sequence[str], name: str, request: Request, text: TextStre
         likely = next((h for h in found if len(h.names) > 1 and _fits_rows_below(h, top)), found[0])
         if fault := text.fault(top[likely.lines - 1]):
             raise UserError(f"{name}, line {likely.lines}: {fault[1]}.")
-        missing = next(field for field in request.fields if not _names_all(likely, [field]))
+        missing = next((field for field in request.fields if not _names_all(likely, [field])), None)
+        if missing is None:
+            raise UserError(f"{name} has no header that names its columns.")
         fix = request.offer(" Choose one with --text-field, or pass --format text if there is no header.")
         raise UserError(f"{name}, line {likely.lines}: {rows.no_field(missing, likely.names)}.{fix}")
     header = (wide or named)[0]
-    for field in request.fields or filter(None, header.names):
-        if header.names.count(rows.match_field(field, header.names, name) or "") > 1:
-            raise UserError(f"{name}, line {header.lines}: two columns are called '{field}'. Rename one.")
+    rows.refuse_namesakes(header.names, request.fields, f"{name}, line {header.lines}")
     return header
 
 
