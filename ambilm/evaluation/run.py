@@ -10,6 +10,7 @@ from ambilm.evaluation.identity import identify_items, source_of_items
 from ambilm.evaluation.provenance import provenance_for
 from ambilm.evaluation.storing import check_replaces, make_result, store_result
 from ambilm.inference.methods import abilities_of
+from ambilm.processes.collector import collector_paused
 from ambilm.records.result import ResultDict
 
 if TYPE_CHECKING:
@@ -47,8 +48,9 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
     inputs = config.read_for(stored)
     source = source_of_items(config, made, inputs)
 
-    from ambilm.inference.model import current_world, load_stored
-    from ambilm.models.fast.tf32 import tf32_products
+    with collector_paused():
+        from ambilm.inference.model import current_world, load_stored
+        from ambilm.models.fast.tf32 import tf32_products
 
     tf32 = config.fast_paths is not False and current_world().device.type == "cuda"
     with tf32_products(tf32):  # while loading too, so that the attention that is checked is the one that runs

@@ -12,6 +12,7 @@ from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.preflight import resolve_finetune
+from ambilm.processes.collector import collector_paused
 from ambilm.processes.signals import stop_requests
 from ambilm.runs.stored_model import StoredModel, open_model
 
@@ -38,7 +39,8 @@ def _finetune(model: str | Path, config: FinetuneConfig, out: str | Path | None)
             error.told |= not is_main_rank()  # every rank comes to the same refusal
             raise
 
-        from ambilm.finetuning.grid import run_grid
+        with collector_paused():
+            from ambilm.finetuning.grid import run_grid
 
         return run_grid(resolved, stop_requested)
 

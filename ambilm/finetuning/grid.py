@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ambilm.finetuning.trainer import Trainer
 from ambilm.io.progress import say
 from ambilm.models.fast.paths import describe
 from ambilm.processes.allocator import tune_allocator
+from ambilm.processes.collector import objects_frozen
 from ambilm.records.result import BaselineName, Result, ResultDict
 from ambilm.runs.folder import Run
 from ambilm.stats.items import ItemScores
@@ -28,7 +29,7 @@ from ambilm.training.setup import rank_setup
 
 def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> ResultDict:
     config, folder, trials = resolved.config, resolved.folder, resolved.config.trials()
-    with rank_setup(Run(folder.path), config.parallel) as (world, heartbeat), _gc_frozen():
+    with rank_setup(Run(folder.path), config.parallel) as (world, heartbeat), objects_frozen():
         dtype, pretrained = world.dtype(config.precision), functools.cache(resolved.start.weights)
         world.on_rank0(lambda: folder.check(resolved.identity, trials))
         world.on_rank0(lambda: folder.begin(resolved.identity))
@@ -126,16 +127,3 @@ def _outcome_line(outcome: dict[str, Any]) -> str:
     if outcome["skipped"]:
         line += f"\nwarning: it skipped {outcome['skipped']:,} steps whose gradient was not finite."
     return line
-
-
-@contextlib.contextmanager
-def _gc_frozen() -> Iterator[None]:
-    """Hide existing objects from the garbage collector, which DeepSpeed runs a dozen times as an engine
-    starts, and which would walk every module and item each time."""
-    ours = not gc.get_freeze_count()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        if ours:
-            gc.unfreeze()

@@ -6,6 +6,7 @@ from typing import Any
 
 from ambilm.distributed.launch import count_ranks, launch, launched_ranks, order_cuda_streams
 from ambilm.errors import Interrupted, Outage
+from ambilm.processes.collector import collector_paused, objects_frozen
 from ambilm.processes.signals import stop_requests
 from ambilm.records.location import Location
 from ambilm.runs.config import RunConfig
@@ -35,6 +36,8 @@ def _train(config: RunConfig, run: Run) -> dict[str, Any]:
         resolved = resolve_config(config, run, launched_ranks())
         order_cuda_streams(config.parallel.tensor)
 
-        from ambilm.training.rank import run_rank
+        with collector_paused():
+            from ambilm.training.rank import run_rank
 
-        return run_rank(resolved, run, stop_requested)
+        with objects_frozen():
+            return run_rank(resolved, run, stop_requested)
