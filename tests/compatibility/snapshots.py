@@ -1,4 +1,4 @@
-"""What the release wrote (`released/`), the values that it computed (`expected/`), and how they compare."""
+"""What 9eeca77 wrote (`released/`), what c5c86df wrote (`second_release/`), and what both computed."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 RELEASED = Path(__file__).with_name("released")
+SECOND_RELEASE = Path(__file__).with_name("second_release")
 EXPECTED = Path(__file__).with_name("expected")
 
 PLACEHOLDER = "/RELEASED"
@@ -22,9 +23,9 @@ def replace_in_text_files(folder, old, new):
             file.write_bytes(content.replace(old.encode(), new.encode()))
 
 
-def restore(root):
+def restore(root, files=RELEASED):
     """Copy the released files to the new folder `root`, as if they had been written there."""
-    shutil.copytree(RELEASED, root)
+    shutil.copytree(files, root)
     replace_in_text_files(root, PLACEHOLDER, str(root))
     return root
 
@@ -32,6 +33,13 @@ def restore(root):
 def expected(name, root=PLACEHOLDER):
     text = (EXPECTED / f"{name}.json").read_text(encoding="utf-8")
     return json.loads(text.replace(PLACEHOLDER, str(root)))
+
+
+def without_bootstrap_errors(values):
+    """The releases took the error of F1 and MCC from a bootstrap. It is now the jackknife's."""
+    metrics = values["metrics"]
+    kept = {key: metrics[key] for key in metrics if not key.endswith(("macro_f1_stderr", "matthews_stderr"))}
+    return values | {"metrics": kept}
 
 
 def assert_holds(found, released, where="result"):
