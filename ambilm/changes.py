@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
-from pydantic_core import to_jsonable_python
+
+from ambilm.records import migrate
 
 
 class MayChange(IntEnum):
@@ -46,7 +47,6 @@ def forbidden_changes(
 ) -> list[Change]:
     """Where `config` differs from the stored dump of an earlier one, and may not on this occasion.
 
-    A key that `stored` lacks was added by a later release, so it counts as having had its default.
     `section` is put before the keys, if `config` is part of a larger one.
     """
 
@@ -57,7 +57,7 @@ def forbidden_changes(
             parts = dict(typed) if isinstance(typed, BaseModel | Mapping) else {}
             for name in {**before, **now}:
                 field = fields.get(name, FieldInfo())
-                was = before[name] if name in before else _default(field)
+                was = before[name] if name in before else migrate.value_of_later_setting(field)
                 yield from compare(f"{key}.{name}", was, now.get(name), parts.get(name), _mark(field, mark))
         elif _are_sections(typed) and isinstance(before, list) and len(before) == len(now):
             for index, entries in enumerate(zip(before, now, typed, strict=True)):
@@ -77,10 +77,6 @@ def non_default(section: BaseModel, *keys: str) -> list[str]:
 
 def _mark(field: FieldInfo, inherited: MayChange) -> MayChange:
     return next((each for each in field.metadata if isinstance(each, MayChange)), inherited)
-
-
-def _default(field: FieldInfo) -> Any:
-    return None if field.is_required() else to_jsonable_python(field.get_default(call_default_factory=True))
 
 
 def _are_sections(value: object) -> bool:

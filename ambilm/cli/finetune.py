@@ -77,21 +77,28 @@ def predict(
     if (data is None) == (not text) or (data and option) or (text and encoding):
         raise UserError("Give either --data (and any --encoding), or --text (and any --option).")
     from ambilm.distributed.launch import is_main_rank
+    from ambilm.evaluation.results import stored_metrics
+    from ambilm.evaluation.score_table import metric_lines
 
     predictor = ambilm.Predictor(model, precision)
+    metrics: dict[str, ambilm.Metric] = {}
     if data is None:
         result = predictor.predict(*text or (), options=option or ())
     else:
-        result = predictor.predict_file(data, encoding)
+        result, metrics = predictor.score_file(data, encoding)
     if not is_main_rank():
         return
     for line in [result] if as_json or data is None else result["predictions"]:
         print(json.dumps(line, ensure_ascii=False))
-    if result.get("metrics") and not as_json:
-        say("\n".join(_metric_lines(result)))
+    if metrics and not as_json:
+        stored, items = stored_metrics(metrics)
+        say("\n".join(metric_lines(stored, items.load, result["stderr_by"])))
 
 
 def _report(result: Mapping[str, Any]) -> Iterator[str]:
+    from ambilm.evaluation.score_table import metric_lines
+    from ambilm.records.result import Result
+
     headline, top, best = next(iter(result["metrics"])), result["grid"][0], result["best"]
     tested = result["reported"] == "test"
     if tested:
@@ -105,20 +112,7 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
     seeds = "one seed" if len(top["seeds"]) == 1 else f"the mean of {len(top['seeds'])} seeds"
     setting = "the setting that is best on dev" if tested else "the best setting"
     yield f"\n{result['name']}: {result['items']:,} {result['reported']} items; {setting}, by {seeds}"
-    yield from _metric_lines(result, " and seeds" if len(top["seeds"]) > 1 else "")
+    stored, also_over = Result.from_dict(result), " and seeds" if len(top["seeds"]) > 1 else ""
+    yield from metric_lines(stored.metrics, stored.item_scores, stored.stderr_by, also_over)
     trial = f"{best['attention']}, lr {best['lr']:g}, batch {best['batch']}, seed {best['seed']}"
     yield f"The best trial ({trial}) is saved in {result['out']}"
-
-
-def _baseline_note(result: Mapping[str, Any], metric: str) -> str:
-    found = result.get("baselines", {}).get(metric)
-    return f"  ({found['name']} baseline {found['value']:.4f})" if found else ""
-
-
-def _metric_lines(result: Mapping[str, Any], also_over: str = "") -> Iterator[str]:
-    metrics = result["metrics"]
-    names = [name for name in metrics if not name.endswith("_stderr")]
-    for name in names:
-        score = f"{metrics[name]:10.4f} ± {metrics[f'{name}_stderr']:.4f}"
-        yield f"  {name:{max(map(len, names))}}{score}{_baseline_note(result, name)}"
-    yield f"± is the standard error over {result['stderr_by']}s{also_over}."

@@ -19,6 +19,7 @@ from ambilm.pipelines.readers.rows import Unit
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.processes.children import usable_cores
 from ambilm.processes.pool import map_in_order
+from ambilm.records.stamp import stamp
 from ambilm.studies.analysis.exclusion import FORMAT, KIND, read_overlap
 
 _Found = dict[int, str]
@@ -66,7 +67,7 @@ def overlap(
 
     starts = accumulate((len(source.items) for source in sources), initial=0)
     result = {
-        "format": FORMAT,
+        **stamp(FORMAT),
         "kind": KIND,
         "corpus": corpus.name,
         "fingerprint": corpus.fingerprint,

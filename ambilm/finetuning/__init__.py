@@ -5,6 +5,7 @@ reading    a folder or files to training, dev and test `items`
 entities   what a sequence of tags marks
 tasks      items to examples, logits to predictions, and the baselines
 finetune   the entry point: `preflight`'s checks, which need no torch, and then the grid
+identity   what the trials in one folder must share
 grid       every trial that the output `folder` lacks, then the `summary`
 trainer    one trial on the pre-training engine
 predictor  the saved model, for dev items and for the user's own

@@ -1,6 +1,7 @@
 """The grid on one rank: run the trials that the folder lacks, then report on them all."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -32,6 +33,9 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
     with rank_setup(Run(folder.path), config.parallel) as (world, heartbeat), objects_frozen():
         dtype, pretrained = world.dtype(config.precision), functools.cache(resolved.start.weights)
         world.on_rank0(lambda: folder.check(resolved.identity, trials))
+        finished = world.on_rank0(lambda: _finished_result(resolved))
+        if finished:
+            return _stored(finished, resolved, world.is_main)
         world.on_rank0(lambda: folder.begin(resolved.identity))
         world.on_rank0(lambda: say(_introduction(resolved, len(folder.outcomes()))))
         tune_allocator(frugal=config.parallel.recompute)
@@ -51,9 +55,33 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
                 gc.collect()
 
         result = world.on_rank0(lambda: _conclude(resolved))
-    if world.is_main:
-        return store_result(Result.from_dict(result), resolved.start).as_dict()
-    return result
+    return _stored(result, resolved, world.is_main)
+
+
+def _stored(result: ResultDict, resolved: ResolvedFinetune, is_main: bool) -> ResultDict:
+    if not is_main:
+        return result
+    return store_result(Result.from_dict(result), resolved.start).as_dict()
+
+
+def _finished_result(resolved: ResolvedFinetune) -> ResultDict | None:
+    """Take over the result of a grid that finished while its files were parsed otherwise."""
+    config, folder = resolved.config, resolved.folder
+    earlier = folder.finished_with_other_items(resolved.identity, config.trials())
+    if earlier is None:
+        return None
+    checkpoint = resolved.start.checkpoint
+    result = dataclasses.replace(
+        earlier,
+        name=config.result_name(),
+        model=resolved.start.name,
+        step=checkpoint.step if checkpoint else None,
+        settings=config.settings(),
+        provenance=resolved.provenance,
+        in_study=config.in_study,
+        details={**earlier.details, "out": str(folder.path)},
+    )
+    return result.as_dict()
 
 
 def _conclude(resolved: ResolvedFinetune) -> ResultDict:

@@ -1,20 +1,16 @@
-"""Scores of predictions against answers, each with its standard error over the items.
-
-scikit-learn and scipy take seconds to import, and `status` reads this module, so they are imported on use.
-"""
+"""The metrics of fine-tuning. Each gives a score for every item, and its value and error come from those."""
 
 import operator
 import re
 import unicodedata
-import warnings
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ambilm.evaluation.benchmarks.squad import normalize_answer
 from ambilm.evaluation.results import Metric
@@ -26,28 +22,38 @@ Answers = Sequence[Sequence[str]]
 """For each item, every answer that counts as right."""
 Groups = Sequence[int] | None
 """[items]: numbers the sets of items that are not independent."""
-Estimate = tuple[float, float]
-"""A value and its standard error."""
 
-_RESAMPLES = 500
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # kana and Chinese characters, each of which counts as a word
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 
 
+class TaskMetric(ABC):
+    """A way to score predictions against answers."""
+
+    higher_is_better: bool
+
+    @abstractmethod
+    def item_scores(self, predictions: Sequence[Any], answers: Answers) -> ItemScores: ...
+
+    def measure(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Metric:
+        """Return the metric, with its standard error over `groups` if there are any, and else over items."""
+        items = self.item_scores(predictions, answers)
+        places = np.arange(len(items.counts))
+        clusters = np.array(groups) if groups else places
+        totals, counts = np.bincount(clusters, items.totals[0]), np.bincount(clusters)
+        mean = Metric.mean(totals, counts, higher_is_better=self.higher_is_better)
+        # The mean of pseudo-values is off in its last bits, which must not break a tie between two trials.
+        value = round(mean.value, 12) + 0.0 if items.pseudo else mean.value
+        items = replace(items, ids=places, clusters=clusters)
+        return replace(mean, value=value, stderr=mean.stderr or 0.0, item_scores=items)
+
+
 @dataclass(frozen=True)
-class MeanMetric:
+class MeanMetric(TaskMetric):
     """The mean over items of `compare(prediction, answer)`, for the answer that suits the prediction best."""
 
     compare: Callable[[Any, str], float]
     higher_is_better: bool
-
-    def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
-        """The value, and its standard error over `groups` [items] if there are any, and else over items."""
-        values = self.item_scores(predictions, answers).totals[0]
-        groups = groups or range(len(values))
-        totals, counts = np.bincount(groups, values), np.bincount(groups)
-        mean = Metric.mean(totals, counts, higher_is_better=self.higher_is_better)
-        return mean.value, mean.stderr or 0.0
 
     def item_scores(self, predictions: Sequence[Any], answers: Answers) -> ItemScores:
         pairs = zip(predictions, answers, strict=True)
@@ -55,7 +61,7 @@ class MeanMetric:
 
 
 @dataclass(frozen=True)
-class SpanMetric:
+class SpanMetric(TaskMetric):
     """Over all sentences together: the entities that are exactly right, as a share of a weighted mean of the
     predicted and the true ones. A prediction and its answers are each a tag for every word."""
 
@@ -63,12 +69,8 @@ class SpanMetric:
     """1 for precision, 0 for recall, and a half for F1."""
     higher_is_better: bool = True
 
-    def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
-        mean = Metric.mean(self.item_scores(predictions, answers).totals[0], higher_is_better=True)
-        return mean.value, mean.stderr or 0.0
-
     def item_scores(self, predictions: Sequence[Any], answers: Answers) -> ItemScores:
-        """Pseudo-values, since what a sentence counts for depends on the model."""
+        """Return pseudo-values, since what a sentence counts for depends on the model."""
         pairs = ((set(entities(a)), set(entities(b))) for a, b in zip(predictions, answers, strict=True))
         hits, said, true = np.array([(len(a & b), len(a), len(b)) for a, b in pairs]).T
         counts = self.of_predicted * said + (1 - self.of_predicted) * true
@@ -77,109 +79,18 @@ class SpanMetric:
 
 
 @dataclass(frozen=True)
-class BootstrapMetric:
-    """A statistic that is not a mean over items, so that its standard error comes from a bootstrap."""
+class WholeSetMetric(TaskMetric):
+    """A statistic of all the items together that is no mean over them, such as F1 or a correlation."""
 
-    statistic: Callable[[Array, Array], ArrayLike]
-    """From the predictions [items] and the answers [items] to its value on each of the `_samples`."""
     pseudo_values: Callable[[Array, Array], ItemScores]
-    """From the same to a score for each item."""
+    """A function of `stats.influence`, from the predictions [items] and the answers [items]."""
     higher_is_better: bool
-
-    def __call__(self, predictions: Sequence[Any], answers: Answers, groups: Groups = None) -> Estimate:
-        values = np.asarray(self.statistic(np.array(predictions), np.array([right[0] for right in answers])))
-        return float(values[0]), float(values[1:].std(ddof=1))
 
     def item_scores(self, predictions: Sequence[Any], answers: Answers) -> ItemScores:
         return self.pseudo_values(np.array(predictions), np.array([right[0] for right in answers]))
 
 
-Metrics = Mapping[str, MeanMetric | SpanMetric | BootstrapMetric]
-
-
-def score(metrics: Metrics, predictions: Sequence[Any], answers: Answers, groups: Groups) -> dict[str, float]:
-    """Each metric and its `_stderr`."""
-    scores = {}
-    for name, metric in metrics.items():
-        scores[name], scores[f"{name}_stderr"] = metric(predictions, answers, groups)
-    return scores
-
-
-def _samples(n: int) -> Iterator[Array]:
-    """Indices [n] of items: first all of them, and then the bootstrap's resamples, from a fixed seed."""
-    rng = np.random.default_rng(0)
-    yield np.arange(n)
-    yield from (rng.integers(n, size=n) for _ in range(_RESAMPLES))
-
-
-def _confusion(given: Array, right: Array) -> tuple[Array, Array, Array, Array]:
-    """The confusion matrix of each sample, which scikit-learn reads far faster than the items themselves.
-
-    Returns the names of the classes, each occupied cell's predicted and right class [cells], and the items in
-    each cell [samples, cells].
-    """
-    classes, ids = np.unique([given, right], return_inverse=True)
-    cells, cell_of_item = np.unique(ids[0] * len(classes) + ids[1], return_inverse=True)
-    counts = [np.bincount(cell_of_item[sample], minlength=len(cells)) for sample in _samples(len(given))]
-    return classes, cells // len(classes), cells % len(classes), np.array(counts)
-
-
-def _matthews(given: Array, right: Array) -> Array:
-    """The value is scikit-learn's. 500 more calls would take seconds, so the resamples use its formula."""
-    from sklearn.metrics import matthews_corrcoef
-
-    n, (classes, given, right, counts) = len(given), _confusion(given, right)
-    said, true = (counts @ np.eye(len(classes))[each] for each in (given, right))  # [samples, classes]
-    covariance = n * (counts @ (given == right)) - (said * true).sum(1)
-    spread = np.sqrt((n * n - (said * said).sum(1)) * (n * n - (true * true).sum(1)))
-    with warnings.catch_warnings(action="ignore"):  # about a constant prediction, which scores 0
-        value = matthews_corrcoef(right, given, sample_weight=counts[0])
-        return np.append(value, np.nan_to_num(covariance / spread)[1:])
-
-
-def _f1_by_class(given: Array, right: Array) -> tuple[Array, Array]:
-    """The classes, and their F1 [samples, classes]. It is NaN for a class that a sample lacks altogether."""
-    from sklearn.metrics import f1_score
-
-    classes, given, right, counts = _confusion(given, right)
-    # One call scores all the samples, if each has class ids of its own.
-    offsets = np.arange(len(counts))[:, None] * len(classes)
-    labels = [(offsets + each).ravel() for each in (right, given)]
-    scores = f1_score(*labels, sample_weight=counts.ravel(), average=None, zero_division=np.nan)
-    return classes, scores.reshape(len(counts), len(classes))
-
-
-def _binary_f1(given: Array, right: Array) -> Array:
-    """[samples]: the F1 of the class `1`, as GLUE reports it."""
-    classes, scores = _f1_by_class(given, right)
-    return np.asarray(np.nansum(scores[:, classes == "1"], axis=1))
-
-
-def _correlations(correlate: Callable[[Array, Array], Any], given: Array, right: Array) -> list[float]:
-    """[samples]: the correlation of predictions and answers. Where either is constant, it counts as 0."""
-    samples = ((given[sample], right[sample]) for sample in _samples(len(given)))
-    return [correlate(x, y).statistic if np.ptp(x) and np.ptp(y) else 0.0 for x, y in samples]
-
-
-def _pearson(given: Array, right: Array) -> list[float]:
-    from scipy.stats import pearsonr
-
-    return _correlations(pearsonr, given.astype(float), right.astype(float))
-
-
-def _spearman(given: Array, right: Array) -> list[float]:
-    from scipy.stats import rankdata, spearmanr
-
-    # Only the order counts, and small integers sort several times faster than floats.
-    ranks = rankdata([given.astype(float), right.astype(float)], "dense", axis=1)
-    return _correlations(spearmanr, *ranks.astype(np.min_scalar_type(len(given))))
-
-
-def _rmse(given: Array, right: Array) -> list[float]:
-    from sklearn.metrics import root_mean_squared_error
-
-    given, right = given.astype(float), right.astype(float)
-    return [root_mean_squared_error(right[sample], given[sample]) for sample in _samples(len(given))]
+Metrics = Mapping[str, TaskMetric]
 
 
 def _squad_words(text: str) -> list[str]:
@@ -220,14 +131,12 @@ def _rouge_l(given: str, right: str) -> float:
 
 
 accuracy = MeanMetric(operator.eq, higher_is_better=True)
-matthews = BootstrapMetric(_matthews, influence.matthews, higher_is_better=True)
-macro_f1 = BootstrapMetric(
-    lambda *both: np.nanmean(_f1_by_class(*both)[1], axis=1), influence.macro_f1, higher_is_better=True
-)
-binary_f1 = BootstrapMetric(_binary_f1, influence.binary_f1, higher_is_better=True)
-pearson = BootstrapMetric(_pearson, influence.pearson, higher_is_better=True)
-spearman = BootstrapMetric(_spearman, influence.spearman, higher_is_better=True)
-rmse = BootstrapMetric(_rmse, influence.rmse, higher_is_better=False)
+matthews = WholeSetMetric(influence.matthews, higher_is_better=True)
+macro_f1 = WholeSetMetric(influence.macro_f1, higher_is_better=True)
+binary_f1 = WholeSetMetric(influence.binary_f1, higher_is_better=True)
+pearson = WholeSetMetric(influence.pearson, higher_is_better=True)
+spearman = WholeSetMetric(influence.spearman, higher_is_better=True)
+rmse = WholeSetMetric(influence.rmse, higher_is_better=False)
 answer_match = MeanMetric(lambda a, b: _squad_words(a) == _squad_words(b), higher_is_better=True)
 answer_f1 = MeanMetric(_answer_f1, higher_is_better=True)
 text_match = MeanMetric(lambda a, b: a.split() == b.split(), higher_is_better=True)

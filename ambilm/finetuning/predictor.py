@@ -8,10 +8,10 @@ import torch
 
 from ambilm.distributed.world import World, join
 from ambilm.errors import UserError
+from ambilm.evaluation.results import Metric, as_numbers
 from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.folder import FORMAT, MODEL, trial_of
 from ambilm.finetuning.items import LETTERS, Item
-from ambilm.finetuning.metrics import score
 from ambilm.finetuning.reading.reader import ItemReader
 from ambilm.finetuning.tasks import Encoded, Prediction, Setup, Task, task_class
 from ambilm.inference.batching import batches, map_across_ranks
@@ -19,6 +19,7 @@ from ambilm.inference.model import LanguageModel
 from ambilm.io.progress import Progress, say
 from ambilm.models.config import FastSetting, Precision
 from ambilm.models.transformer import Transformer
+from ambilm.records import migrate
 from ambilm.runs.checkpoints import RECORD, Checkpoint
 from ambilm.runs.stored_model import open_model
 from ambilm.runs.tensor_store import read_tensors
@@ -38,7 +39,7 @@ class Predictor:
             raise UserError(f"{model} holds no fine-tuned model. Give the --out folder of `ambilm finetune`.")
         require_format(stored.finetuned.get("format"), FORMAT, path / RECORD)
         stored.checkpoint.verify(stored.checkpoint.record.files)
-        setup, world = Setup.parse(stored.finetuned["setup"], str(path / RECORD)), join()
+        setup, world = Setup.parse(migrate.task_setup(stored.finetuned["setup"]), str(path / RECORD)), join()
         self._task = task_class(setup.task)(setup, stored.tokenizer, stored.objective.abilities())
         self._model = TrialModel(self._task, stored.checkpoint, world, world.dtype(precision))
 
@@ -57,6 +58,10 @@ class Predictor:
 
     def predict_file(self, data: str | Path, encoding: str | None = None) -> dict[str, Any]:
         """For a file like the training data: `predictions`, what was `truncated`, and any `metrics`."""
+        return self.score_file(data, encoding)[0]
+
+    def score_file(self, data: str | Path, encoding: str | None) -> tuple[dict[str, Any], dict[str, Metric]]:
+        """Return what `predict_file` does, and the metrics with their item scores. This is not public."""
         setup = self._task.setup
         source = ItemReader(
             setup.task,
@@ -68,8 +73,13 @@ class Predictor:
         )
         encoded = self._encode(source.read(str(data), labelled=False))
         predictions, metrics = self._model.evaluate(encoded)
-        unit = encoded.stderr_by
-        return {"predictions": predictions, "metrics": metrics, "stderr_by": unit, "truncated": encoded.cuts}
+        result = {
+            "predictions": predictions,
+            "metrics": as_numbers(metrics),
+            "stderr_by": encoded.stderr_by,
+            "truncated": encoded.cuts,
+        }
+        return result, metrics
 
     def _encode(self, items: Sequence[Item]) -> Encoded[Any]:
         encoded = self._task.encode(items)
@@ -112,7 +122,7 @@ class TrialModel:
 
     def evaluate(
         self, encoded: Encoded[Any], heartbeat: Callable[[], None] = lambda: None
-    ) -> tuple[list[Prediction], dict[str, float]]:
+    ) -> tuple[list[Prediction], dict[str, Metric]]:
         """A prediction for each item, and the metrics if the items have answers."""
         items, lines = encoded.items, []
         for index, (item, prediction) in enumerate(zip(items, self.predict(encoded, heartbeat), strict=True)):
@@ -122,4 +132,5 @@ class TrialModel:
         if not items[0].answers:
             return lines, {}
         predicted, right = [line["prediction"] for line in lines], [item.answers for item in items]
-        return lines, score(self.spec.metrics, predicted, right, encoded.passages)
+        declared = self.spec.metrics.items()
+        return lines, {name: metric.measure(predicted, right, encoded.passages) for name, metric in declared}

@@ -1,20 +1,17 @@
 """All that can be worked out, and refused, before torch is imported."""
 
-import hashlib
-import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from ambilm.changes import MayChange, changeable_keys
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError
 from ambilm.evaluation.provenance import provenance_for
 from ambilm.evaluation.storing import check_replaces
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.folder import Folder
-from ambilm.finetuning.reading.splits import Splits, digest_of, draw, read_splits
+from ambilm.finetuning.identity import Identity
+from ambilm.finetuning.reading.splits import draw, read_splits
 from ambilm.finetuning.tasks import Encoded, Setup, Task, task_class
 from ambilm.huggingface.sentence_files import Recipe
 from ambilm.inference.embedding import check_pooling
@@ -42,7 +39,7 @@ class ResolvedFinetune:
     """The dev splits, by the prefix of their metrics' names: "" for the main one."""
     test: Encoded[Any] | None
     folder: Folder
-    identity: dict[str, Any]
+    identity: Identity
     """The model, data and settings that all the trials in one folder must share."""
     provenance: Provenance
 
@@ -77,7 +74,7 @@ def resolve_finetune(
         length = config.max_length or min(recipe.max_length or length, most)
         for attention in config.attention:
             check_pooling(passed_on["pooling"], attention)
-    setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length, instructions=True)
+    setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length)
     task = task_class(config.task)(setup, start.tokenizer, objective.abilities()).fitted(splits.train)
     changes = {
         "config": start.spec.config.model_copy(update={"dropout": config.dropout, "attention_dropout": None}),
@@ -88,11 +85,9 @@ def resolve_finetune(
     train = task.encode(draw(splits.train, config.limit))
     dev = {prefix: task.encode(items) for prefix, items in splits.dev.items()}
     test = task.encode(splits.test) if splits.test else None
-    identity = _identity(start, config, splits)
-    if not chosen and folder.conflict(identity) in ("model", "weights", *["data", "test"] * config.in_study):
-        digests = " ".join(filter(None, (identity[key] for key in ("weights", "data", "test"))))
-        suffix = checksum(digests.encode()).hex()[:8]
-        folder = replace(folder, path=folder.path.with_name(f"{folder.path.name}-{suffix}"))
+    identity = Identity.of(start, config, splits, made)
+    if not chosen:
+        folder = _free_folder(folder, identity)
     resolved = ResolvedFinetune(
         config, start, objective, spec, task, train, dev, test, folder, identity, made
     )
@@ -101,6 +96,16 @@ def resolve_finetune(
             tell(warning)
     folder.check(identity, config.trials())
     return resolved
+
+
+def _free_folder(folder: Folder, identity: Identity) -> Folder:
+    """Leave the default folder to another model's trials, and in a study to other data's too."""
+    conflict = folder.conflict(identity)
+    causes = ("model", "data") if identity.config.in_study else ("model",)
+    if conflict is None or conflict.cause not in causes:
+        return folder
+    digests = " ".join([identity.manifest.weights, *identity.manifest.items])
+    return folder.beside(identity, checksum(digests.encode()).hex()[:8])
 
 
 def _recipe(start: StoredModel, config: FinetuneConfig, tell: Callable[[str], object]) -> Recipe:
@@ -118,20 +123,3 @@ def _recipe(start: StoredModel, config: FinetuneConfig, tell: Callable[[str], ob
         fix = "To keep that, put it into the texts, both for tuning and afterwards."
         tell(f"warning: the tuned model does without {' and '.join(lost)} of {start.name}. {fix}")
     return recipe
-
-
-def _model_identity(start: StoredModel) -> dict[str, str]:
-    """`weights` decides. A folder of the first release has only `model`."""
-    if start.checkpoint:
-        model = hashlib.sha256(json.dumps(start.checkpoint.record.files).encode()).hexdigest()[:32]
-    else:
-        model = str(Path(start.name).resolve()) if Path(start.name).exists() else start.name
-    return {"model": model, "weights": start.weights_digest()}
-
-
-def _identity(start: StoredModel, config: FinetuneConfig, splits: Splits) -> dict[str, Any]:
-    # The data is compared by its content, so its files may move.
-    fixed = config.model_dump(mode="json", exclude=changeable_keys(FinetuneConfig, MayChange.ON_RESUME))
-    fixed["tags"] = fixed["tags"] or None  # as a folder of the first release reads
-    data = {"data": splits.digest(), "test": digest_of(splits.test) if splits.test else None}
-    return fixed | _model_identity(start) | data

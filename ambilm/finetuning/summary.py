@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from ambilm.evaluation.results import Metric, as_numbers, with_baseline
 from ambilm.finetuning.catalogue import TaskSpec
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import Outcomes, best_trial
+from ambilm.finetuning.metrics import TaskMetric
 from ambilm.records.result import BaselineName
 from ambilm.stats.items import ItemScores
 
@@ -46,7 +47,7 @@ def summarise(
 
     def report(on_test: bool) -> dict[str, Metric]:
         key, found = "test_metrics" if on_test else "metrics", {}
-        names = (name for name in outcomes[best][key] if not name.endswith("_stderr"))
+        names = _declared(outcomes[best][key], task)
         for label, group in (dict.fromkeys(names, seeds[ranking[0]]) | variants).items():
             name = headline if label in variants else label
             scores = scores_of(group, name, on_test) if scores_of else None
@@ -66,16 +67,25 @@ def summarise(
     return metrics, {"best": outcomes[best], "grid": grid}
 
 
+def _declared(numbers: Mapping[str, float], task: TaskSpec) -> dict[str, TaskMetric]:
+    """Find the task's metrics among a trial's numbers, where a second dev file's have a prefix."""
+    found = {}
+    for key in numbers:
+        name = key.rpartition("/")[2]
+        if name in task.metrics:
+            found[key] = task.metrics[name]
+    return found
+
+
 def _mean_over_seeds(
     trials: Sequence[Trial], outcomes: Outcomes, task: TaskSpec, key: str = "metrics"
 ) -> dict[str, Metric]:
     """Each standard error covers the sample of items, which the seeds share, and the sample of seeds."""
     scores, metrics = [outcomes[trial][key] for trial in trials], {}
-    for name in (name for name in scores[0] if not name.endswith("_stderr")):
+    for name, declared in _declared(scores[0], task).items():
         values = [each[name] for each in scores]
         by_items = statistics.fmean(each[f"{name}_stderr"] ** 2 for each in scores)
         by_seeds = statistics.variance(values) / len(values) if len(values) > 1 else 0.0
-        declared = task.metrics[name.rpartition("/")[2]]  # without a second dev file's prefix
         stderr = math.sqrt(by_items + by_seeds)
         metrics[name] = Metric(statistics.fmean(values), stderr, higher_is_better=declared.higher_is_better)
     return metrics

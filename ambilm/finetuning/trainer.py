@@ -12,6 +12,7 @@ import torch
 from ambilm.distributed.memory import Footprint
 from ambilm.distributed.world import World
 from ambilm.errors import Interrupted
+from ambilm.evaluation.results import as_numbers
 from ambilm.example import Example, Ints
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import FORMAT
@@ -138,11 +139,12 @@ class Trainer:
         metrics: dict[str, float] = {}
         for prefix, encoded in self.resolved.dev.items():
             predictions[split_name(prefix)], scores = model.evaluate(encoded, heartbeat)
-            metrics |= {prefix + name: value for name, value in scores.items()}
+            metrics |= {prefix + name: value for name, value in as_numbers(scores).items()}
         tally, dtype = candidate.record.tally or {}, str(self.dtype).removeprefix("torch.")
         outcome = {"metrics": metrics, "steps": candidate.step, **tally, "dtype": dtype}
         if test := self.resolved.test:  # now, since only the best trial's model is kept
-            predictions["test"], outcome["test_metrics"] = model.evaluate(test, heartbeat)
+            predictions["test"], scores = model.evaluate(test, heartbeat)
+            outcome["test_metrics"] = as_numbers(scores)
         self.world.on_rank0(lambda: self.resolved.folder.finish(trial, outcome, predictions))
         return outcome
 

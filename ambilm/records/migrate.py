@@ -10,11 +10,16 @@ is 9eeca77, whose records have fewer keys, and the "second release" is c5c86df.
 This module works on plain values and imports no other record, so that each of those can import it.
 """
 
+import hashlib
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 _RELEASED_VERSION = "0.1.0"
 
@@ -117,6 +122,28 @@ def result_without_arrays(file: Path) -> bytes:
 # Runs and checkpoints
 
 
+MODEL_KEYS = frozenset(
+    {
+        *("layers", "width", "heads", "kv_heads", "mlp_width", "activation", "bias", "dropout", "init_std"),
+        *("norm", "norm_placement", "norm_eps", "embedding_norm", "head_transform"),
+        *("positions", "max_positions", "rotary_base", "segment_types", "output_bias", "tied_output"),
+    }
+)
+"""The keys of `model` that every release has stored. Older runs lack the keys that came later."""
+
+
+def value_of_later_setting(field: FieldInfo) -> Any:
+    """Return, as JSON, the value that a setting had in the releases before it was added: its default."""
+    if field.is_required():
+        return None
+    return to_jsonable_python(field.get_default(call_default_factory=True))
+
+
+def saved_without_a_record(results: Path) -> bool:
+    """Tell from a run's results that it had a checkpoint, of which the first release kept no note."""
+    return any(results.glob("*.json"))
+
+
 def corpus_ids(stored: Sequence[str] | None) -> list[dict[str, Any]] | None:
     """Format 1 of checkpoints and of tuned choices spelled each corpus as "corpus FINGERPRINT at SHARE"."""
     if stored is None:
@@ -134,6 +161,76 @@ def checkpoint(stored: Mapping[str, Any]) -> dict[str, Any]:
     if values["format"] > 1:
         return values
     return values | {"format": 2, "ambilm_version": _RELEASED_VERSION, "data": corpus_ids(values.get("data"))}
+
+
+# Runs in MLflow
+
+
+def mlflow_history_to_read(latest: Collection[str], sending: Collection[str], has_sent_tag: bool) -> set[str]:
+    """Return the metrics whose history must be read, so that no point is sent to MLflow twice.
+
+    Those are the ones that are about to be sent again. But the first release left no tag to say how far it
+    had come, so the whole history of its runs is read, once.
+    """
+    return set(latest) & set(sending) if has_sent_tag else set(latest)
+
+
+def mlflow_lacks_chart(latest: Mapping[str, float], chart: str) -> bool:
+    """Tell whether a release sent a run's `val_loss` without the copy of it that is called `chart`."""
+    return latest.get("val_loss") != latest.get(chart)
+
+
+# Fine-tunings
+
+
+def finetuning(stored: Mapping[str, Any], result_file: Path) -> dict[str, Any]:
+    """Bring the manifest of a fine-tuning folder up to format 2.
+
+    Format 1 knew its data only by the parsed items. The second release's result has the files' fingerprints,
+    so a grid that it finished is known by those too.
+    """
+    if stored["format"] > 1:
+        return dict(stored)
+    settings = {key: value for key, value in stored.items() if key not in _NO_FINETUNE_SETTINGS}
+    settings["tags"] = settings.get("tags") or []
+    made = _provenance_in(result_file)
+    inputs, encoding = made.get("inputs", {}), made.get("settings", {}).get("encoding")
+
+    def data_id(items: str, *keys: str) -> dict[str, Any]:
+        files = {key: inputs[key] for key in keys if key in inputs}
+        return {"files": files or None, "encoding": encoding, "items": items}
+
+    return {
+        "format": 2,
+        "ambilm_version": _RELEASED_VERSION,
+        "settings": settings,
+        "weights": stored.get("weights") or stored["model"],  # see `first_release_model_id`
+        "data": data_id(stored["data"], "data", "dev"),
+        "test": data_id(stored["test"], "test") if stored.get("test") else None,
+    }
+
+
+_NO_FINETUNE_SETTINGS = ("format", "model", "weights", "data", "test")
+
+
+def _provenance_in(result_file: Path) -> dict[str, Any]:
+    """Return what a result was made from, or nothing if the file does not say."""
+    try:
+        return dict(json.loads(result_without_arrays(result_file))["provenance"])
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return {}
+
+
+def first_release_model_id(name: str, checkpoint_files: Mapping[str, Any] | None) -> str:
+    """Return what the first release's fine-tunings called a model: a digest of its record, or its name."""
+    if checkpoint_files is not None:
+        return hashlib.sha256(json.dumps(checkpoint_files).encode()).hexdigest()[:32]
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def task_setup(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete a fine-tuned model's setup. The first release never read a row's `instruction`."""
+    return {"instructions": False, **stored}
 
 
 # Studies

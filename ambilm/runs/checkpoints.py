@@ -173,8 +173,8 @@ def last_saved(run: Run) -> CheckpointRecord | None:
 
 
 def has_saved_before(run: Run) -> bool:
-    """Results count too, since the first release kept no record beside its checkpoints."""
-    return bool(last_saved(run)) or run.has_results()
+    """Tell whether the run has ever had a checkpoint, even if none is left."""
+    return bool(last_saved(run)) or migrate.saved_without_a_record(run.results)
 
 
 def note_saved(run: Run, path: Path) -> None:

@@ -10,6 +10,7 @@ from ambilm.errors import UserError, suggest
 from ambilm.io.yaml import parse_yaml
 from ambilm.objectives import OBJECTIVES, Objective, objective_from
 from ambilm.optimizers.config import inherited_keys
+from ambilm.records import migrate
 from ambilm.records.run import FORMAT
 from ambilm.runs.config import BUDGETS, RunConfig
 from ambilm.settings import read_yaml, require_format
@@ -81,38 +82,12 @@ def preset_names() -> list[str]:
     return sorted({path.stem for path in _PRESETS.glob("*.yaml")} | set(OBJECTIVES.names()))
 
 
-_ALWAYS_STORED = {
-    *(
-        "layers",
-        "width",
-        "heads",
-        "kv_heads",
-        "mlp_width",
-        "activation",
-        "norm",
-        "norm_placement",
-        "norm_eps",
-    ),
-    *(
-        "positions",
-        "max_positions",
-        "rotary_base",
-        "segment_types",
-        "bias",
-        "embedding_norm",
-        "head_transform",
-    ),
-    *("output_bias", "tied_output", "dropout", "init_std"),
-}
-"""The keys of `model` that every release has written. A later key is missing from older files."""
-
-
 def _is_whole(model: object) -> bool:
     """Whether a `model` section is a stored one, so that `init_from` need not be opened to fill it in.
 
     A run's own config.yaml does, so a run still resumes after its starting model has gone.
     """
-    return not isinstance(model, Mapping) or model.keys() >= _ALWAYS_STORED
+    return not isinstance(model, Mapping) or model.keys() >= migrate.MODEL_KEYS
 
 
 @functools.cache

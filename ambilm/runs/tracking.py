@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from ambilm import __version__
 from ambilm.errors import Interrupted, without_secrets
 from ambilm.io.progress import say
+from ambilm.records import migrate
 from ambilm.runs.folder import EARLIER, Run
 from ambilm.runs.mlflow_store import (
     KEY_FILE,
@@ -123,10 +124,10 @@ class _Mirror:
         step, _, at = run.data.tags.get(_SENT_TAG, "0 0").partition(" ")
         self._sent, latest = (int(step), float(at)), run.data.metrics
         points = [point for point in _evaluation_points(self.run) if latest.get(point[0]) != point[1]]
-        if latest.get("val_loss") != latest.get(_VAL_LOSS_BY_COMPUTE):  # sent by a release without that chart
+        if migrate.mlflow_lacks_chart(latest, _VAL_LOSS_BY_COMPUTE):
             points += [point for line in self.run.metrics() for point in _validation_points(line)]
-        # The first release left no tag, so its runs' history is read, once.
-        keys = latest.keys() & {point[0] for point in points} if _SENT_TAG in run.data.tags else latest
+        sending = {point[0] for point in points}
+        keys = migrate.mlflow_history_to_read(latest, sending, has_sent_tag=_SENT_TAG in run.data.tags)
         history = [metric for key in keys for metric in client.get_metric_history(self._run_id, key)]
         return points, {(m.key, m.step): m.value for m in sorted(history, key=lambda m: m.timestamp)}
 

@@ -6,7 +6,7 @@ import pytest
 import ambilm
 from tests.compatibility import programs
 from tests.compatibility.programs import EVALUATIONS, STOPPED_RUNS, STUDY_RUNS
-from tests.compatibility.snapshots import assert_holds, expected
+from tests.compatibility.snapshots import assert_holds, expected, without_bootstrap_errors
 
 PACKINGS = ("documents", "stream")
 MERGED = "zeroshot: acc, by pseudo-likelihood ↑"
@@ -84,7 +84,9 @@ def test_a_run_and_its_export_answer_as_released(root, in_worker, folder):
 
 @pytest.mark.parametrize("run", STUDY_RUNS)
 def test_a_fine_tuned_model_predicts_as_released(root, in_worker, run):
-    assert_holds(in_worker(programs.predict, root, run), expected("files")["predictions"][run])
+    released = expected("files")["predictions"][run]
+    released["file"] = without_bootstrap_errors(released["file"])
+    assert_holds(in_worker(programs.predict, root, run), released)
 
 
 @pytest.mark.parametrize("run", STUDY_RUNS)

@@ -49,8 +49,8 @@ class Setup(Settings):
     abstains: bool = False
     """Whether a passage may have no answer."""
     beams: int = 1
-    instructions: bool = False
-    """Whether a row's `instruction` is read. The first release left it out."""
+    instructions: bool = True
+    """Whether a row's `instruction` is read."""
     tags: tuple[str, ...] = ()
     pooling: Pooling | None = None
 

@@ -124,12 +124,15 @@ def test_the_scores_are_seqevals_also_for_tags_out_of_order(letters):
     right = [rng.choices(tags, k=rng.randint(1, 9)) for _ in range(300)]
     given = [[tag if rng.random() < 0.8 else rng.choice(tags) for tag in each] for each in right]
     for name, metric in TASKS["tagging"].metrics.items():
-        assert metric(given, right)[0] == pytest.approx(getattr(seqeval, f"{name}_score")(right, given))
+        assert metric.measure(given, right).value == pytest.approx(
+            getattr(seqeval, f"{name}_score")(right, given)
+        )
     samples = np.random.default_rng(0).integers(300, size=(100, 300))
     with warnings.catch_warnings(action="ignore"):
         spread = np.std([seqeval.f1_score([right[i] for i in s], [given[i] for i in s]) for s in samples])
-    assert TASKS["tagging"].metrics["f1"](given, right)[1] == pytest.approx(spread, rel=0.2)
-    assert TASKS["tagging"].metrics["precision"]([["O"]], [["B-x"]]) == (0, 0)
+    assert TASKS["tagging"].metrics["f1"].measure(given, right).stderr == pytest.approx(spread, rel=0.2)
+    nothing_found = TASKS["tagging"].metrics["precision"].measure([["O"]], [["B-x"]])
+    assert (nothing_found.value, nothing_found.stderr) == (0, 0)
 
 
 @pytest.mark.parametrize("stride", [None, 1, 10])
