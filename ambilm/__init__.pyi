@@ -47,7 +47,6 @@ from .preview.show import show as show
 from .runs.config import RunConfig as RunConfig
 from .runs.presets import load_config as load_config
 from .scaling.fit import fit as fit
-from .studies.analysis.frame import results as results
 from .studies.demo import demo as demo
 from .studies.jobs.cancel import cancel as cancel
 from .studies.jobs.status import status as status
@@ -55,6 +54,7 @@ from .studies.jobs.submit import submit as submit
 from .studies.jobs.tracking import sync as sync
 from .studies.planning.plan import plan as plan
 from .studies.prefetch import prefetch as prefetch
+from .studies.report.frame import results as results
 from .studies.report.report import report as report
 from .studies.study import load_study as load_study
 from .training.pretrain import train as train

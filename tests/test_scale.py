@@ -11,7 +11,7 @@ from ambilm.models.attention import relative
 from ambilm.pipelines import encoder, tokenizer
 from ambilm.pipelines.prepare import parts, shard_writer
 from ambilm.pipelines.readers.sources import find_sources
-from ambilm.studies.report.figures import _losses
+from ambilm.studies.report.history import read_losses
 from tests.corpora import make_texts, make_tokenizer, write_jsonl
 from tests.models.small import small_model, text
 from tests.models.test_transformer import total_loss
@@ -38,8 +38,8 @@ def test_a_training_curve_reads_only_what_it_can_show(tmp_path):
     run.metrics_file.write_text(
         "".join(f'{{"step": {n}, "tokens": {n}, "loss": 1.5}}\n' for n in range(100_000))
     )
-    assert peak_mib(lambda: _losses(run)) < 4
-    assert len(points := _losses(run)) == 2500 and points[[0, -1], 0].tolist() == [0, 99_999]
+    assert peak_mib(lambda: read_losses(run)) < 4
+    assert len(points := read_losses(run)) == 2500 and points[[0, -1], 0].tolist() == [0, 99_999]
 
 
 def test_a_brace_range_is_refused_before_it_is_built():

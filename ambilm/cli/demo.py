@@ -29,8 +29,8 @@ def demo(out: _Folder = Path("demo")) -> None:
     server = "MLFLOW_DISABLE_TELEMETRY=true " + shlex.join([*mlflow, "server", "--backend-store-uri", uri])
     opening = f"{server}\n{'':9}then open http://127.0.0.1:5000/#/experiments/1/runs"
     lines = [
-        f"\n{describe_table(result.report.table)}\n",
-        "± is half of a 95% interval. The baseline is what the tokens' frequencies alone achieve.",
+        f"\n{describe_table(result.report.table)}",
+        "The baseline is what the tokens' frequencies alone achieve.",
         "These scores are on held-out text. The training losses of two objectives are not comparable.",
         "Models this small show that the tools work, and say little about large ones.",
         f"Text: {CREDIT}.\n",

@@ -119,13 +119,17 @@ def report(
     without: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Leave out the items that `ambilm overlap` found.")
     ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Where to write it.", show_default="OUT/report"),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say which objective wins, fit scaling laws, and write tables, figures and one HTML page."""
-    result = ambilm.report(_load(file, profile)[0], without=without or ())
+    result = ambilm.report(_load(file, profile)[0], without=without or (), out=out)
     if as_json:
         summary = {"page": result.page, "files": result.files, "table": asdict(result.table)}
-        summary |= {"answers": result.answers, "verdicts": result.verdicts}
+        summary |= {"answers": result.answers, "verdicts": result.verdicts, "laws": result.laws}
         print(json.dumps(summary, default=str))
     else:
         print(f"{describe_table(result.table)}\n\n{describe_answers(result)}{result.page}")

@@ -84,7 +84,9 @@ def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:
 
 
 def describe_table(table: "Table") -> str:
-    return _align(table.texts() + table.footer(), numbers=range(2, 2 + len(table.headings)))
+    """Lay out a report's table, with the sentence that says what its "±" is."""
+    rows = _align(table.texts() + table.footer(), numbers=range(2, 2 + len(table.headings)))
+    return f"{rows}\n\n{textwrap.fill(table.legend, 100)}"
 
 
 def describe_answers(report: "Report") -> str:

@@ -20,7 +20,7 @@ from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.processes.children import usable_cores
 from ambilm.processes.pool import map_in_order
 from ambilm.records.stamp import stamp
-from ambilm.studies.analysis.exclusion import FORMAT, KIND, read_overlap
+from ambilm.studies.report.exclusion import FORMAT, KIND, read_overlap
 
 _Found = dict[int, str]
 """By an item's index: a run of words that the corpus shares with it."""

@@ -72,6 +72,16 @@ class ItemScores:
         shares: Array = (self.totals - self.totals.sum(1, keepdims=True) / size * self.counts) / size
         return shares * self.values[:, None] if self.exponential else shares
 
+    def without(self, dropped: Array) -> Self:
+        """Return the scores of the other items than those at the indices `dropped`."""
+        return dataclasses.replace(
+            self,
+            totals=np.delete(self.totals, dropped, axis=1),
+            counts=np.delete(self.counts, dropped),
+            ids=None if self.ids is None else np.delete(self.ids, dropped),
+            clusters=None if self.clusters is None else np.delete(self.clusters, dropped),
+        )
+
     def adds_up_to(self, value: float) -> bool:
         return math.isfinite(value) and math.isclose(self.values.mean(), value, rel_tol=1e-6, abs_tol=1e-9)
 

@@ -17,7 +17,7 @@ from ambilm.runs.folder import Run
 from ambilm.runs.tracking import note_slurm_job
 from ambilm.settings import read_yaml
 from ambilm.studies.evaluations import STEP, stored_entry
-from ambilm.studies.jobs.tracking import redraw_after_job
+from ambilm.studies.report.mlflow_curves import redraw_after_job
 
 
 def _evaluate(file: Path, run: Run, nproc: int = 1) -> None:

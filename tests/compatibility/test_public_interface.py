@@ -6,9 +6,23 @@ import ambilm
 from tests.compatibility.interface import PRESETS, describe, incompatibilities, preset_values
 from tests.compatibility.snapshots import expected
 
+# The members that the changelog lists as gone, each with the owner under which its own members are described.
+REMOVED = (
+    ("report() ->", "fits", "report() -> .fits"),
+    ("demo() -> .report", "fits", "demo() -> .report.fits"),
+)
+
+
+def still_promised():
+    released = expected("interface")
+    for owner, member, described_as in REMOVED:
+        del released[owner][member]
+        released = {name: each for name, each in released.items() if not name.startswith(described_as)}
+    return released
+
 
 def test_the_interface_is_compatible_with_the_release():
-    assert incompatibilities(expected("interface"), describe()) == []
+    assert incompatibilities(still_promised(), describe()) == []
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -20,7 +34,7 @@ def test_a_preset_sets_what_it_set_in_the_release(name):
 
 def test_the_comparison_catches_a_name_that_is_removed(monkeypatch):
     monkeypatch.setattr(ambilm, "__all__", [name for name in ambilm.__all__ if name != "cancel"])
-    assert incompatibilities(expected("interface"), describe()) == [
+    assert incompatibilities(still_promised(), describe()) == [
         "ambilm: cancel is gone",
         "cancel() is gone",
     ]

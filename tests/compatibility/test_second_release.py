@@ -14,7 +14,7 @@ from ambilm.records.result import ITEMS_KEY, Result
 from ambilm.records.run import Parent
 from ambilm.runs.checkpoints import last_saved
 from ambilm.runs.folder import Run
-from ambilm.studies.analysis.exclusion import read_overlap
+from ambilm.studies.report.exclusion import read_overlap
 from tests.compatibility import programs, second_programs
 from tests.compatibility.snapshots import (
     SECOND_RELEASE,

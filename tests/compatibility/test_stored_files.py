@@ -108,9 +108,11 @@ def test_a_finished_study_has_nothing_left_to_do(root):
 
 def test_a_study_reports_its_stored_results_as_released(root):
     report, released = programs.report(root), expected("files")["report"]
-    for file, columns in released["columns"].items():
-        assert report["columns"][file][: len(columns)] == columns  # new ones may follow
-    assert_holds(report["rows"], released["rows"])
+    # The changelog lists two breaks: fits.csv is gone, and table.csv is the page's table.
+    columns = released["columns"]["scores.csv"]
+    assert report["columns"]["scores.csv"][: len(columns)] == columns  # new ones may follow
+    assert_holds(report["rows"]["scores.csv"], released["rows"]["scores.csv"])
+    assert report["columns"]["table.csv"] == ["size", "objective", *report["table"]["headings"]]
 
     # The page's table has every released score. But accuracies share a column however they were scored, each
     # cell has its own interval, and a result without item scores is not bold.

@@ -157,7 +157,7 @@ def test_a_study_runs_every_kind_and_reports_it_without_the_items_that_were_foun
     whole = ambilm.report(study)
     err = command("report", tmp_path / "study.yaml", "--without", tmp_path / "overlap.json")[2]
     assert "f1 in 'tagging' is left out: too many items are gone" in err
-    monkeypatch.setattr("ambilm.studies.analysis.exclusion._MOST_DROPPED", 0.5)
+    monkeypatch.setattr("ambilm.studies.report.exclusion._MOST_DROPPED", 0.5)
     code, _, err = command("report", tmp_path / "study.yaml", "--without", tmp_path / "overlap.json")
     assert (
         code == 0

@@ -7,10 +7,11 @@ import pytest
 import ambilm
 from ambilm.errors import UserError
 from ambilm.runs.checkpoints import checkpoint_path
-from ambilm.studies.analysis.findings import Findings
 from ambilm.studies.planning.resolve import resolve
 from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.report.along import along_figure
+from ambilm.studies.report.findings import analyse
+from ambilm.studies.report.inputs import read_inputs
 from tests.studies.samples import make_study, size
 from tests.training.runs import tensors, trained
 
@@ -63,8 +64,11 @@ def test_scores_along_training_are_those_of_their_checkpoints_under_the_phase_th
     assert frame.value["nxtuni", 0.5] == by_hand and frame.flops["nxtuni", 0.5] == pytest.approx(
         1e8, rel=0.05
     )
-    [column] = Findings.of(study).along
-    [switch] = [line for line in along_figure(study, column).axes[1].lines if line.get_linestyle() == ":"]
+    inputs = read_inputs(study)
+    found = analyse(inputs.table, {})
+    [column] = found.along
+    by_flops = along_figure(found, column, inputs.histories).axes[1]
+    [switch] = [line for line in by_flops.lines if line.get_linestyle() == ":"]
     assert switch.get_xdata()[0] == pytest.approx(0.77e8, rel=0.1)  # half of its steps, at the costlier rate
     assert "along-perplexity.png" in [file.name for file in ambilm.report(study).files]
 

@@ -1,1 +1,13 @@
-"""A study's tables, figures and HTML page."""
+"""A study's scores, verdicts and laws, and every form that they are shown in.
+
+    inputs.py     the study and its folder -> `ScoreTable`
+    scores.py     that table: one row for each metric of each result that stands
+    columns.py    the scores that may be compared with one another
+    means.py      their means over seeds, with 95% intervals
+    curves.py     those means as curves, and the best size at a budget
+    verdicts.py   who wins
+    laws.py       the scaling laws
+
+The terminal, the page, LaTeX, the CSV files, `results()` and MLflow only show what these work out. Start
+reading at `report.py`.
+"""

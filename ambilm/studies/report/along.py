@@ -1,58 +1,79 @@
-"""Evaluations along training, against tokens and FLOPs."""
+"""The figures of what happened along training: the losses, and the evaluations that have an `at`."""
 
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from ambilm.objectives.combined.schedule import Schedule
-from ambilm.runs.checkpoints import last_saved
-from ambilm.studies.analysis.results import Axis, Column, group_by
-from ambilm.studies.analysis.verdicts import Standing
-from ambilm.studies.cells import Cell
-from ambilm.studies.report.figures import (
+from ambilm.example import Floats
+from ambilm.studies.report.columns import Column
+from ambilm.studies.report.curves import Curve, colour_of
+from ambilm.studies.report.findings import Findings
+from ambilm.studies.report.history import LINES_PER_POINT, History
+from ambilm.studies.report.panels import (
+    add_legend,
     draw_baseline,
-    draw_points,
-    finish,
+    draw_curve,
     label_axis,
     panel_grid,
-    style_of,
     title_of,
 )
-from ambilm.studies.study import Study
+from ambilm.studies.report.scores import Axis, RunLabel, group_by
 
 _AXES: tuple[Axis, ...] = ("tokens", "flops")
+_FEWEST_POINTS = 20
 
 
-def along_figure(study: Study, column: Column) -> Figure:
-    """A row of two panels for each scale."""
-    scales, cells = group_by(column.scores, "scale"), {cell.name: cell for cell in study.cells}
+def along_figure(found: Findings, column: Column, histories: Mapping[str, History]) -> Figure:
+    """Draw one column's scores along training, with a row of two panels for each scale."""
+    objectives = found.table.objectives
+    scales = list(dict.fromkeys(score.run.scale for score in column.scores))
     figure, panels = panel_grid(len(_AXES) * len(scales), 3.0, across=len(_AXES))
-    for panel, (scale, axis) in zip(
-        panels, ((scale, axis) for scale in scales for axis in _AXES), strict=True
-    ):
-        for objective, scores in group_by(scales[scale], "objective").items():
-            finite = [score for score in scores if np.isfinite(score.value)]
-            draw_points(
-                panel, study, objective, list(map(Standing.of, group_by(finite, "share").values())), axis
-            )
-            for switch in _switches(cells[scores[0].run], axis):
-                panel.axvline(switch, color=style_of(study, objective)["color"], linestyle=":", linewidth=1)
-        panel.set(title=scale, xlim=(0, None))
-        label_axis(panel, axis)
-        draw_baseline(panel, column)
+    unused_panels = iter(panels)
+    for scale in scales:
+        of_scale = [mean for mean in found.means[column] if mean.run.scale == scale]
+        for axis in _AXES:
+            panel = next(unused_panels)
+            for objective, means in group_by(of_scale, lambda mean: mean.run.objective).items():
+                points = sorted(means, key=lambda mean: mean.scores[0].evaluation.share)
+                draw_curve(panel, Curve(objective, scale.budget, points), axis, objectives)
+                for switch in histories[points[-1].run.name].switches:
+                    place = switch.flops if axis == "flops" else switch.tokens
+                    panel.axvline(place, color=colour_of(objective, objectives), linestyle=":", linewidth=1)
+            panel.set(title=str(scale), xlim=(0, None))
+            label_axis(panel, axis)
+            draw_baseline(panel, column)
     figure.suptitle(f"{title_of(column)}\nA dotted line marks where that objective switches its phase.")
-    return finish(figure, study, [column], ())
+    add_legend(figure, found)
+    return figure
 
 
-def _switches(cell: Cell, axis: Axis) -> Iterator[float]:
-    """The tokens or FLOPs at which a schedule's phase ends, or an ending takes over."""
-    record, objective = last_saved(cell.run), cell.config.objective
-    trunk = cell.trunk if cell.trunk and cell.trunk.config.objective != objective else None
-    if record and trunk and (line := trunk.run.line_at(record.fork_step)):
-        yield line[axis]
-    if record and isinstance(objective, Schedule) and (lines := cell.run.spread_metrics(500)):
-        steps, spent = ([0, *(line[key] for line in lines)] for key in ("step", axis))
-        for share in accumulate(phase.share for phase in objective.phases[:-1]):
-            yield float(np.interp(share * record.step, steps, spent))
+def training_figure(runs: Sequence[RunLabel], histories: Mapping[str, History]) -> Figure | None:
+    """Draw the losses, with a panel for each objective, since two objectives' losses do not compare."""
+    started = [run for run in runs if len(histories[run.name].losses)]
+    if not started:
+        return None
+    sizes = list(dict.fromkeys(run.size for run in runs))
+    by_objective = group_by(started, lambda run: run.objective)
+    figure, panels = panel_grid(len(by_objective), 2.8)
+    handles = {}
+    for panel, (objective, own) in zip(panels, by_objective.items(), strict=True):
+        for run in own:
+            tokens, loss = _smoothed(histories[run.name].losses).T
+            colour = colormaps["viridis"](0.85 * sizes.index(run.size) / max(len(sizes) - 1, 1))
+            style = "." if len(tokens) == 1 else "-"
+            (handles[run.size],) = panel.plot(tokens, loss, style, color=colour, linewidth=1)
+        panel.set(title=objective, ylabel="loss")
+        label_axis(panel, "tokens")
+    figure.suptitle("Training loss, smoothed (not comparable between objectives)")
+    labels = [size for size in sizes if size in handles]
+    lines = [handles[size] for size in labels]
+    figure.legend(lines, labels, title="size", loc="outside right upper", frameon=False)
+    return figure
+
+
+def _smoothed(lines: Floats) -> Floats:
+    """Average neighbouring lines: [lines, 2] -> [points, 2]."""
+    count = min(max(len(lines) // LINES_PER_POINT, _FEWEST_POINTS), len(lines))
+    return np.array([part.mean(0) for part in np.array_split(lines, count)])

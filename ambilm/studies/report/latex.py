@@ -3,45 +3,50 @@
 import re
 
 from ambilm.studies.report.tables import Table, TableCell
-from ambilm.studies.study import Study
+
+_SYMBOLS = {"±": r"$\pm$", "↓": r"$\downarrow$", "↑": r"$\uparrow$", "^": r"\^{}", "~": r"\~{}"}
 
 
-def table_latex(study: Study, table: Table, caption: str) -> str:
-    """A float that shrinks to the width of the line if it must."""
-
-    def entry(each: TableCell) -> str:
-        return (rf"\textbf{{{_latex(each.number)}}}" if each.best else _latex(each.number)) + _latex(
-            each.remark
-        )
-
-    def row(*cells: str) -> str:
-        return " & ".join(cells) + r" \\"
-
-    # A heading takes a line for its evaluation and one for its metric.
-    headings = (r"\shortstack[r]{" + _latex(each).replace(": ", r" \\ ") + "}" for each in table.headings)
+def table_latex(study_name: str, table: Table) -> str:
+    """Write the table as a float that shrinks to the width of the line if it must."""
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}.",
         r"\begin{table}[htbp]",
         r"\centering",
-        rf"\caption{{{_latex(f'The study {study.name}. {caption}')}}}",
-        rf"\label{{tab:{study.name}}}",
+        rf"\caption{{{_latex(f'The study {study_name}. {table.caption}')}}}",
+        rf"\label{{tab:{study_name}}}",
         r"\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",
         r"\toprule",
-        row("Size", "Objective", *headings),
+        _row("Size", "Objective", *map(_heading, table.headings)),
     ]
     previous = None
-    for size, objective, entries in table.rows:
+    for size, objective, cells in table.rows:
         if size != previous:
             lines.append(r"\midrule")
-        lines.append(row(_latex(size) if size != previous else "", _latex(objective), *map(entry, entries)))
+        lines.append(_row(_latex(size) if size != previous else "", _latex(objective), *map(_entry, cells)))
         previous = size
     if any(table.baselines):
-        lines += [r"\midrule", row("", "baseline", *map(_latex, table.baselines))]
+        lines += [r"\midrule", _row("", "baseline", *map(_latex, table.baselines))]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
 
 
+def _heading(text: str) -> str:
+    """A heading takes a line for its evaluation and one for its metric."""
+    return r"\shortstack[r]{" + _latex(text).replace(": ", r" \\ ") + "}"
+
+
+def _entry(cell: TableCell) -> str:
+    number = _latex(cell.number)
+    if cell.best:
+        number = rf"\textbf{{{number}}}"
+    return number + _latex(cell.remark)
+
+
+def _row(*cells: str) -> str:
+    return " & ".join(cells) + r" \\"
+
+
 def _latex(text: str) -> str:
-    symbols = {"±": r"$\pm$", "↓": r"$\downarrow$", "↑": r"$\uparrow$", "^": r"\^{}", "~": r"\~{}"}
-    return re.sub(r"([_%&#${}])", r"\\\1", text).translate(str.maketrans(symbols))
+    return re.sub(r"([_%&#${}])", r"\\\1", text).translate(str.maketrans(_SYMBOLS))

@@ -1,24 +1,24 @@
 """The report as one HTML page that needs no other file. Its layout and wording are in page.html."""
 
 import base64
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import jinja2
 
 from ambilm import __version__
 from ambilm.errors import without_secrets
 from ambilm.io.units import short
-from ambilm.objectives import Objective
-from ambilm.objectives.combined.variants import Variant
-from ambilm.studies.analysis.findings import Findings
+from ambilm.stats.laws import words
+from ambilm.stats.laws.law import Prediction
+from ambilm.stats.laws.runs import Unfit
 from ambilm.studies.job import TRAIN
-from ambilm.studies.jobs.status import JobStatus
-from ambilm.studies.planning.plan import as_written
-from ambilm.studies.report import law_tables
-from ambilm.studies.report.answers import ONE_SEED, rests_on_one_seed
-from ambilm.studies.report.tables import Table, caption_of
-from ambilm.studies.study import Study
+from ambilm.studies.report.answers import ONE_SEED
+from ambilm.studies.report.findings import Findings
+from ambilm.studies.report.inputs import StudyInputs
+from ambilm.studies.report.laws import ColumnLaws
+from ambilm.studies.report.scores import group_by
+from ambilm.studies.report.tables import Table
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__, "."),
@@ -30,56 +30,97 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
+class _Image(NamedTuple):
+    width: int
+    base64: str
+
+
 def render_page(
-    study: Study,
-    found: Findings,
-    answers: Mapping[str, str],
-    table: Table,
-    figures: Mapping[str, bytes],
-    states: Sequence[JobStatus],
+    study: StudyInputs, found: Findings, answers: Mapping[str, str], table: Table, pngs: Mapping[str, bytes]
 ) -> str:
-    """`figures` are PNG files, by their names."""
-    trained = {each.run for each in states if each.task == TRAIN and each.state == "done"}
-    started = (each for each in states if each.task == TRAIN or each.run in trained)
-    objective_of = {cell.name: cell.objective for cell in study.cells}  # which leaves out any trials
-    refused = (each for each in states if each.state == "not applicable" and each.run in objective_of)
+    """Fill in page.html. `pngs` has the figures, by the names of their files."""
+    objective_of = {run.name: run.objective for run in found.table.runs}  # it has no trials
+    trained = {job.run for job in study.jobs if job.task == TRAIN and job.state == "done"}
+    unfinished = []
+    not_applicable = []
+    for job in study.jobs:
+        if job.state == "not applicable":
+            if job.run in objective_of:
+                not_applicable.append((job.task, objective_of[job.run], job.detail))
+        elif job.state != "done" and (job.task == TRAIN or job.run in trained):
+            unfinished.append(job)
     return _TEMPLATES.get_template("page.html").render(
         version=__version__,
         study=study,
-        results=table,
-        caption=caption_of(study, found.columns),
         found=found,
         answers=answers,
-        one_seed=ONE_SEED if rests_on_one_seed(found.contests) else None,
-        rows=law_tables,
-        images={name: _embedded(png) for name, png in figures.items()},
+        cautions=[ONE_SEED, *study.cautions] if found.rests_on_one_seed else study.cautions,
+        results=table,
+        images={name: _embedded(png) for name, png in pngs.items()},
         trained=trained & objective_of.keys(),
+        unfinished=unfinished,
+        not_applicable=dict.fromkeys(not_applicable),
         short=short,
-        unfinished=[each for each in started if each.state not in ("done", "not applicable")],
-        not_applicable=dict.fromkeys((each.task, objective_of[each.run], each.detail) for each in refused),
-        # What the labels stand for, for a reader who has the page and not the study file.
-        objectives={cell.objective: _describe(cell.config.objective) for cell in study.cells},
-        evaluations={
-            label: ", ".join([each.method, *(f"{key}={value}" for key, value in each.values.items())])
-            for label, each in study.evaluations.items()
-            if each.share == 1
-        },
+        words=words,
+        formulas_of=_formulas,
+        law_rows=_law_rows,
+        prediction_rows=_prediction_rows,
+        notes_of=_notes,
+        refusals_of=_refusals,
     )
 
 
-def _describe(objective: Objective) -> str:
-    if not isinstance(objective, Variant) or objective.final_mask_rate is not None:
-        return str(as_written(objective))
-    only_masks = objective.predict == "masks" or objective.attention == "bidirectional"
-    targets = [] if only_masks else ["next tokens"]
-    if objective.mask_rate:
-        targets.append(f"{objective.mask_rate:.0%} masked tokens")
-    kind = objective.attention
-    attention = "a bidirectional prefix" if kind == "prefix" else f"{kind} attention"
-    return f"predicts {' and '.join(targets)}, with {attention}"
+def _formulas(found: ColumnLaws) -> list[str]:
+    return list(dict.fromkeys(words.formula(law) for law in found.laws.values()))
 
 
-def _embedded(png: bytes) -> dict[str, Any]:
+def _law_rows(found: ColumnLaws) -> Iterator[list[str]]:
+    """Yield each objective with its number of runs, and its five values."""
+    for objective, law in found.laws.items():
+        values = [words.spell(value) if value else "" for value in law.values.values()]
+        yield [objective, str(len(law.runs)), *values]
+
+
+def _prediction_rows(found: ColumnLaws) -> Iterator[list[str]]:
+    """Yield an objective, a question to its law, and the answer in the column's own unit."""
+    for objective, law in found.laws.items():
+        asked: list[tuple[str, Prediction | Unfit]] = []
+        for flops, optimum in found.optima[objective].items():
+            title = f"Best size at {flops:.3g} FLOPs" if isinstance(optimum, Unfit) else "Best size"
+            asked.append((title, optimum))
+        largest = law.optimum_at_largest_budget()
+        if largest and not asked:
+            asked.append(("Compute-optimal", largest))
+        if objective in found.predictions:
+            asked.append(("Predicted", found.predictions[objective]))
+        for title, answer in asked:
+            if isinstance(answer, Unfit):
+                yield [objective, title, f"Refused: {answer}."]
+            else:
+                column = found.column
+                yield [objective, *words.describe_prediction(title, answer, column.metric, column.from_loss)]
+
+
+def _notes(found: ColumnLaws) -> dict[str, str]:
+    notes = []
+    for objective, law in found.laws.items():
+        if law.held_out:
+            notes.append((objective, words.describe_held_out(law.held_out)))
+        notes += [(objective, note) for note in law.notes]
+    return _objectives_by_text(notes)
+
+
+def _refusals(found: ColumnLaws) -> dict[str, str]:
+    return _objectives_by_text(list(found.refused.items()))
+
+
+def _objectives_by_text(texts: list[tuple[str, str]]) -> dict[str, str]:
+    """Give each text once, with the objectives that it is about."""
+    groups = group_by(texts, lambda pair: pair[1])
+    return {text: ", ".join(objective for objective, _ in pairs) for text, pairs in groups.items()}
+
+
+def _embedded(png: bytes) -> _Image:
     pixels = int.from_bytes(png[16:20])  # the width, from the PNG's header
     # At two thirds of that, the figure's text is the size of the page's.
-    return {"width": pixels * 2 // 3, "base64": base64.b64encode(png).decode()}
+    return _Image(pixels * 2 // 3, base64.b64encode(png).decode())

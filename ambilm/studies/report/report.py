@@ -1,8 +1,9 @@
-"""From a study's folder to figures, tables and one page, which also go to MLflow."""
+"""`ambilm.report`: from a study's folder to figures, tables and one page, which also go to MLflow."""
 
 import io
+import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,109 +13,103 @@ from matplotlib.figure import Figure
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
-from ambilm.studies.analysis.exclusion import Exclusion
-from ambilm.studies.analysis.findings import Findings
-from ambilm.studies.analysis.results import Fit
 from ambilm.studies.job import TRAIN
-from ambilm.studies.jobs.status import JobStatus, status
 from ambilm.studies.jobs.tracking import Unreachable, publish
-from ambilm.studies.report import tables
-from ambilm.studies.report.along import along_figure
+from ambilm.studies.report import csv_files
+from ambilm.studies.report.along import along_figure, training_figure
 from ambilm.studies.report.answers import answers
-from ambilm.studies.report.figures import overview_figure, scaling_figure, training_figure
+from ambilm.studies.report.exclusion import Exclusion
+from ambilm.studies.report.figures import overview_figure, scaling_figure
+from ambilm.studies.report.findings import Findings, analyse
+from ambilm.studies.report.inputs import StudyInputs, read_inputs
 from ambilm.studies.report.latex import table_latex
-from ambilm.studies.report.law_tables import laws_csv
+from ambilm.studies.report.laws import law_metrics
 from ambilm.studies.report.page import render_page
+from ambilm.studies.report.tables import Table, make_table
 from ambilm.studies.report.tuning import sensitivity_figure
 from ambilm.studies.study import Study
 
 
 @dataclass(frozen=True)
 class Report:
+    """What `report` wrote, and what it found."""
+
     page: Path
     files: Sequence[Path]
-    table: tables.Table
-    fits: Sequence[Fit]
+    table: Table
     answers: Mapping[str, str]
-    """By the title of each column of the table: who wins, in plain sentences."""
+    """Who wins, in plain sentences, by the title of each column of the table."""
     verdicts: Sequence[Mapping[str, Any]]
     """The lines of verdicts.csv."""
+    laws: Sequence[Mapping[str, Any]]
+    """The lines of laws.csv."""
 
 
-def report(study: Study, *, without: str | Path | Sequence[str | Path] = ()) -> Report:
-    """Write `report/` in the study's folder from whatever has finished. The rest is shown as unfinished.
+def report(
+    study: Study, *, without: str | Path | Sequence[str | Path] = (), out: str | Path | None = None
+) -> Report:
+    """Write a report of whatever has finished, to `out` or else to `report/` in the study's folder.
 
     `without` takes files that `overlap` wrote. The items that those found are then left out of every score,
     and the report goes to `report-without-overlap/` and not to MLflow.
     """
-    study = study.current()
-    names = {cell.name for cell in study.cells}
-    every = status(study)
-    states = [each for each in every if each.run in names]
-    if all(each.state in ("new", "not applicable") for each in every):
-        raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
-    overlaps = [
-        Path(each).expanduser() for each in ([without] if isinstance(without, str | Path) else without)
-    ]
-    found = Findings.of(study, Exclusion.of(study, overlaps) if overlaps else None)
-    table, verdicts = (
-        tables.make_table(study, found.columns, found.contests, states),
-        tables.verdicts([*found.frontier, *found.contests]),
-    )
-    said = answers(found.columns, found.frontier or found.contests)
+    overlaps = [without] if isinstance(without, str | Path) else without
+    inputs = read_inputs(study)
+    default_name = "report-without-overlap" if overlaps else "report"
+    folder = Path(out).expanduser().absolute() if out else study.folder / default_name
+    _require_writable(folder)
+    if overlaps:
+        exclusion = Exclusion.read([Path(file).expanduser() for file in overlaps], inputs.corpora)
+        remaining = exclusion.apply(inputs.table)
+        inputs = replace(inputs, table=remaining, cautions=[*exclusion.notes, *inputs.cautions])
 
-    figures = _draw(study, found, states)
-    pictures = {name: _render(figure, "png") for name, figure in figures.items()}
+    found = analyse(inputs.table, inputs.predict)
+    table = make_table(found, inputs.jobs)
+    said = answers(found)
+    verdicts = csv_files.verdict_rows(found.rankings)
+    laws = csv_files.law_rows(found.laws)
+    figures = _draw(inputs, found)
+    pngs = {name: _render(figure, "png") for name, figure in figures.items()}
     contents: dict[str, str | bytes] = {
-        "index.html": render_page(study, found, said, table, pictures, every),
-        "scores.csv": tables.scores_csv(study, found.scores, states),
-        "verdicts.csv": tables.verdicts_csv(verdicts),
-        "laws.csv": laws_csv(found.laws),
-        "fits.csv": tables.fits_csv(found.fits),
-        "table.csv": tables.table_csv(study, found.scores, states),
-        "table.tex": table_latex(study, table, tables.caption_of(study, found.columns)),
-        **{f"{name}.png": picture for name, picture in pictures.items()},
-        **{f"{name}.pdf": _render(figure, "pdf") for name, figure in figures.items()},
+        "index.html": render_page(inputs, found, said, table, pngs),
+        "scores.csv": csv_files.scores_csv(found.table, inputs.jobs),
+        "verdicts.csv": csv_files.verdicts_csv(verdicts),
+        "laws.csv": csv_files.laws_csv(laws),
+        "table.csv": csv_files.table_csv(table),
+        "table.tex": table_latex(inputs.config.name, table),
     }
-    for warning in found.cautions:
-        say(f"warning: {warning}")
-    files = _replace_files(study.folder / ("report-without-overlap" if overlaps else "report"), contents)
+    for name, figure in figures.items():
+        contents[f"{name}.png"] = pngs[name]
+        contents[f"{name}.pdf"] = _render(figure, "pdf")
+    for caution in inputs.cautions:
+        say(f"warning: {caution}")
+    files = _replace_files(folder, contents)
 
-    if (
-        not overlaps
-        and study.cells[0].config.tracking.enabled
-        and any(cell.run.exists() for cell in study.cells)
-    ):
+    if inputs.tracked and not overlaps:
         try:
-            publish(study, files, _exponents(found.fits))
+            publish(study, files, dict(law_metrics(found.laws)))
         except Unreachable as error:
             say(f"warning: {error}\nThe report is on disk. Run it again later to send it.")
-    return Report(files[0], files, table, found.fits, said, verdicts)
+    return Report(files[0], files, table, said, verdicts, laws)
 
 
-def _draw(study: Study, found: Findings, states: Sequence[JobStatus]) -> dict[str, Figure]:
-    """By the names of their files."""
+def _draw(inputs: StudyInputs, found: Findings) -> dict[str, Figure]:
+    """Draw every figure that has something to show, by the name of its files."""
+    runs = {run.name for run in found.table.runs}
+    broken = [job for job in inputs.jobs if job.state == "failed" and job.run in runs]
 
-    def failed(*tasks: str) -> list[str]:
-        broken = (each for each in states if each.state == "failed" and each.task in (TRAIN, *tasks))
-        return list(dict.fromkeys(each.run for each in broken))
+    def failed(*columns: str) -> list[str]:
+        return list(dict.fromkeys(job.run for job in broken if job.task in (TRAIN, *columns)))
 
-    figures = {}
-    if scored := [column for column in found.columns if column.scores]:
-        figures["overview"] = overview_figure(
-            study, scored, found.contests, failed(*study.config.evaluations)
-        )
+    figures = {"overview": overview_figure(found, failed(*inputs.config.evaluations))}
     for laws in found.laws:
-        figures[f"scaling-{laws.column.slug}"] = scaling_figure(
-            study, laws, found.contests, failed(laws.column.evaluation)
-        )
+        column = laws.column
+        figures[f"scaling-{column.slug}"] = scaling_figure(found, laws, failed(column.evaluation.name))
     for column in found.along:
-        figures[f"along-{column.slug}"] = along_figure(study, column)
-    if training := training_figure(study):
-        figures["training"] = training
-    if sensitivity := sensitivity_figure(study):
-        figures["tuning"] = sensitivity
-    return figures
+        figures[f"along-{column.slug}"] = along_figure(found, column, inputs.histories)
+    figures["training"] = training_figure(found.table.runs, inputs.histories)
+    figures["tuning"] = sensitivity_figure(inputs.choices)
+    return {name: figure for name, figure in figures.items() if figure}
 
 
 def _render(figure: Figure, format: str) -> bytes:
@@ -124,9 +119,19 @@ def _render(figure: Figure, format: str) -> bytes:
     return content.getvalue()
 
 
-def _replace_files(folder: Path, contents: dict[str, str | bytes]) -> list[Path]:
-    """Also removes what the last report wrote and this one does not, and leaves the user's files alone."""
-    folder.mkdir(exist_ok=True)
+def _require_writable(folder: Path) -> None:
+    """Refuse a folder that cannot take the report, before the time is spent on working it out."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the report to {folder}: {error.strerror}. Name another folder with --out."
+        ) from None
+
+
+def _replace_files(folder: Path, contents: Mapping[str, str | bytes]) -> list[Path]:
+    """Write the files, and remove those that only the last report wrote. The user's own files stay."""
     listing = folder / ".written"
     before = listing.read_text().splitlines() if listing.is_file() else []
     for file in folder.iterdir():
@@ -136,12 +141,3 @@ def _replace_files(folder: Path, contents: dict[str, str | bytes]) -> list[Path]
         write_atomically(folder / name, content)
     write_atomically(listing, "\n".join(contents))
     return [folder / name for name in contents]
-
-
-def _exponents(fits: Sequence[Fit]) -> dict[str, float]:
-    return {
-        f"fit/{fit.column.slug}/{fit.axis}/{fit.objective}/{name}": getattr(fit.law, name)
-        for fit in fits
-        if fit.law
-        for name in ("exponent", "low", "high")
-    }

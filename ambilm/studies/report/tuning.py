@@ -1,26 +1,24 @@
 """How much each objective's score moved with each tuned setting."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ambilm.studies.report.figures import panel_grid
-from ambilm.studies.study import Study
+from ambilm.studies.report.panels import panel_grid
 from ambilm.studies.tuning.choices import Choice
 from ambilm.studies.tuning.grid import numeric_keys
 
 
-def sensitivity_figure(study: Study) -> Figure | None:
-    """A panel for each objective, since their losses do not compare."""
-    if not study.choices:
+def sensitivity_figure(choices: Mapping[str, Choice]) -> Figure | None:
+    """Draw the trials, with a panel for each objective, since their losses do not compare."""
+    if not choices:
         return None
-    objectives = [name for name in study.searches if name in study.choices]
-    figure, panels = panel_grid(len(objectives), 3.0)
-    for panel, objective in zip(panels, objectives, strict=True):
-        _draw(panel, choice := study.choices[objective])
+    figure, panels = panel_grid(len(choices), 3.0)
+    for panel, (objective, choice) in zip(panels, choices.items(), strict=True):
+        _draw(panel, choice)
         direction = "higher" if choice.higher_is_better else "lower"
         panel.set(title=objective, ylabel=f"{choice.metric}\n({direction} is better)")
     figure.suptitle("Trials, on validation text (a ring marks the choice, a cross one that diverged)")
@@ -28,7 +26,7 @@ def sensitivity_figure(study: Study) -> Figure | None:
 
 
 def _draw(panel: Axes, choice: Choice) -> None:
-    """Against the key with the most values, with a curve for each combination of the others."""
+    """Draw the scores against the key with the most values, with a curve for each choice of the others."""
     points = [trial.values for trial in choice.trials]
     key = max(choice.values, key=lambda key: len({str(point[key]) for point in points}))
     place = _x_axis(panel, key, [point[key] for point in points], key in numeric_keys(points))
@@ -50,7 +48,7 @@ def _draw(panel: Axes, choice: Choice) -> None:
 
 
 def _x_axis(panel: Axes, key: str, values: Sequence[Any], numeric: bool) -> dict[str, float]:
-    """Where each value lies, by its text."""
+    """Set up the axis, and return where each value lies on it, by the value's text."""
     texts = dict.fromkeys(map(str, values))
     place = {text: float(text) if numeric else float(index) for index, text in enumerate(texts)}
     panel.set(xlabel=key, xscale="log" if numeric and min(values) > 0 else "linear")

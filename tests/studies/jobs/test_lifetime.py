@@ -13,9 +13,9 @@ from ambilm.errors import UserError
 from ambilm.evaluation.provenance import fingerprint
 from ambilm.runs.mlflow_store import connect
 from ambilm.runs.tracking import uri_of
-from ambilm.studies.analysis.scores import read_scores
 from ambilm.studies.job import Receipt
 from ambilm.studies.jobs.tracking import parent_for_jobs, publish, tracking_uri
+from ambilm.studies.report.inputs import read_scores
 from tests.corpora import make_corpus, make_texts, write_jsonl
 from tests.evaluation.benchmarks.questions import write_rows
 from tests.records.samples import store
@@ -73,7 +73,7 @@ def original(tmp_path_factory, corpus):
         patch.syspath_prepend(folder)
         ambilm.submit(study := study_here())
         assert set(states(study).values()) == {"done"}
-        yield folder, read_scores(study)
+        yield folder, read_scores(study).scores
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_the_jobs_themselves_have_drawn_the_curves(scores):
     client = connect(tracking_uri(study_here()))
     [curve] = client.search_runs([client.get_experiment_by_name("study curves").experiment_id])
     assert curve.data.metrics == {
-        f"{axis}/{score.evaluation} perplexity": score.value
+        f"{axis}/{score.evaluation.name} perplexity": score.value
         for axis in ("parameters", "MFLOPs")
         for score in scores
         if score.metric == "perplexity"
@@ -104,7 +104,7 @@ def test_a_study_and_all_that_it_reads_can_move(scores):
     Path("data").rename("corpus")
     Path("text.jsonl").rename("prose.jsonl")
     moved = study_here(data="corpus", text="prose.jsonl")
-    assert ambilm.submit(moved) == [] and read_scores(moved) == scores
+    assert ambilm.submit(moved) == [] and read_scores(moved).scores == scores
     assert (
         ambilm.perplexity(moved.cells[0].run.path, ambilm.PerplexityConfig(limit=3))["metrics"]["perplexity"]
         == scores[0].value
@@ -129,7 +129,7 @@ def test_scores_outlive_checkpoints(scores, gone):
     for path in [path for pattern in gone for path in Path("runs").glob(f"s-mine-s0/{pattern}")]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     study = study_here()
-    assert read_scores(study) == scores and due(study) == []
+    assert read_scores(study).scores == scores and due(study) == []
     more = study_here(extra={"method": "perplexity", "kind": "exact"})
     if "checkpoints" in gone:
         with pytest.raises(UserError, match="which is gone"):
@@ -151,7 +151,7 @@ def test_a_study_trains_longer_from_its_plateau(scores):
     assert (
         study.cells[0].run.earlier(10).evaluation("held", 10).metrics["perplexity"].value == scores[0].value
     )
-    assert read_scores(study)[0].tokens == trunk[-1]["tokens"]
+    assert read_scores(study).scores[0].amounts.tokens == trunk[-1]["tokens"]
     with pytest.raises(UserError, match=r"train\.steps=15 \(now 10\)"):
         due(study_here())
 
@@ -180,7 +180,7 @@ def test_an_evaluation_by_hand_cannot_replace_the_studys(scores):
     run = (study := study_here()).cells[0].run
     with pytest.raises(UserError, match=r"limit=3 \(now 1\)"):
         ambilm.perplexity(run.path, ambilm.PerplexityConfig(name="held", kind="exact", limit=1))
-    assert read_scores(study) == scores
+    assert read_scores(study).scores == scores
 
 
 def test_a_corpus_that_was_prepared_again_is_not_taken_for_the_held_out_text(scores, capsys):

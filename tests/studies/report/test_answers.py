@@ -10,14 +10,14 @@ import pytest
 
 import ambilm
 from ambilm.evaluation.item_ids import content_ids
-from ambilm.io.yaml import dump_yaml
 from ambilm.records.result import ITEMS_KEY
 from ambilm.stats.items import ItemScores
-from ambilm.studies.analysis.findings import Findings
 from ambilm.studies.report.figures import scaling_figure
+from ambilm.studies.report.findings import analyse
+from ambilm.studies.report.inputs import read_scores
 from tests.records.samples import pack, store
 from tests.studies.report.test_report import parameters
-from tests.studies.samples import make_study, pretend_trained, size
+from tests.studies.samples import make_study, pretend_submitted, pretend_trained, size
 
 ITEMS = 2000
 DIFFICULTY = np.random.default_rng(0).permutation((np.arange(ITEMS) + 0.5) / ITEMS)
@@ -34,7 +34,7 @@ def record(study, cell, label, metric, totals, *, kind="exact", baseline=None, i
     }
     result |= {"higher_is_better": {metric: not perplexity}, "log_scale": [metric] * perplexity}
     result |= {"baselines": {metric: {"value": baseline, "name": "chance"}}} if baseline else {}
-    study.job(cell, label).reset(dump_yaml(study.evaluation_settings(cell, label)))
+    pretend_submitted(study, cell, label)
     store(cell.run, label, 10, result)
 
 
@@ -63,15 +63,8 @@ def test_a_clear_winner_is_named_with_its_lead_and_alone_is_bold(tmp_path):
         (False, "at baseline"),
     ]
     assert report.verdicts[0]["difference"] == pytest.approx(0.1, abs=0.01)
-    header, *lines = csv.reader(report.page.with_name("table.csv").read_text().splitlines())
-    assert header[2:] == ["zeroshot: acc ↑", "zeroshot: acc, by pseudo-likelihood ↑"]
-    assert [line[2:].index("n/a") for line in lines] == [1, 0, 1] and "(" not in str(lines)
-    fits = csv.DictReader(report.page.with_name("fits.csv").read_text().splitlines())
-    assert {row["objective"]: row["kind"] for row in fits} == {
-        "nxtuni": "exact",
-        "mskbi": "pseudo",
-        "hybuni": "exact",
-    }
+    header, *lines, baseline = csv.reader(report.page.with_name("table.csv").read_text().splitlines())
+    assert [header, *lines] == report.table.texts() and baseline == ["", "baseline", "0.250 (chance)"]
     page, latex = report.page.read_text(), report.page.with_name("table.tex").read_text()
     assert page.index("mskbi wins") < page.index("<table") and "ranks these runs" not in page
     assert latex.count(r"\textbf") == 1 and r"\caption{" in latex and r"baseline & 0.250 (chance)" in latex
@@ -86,9 +79,7 @@ def test_equal_objectives_cannot_be_told_apart_and_nothing_is_bold(tmp_path):
 
 def test_nothing_at_the_baseline_wins_even_against_a_worse_one(tmp_path):
     report = quiz(tmp_path, {"nxtuni": 0.25, "nxtpre": 0.1}, seeds=[0])
-    assert report.answers["zeroshot: acc"].startswith("Nothing wins.") and not any(
-        fit.points for fit in report.fits
-    )
+    assert report.answers["zeroshot: acc"].startswith("Nothing wins.")
     assert report.verdicts[0]["verdict"] == "undecided" and "ranks these runs" in report.page.read_text()
 
 
@@ -112,7 +103,8 @@ def isoflop_study(folder, objectives, **keys):
         "seeds": [0, 1, 2],
         "budgets": [1e11, 4e11, 16e11],
     }
-    study = make_study(folder, **keys, evaluations=["perplexity"], set={"train": {"global_batch": 4}})
+    settings = {"train": {"global_batch": 4}} | keys.pop("set", {})
+    study = make_study(folder, **keys, evaluations=["perplexity"], set=settings)
     for cell in study.cells:
         tokens = round(cell.budget / 6 / parameters(cell))
         pretend_trained(study, cell, tokens=tokens, flops=round(cell.budget))
@@ -124,7 +116,7 @@ def isoflop_study(folder, objectives, **keys):
 
 def test_isoflop_runs_give_the_law_its_optima_a_prediction_and_the_multiplier(tmp_path):
     study = isoflop_study(tmp_path, {"nxtuni": 1, "nxtpre": 0.5}, predict={"parameters": 1e7, "tokens": 1e8})
-    found = Findings.of(study)
+    found = analyse(read_scores(study), {"parameters": 1e7, "tokens": 1e8})
     [laws] = found.laws
     fitted, best = laws.laws["nxtuni"], laws.optima["nxtuni"][4e11]
     assert (fitted.E.value, fitted.alpha.value, fitted.beta.value) == pytest.approx(
@@ -134,7 +126,7 @@ def test_isoflop_runs_give_the_law_its_optima_a_prediction_and_the_multiplier(tm
     assert best.parameters.value == pytest.approx(grid[law(grid, 4e11 / 6 / grid).argmin()], rel=0.05)
     assert laws.predictions["nxtuni"].loss.value == pytest.approx(law(1e7, 1e8), rel=0.01)
     assert laws.comparisons["nxtuni", "nxtpre"].multiplier.value == pytest.approx(2, rel=0.05)
-    by_size, *_, by_flops = scaling_figure(study, laws, found.contests, []).axes
+    by_size, *_, by_flops = scaling_figure(found, laws).axes
     assert (len(by_size.containers), len(by_flops.containers)) == (
         2 * 3,
         2,
@@ -167,6 +159,18 @@ def perplexities(folder, value_of, **keys):
         losses = math.log(value_of(cell)) + DIFFICULTY - 0.5 + noise(cell, 0.1, ITEMS)
         record(study, cell, "perplexity", "perplexity", losses, baseline=400)
     return ambilm.report(study)
+
+
+def test_runs_at_the_baseline_are_not_fitted(tmp_path):
+    sizes = {f"w{width}": size(width) for width in (16, 32, 64)}
+    keys = {"sizes": sizes, "objectives": ["nxtuni", "nxtpre"], "seeds": [0, 1]}
+
+    def perplexity(cell):
+        return math.exp(law(parameters(cell), 1e6)) * (1 if cell.objective == "nxtuni" else 100)
+
+    fitted, refused = perplexities(tmp_path, perplexity, **keys).laws
+    assert (fitted["objective"], fitted["runs"], fitted["refusal"]) == ("nxtuni", 6, None)
+    assert refused["alpha"] is None and "clear of the baseline" in refused["refusal"]
 
 
 def test_at_a_budget_each_objective_has_its_own_best_size(tmp_path):

@@ -8,17 +8,20 @@ from dataclasses import replace
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.io.yaml import dump_yaml
 from ambilm.models.parameters import count_parameters
-from ambilm.studies.analysis.findings import Findings
-from ambilm.studies.analysis.results import arrange
-from ambilm.studies.analysis.scores import read_scores
-from ambilm.studies.analysis.verdicts import contests
-from ambilm.studies.job import Receipt
 from ambilm.studies.report.figures import overview_figure, scaling_figure
+from ambilm.studies.report.findings import analyse
+from ambilm.studies.report.inputs import read_scores
 from ambilm.studies.report.report import report
 from tests.records.samples import store
-from tests.studies.samples import make_study, pretend_trained, size
+from tests.studies.samples import (
+    command,
+    make_study,
+    pretend_failed,
+    pretend_submitted,
+    pretend_trained,
+    size,
+)
 
 EXPONENTS = {"nxtuni": -0.1, "diffusion": -0.05, "mskbi": -0.2}
 KINDS = {
@@ -45,13 +48,13 @@ def perplexity(cell):
 
 def evaluated(study, cell, label, kind, metrics, **declared):
     """Without anything `declared`, the result is as the first release stored it."""
-    study.job(cell, label).reset(dump_yaml(study.evaluation_settings(cell, label)))
+    pretend_submitted(study, cell, label)
     declared["evaluation"] = study.evaluations[label].config.registered_name()
     store(cell.run, label, 10, {"kind": kind, "metrics": metrics, **declared})
 
 
-def arranged(study):
-    return arrange(study, read_scores(study))
+def findings(study):
+    return analyse(read_scores(study), {})
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +62,7 @@ def study(tmp_path_factory):
     study = make_study(tmp_path_factory.mktemp("report"), **KEYS)
     for cell in study.cells:
         if cell.name == BROKEN:
-            (job := study.job(cell)).reset("")
-            job.record(Receipt(host="elsewhere", pid=1))
-            job.log.write_text("RuntimeError: <b>out of memory</b>\n")
-            job.exits_file.write_text("1\n")
+            pretend_failed(study, cell, "train", "RuntimeError: <b>out of memory</b>\n")
             continue
         pretend_trained(study, cell, flops=6000 * parameters(cell))
         kind, metric = KINDS[cell.objective]
@@ -79,31 +79,29 @@ def rows(written, name):
     return list(csv.DictReader(written.page.with_name(name).read_text().splitlines()))
 
 
-def test_fits_recover_the_exponents_and_refuse_a_single_scale(written):
-    for fit in rows(written, "fits.csv"):
-        if fit["x"] == "tokens":
-            assert not fit["exponent"] and "there is 1" in fit["refusal"]
-        else:
-            assert float(fit["low"]) < EXPONENTS[fit["objective"]] < float(fit["high"])
-            assert float(fit["high"]) - float(fit["low"]) < 0.01
-    assert len(rows(written, "fits.csv")) == 9
+def test_laws_recover_the_exponents_and_have_no_term_for_a_single_token_count(written):
+    laws = rows(written, "laws.csv")
+    assert [law["objective"] for law in laws] == list(EXPONENTS)
+    for law in laws:
+        assert float(law["alpha_low"]) <= -EXPONENTS[law["objective"]] <= float(law["alpha_high"])
+        assert float(law["alpha"]) == pytest.approx(-EXPONENTS[law["objective"]], abs=0.01)
+        assert not law["beta"]
 
 
 def test_the_kinds_of_likelihood_share_no_column_and_no_axis(study, written):
     assert written.table.headings == ["perplexity ↓", "perplexity bound ↓", "pseudo perplexity ↓"]
-    found, expected = Findings.of(study), [["nxtuni"], ["diffusion"], ["mskbi"]]
-    panels = overview_figure(study, found.columns, found.contests, []).axes
+    found, expected = findings(study), [["nxtuni"], ["diffusion"], ["mskbi"]]
+    panels = overview_figure(found).axes
     assert [panel.get_legend_handles_labels()[1] for panel in panels] == expected
     assert not panels[0].get_shared_y_axes().joined(panels[0], panels[2])
-    panels = scaling_figure(study, found.laws[0], found.contests, []).axes
+    panels = scaling_figure(found, found.laws[0]).axes
     assert [panel.get_xlabel() for panel in panels] == ["Parameters", "Training FLOPs"]
     assert all(panel.get_legend_handles_labels()[1] == expected[0] for panel in panels)
 
 
 def test_a_column_with_scores_at_one_size_has_a_row_for_each_objective(study):
-    found = Findings.of(study)
-    column = replace(found.columns[0], scores=found.columns[0].scores[:2])
-    [panel] = overview_figure(study, [column], contests(study, [column]), []).axes
+    table = read_scores(study)
+    [panel] = overview_figure(analyse(replace(table, scores=table.scores[:2]), {})).axes
     assert [label.get_text() for label in panel.get_yticklabels()] == study.objectives
     assert panel.get_xlabel() == "At s_1"
     mean = sum(map(perplexity, study.cells[:2])) / 2
@@ -119,8 +117,27 @@ def test_the_table_has_means_and_intervals_over_seeds(study, written):
     assert rf"s\_1 & nxtuni & {(a + b) / 2:.2f} $\pm$" in latex and latex.isascii()
 
 
+def test_every_table_says_what_its_plus_or_minus_is(study, written):
+    meaning = "is half of the 95% interval over seeds and items"
+    assert f"± {meaning}" in written.page.read_text()
+    assert rf"$\pm$ {meaning}".replace("%", r"\%") in written.page.with_name("table.tex").read_text()
+    assert f"± {meaning}" in command("report", study.folder.parent / "study.yaml").stdout
+
+
+def test_a_report_can_go_elsewhere_and_then_writes_nothing_in_the_study(study, written, tmp_path):
+    def contents():
+        return {path: path.stat().st_mtime_ns for path in (study.folder, *study.folder.rglob("*"))}
+
+    before = contents()
+    elsewhere = report(study, out=tmp_path / "new" / "folder")
+    assert elsewhere.page == tmp_path / "new/folder/index.html" and contents() == before
+    assert rows(elsewhere, "table.csv") == rows(written, "table.csv")
+    with pytest.raises(UserError, match=r"Cannot write the report to .*index.html/below: .* with --out"):
+        report(study, out=elsewhere.page / "below")
+
+
 def test_a_failed_run_is_shown_as_failed(written):
-    assert rows(written, "table.csv")[-1]["pseudo perplexity ↓"].endswith("(1 of 2 seeds, 1 failed)")
+    assert rows(written, "table.csv")[8]["pseudo perplexity ↓"].endswith("(1 of 2 seeds, 1 failed)")
     assert [row["state"] for row in rows(written, "scores.csv") if row["run"] == BROKEN] == [
         "failed",
         "blocked",
@@ -167,8 +184,8 @@ def column_of(folder, metric, *declarations):
     for cell, value, declared in zip(study.cells, (0.2, 0.3), declarations, strict=True):
         pretend_trained(study, cell)
         evaluated(study, cell, "zeroshot", "exact", {metric: value}, **declared)
-    [column] = arranged(study)
-    return column, next(iter(contests(study, [column])[0].standings))
+    [ranking] = findings(study).by_scale
+    return ranking.column, ranking.leader
 
 
 def declaring(metric, higher, log_scale=False):
@@ -191,7 +208,7 @@ def test_the_direction_is_the_declared_one_and_only_an_old_result_goes_by_its_na
     tmp_path, metric, declared, fitted, lowest_is_best
 ):
     column, best = column_of(tmp_path, metric, declared, declared)
-    assert (column.fitted, best) == (fitted, "nxtuni" if lowest_is_best else "nxtpre")
+    assert (column.loss_name, best) == (fitted, "nxtuni" if lowest_is_best else "nxtpre")
 
 
 @pytest.mark.parametrize(("higher", "message"), [(None, "Nothing says whether"), (True, "disagree")])

@@ -1,10 +1,10 @@
-"""A study's scores for a user's own analysis."""
+"""`ambilm.results`: a study's table of scores, for a user's own analysis."""
 
 from pathlib import Path
 
 from pandas import DataFrame
 
-from ambilm.studies.analysis.scores import read_scores
+from ambilm.studies.report.inputs import read_scores
 from ambilm.studies.study import Study, load_study
 
 _COLUMNS = (
@@ -14,10 +14,10 @@ _COLUMNS = (
 
 
 def results(study: Study | str | Path) -> DataFrame:
-    """A row for each metric of each finished evaluation of a study, or of a study's file.
+    """Return a row for each metric of each finished evaluation of a study, or of a study's file.
 
     `share` is how much of the run's budget had been spent, which is 1 but for an evaluation's `at`.
     """
-    scores = read_scores(study.current() if isinstance(study, Study) else load_study(study))
-    frame = DataFrame([[getattr(score, name) for name in _COLUMNS] for score in scores], columns=_COLUMNS)
+    table = read_scores(study if isinstance(study, Study) else load_study(study))
+    frame = DataFrame([score.as_row() for score in table.scores], columns=_COLUMNS)
     return frame.astype(dict.fromkeys(("budget", "flops", "stderr", "baseline"), float))

@@ -14,7 +14,8 @@ from ambilm import load_study, sync
 from ambilm.models.parameters import count_parameters
 from ambilm.runs import tracking
 from ambilm.runs.mlflow_store import connect
-from ambilm.studies.jobs.tracking import parent_for_jobs, redraw_after_job, tracking_uri
+from ambilm.studies.jobs.tracking import parent_for_jobs, tracking_uri
+from ambilm.studies.report.mlflow_curves import redraw_after_job
 from tests.compatibility.snapshots import restore
 from tests.records.samples import store
 from tests.studies.samples import make_study, pretend_trained, size
@@ -124,7 +125,7 @@ def test_a_job_mixes_its_result_with_no_stale_or_foreign_one(study_with):
     assert drawn(study)["nxtuni", BY_COMPUTE] == [(1000, 40.0)]
     parent_for_jobs(study := study_with(seeds=[0, 1, 2], evaluations={"perplexity": {"limit": 5}}))
     assert drawn(study) == {}
-    score(study, "s-nxtuni-s2", 70.0, in_study=False)  # from `ambilm eval --name perplexity`
+    score(study, "s-nxtuni-s2", 70.0, in_study=False, provenance={"settings": {"limit": 3}})  # by hand
     redraw_after_job(score(study, "s-nxtuni-s0", 10.0, provenance={"settings": {"limit": 5}}))
     assert drawn(study)["nxtuni", BY_COMPUTE] == [(1000, 10.0)]
 
@@ -161,18 +162,16 @@ def test_only_accuracies_share_a_chart_across_kinds(study_with):
 )
 def test_each_budget_has_a_curve_and_gives_its_best_size_to_compute(study_with, higher, best):
     runs = {
-        "a": (16, {"budget": "1e9"}, 10**9, 40.0),
-        "b": (32, {"budget": "1e9"}, 10**9 + 10**6, 50.0),
-        "c": (16, {"budget": "1e10"}, 10**10, 30.0),
-        "d": (32, {"budget": "1e10"}, 10**10 + 10**6, 20.0),
-        "e": (48, {"budget": "1e10", "trial_of": "nxtuni"}, 10**10, 1.0),
+        "s-nxtuni-1e9-s0": (10**9, 40.0),
+        "m-nxtuni-1e9-s0": (10**9 + 10**6, 50.0),
+        "s-nxtuni-1e10-s0": (10**10, 30.0),
+        "m-nxtuni-1e10-s0": (10**10 + 10**6, 20.0),
     }
-    sizes = {name: size(width) | {"tracking": {"tags": tags}} for name, (width, tags, _, _) in runs.items()}
-    parent_for_jobs(study := study_with(sizes=sizes))
-    for name, (_, _, flops, value) in runs.items():
-        score(study, f"{name}-nxtuni-s0", value, flops=flops, higher_is_better={"perplexity": higher})
-    redraw_after_job(cell_of(study, "a-nxtuni-s0").run)
-    small, medium = parameters(study, "a-nxtuni-s0"), parameters(study, "b-nxtuni-s0")
+    parent_for_jobs(study := study_with(budgets=[1e9, 1e10], set={"train": {"global_batch": 4}}))
+    for name, (flops, value) in runs.items():
+        run = score(study, name, value, flops=flops, higher_is_better={"perplexity": higher}, log_scale=[])
+    redraw_after_job(run)
+    small, medium = parameters(study, "s-nxtuni-1e9-s0"), parameters(study, "m-nxtuni-1e9-s0")
     assert drawn(study) == {
         ("nxtuni at 1e9", BY_SIZE): [(small, 40.0), (medium, 50.0)],
         ("nxtuni at 1e10", BY_SIZE): [(small, 30.0), (medium, 20.0)],
@@ -180,11 +179,35 @@ def test_each_budget_has_a_curve_and_gives_its_best_size_to_compute(study_with, 
     }
 
 
+def test_a_users_own_tags_change_no_curve(study_with):
+    tags = {"budget": "1e9", "trial_of": "nxtuni", "objective": "other", "size": "s"}
+    parent_for_jobs(study := study_with(set={"tracking.tags": tags}))
+    score(study, "s-nxtuni-s0", 40.0)
+    redraw_after_job(score(study, "m-nxtuni-s0", 20.0, flops=10**10))
+    small, medium = parameters(study, "s-nxtuni-s0"), parameters(study, "m-nxtuni-s0")
+    assert drawn(study) == {
+        ("nxtuni", BY_SIZE): [(small, 40.0), (medium, 20.0)],
+        ("nxtuni", BY_COMPUTE): [(1000, 40.0), (10_000, 20.0)],
+    }
+
+
+def test_a_job_that_an_earlier_release_queued_leaves_the_curves_to_sync(study_with, capfd):
+    score(study := study_with(), "s-nxtuni-s0", 40.0)
+    sync(study)
+    listing = {"format": 1, "study": "study", "experiment": "ambilm", "shown": {}, "runs": {}}
+    (study.folder / ".curves.json").write_text(json.dumps(listing))
+    redraw_after_job(score(study, "s-nxtuni-s1", 50.0))
+    assert "`ambilm sync STUDY.yaml` draws them" in capfd.readouterr().err
+    assert drawn(study)["nxtuni", BY_COMPUTE] == [(1000, 40.0)]
+    sync(study)
+    assert drawn(study)["nxtuni", BY_COMPUTE] == [(1000, 45.0)]
+
+
 def test_jobs_that_end_together_leave_one_whole_curve(study_with):
     parent_for_jobs(study := study_with())
     code = (
         "import mlflow; from ambilm.runs.folder import Run;"
-        "from ambilm.studies.jobs.tracking import redraw_after_job;"
+        "from ambilm.studies.report.mlflow_curves import redraw_after_job;"
         "print(flush=True); redraw_after_job(Run.at(input()))"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

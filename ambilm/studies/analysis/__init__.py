@@ -1,1 +1,0 @@
-"""A study's scores, and the scaling laws fitted to them."""

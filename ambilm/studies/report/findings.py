@@ -1,0 +1,82 @@
+"""All that a report concludes from a table of scores: its means, its verdicts and its laws."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ambilm.studies.report.columns import (
+    Column,
+    columns_along_training,
+    final_columns,
+    require_direction,
+    require_shown_metrics,
+)
+from ambilm.studies.report.laws import ColumnLaws, fit_column
+from ambilm.studies.report.means import SeedMean, seed_means, with_interval
+from ambilm.studies.report.scores import Scale, ScoreTable
+from ambilm.studies.report.verdicts import Ranking, rank_each_budget, rank_each_scale
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What every output of a report is written from. It holds no item scores."""
+
+    table: ScoreTable
+    columns: Sequence[Column]
+    """The columns of the scores at the end of training."""
+    along: Sequence[Column]
+    """The columns that have scores along training."""
+    means: Mapping[Column, Sequence[SeedMean]]
+    """The means of each of those columns, with their intervals."""
+    by_scale: Sequence[Ranking]
+    by_budget: Sequence[Ranking]
+    """The rankings with every objective at its best size, in a study with `budgets` and several sizes."""
+    laws: Sequence[ColumnLaws]
+    """The laws of each column that has scores, in a study of several scales."""
+
+    @property
+    def rankings(self) -> list[Ranking]:
+        return [*self.by_budget, *self.by_scale]
+
+    def winner(self, column: Column, scale: Scale) -> str | None:
+        """Return the objective that wins a column at one scale, if any does."""
+        for ranking in self.by_scale:
+            if ranking.column is column and ranking.scale == scale:
+                return ranking.winner
+        return None
+
+    @property
+    def rests_on_one_seed(self) -> bool:
+        return any(each.one_seed for ranking in self.rankings for each in ranking.differences.values())
+
+    @property
+    def intervals_over(self) -> str:
+        """What the 95% intervals cover."""
+        if any(mean.unpaired for means in self.means.values() for mean in means):
+            return "seeds and items (without item scores: over seeds, or with one seed over items)"
+        return "seeds and items"
+
+
+def analyse(table: ScoreTable, target: Mapping[str, float]) -> Findings:
+    """Work out the findings. `target` has the counts that the laws are to predict the score at, if any."""
+    require_shown_metrics(table)
+    columns = final_columns(table)
+    along = columns_along_training(table)
+    means = {}
+    for column in (*columns, *along):
+        require_direction(column)
+        means[column] = [with_interval(mean) for mean in seed_means(column)]
+
+    several_sizes = len({run.size for run in table.runs}) > 1
+    by_scale: list[Ranking] = []
+    by_budget: list[Ranking] = []
+    laws = []
+    for column in columns:
+        # A run that is in another column of the evaluation has a score of another kind, and is not missing.
+        siblings = [each for each in columns if each.evaluation == column.evaluation]
+        scored_runs = {score.run.name for each in siblings for score in each.scores}
+        by_scale += rank_each_scale(table, column, means[column], scored_runs)
+        if several_sizes:
+            by_budget += rank_each_budget(table, column, means[column], scored_runs)
+        if column.scores and len(table.scales) > 1:
+            laws.append(fit_column(column, means[column], target))
+    return Findings(table, columns, along, means, by_scale, by_budget, laws)

@@ -1,0 +1,274 @@
+"""All that a report, `results()` and MLflow's curves take from a study and its folder, as plain typed values.
+
+Only this module knows how a study holds its runs and their state.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ambilm.errors import UserError
+from ambilm.evaluation.provenance import wanted_by
+from ambilm.io.progress import say
+from ambilm.models.parameters import count_without_embeddings
+from ambilm.objectives import Objective
+from ambilm.objectives.combined.schedule import Schedule
+from ambilm.objectives.combined.variants import Variant
+from ambilm.records.provenance import Wanted
+from ambilm.runs.checkpoints import CheckpointRecord, last_saved
+from ambilm.studies.cells import Cell
+from ambilm.studies.config import StudyConfig
+from ambilm.studies.edits import refuse_changes
+from ambilm.studies.job import TRAIN
+from ambilm.studies.jobs.status import JobStatus, status
+from ambilm.studies.outcomes import Outcome, outcomes
+from ambilm.studies.planning.plan import as_written
+from ambilm.studies.planning.workload import Workloads, unequal_repeats
+from ambilm.studies.report.history import History, Spent, phase_ends, read_losses, require_spent_by, spent_by
+from ambilm.studies.report.listing import FinalModel, ListedRun, Listing
+from ambilm.studies.report.scores import (
+    Amounts,
+    EvaluationLabel,
+    RunLabel,
+    Scale,
+    Score,
+    ScoreTable,
+    group_by,
+    scores_in,
+)
+from ambilm.studies.study import Study
+from ambilm.studies.tuning.cautions import tuning_warnings
+from ambilm.studies.tuning.choices import Choice
+
+
+@dataclass(frozen=True)
+class Spending:
+    """What one seed of an objective had and spent at one scale. An ending's includes its trunk's."""
+
+    scale: Scale
+    objective: str
+    amounts: Amounts
+    parameters_without_embeddings: int
+    passes: float | None
+    """The passes over the corpus, or None if the corpus cannot be read."""
+
+
+@dataclass(frozen=True)
+class StudyInputs:
+    """A study as its report sees it."""
+
+    config: StudyConfig
+    table: ScoreTable
+    jobs: Sequence[JobStatus]
+    """The status of every job, the trials' included."""
+    histories: Mapping[str, History]
+    """Each run's training, by the run's name."""
+    spending: Sequence[Spending]
+    choices: Mapping[str, Choice]
+    """What the trials chose, by objective."""
+    cautions: Sequence[str]
+    glossary: Sequence[Mapping[str, str]]
+    """What each objective's label stands for, and then what each evaluation's does."""
+    corpora: set[str]
+    """The fingerprints of the corpora that the runs read."""
+    tracked: bool
+    """Whether the study has runs in MLflow."""
+
+    @property
+    def predict(self) -> dict[str, float]:
+        """The counts at which the laws are to predict the score."""
+        return self.config.predict.model_dump(exclude_none=True) if self.config.predict else {}
+
+
+def read_inputs(study: Study) -> StudyInputs:
+    study = study.current()
+    jobs = status(study)
+    if all(job.state in ("new", "not applicable") for job in jobs):
+        raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
+    finished = outcomes(study)
+    saved = {cell.name: last_saved(cell.run) for cell in study.cells}
+    spending = _spending(study, finished)
+    repeats = unequal_repeats((str(each.scale), each.objective, each.passes) for each in spending)
+    histories = {}
+    corpora = set()
+    for cell in study.cells:
+        record = saved[cell.name]
+        histories[cell.name] = History(read_losses(cell.run), _switches(cell, record) if record else [])
+        if record and record.data:
+            corpora |= {corpus.fingerprint for corpus in record.data}
+    return StudyInputs(
+        config=study.config,
+        table=_score_table(study, finished),
+        jobs=jobs,
+        histories=histories,
+        spending=spending,
+        choices={name: study.choices[name] for name in study.searches if name in study.choices},
+        cautions=[*repeats, *tuning_warnings(study)],
+        glossary=_glossary(study),
+        corpora=corpora,
+        tracked=study.cells[0].config.tracking.enabled and any(cell.run.exists() for cell in study.cells),
+    )
+
+
+def read_scores(study: Study) -> ScoreTable:
+    """Read every metric of every finished evaluation. A result that no longer stands is refused."""
+    study = study.current()
+    return _score_table(study, outcomes(study))
+
+
+def listing_of(study: Study) -> Listing:
+    """Describe the study for its evaluations' jobs."""
+    finished = outcomes(study)
+    evaluations = [each for each in _evaluation_labels(study) if each.share == 1]
+    runs = []
+
+    @cache
+    def wanted(label: str) -> Wanted:
+        """A second model that is one of the study's runs may have yet to be trained, so it is unknown."""
+        entry = study.evaluations[label]
+        asked = wanted_by(entry.config)
+        if entry.second_model() not in study.objectives:
+            return asked
+        inputs = {**asked.provenance.inputs, str(entry.config.second_model_key): None}
+        return replace(asked, provenance=replace(asked.provenance, inputs=inputs))
+
+    for cell in study.cells:
+        outcome = finished.get(cell.name)
+        saved = last_saved(cell.run)
+        listed = ListedRun(
+            label=_run_label(cell),
+            wanted={each.name: wanted(each.name) for each in evaluations},
+            final=FinalModel.of(outcome.record) if outcome else None,
+            saved_step=saved.step if saved else 0,
+        )
+        runs.append(listed)
+    experiment = study.cells[0].config.tracking.experiment
+    return Listing(study=study.name, experiment=experiment, evaluations=evaluations, runs=runs)
+
+
+def _score_table(study: Study, finished: Mapping[str, Outcome]) -> ScoreTable:
+    _require_unchanged(study, finished)
+    runs = [_run_label(cell) for cell in study.cells]
+    evaluations = {each.name: each for each in _evaluation_labels(study)}
+    scores = []
+    for cell, run in zip(study.cells, runs, strict=True):
+        outcome = finished.get(cell.name)
+        if outcome is None:
+            continue
+        final = FinalModel.of(outcome.record).amounts
+        for name, result in sorted(outcome.results.items()):
+            amounts = final
+            if evaluations[name].share < 1:
+                assert result.step is not None, "a run's results have their step"
+                amounts = Amounts(final.parameters, *require_spent_by(cell.run, result.step))
+            scores += scores_in(result, run, evaluations[name], amounts)
+    _warn_of_mixed_provenance(scores)
+    return ScoreTable(runs, list(evaluations.values()), scores)
+
+
+def _require_unchanged(study: Study, finished: Mapping[str, Outcome]) -> None:
+    """Refuse results that came from other settings or data than the study's file now gives."""
+    first_to_read: dict[object, Cell] = {}
+    for cell in study.cells:
+        outcome = finished.get(cell.name)
+        if outcome is None:
+            continue
+        refuse_changes(study, cell, TRAIN)
+        if outcome.record.data:
+            first = first_to_read.setdefault(cell.config.data.sources, cell)
+            if finished[first.name].record.data != outcome.record.data:
+                raise UserError(
+                    f"{first.name} and {cell.name} were trained on different preparations of one corpus."
+                )
+        for label in (*outcome.stale, *outcome.results):
+            refuse_changes(study, cell, label)
+        for label, reason in outcome.stale.items():
+            raise UserError(
+                f"The evaluation '{label}' of {cell.name} is stale: {reason}. Submit the study again."
+            )
+
+
+def _warn_of_mixed_provenance(scores: Sequence[Score]) -> None:
+    for name, own in group_by(scores, lambda score: score.evaluation.name).items():
+        if len({score.result.provenance.by_content for score in own}) > 1:
+            say(
+                f"warning: some results of '{name}' are from a release that kept no provenance, so they may "
+                "not compare with the rest. Remove those, and submit again."
+            )
+
+
+def _run_label(cell: Cell) -> RunLabel:
+    return RunLabel(
+        name=cell.name,
+        size=cell.size,
+        objective=cell.objective,
+        seed=cell.seed,
+        budget=cell.budget,
+        competes=cell.competes,
+        law=_law_of(cell),
+    )
+
+
+def _law_of(cell: Cell) -> str:
+    """An ending that changes only the budget is one more point of its trunk's law."""
+    trunk = cell.trunk
+    if trunk is None or cell.competes:
+        return cell.objective
+    same = cell.config.objective == trunk.config.objective and cell.config.optimizer == trunk.config.optimizer
+    return trunk.objective if same else cell.objective
+
+
+def _evaluation_labels(study: Study) -> list[EvaluationLabel]:
+    labels = []
+    for name, entry in study.evaluations.items():
+        runs = frozenset(cell.name for cell in study.cells if not study.refusal(cell, name))
+        labels.append(EvaluationLabel(name, entry.base, entry.share, entry.shown, runs))
+    return labels
+
+
+def _spending(study: Study, finished: Mapping[str, Outcome]) -> list[Spending]:
+    workloads = Workloads(study.config, needs_data=False, warn=False)
+    cells = [cell for cell in study.cells if cell.name in finished]
+    spending = []
+    groups = group_by(cells, lambda cell: (Scale(cell.size, cell.budget), cell.objective))
+    for (scale, objective), seeds in groups.items():
+        record = finished[seeds[0].name].record
+        amounts = FinalModel.of(record).amounts
+        passes = workloads.passes(seeds[0].config, record.step)
+        spending.append(Spending(scale, objective, amounts, count_without_embeddings(record.spec), passes))
+    return spending
+
+
+def _switches(cell: Cell, record: CheckpointRecord) -> list[Spent]:
+    switches = []
+    objective = cell.config.objective
+    if cell.trunk and cell.trunk.config.objective != objective:
+        at_fork = spent_by(cell.trunk.run, record.fork_step)
+        if at_fork:
+            switches.append(at_fork)
+    if isinstance(objective, Schedule):
+        switches += phase_ends(cell.run, objective, record.step)
+    return switches
+
+
+def _glossary(study: Study) -> list[dict[str, str]]:
+    """Explain the labels to a reader who has the page and not the study's file."""
+    objectives = {cell.objective: _describe(cell.config.objective) for cell in study.cells}
+    evaluations = {}
+    for name, entry in study.evaluations.items():
+        if entry.share == 1:
+            settings = [f"{key}={value}" for key, value in entry.values.items()]
+            evaluations[name] = ", ".join([entry.method, *settings])
+    return [objectives, evaluations]
+
+
+def _describe(objective: Objective) -> str:
+    if not isinstance(objective, Variant) or objective.final_mask_rate is not None:
+        return str(as_written(objective))
+    only_masks = objective.predict == "masks" or objective.attention == "bidirectional"
+    targets = [] if only_masks else ["next tokens"]
+    if objective.mask_rate:
+        targets.append(f"{objective.mask_rate:.0%} masked tokens")
+    kind = objective.attention
+    attention = "a bidirectional prefix" if kind == "prefix" else f"{kind} attention"
+    return f"predicts {' and '.join(targets)}, with {attention}"
