@@ -85,8 +85,9 @@ class TableFit:
         asked = {"Compute-optimal": law.optimum_at_largest_budget(), "Predicted": self.predictions.get(name)}
         for title, prediction in asked.items():
             if prediction:
-                heading, predicted = words.describe_prediction(title, prediction)
-                lines += [f"{heading}:", f"  {predicted}"]
+                text = words.describe_prediction(title, prediction)
+                lines.append(f"{text.heading}:")
+                lines.append(f"  {text.parameters} parameters, {text.tokens} tokens, loss {text.score}")
         return "\n".join([*lines, *law.notes])
 
 

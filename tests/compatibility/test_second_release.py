@@ -122,8 +122,8 @@ def test_a_finished_run_is_not_trained_again(root, in_worker, name):
 
 
 def test_an_overlap_opens_and_is_found_again(root):
-    released = read_overlap(root / "overlap.json")
-    assert released["sources"][0]["found"]
+    assert read_overlap(root / "overlap.json").sources[0].found
+    released = json.loads((root / "overlap.json").read_text())
     assert_holds(second_programs.overlap(root, root / "overlap.json"), released)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ambilm.io.units import short
 from ambilm.stats.laws.comparison import Crossing, LawComparison
@@ -37,15 +38,25 @@ def describe_held_out(check: HeldOut) -> str:
     )
 
 
+class PredictionText(NamedTuple):
+    """The parts of a prediction, for a sentence or for a row of a table."""
+
+    heading: str
+    parameters: str
+    tokens: str
+    score: str
+
+
 def describe_prediction(
-    title: str, prediction: Prediction, quantity: str = "loss", from_loss: Callable[[float], float] = float
-) -> tuple[str, str]:
-    """Return a heading and what is predicted. `from_loss` turns the fitted loss into the `quantity`."""
-    heading = f"{title} at {prediction.flops:.3g} FLOPs{_mark(prediction.extrapolated)}"
-    parameters = spell(prediction.parameters, short)
-    tokens = spell(prediction.tokens, short)
-    score = spell(prediction.loss.transformed(from_loss))
-    return heading, f"{parameters} parameters, {tokens} tokens, {quantity} {score}"
+    title: str, prediction: Prediction, from_loss: Callable[[float], float] = float
+) -> PredictionText:
+    """Put a prediction in words. `from_loss` turns the fitted loss into the score that a reader knows."""
+    return PredictionText(
+        heading=f"{title} at {prediction.flops:.3g} FLOPs{_mark(prediction.extrapolated)}",
+        parameters=spell(prediction.parameters, short),
+        tokens=spell(prediction.tokens, short),
+        score=spell(prediction.loss.transformed(from_loss)),
+    )
 
 
 def describe_comparison(

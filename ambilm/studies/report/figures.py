@@ -104,6 +104,8 @@ def _draw_curves(
         if curve.objective in laws:
             colour = colour_of(curve.objective, objectives)
             _draw_law(panel, column, laws[curve.objective], curve, axis, colour)
+    if named_budgets:
+        panel.margins(y=0.1)  # room for the name of the outermost
     _use_log_x(panel, axis, [score.at(axis) for score in column.scores])
     draw_baseline(panel, column)
     finite = [score.value for score in column.scores if math.isfinite(score.value)]

@@ -86,8 +86,8 @@ def _prediction_rows(found: ColumnLaws) -> Iterator[list[str]]:
     for objective, law in found.laws.items():
         asked: list[tuple[str, Prediction | Unfit]] = []
         for flops, optimum in found.optima[objective].items():
-            title = f"Best size at {flops:.3g} FLOPs" if isinstance(optimum, Unfit) else "Best size"
-            asked.append((title, optimum))
+            where = f" at {flops:.3g} FLOPs" if isinstance(optimum, Unfit) else ""
+            asked.append((f"Compute-optimal{where}", optimum))
         largest = law.optimum_at_largest_budget()
         if largest and not asked:
             asked.append(("Compute-optimal", largest))
@@ -95,10 +95,9 @@ def _prediction_rows(found: ColumnLaws) -> Iterator[list[str]]:
             asked.append(("Predicted", found.predictions[objective]))
         for title, answer in asked:
             if isinstance(answer, Unfit):
-                yield [objective, title, f"Refused: {answer}."]
+                yield [objective, title, f"Refused: {answer}.", "", ""]
             else:
-                column = found.column
-                yield [objective, *words.describe_prediction(title, answer, column.metric, column.from_loss)]
+                yield [objective, *words.describe_prediction(title, answer, found.column.from_loss)]
 
 
 def _notes(found: ColumnLaws) -> dict[str, str]:

@@ -139,6 +139,8 @@ def test_isoflop_runs_give_the_law_its_optima_a_prediction_and_the_multiplier(tm
     assert (
         float(next(csv.DictReader(report.page.with_name("laws.csv").open()))["alpha"]) == fitted.alpha.value
     )
+    predicted = f"<td>10M</td><td>100M</td><td>{math.exp(laws.predictions['nxtuni'].loss.value):#.4g} ["
+    assert predicted in report.page.read_text() and "nxtpre needs 1.99 [" in report.page.read_text()
     assert report.answers["perplexity"].startswith("At 1.6e12 FLOPs, nxtuni wins")
 
 
