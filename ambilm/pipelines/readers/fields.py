@@ -11,10 +11,14 @@ from ambilm.pipelines.readers.texts import read_records
 
 NO_FIELD = "there is no field"
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
-_GROUPED = re.compile(
-    r"[-+−]?[1-9]\d{0,2}(?:([,\s'’])\d{3}(?:\1\d{3})*(?:\.\d+)?|([.\s])\d{3}(?:\2\d{3})+(?:,\d+)?)"
+_FIRST_GROUP = r"[-+−]?[1-9]\d{0,2}"
+_GROUPED = (
+    re.compile(_FIRST_GROUP + r"(?P<mark>[,\s'’])\d{3}((?P=mark)\d{3})*(\.\d+)?"),  # 1,250,000.5
+    re.compile(_FIRST_GROUP + r"(?P<mark>[.\s'’])\d{3}((?P=mark)\d{3})*,\d+"),  # 1.250.000,5
+    re.compile(_FIRST_GROUP + r"(?P<mark>\.)\d{3}(\.\d{3})+"),  # 1.250.000
 )
-"""Digits in groups of three: 1,250,000 or 1 250 000.5, or else 1.250.000,5."""
+_EITHER_WAY = re.compile(_FIRST_GROUP + r",\d{3}")
+"""A number such as 1,250, whose comma may mark decimals or thousands."""
 _AMBIGUOUS = "has a comma that could mean two things"
 
 
@@ -47,11 +51,12 @@ def is_number(cell: str) -> bool:
 def numbers(cells: Sequence[tuple[str, str]]) -> list[float]:
     """A column's finite numbers, from each cell's place (for messages) and its text.
 
-    Commas are decimal marks if no cell has a point, and some comma cannot be marking thousands.
+    Digits may be grouped. Other commas are decimal marks if no cell has a point, and some comma cannot be
+    marking thousands.
     """
-    texts = [text.strip() for _, text in cells]
+    texts = [_ungrouped(text.strip()) for _, text in cells]
     has_point = any("." in text for text in texts)
-    has_decimal_comma = any("," in text and not _GROUPED.fullmatch(text) for text in texts)
+    has_decimal_comma = any("," in text and not _EITHER_WAY.fullmatch(text) for text in texts)
     decimal_comma = has_decimal_comma and not has_point
     found = []
     for (place, _), text in zip(cells, texts, strict=True):
@@ -69,17 +74,25 @@ def count(text: str, place: str) -> float:
     A count is whole, so a comma before three last digits marks thousands, unless a suffix follows.
     """
     digits, unit = text.strip(), 1.0
-    grouped = _GROUPED.fullmatch(digits)
-    if grouped:
-        digits = digits.replace(grouped[1] or grouped[2], "")
-    elif digits[-1:].upper() in _SUFFIXES:
+    if digits[-1:].upper() in _SUFFIXES:
         digits, unit = digits[:-1].strip(), _SUFFIXES[digits[-1].upper()]
-        if "," in digits and _GROUPED.fullmatch(digits):
+        if _EITHER_WAY.fullmatch(digits):
             raise UserError(f"{place}: '{text[:40]}' {_AMBIGUOUS}. Write it as in 1.3e9.")
+    digits = digits.replace(",", "") if _EITHER_WAY.fullmatch(digits) else _ungrouped(digits)
     number = _number(digits.replace(",", ".")) * unit
     if not math.isfinite(number):
         raise UserError(f"{place}: '{text[:40]}' is not a number. Write it as in 1.3e9.")
     return number
+
+
+def _ungrouped(text: str) -> str:
+    """`text` without the marks between its groups of three digits, where they can be nothing else."""
+    if not _EITHER_WAY.fullmatch(text):
+        for pattern in _GROUPED:
+            grouped = pattern.fullmatch(text)
+            if grouped:
+                return text.replace(grouped["mark"], "")
+    return text
 
 
 def _number(cell: str) -> float:
