@@ -34,7 +34,7 @@ are their commands' flags.
 
 | Limit | |
 |---|---|
-| A YAML file | 250,000 characters, 32 levels, and 100,000 values with its aliases written out |
+| A YAML file | 250,000 characters, 32 levels, and 100,000 values or 10M characters with aliases expanded |
 | A model | 1,024 layers, heads or segment types; a width of 65,536; an MLP of 2²⁰; 2²⁴ positions or tokens |
 | A step | 2²⁰ rows |
 | A study | 10,000 runs, and an `assume.seq_len` of 131,072 |

@@ -97,6 +97,11 @@ class _Constructor(SafeConstructor):
 
 
 class _Representer(SafeRepresenter):
+    def _text(self, text: str) -> ScalarNode:
+        """ruamel would write Unicode's own line breaks bare, and then read them back as spaces."""
+        has_break = re.search("[\x85\u2028\u2029]", text)
+        return self.represent_scalar(f"{_TAG}str", text, style='"' if has_break else None)
+
     def _spelled(self, number: Spelled) -> ScalarNode:
         return self.represent_scalar(_TAG + ("int" if isinstance(number, int) else "float"), number.text)
 
@@ -104,6 +109,7 @@ class _Representer(SafeRepresenter):
 _Constructor.add_constructor(f"{_TAG}int", _Constructor._number)
 _Constructor.add_constructor(f"{_TAG}float", _Constructor._number)
 _Constructor.add_constructor(f"{_TAG}timestamp", SafeConstructor.construct_scalar)  # no key wants a date
+_Representer.add_representer(str, _Representer._text)
 _Representer.add_representer(_SpelledInt, _Representer._spelled)
 _Representer.add_representer(_SpelledFloat, _Representer._spelled)
 

@@ -51,7 +51,9 @@ _YAML = [
     "aGk=",
     "\\ud83d",
 ]
-names = st.text(st.characters(codec="utf-8"), max_size=6) | st.sampled_from(["1.10", "null", "<<", "=", "~"])
+names = st.text(st.characters(codec="utf-8"), max_size=6) | st.sampled_from(
+    ["1.10", "null", "<<", "=", "~", "\x85", "a\u2028 b"]
+)
 settings_values = st.recursive(
     names | st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
