@@ -23,6 +23,32 @@ from pydantic_core import to_jsonable_python
 
 _RELEASED_VERSION = "0.1.0"
 
+# Corpora
+
+
+def manifest(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Bring a corpus's manifest up to format 2."""
+    values = dict(stored)
+    if values["format"] > 1:
+        return values
+    return values | {"format": 2, "ambilm_version": _RELEASED_VERSION}
+
+
+def preparation_plan(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Bring the plan of an unfinished preparation up to format 2.
+
+    Format 1 did not record its URLs' queries, so they are taken to be those of the plan that is `wanted` now.
+    """
+    values = dict(stored)
+    if values["format"] > 1:
+        return values
+    return values | {
+        "format": 2,
+        "ambilm_version": _RELEASED_VERSION,
+        "source queries": wanted["source queries"],
+    }
+
+
 # Results
 
 _PATH_SETTINGS = ("data", "dev", "shots_from", "candidates")

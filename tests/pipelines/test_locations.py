@@ -10,14 +10,18 @@ from hypothesis import strategies as st
 
 import ambilm
 from ambilm.errors import UserError, without_secrets
+from ambilm.evaluation.provenance import wanted_by
 from ambilm.io import storage
 from ambilm.io.progress import say
 from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
 from ambilm.pipelines.readers.sources import find_sources
 from ambilm.pipelines.readers.texts import read_texts
+from ambilm.records import migrate
 from ambilm.records.location import Location
+from ambilm.records.provenance import Provenance
 from tests.corpora import write_jsonl
 from tests.pipelines.servers import serve
+from tests.training.runs import small, trained
 
 SIGNED = "X-Amz-Credential=KEY%2F2026&X-Amz-Date={0}&X-Amz-Signature=SECRET{0}"
 
@@ -150,8 +154,8 @@ def test_a_preparation_resumes_only_with_the_same_query(server, tmp_path, corpus
         prepare("file=2.jsonl")
     (plan,) = tmp_path.glob("out/.unfinished/*/plan.json")
     assert not re.search("SECRET|1.jsonl", plan.read_text())
-    released = json.loads(plan.read_text())
-    del released["source queries"]
+    released = json.loads(plan.read_text()) | {"format": 1}
+    del released["source queries"], released["ambilm_version"]
     plan.write_text(json.dumps(released))
     server.log.clear()
     prepare("file=1.jsonl")
@@ -181,3 +185,36 @@ def test_a_benchmarks_answers_are_found_beside_its_url_and_share_its_encoding(se
     (tmp_path / "valid-labels.lst").write_text("1\n")
     _, (question,) = config.read()
     assert question.options[question.right[0]] == ("Question: Café?\nAnswer:", "Non.")
+
+
+def test_two_queries_keep_two_results_and_no_stored_file_holds_a_secret(server, tmp_path, corpus):
+    run = tmp_path / "run"
+    with serve(Path(corpus).parent) as corpus_server:
+        trained(small(f"{corpus_server.url}/{Path(corpus).name}?key=SECRET"), run)
+    for number in (1, 2, 1):
+        data = server.url.replace("//", "//me:SECRET@") + f"/get?file={number}.jsonl&key=SECRET"
+        ambilm.perplexity(run, ambilm.PerplexityConfig(data=data))
+    results = [json.loads(file.read_text()) for file in run.glob("evaluations/**/*.json")]
+    assert sorted(result["documents"] for result in results) == [2, 3]
+    (tmp_path / "labelled.csv").write_text("text,label\n" + "".join(f"text {n},{n % 2}\n" for n in range(8)))
+    data = f"{server.url}/labelled.csv?key=SECRET"
+    grid = {"attention": "causal", "lr": 1e-4, "batch": 4, "seed": 0, "epochs": 1}
+    ambilm.finetune(run, ambilm.FinetuneConfig(task="classification", data=data, dev=data, **grid))
+    assert not [file for file in run.rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()]
+
+
+def test_a_released_result_is_of_the_same_data_whatever_the_query_now():
+    def provenance(data):
+        return wanted_by(ambilm.PerplexityConfig(data=data)).provenance
+
+    now = provenance("https://h/a.jsonl?download=true")
+    stored = {
+        "weights": None,
+        "inputs": {"data": "https://h/a.jsonl"},
+        "settings": {},
+        "revision": now.revision,
+    }
+    released = Provenance(**migrate.result({"format": 1, "provenance": stored})["provenance"])
+    assert released.difference(now) is None
+    assert released.difference(provenance("https://h/b.jsonl?download=true")).cause == "input"
+    assert provenance("https://h/a.jsonl").difference(now).cause == "input"

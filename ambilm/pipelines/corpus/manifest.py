@@ -12,9 +12,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ambilm.document import Vocabulary
 from ambilm.errors import UserError
 from ambilm.io.storage import checksum
+from ambilm.records import migrate
 from ambilm.settings import Settings, require_format
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 UNIGRAM = "unigram.npy"
 TOKENIZER = "tokenizer"
@@ -34,7 +35,8 @@ class Shard(Settings):
 
 
 class Manifest(Settings):
-    format: int = FORMAT
+    format: int
+    ambilm_version: str
     seq_len: PositiveInt
     packing: Packing
     rows_per_block: int = Field(gt=0, le=1 << 16)
@@ -57,14 +59,14 @@ class Manifest(Settings):
                 f"{source} is damaged ({error}). Restore it, or prepare the corpus again."
             ) from None
         require_format(values.get("format") if isinstance(values, dict) else None, FORMAT, source)
-        return cls.parse(values, source)
+        return cls.parse(migrate.manifest(values), source)
 
     def shards(self, split: Split) -> tuple[Shard, ...]:
         return {"train": self.train, "holdout": self.holdout}[split]
 
     def fingerprint(self) -> str:
         """A hash of the corpus's content. Checkpoints store it, so what goes into it must never change."""
-        content = self.model_dump_json(exclude={"format", "skipped", "checksums"})
+        content = self.model_dump_json(exclude={"format", "ambilm_version", "skipped", "checksums"})
         return checksum(content.encode()).hex()
 
 

@@ -22,7 +22,7 @@ from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
 from ambilm.io.storage import checksum
 from ambilm.pipelines.corpus.block import dump_array
-from ambilm.pipelines.corpus.manifest import MANIFEST, STAGING, TOKENIZER, UNIGRAM, Manifest, Packing
+from ambilm.pipelines.corpus.manifest import FORMAT, MANIFEST, STAGING, TOKENIZER, UNIGRAM, Manifest, Packing
 from ambilm.pipelines.corpus.summary import Summary, inspect
 from ambilm.pipelines.prepare import staging
 from ambilm.pipelines.prepare.parts import Part, tokenise_part
@@ -35,6 +35,7 @@ from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.pipelines.tokenizer_files import FILES
 from ambilm.processes.children import usable_cores
 from ambilm.records.location import Location
+from ambilm.records.stamp import stamp
 
 SEQ_LENS = range(SPECIAL_SLOTS + 1, (1 << 20) + 1)
 TOKENIZER_SAMPLE = 100_000_000
@@ -237,6 +238,7 @@ def _merge(
     write_atomically(folder / UNIGRAM, dump_array(counts))
     names = [UNIGRAM, *(f"{TOKENIZER}/{name}" for name in FILES)]
     manifest = Manifest(
+        **stamp(FORMAT),
         seq_len=options.seq_len,
         packing=options.packing,
         rows_per_block=writer.rows_per_block,

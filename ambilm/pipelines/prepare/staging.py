@@ -11,11 +11,14 @@ from typing import Any
 from ambilm.errors import UserError
 from ambilm.io.atomic import sync, write_atomically
 from ambilm.io.locks import holder, locked
-from ambilm.pipelines.corpus.manifest import FORMAT, MANIFEST, SPLITS, STAGING, TOKENIZER, UNIGRAM
+from ambilm.pipelines.corpus.manifest import MANIFEST, SPLITS, STAGING, TOKENIZER, UNIGRAM
 from ambilm.pipelines.prepare.parts import Part
+from ambilm.records import migrate
+from ambilm.records.stamp import stamp
 from ambilm.settings import read_record
 
 _PLAN = "plan.json"
+_PLAN_FORMAT = 2
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
@@ -51,9 +54,10 @@ def start_or_resume(part: Part, plan: Mapping[str, Any], overwrite: bool) -> Non
     """Set up a part's folder for the arguments in `plan`, keeping earlier work if it had the same ones."""
     folder = part.folder
     if part.has_work():
-        required = plan.keys() - {"source queries"}
-        saved = read_record(folder / _PLAN, FORMAT, required, f"Remove {folder} to start this part again.")
-        saved.setdefault("source queries", plan["source queries"])  # 0.1.0 did not record them
+        stored = read_record(
+            folder / _PLAN, _PLAN_FORMAT, ["sources"], f"Remove {folder} to start this part again."
+        )
+        saved = migrate.preparation_plan(stored, plan)
         changed = [key for key in plan if saved.get(key) != plan[key]]
         if changed and not overwrite:
             raise UserError(
@@ -65,7 +69,7 @@ def start_or_resume(part: Part, plan: Mapping[str, Any], overwrite: bool) -> Non
     elif folder.exists():
         shutil.rmtree(folder)
     folder.mkdir(exist_ok=True)
-    write_atomically(folder / _PLAN, json.dumps({"format": FORMAT, **plan}))
+    write_atomically(folder / _PLAN, json.dumps({**stamp(_PLAN_FORMAT), **plan}))
 
 
 def publish(packed: Path, out: Path) -> None:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import ambilm
 from ambilm.errors import UserError
 from ambilm.io import storage
 from ambilm.pipelines.corpus.corpus import Corpus
@@ -128,6 +129,13 @@ def test_a_foreign_manifest_is_refused(folder: Path, tmp_path: Path, change: dic
     (tmp_path / "manifest.json").write_text(json.dumps(manifest | change))
     with pytest.raises(UserError, match=message):
         inspect(tmp_path)
+
+
+def test_the_manifest_names_its_version_outside_the_fingerprint(folder: Path, tmp_path: Path):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert manifest.pop("ambilm_version") == ambilm.__version__
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"format": 1}))
+    assert inspect(tmp_path).fingerprint == inspect(folder).fingerprint
 
 
 def test_the_manifest_of_100b_tokens_is_small_and_all_that_opening_reads(folder: Path, tmp_path: Path):
