@@ -18,7 +18,7 @@ def in_part(number: int, part: Part) -> bool:
     return part == "all" or number % 2 == (part == "test")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Document:
     """A document, or one piece of a document that was longer than a row. It holds no special token."""
 
@@ -31,6 +31,12 @@ class Document:
     sentence_start: Bools
     ends: bool = True
     """Whether the source document ends here. If not, the end token would be a wrong label after it."""
+
+    def __init__(self, id: int, tokens: Ints, word_start: Bools, sentence_start: Bools, ends: bool = True):
+        # The loader makes dozens for a row, and the constructor of a frozen dataclass takes twice as long.
+        vars(self).update(
+            id=id, tokens=tokens, word_start=word_start, sentence_start=sentence_start, ends=ends
+        )
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -61,12 +61,12 @@ class Targets:
         if labels.shape != slots.shape[:1]:
             raise ValueError(f"targets need one label each: got {len(slots)} targets, {labels.size} labels")
         real = labels.dtype.kind == "f" and labels.size > 0
-        offsets, weights = np.empty(len(slots), np.int64), np.empty(len(slots), np.float32)
-        offsets[:], weights[:] = np.asarray(offset), np.asarray(weight)
+        weights = np.empty(len(slots), np.float32)
+        weights[:] = weight  # type: ignore[assignment]
         return cls(
             at=slots[:, None] if slots.ndim == 1 else slots,
             label=labels.astype(np.float32) if real else labels.astype(np.int64),
-            offset=offsets,
+            offset=_per_slot(offset, len(slots)),
             weight=weights,
             normaliser=float(len(slots) if normaliser is None else normaliser),
         )
@@ -136,8 +136,9 @@ class Example:
 def _per_slot(value: ArrayLike | None, slots: int) -> Ints:
     if value is None:
         return np.arange(slots)
-    values = np.empty(slots, np.int64)  # for a short document, `np.full` is slower
-    values[:] = np.asarray(value)
+    values = np.zeros(slots, np.int64)  # for a short document, `np.full` is slower
+    if type(value) is not int or value != 0:
+        values[:] = np.asarray(value)
     return values
 
 

@@ -39,12 +39,14 @@ from ambilm.pipelines.loader.torch_loader import _pickled
 from ambilm.pipelines.prepare.preparation import prepare
 from ambilm.pipelines.readers.rows import Unit
 from ambilm.pipelines.tokenizer import Tokenizer
+from ambilm.runs.presets import load_config
 
 SEQ_LEN = 1024
 OBJECTIVES = (
     *("nxtuni", "nxtpre", "mskuni", "mskbi", "hybuni", "hybpre"),
-    *("gpt2", "bert", "unilm", "spanbert", "xlnet", "diffusion", "mntp"),
+    *("gpt2", "bert", "unilm", "spanbert", "xlnet", "diffusion", "mntp", "fim", "ul2", "gpt-bert"),
 )
+"""Presets: each built-in objective, and a mixture of two."""
 TEXTS: dict[str, Unit] = {"speeches": "file", "paragraphs": "paragraph"}
 """The demo corpus as long documents, and as short ones of which several share a row."""
 
@@ -55,7 +57,7 @@ Batches = Generator[float, None, None]
 def loader_batches(corpus: Corpus, objective: str, rows: int) -> Batches:
     loader = Loader(
         CorpusMix([(corpus, 1.0)]),
-        objective_from(objective),
+        load_config(objective).objective,
         seed=0,
         global_batch=rows,
         total_steps=10**9,

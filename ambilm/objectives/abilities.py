@@ -37,7 +37,7 @@ class Framing:
         self, vocabulary: Vocabulary, first: ArrayLike, second: ArrayLike | None = None
     ) -> tuple[Ints, Ints, Ints]:
         """Add the special tokens. Returns tokens [slots], types [slots] and the slots of the text itself."""
-        start, between, close = _special_ids(self, vocabulary)
+        start, between, close = self.special_ids(vocabulary)
         a = np.asarray(first, np.int64)
         middle = [] if second is None else [between, np.asarray(second, np.int64)]
         tokens = np.concatenate([start, a, *middle, close])
@@ -50,6 +50,10 @@ class Framing:
         if self.last_type is not None:
             types[-1] = self.last_type
         return tokens, types, text
+
+    def special_ids(self, vocabulary: Vocabulary) -> list[Ints]:
+        """The ids of `start`, `between` and `close`."""
+        return _special_ids(self, vocabulary)
 
     def closed(self) -> "Framing":
         """As fine-tuning frames a text: ending in a special token, which sees it all under any attention."""

@@ -4,7 +4,10 @@ On short documents the cost is the number of numpy calls, so this package avoids
 (`np.append`, `np.diff`, `Generator.integers`) where a plainer call does the same.
 """
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -14,6 +17,9 @@ from pydantic import Field, model_validator
 from ambilm.document import Vocabulary
 from ambilm.example import Bools, Ints
 from ambilm.objectives.base import Context, Objective
+
+Rolls = NDArray[np.float64]
+"""Uniform draws from 0 up to 1."""
 
 
 class Masked(Objective):
@@ -45,31 +51,29 @@ class Cloze(Masked):
             raise ValueError("random_rate and keep_rate must add up to less than 1, or nothing is masked.")
         return self
 
-    def corrupt(
-        self, tokens: Ints, at: Ints, context: Context, rng: np.random.Generator, groups: Ints | None = None
-    ) -> Ints:
-        """A copy of `tokens` in which each slot of `at` is masked, replaced at random or kept.
+    def roll_fates(self, targets: int, rng: np.random.Generator) -> tuple[Rolls, Rolls]:
+        """The draws for `corrupt`: one for each target, and one more for each that shows a random token."""
+        fates = rng.random(targets)
+        rate = self.random_rate
+        swapped = [fate for fate in fates.tolist() if fate < rate] if rate else []
+        return fates, rng.random(len(swapped))
 
-        `groups` [targets] numbers each target's span, if all of a span must be treated alike.
-        """
-        roll = rng.random(len(at))
-        if groups is not None:
-            roll = roll[groups]
-        shown = tokens.copy()
-        shown[at[roll >= self.random_rate + self.keep_rate]] = context.vocabulary.mask
-        swapped = at[roll < self.random_rate]
+    def corrupt(self, tokens: Ints, at: Ints, rolls: Sequence[tuple[Rolls, Rolls]], context: Context) -> None:
+        """Mask, replace or keep each slot of `at` in `tokens`, by each document's `roll_fates` in turn."""
+        fates = np.concatenate([each for each, _ in rolls])
+        tokens[at[fates >= self.random_rate + self.keep_rate]] = context.vocabulary.mask
+        swapped = at[fates < self.random_rate]
         if len(swapped):
-            shown[swapped] = self.random_tokens(len(swapped), context, rng)
-        return shown
+            tokens[swapped] = self.random_tokens(np.concatenate([picks for _, picks in rolls]), context)
 
-    def random_tokens(self, count: int, context: Context, rng: np.random.Generator) -> Ints:
-        return uniform_tokens(count, context.vocabulary, rng)
+    def random_tokens(self, rolls: Rolls, context: Context) -> Ints:
+        return uniform_tokens(rolls, context.vocabulary)
 
 
-def uniform_tokens(count: int, vocabulary: Vocabulary, rng: np.random.Generator) -> Ints:
-    """Ids drawn evenly from those that are not special."""
+def uniform_tokens(rolls: Rolls, vocabulary: Vocabulary) -> Ints:
+    """An id for each roll, drawn evenly from those that are not special."""
     ordinary = _ordinary_ids(vocabulary)
-    return ordinary[random_indices(len(ordinary), count, rng)]
+    return ordinary[uniform_indices(len(ordinary), rolls)]
 
 
 @cache
@@ -82,14 +86,14 @@ def random_index(choices: int, rng: np.random.Generator) -> int:
     return int(rng.random() * choices)
 
 
-def random_indices(choices: int | Ints, count: int, rng: np.random.Generator) -> Ints:
-    """`count` uniform draws with replacement. `choices` may be [count], a bound for each."""
-    return (rng.random(count) * choices).astype(np.int64)
+def uniform_indices(choices: int | Ints, rolls: Rolls) -> Ints:
+    """An index below `choices` for each roll. `choices` may hold a bound for each."""
+    return (rolls * choices).astype(np.int64)
 
 
-def weighted_indices(cumulative: NDArray[np.float64], count: int, rng: np.random.Generator) -> Ints:
-    """`count` indices drawn with replacement. `cumulative` is the running sum of their weights."""
-    chosen: Ints = cumulative[:-1].searchsorted(rng.random(count) * cumulative[-1], side="right")
+def weighted_indices(cumulative: NDArray[np.float64], rolls: Rolls) -> Ints:
+    """An index for each roll. `cumulative` is the running sum of the indices' weights."""
+    chosen: Ints = cumulative[:-1].searchsorted(rolls * cumulative.item(-1), side="right")
     return chosen
 
 
@@ -98,10 +102,8 @@ def mask_count(rate: float, length: int) -> int:
 
 
 def choose_tokens(length: int, count: int, rng: np.random.Generator) -> Ints:
-    """`count` distinct indices below `length` (or all of them), in order."""
-    chosen = rng.random(length).argpartition(min(count, length - 1))[:count]
-    chosen.sort()
-    return chosen
+    """`count` distinct indices below `length` (or all of them), in no particular order."""
+    return rng.random(length).argpartition(min(count, length - 1))[:count]
 
 
 def boundaries(starts: Bools) -> Ints:
@@ -121,29 +123,36 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return shifts + np.arange(len(shifts))
 
 
-def choose_spans(sizes: Ints, count: int, odds: tuple[float, ...], rng: np.random.Generator) -> Ints:
+def choose_spans(
+    sizes: Sequence[int], count: int, odds: tuple[float, ...], rng: np.random.Generator
+) -> list[int]:
     """Draw spans of units (tokens or words, of `sizes` tokens each) until `count` tokens are covered.
 
     `odds[k]` is the relative probability of a span of k + 1 units. Spans may overlap. Returns the indices of
-    the covered units, ascending. The last span stops at the unit that reaches the count.
+    the covered units, as they were drawn. The last span stops at the unit that reaches the count.
     """
-    cumulative, mean = _running_sum_and_mean(odds)
-    drawn = covered = np.zeros(0, np.int64)
-    first_drawn = np.empty(len(sizes), np.int64)
-    while len(drawn) < len(sizes) and not (len(drawn) and covered[-1] >= count):
+    thresholds, total, mean = _span_lengths(odds)
+    units, missing = len(sizes), count
+    free = [True] * units + [False] * len(odds)  # A span may run past the end.
+    drawn: list[int] = []
+    while len(drawn) < units:
         batch = 4 + int(1.3 * count / mean) + len(drawn)  # nearly always enough, despite overlaps
-        units = ranges(random_indices(len(sizes), batch, rng), 1 + weighted_indices(cumulative, batch, rng))
-        units = np.concatenate([drawn, units[units < len(sizes)]])
-        draw_order = np.arange(len(units))
-        first_drawn[units] = len(units)
-        np.minimum.at(first_drawn, units, draw_order)
-        drawn = units[first_drawn[units] == draw_order]  # each unit once, in the order of its first draw
-        covered = sizes[drawn].cumsum()
-    drawn = drawn[: covered.searchsorted(count) + 1]
-    drawn.sort()
+        for place, length in zip(*rng.random((2, batch)).tolist(), strict=True):
+            unit = int(place * units)
+            last = unit + bisect_right(thresholds, length * total)
+            while unit <= last:
+                if free[unit]:
+                    free[unit] = False
+                    drawn.append(unit)
+                    missing -= sizes[unit]
+                    if missing <= 0:
+                        return drawn
+                unit += 1
     return drawn
 
 
 @cache
-def _running_sum_and_mean(odds: tuple[float, ...]) -> tuple[NDArray[np.float64], float]:
-    return np.cumsum(odds), float(np.average(np.arange(1, len(odds) + 1), weights=odds))
+def _span_lengths(odds: tuple[float, ...]) -> tuple[list[float], float, float]:
+    """The running sum of `odds` before the last, their whole sum, and the mean length of a span."""
+    *thresholds, total = accumulate(odds)
+    return thresholds, total, float(np.average(np.arange(1, len(odds) + 1), weights=odds))

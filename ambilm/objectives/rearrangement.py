@@ -15,7 +15,8 @@ import numpy as np
 
 from ambilm.document import Document, Row, Vocabulary
 from ambilm.example import Example, Ints, Targets
-from ambilm.objectives.base import Context, Needs, Objective
+from ambilm.objectives.base import Context, Needs
+from ambilm.objectives.drafts import Drafted
 
 NO_MASKS: Ints = np.zeros(0, np.int64)
 _NO_LABEL = -1
@@ -32,18 +33,20 @@ class Choice(NamedTuple):
     """How many slots at the end carry loss."""
 
 
-class Rearranged(Objective):
+class Rearranged(Drafted):
     """An objective with this layout. A subclass only draws each document's `Choice`."""
 
     @abstractmethod
     def choose(self, n: int, context: Context, rng: np.random.Generator) -> Choice:
         """For a document that takes `n` slots, its opening `</s>` included."""
 
-    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
-        return self._row_example([document], context, rng)
+    def draft(
+        self, document: Document, context: Context, rng: np.random.Generator
+    ) -> tuple[Document, Choice]:
+        return document, self.choose(len(document.tokens) + 1, context, rng)
 
-    def _row_example(self, row: Row, context: Context, rng: np.random.Generator) -> Example:
-        choices = [self.choose(len(document.tokens) + 1, context, rng) for document in row]
+    def lay_out(self, drafts: Sequence[tuple[Document, Choice]], context: Context) -> Example:
+        row, choices = zip(*drafts, strict=True)
         return rearrange(row, context.vocabulary, choices)
 
     def needs(self) -> Needs:

@@ -1,15 +1,38 @@
 """Cutting a document into two segments, and drawing a second segment from another document."""
 
+import operator
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from ambilm.document import Document
-from ambilm.example import Bools
-from ambilm.objectives.masking import boundaries, random_index
+from ambilm.example import Bools, Ints
+from ambilm.objectives.masking import random_index
 
 _TRIES = 8
 """Random draws of another document, before a search settles for less."""
+
+
+@dataclass(slots=True)
+class Segment:
+    """One of the one or two texts of an example: some or all of a document's tokens."""
+
+    tokens: Ints
+    word_start: Bools
+
+
+def segment(document: Document, start: int = 0, stop: int | None = None) -> Segment:
+    """The tokens from `start` up to `stop`, as a segment."""
+    return Segment(document.tokens[start:stop], document.word_start[start:stop])
+
+
+def split(document: Document, cut: int) -> tuple[Segment, Segment]:
+    """The tokens before the index `cut`, and the rest."""
+    tokens, word_start = document.tokens, document.word_start
+    return Segment(tokens[:cut], word_start[:cut]), Segment(tokens[cut:], word_start[cut:])
 
 
 def excerpt(document: Document, start: int, stop: int) -> Document:
@@ -33,100 +56,123 @@ def backwards(document: Document) -> Document:
     return Document(document.id, document.tokens[::-1], *flags, ends=False)
 
 
-def split_in_two(document: Document, rng: np.random.Generator) -> tuple[Document, Document]:
-    """Cut between two sentences, or else two words, or else two tokens. A lone token has no second part."""
+def choose_cut(document: Document, rng: np.random.Generator) -> int:
+    """The index at which to cut a document of two or more tokens in two.
+
+    The cut lies between two sentences, or else two words, or else two tokens.
+    """
     cuts = document.sentence_start[1:].nonzero()[0]
     if not len(cuts):
         cuts = document.word_start[1:].nonzero()[0]
-    cut = 1 + (int(cuts[random_index(len(cuts), rng)]) if len(cuts) else random_index(len(document) - 1, rng))
-    return excerpt(document, 0, cut), excerpt(document, cut, len(document))
+    if not len(cuts):
+        return 1 + random_index(len(document) - 1, rng)
+    return 1 + cuts.item(random_index(len(cuts), rng))
 
 
 def other_document(
     document: Document, others: Sequence[Document], rng: np.random.Generator
 ) -> Document | None:
     """One of `others` that comes from another source document, if there is any."""
-    for _ in range(_TRIES if others else 0):
-        if (other := others[random_index(len(others), rng)]).id != document.id:
+    choices = len(others)
+    for _ in range(_TRIES if choices else 0):
+        other = others[random_index(choices, rng)]
+        if other.id != document.id:
             return other
     rest = [other for other in others if other.id != document.id]
     return rest[random_index(len(rest), rng)] if rest else None
 
 
-def sentences_to_fill(document: Document, room: int, rng: np.random.Generator) -> Document:
+def sentence_edges(document: Document) -> list[int]:
+    """The index at which each sentence starts, and then the length. Index 0 always counts as a start."""
+    edges: list[int] = document.sentence_start.nonzero()[0].tolist()
+    if not edges or edges[0] > 0:
+        edges.insert(0, 0)
+    edges.append(len(document.tokens))
+    return edges
+
+
+def sentences_to_fill(document: Document, room: int, rng: np.random.Generator) -> Segment:
     """The run of whole sentences that comes nearest to filling `room` tokens, or else a part of one.
 
     A random segment that stopped in mid-sentence, or early, would give its label away to the sentence head.
     """
-    edges = boundaries(document.sentence_start)
-    starts = edges[:-1]
-    lengths = edges[edges.searchsorted(starts + room, side="right") - 1] - starts
-    longest = int(lengths.max())
-    best = starts[lengths == longest]
-    start = int(best[random_index(len(best), rng)])
-    return excerpt(document, start, start + (longest or room))
+    edges = sentence_edges(document)
+    longest, best = 0, []
+    for start in edges[:-1]:
+        length = edges[bisect_right(edges, start + room) - 1] - start
+        if length > longest:
+            longest, best = length, [start]
+        elif length == longest:
+            best.append(start)
+    start = best[random_index(len(best), rng)]
+    return segment(document, start, start + (longest or room))
 
 
-def similar_span(document: Document, rest: Document, rng: np.random.Generator) -> Document | None:
+def similar_span(document: Document, rest: Segment, rng: np.random.Generator) -> Segment | None:
     """A negative for `rest`, the second half of a sentence that was cut in two: a span of `document`.
 
     It lies inside one sentence and is about as long as `rest`. So that its form does not give it away, it
     preferably ends in the same token, and at word boundaries. None if no sentence is long enough.
     """
-    n = len(rest)
-    sentence_of = document.sentence_start.cumsum()
-    starts = 1 + (sentence_of[:-n] == sentence_of[n:]).nonzero()[0]
-    if not len(starts):
+    n = len(rest.tokens)
+    edges = sentence_edges(document)
+    same_ending = (document.tokens[n:] == rest.tokens[-1]).nonzero()[0].tolist()
+    starts = [before + 1 for before in same_ending if edges[bisect_right(edges, before)] > before + n]
+    if not starts:
+        for low, high in pairwise(edges):
+            starts += range(low + 1, high - n + 1)
+    if not starts:
         return None
-    word_edge = np.concatenate([document.word_start, [True]])
-    score = (
-        4 * (document.tokens[starts + n - 1] == rest.tokens[-1])
-        + 2 * word_edge[starts + n]
-        + word_edge[starts]
-    )
-    best = starts[score == score.max()]
-    start = int(best[random_index(len(best), rng)])
-    return excerpt(document, start + int(word_edge[start : start + n].argmax()), start + n)
+    word_edge = document.word_start.tobytes() + b"\1"
+    if len(starts) > 1:
+        starts = [start for start in starts if word_edge[start + n]] or starts
+        starts = [start for start in starts if word_edge[start]] or starts
+    start = starts[random_index(len(starts), rng)]
+    first_word = word_edge.find(1, start, start + n)
+    return segment(document, max(start, first_word), start + n)
 
 
 def sentence_pair(
     document: Document, others: Sequence[Document], short_rate: float, rng: np.random.Generator
-) -> tuple[list[Document], int | None]:
+) -> tuple[list[Segment], int | None]:
     """The segments for next-sentence prediction, together no longer than `document`, and their label.
 
     Label 1 means that the second is from another document. The label is None where no such segment could
     have been drawn: for a single token, in a block with no other document, or if `similar_span` finds none.
     """
     if rng.random() < short_rate:
-        ends = boundaries(document.sentence_start)
-        at_least = rng.integers(min(2, len(document)), len(document) + 1)
-        document = excerpt(document, 0, int(ends[ends.searchsorted(at_least)]))
-    if len(document) == 1:
-        return [document], None
-    first, second = split_in_two(document, rng)
+        ends = sentence_edges(document)
+        at_least = int(rng.integers(min(2, len(document)), len(document) + 1))
+        document = excerpt(document, 0, ends[bisect_left(ends, at_least)])
+    if len(document.tokens) == 1:
+        return [segment(document)], None
+    cut = choose_cut(document, rng)
+    first, second = split(document, cut)
     other = other_document(document, others, rng)
     if other is None:
         return [first, second], None
-    if not second.sentence_start[0]:
+    if not document.sentence_start[cut]:
         # BERT appends a random B to a document of one sentence, but a packed row has no room for more tokens.
         # So the sentence is cut in two, and must get either label, or the cut alone would tell the label.
         for _ in range(_TRIES):
-            if negative := similar_span(other, second, rng):
+            negative = similar_span(other, second, rng)
+            if negative is not None:
                 return ([first, second], 0) if rng.random() < 0.5 else ([first, negative], 1)
             other = other_document(document, others, rng) or other
         return [first, second], None
     if rng.random() < 0.5:
         return [first, second], 0
+    room = len(second.tokens)
     for _ in range(_TRIES):  # Look for a document with a sentence that is short enough.
-        edges = boundaries(other.sentence_start)
-        if (edges[1:] - edges[:-1]).min() <= len(second):
+        edges = sentence_edges(other)
+        if min(map(operator.sub, edges[1:], edges)) <= room:
             break
         other = other_document(document, others, rng) or other
-    return [first, sentences_to_fill(other, len(second), rng)], 1
+    return [first, sentences_to_fill(other, room, rng)], 1
 
 
-def word_starts(segments: Sequence[Document]) -> Bools:
+def word_starts(segments: Sequence[Segment]) -> Bools:
     """The word starts of one or two segments in a row. No word runs on from one into the next."""
-    starts = np.concatenate([segment.word_start for segment in segments])
-    starts[0] = starts[-len(segments[-1])] = True
+    starts = np.concatenate([each.word_start for each in segments])
+    starts[0] = starts[-len(segments[-1].tokens)] = True
     return starts

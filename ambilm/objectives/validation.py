@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ambilm.document import Document, Vocabulary
+from ambilm.document import Document, Row, Vocabulary
 from ambilm.errors import UserError
-from ambilm.example import QUERY, Example, Targets, head_of
+from ambilm.example import QUERY, Example, Targets, head_of, pack
 from ambilm.models.heads.base import BOUNDARY_OFFSETS, Head, make_head, pretraining_heads
 from ambilm.objectives.base import Context, Objective
 
@@ -22,6 +22,16 @@ def draw(objective: Objective, document: Document, context: Context, rng: np.ran
     if not built_in(objective):
         check_example(objective, example, document, context.vocabulary, context.added_tokens)
     return example
+
+
+def draw_row(objective: Objective, row: Row, context: Context, rng: np.random.Generator) -> Example:
+    """What `draw` gives for each document of `row` in turn, packed."""
+    if row and built_in(objective):
+        example = objective._row_example(row, context, rng)
+        if example is not None:
+            return example
+    examples = [draw(objective, document, context, rng) for document in row]
+    return examples[0] if len(examples) == 1 else pack(examples)
 
 
 def built_in(objective: Objective) -> bool:

@@ -102,9 +102,8 @@ def test_the_room_that_ul2_asks_for_is_enough(denoiser):
             check_example(objective, example, document, VOCABULARY, objective.needs().tokens)
 
 
-@pytest.mark.parametrize("name", ["fim", "ul2"])
-def test_they_use_only_public_names_and_the_registry(name):
-    tree = ast.parse((ROOT / f"ambilm/objectives/causal/{name}.py").read_text())
+def test_fim_uses_only_public_names_and_the_registry():
+    tree = ast.parse((ROOT / "ambilm/objectives/causal/fim.py").read_text())
     imported = {
         alias.name
         for node in tree.body

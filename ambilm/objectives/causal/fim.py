@@ -23,12 +23,14 @@ class FillInTheMiddle(Objective):
         if rng.random() >= self.fim_rate:
             tokens = np.concatenate([[end], text, [end] if document.ends else text[:0]])
         else:
-            prefix, middle, suffix = np.split(text, np.sort(rng.integers(len(text) + 1, size=2)))
-            pre, suf, mid, stop = ([context.token(name)] for name in _TOKENS)
+            cuts = [rng.integers(len(text) + 1), rng.integers(len(text) + 1)]
+            low, high = min(cuts), max(cuts)
+            prefix, middle, suffix = text[:low], text[low:high], text[high:]
+            pre, suf, mid, stop = map(context.token, _TOKENS)
             if rng.random() < self.suffix_first_rate:
-                tokens = np.concatenate([[end], pre, suf, suffix, mid, prefix, middle, stop])
+                tokens = np.concatenate([[end, pre, suf], suffix, [mid], prefix, middle, [stop]])
             else:
-                tokens = np.concatenate([[end], pre, prefix, suf, suffix, mid, middle, stop])
+                tokens = np.concatenate([[end, pre], prefix, [suf], suffix, [mid], middle, [stop]])
         return Example.of(tokens[:-1], {"token": Targets.of(np.arange(len(tokens) - 1), tokens[1:])})
 
     def needs(self) -> Needs:

@@ -11,12 +11,12 @@ from typing import Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ambilm.document import Document
+from ambilm.document import Document, Row
 from ambilm.example import Example
 from ambilm.objectives.abilities import Abilities
 from ambilm.objectives.base import OBJECTIVES, ActiveObjective, AnyObjective, Context, Objective
 from ambilm.objectives.combined.mixture import Composite, prefixed
-from ambilm.objectives.validation import draw
+from ambilm.objectives.validation import draw_row
 from ambilm.settings import Settings
 
 
@@ -43,8 +43,11 @@ class Schedule(Composite):
         return self
 
     def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
+        return self._row_example([document], context, rng)
+
+    def _row_example(self, row: Row, context: Context, rng: np.random.Generator) -> Example:
         phase = self._phase(context.progress)
-        example = draw(phase.objective, document, replace(context, progress=phase.progress), rng)
+        example = draw_row(phase.objective, row, replace(context, progress=phase.progress), rng)
         return prefixed(phase.prefix, example)
 
     def weighted(self) -> list[tuple[str, Objective, float]]:

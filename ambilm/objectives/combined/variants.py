@@ -72,6 +72,7 @@ class Variant(Masked, Rearranged):
         masked = NO_MASKS
         if self._masks:  # The first slot is no token of the text, so it is never hidden.
             masked = 1 + choose_tokens(n - 1, rng.binomial(n - 1, self.rate(context)), rng)
+            masked.sort()
         if self.attention == "prefix":
             n_bidir = 1 + random_index(n, rng)
         else:

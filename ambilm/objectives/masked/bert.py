@@ -1,6 +1,7 @@
 """BERT: masked tokens and next-sentence prediction, with bidirectional attention."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -10,8 +11,9 @@ from ambilm.document import Document
 from ambilm.example import Example, Ints, Targets
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities, Filling
 from ambilm.objectives.base import OBJECTIVES, Context, Needs
-from ambilm.objectives.masking import Cloze, boundaries, choose_tokens, mask_count, ranges
-from ambilm.objectives.segments import sentence_pair, word_starts
+from ambilm.objectives.drafts import Drafted, frame_row
+from ambilm.objectives.masking import Cloze, Rolls, boundaries, choose_tokens, mask_count
+from ambilm.objectives.segments import Segment, segment, sentence_pair, word_starts
 
 
 class Paired(Cloze):
@@ -30,31 +32,64 @@ class Paired(Cloze):
 
     def segments(
         self, document: Document, context: Context, rng: np.random.Generator
-    ) -> tuple[list[Document], dict[str, Targets]]:
-        """One or two segments, and the sentence head's target if there is one."""
+    ) -> tuple[list[Segment], int | None]:
+        """One or two segments, and the sentence head's label if there is one."""
         if not self.sentence_task:
-            return [document], {}
-        segments, label = sentence_pair(document, context.others, self.short_rate, rng)
-        return segments, {} if label is None else {"sentence": Targets.of([0], [label])}
+            return [segment(document)], None
+        return sentence_pair(document, context.others, self.short_rate, rng)
+
+
+@dataclass(slots=True)
+class PairDraft:
+    """All that is random about one document's example."""
+
+    texts: list[Ints]
+    """The tokens of its one or two segments."""
+    label: int | None
+    """The sentence head's label, if it has one."""
+    hidden: Ints | list[int]
+    """The indices of the tokens to predict, counting through both segments."""
+    rolls: tuple[Rolls, Rolls]
+
+
+def sentence_targets(drafts: Sequence[PairDraft], starts: Ints) -> Targets:
+    """The sentence head reads the first slot of each document that has a label."""
+    labelled = [number for number, draft in enumerate(drafts) if draft.label is not None]
+    return Targets.of(starts[labelled], np.array([drafts[number].label for number in labelled]))
 
 
 @OBJECTIVES.register("bert")
-class BERT(Paired):
+class BERT(Paired, Drafted):
     """`[CLS] A [SEP] B [SEP]`, or `[CLS] A [SEP]` without the sentence task."""
 
     whole_words: bool = False
     """Mask all the tokens of a word together."""
 
-    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
-        segments, sentence = self.segments(document, context, rng)
-        tokens, types, text = BERT_FRAMING.lay_out(context.vocabulary, *(s.tokens for s in segments))
-        count = mask_count(self.rate(context), len(tokens))
+    def draft(self, document: Document, context: Context, rng: np.random.Generator) -> PairDraft:
+        segments, label = self.segments(document, context, rng)
+        texts = [each.tokens for each in segments]
+        n = sum(map(len, texts))
+        count = mask_count(self.rate(context), n + len(texts) + 1)  # The special tokens count too.
+        hidden: Ints | list[int]
         if self.whole_words:
-            at = text[_choose_words(boundaries(word_starts(segments)), count, rng)]
+            hidden = _choose_words(boundaries(word_starts(segments)).data, count, rng)
         else:
-            at = text[choose_tokens(len(text), count, rng)]
-        targets = {"token": Targets.of(at, tokens[at]), **sentence}
-        return Example.of(self.corrupt(tokens, at, context, rng), targets, reveal=0, types=types)
+            hidden = choose_tokens(n, count, rng)
+        return PairDraft(texts, label, hidden, self.roll_fates(len(hidden), rng))
+
+    def lay_out(self, drafts: Sequence[PairDraft], context: Context) -> Example:
+        row = frame_row(BERT_FRAMING, context.vocabulary, [draft.texts for draft in drafts])
+        at = row.slots(
+            np.concatenate([draft.hidden for draft in drafts]), [len(draft.hidden) for draft in drafts]
+        )
+        targets = {"token": Targets.of(at, row.tokens[at])}
+        if any(draft.label is not None for draft in drafts):
+            targets["sentence"] = sentence_targets(drafts, row.starts)
+        self.corrupt(row.tokens, at, [draft.rolls for draft in drafts], context)
+        return row.example(targets)
+
+    def terms_of(self, draft: PairDraft) -> Iterable[str]:
+        return ("token",) if draft.label is None else ("token", "sentence")
 
     def terms(self) -> dict[str, float]:
         return {"token": 1.0, "sentence": 1.0} if self.sentence_task else {"token": 1.0}
@@ -72,15 +107,15 @@ def encoder_abilities(*, pairs: bool) -> Abilities:
     return Abilities("bidirectional", framing, filling=Filling("in_place", "bidirectional", framing))
 
 
-def _choose_words(edges: Ints, count: int, rng: np.random.Generator) -> Ints:
+def _choose_words(edges: Sequence[int], count: int, rng: np.random.Generator) -> list[int]:
     """The token indices of random whole words, skipping those that would exceed `count`. At least one."""
-    sizes = edges[1:] - edges[:-1]
-    order = rng.permutation(len(sizes))
-    taken, waiting = [], order
-    while len(waiting := waiting[sizes[waiting] <= count]):
-        fit = sizes[waiting].cumsum().searchsorted(count, side="right")
-        taken.append(waiting[:fit])
-        count -= int(sizes[waiting[:fit]].sum())
-        waiting = waiting[fit:]
-    words = np.sort(np.concatenate(taken)) if taken else order[:1]
-    return ranges(edges[words], sizes[words])
+    order = rng.permutation(len(edges) - 1).data
+    chosen: list[int] = []
+    for word in order:
+        start, stop = edges[word], edges[word + 1]
+        if stop - start <= count:
+            chosen += range(start, stop)
+            count -= stop - start
+            if not count:
+                break
+    return chosen or list(range(edges[order[0]], edges[order[0] + 1]))

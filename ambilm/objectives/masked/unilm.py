@@ -1,20 +1,24 @@
 """UniLM (Dong et al., arXiv 1905.03197): one cloze task under four attention patterns."""
 
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from ambilm.document import Document
-from ambilm.example import Example, Targets, prefix_reveal
+from ambilm.example import Example, Ints, Targets, head_of
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.objectives.base import OBJECTIVES, Context, Needs, Objective
 from ambilm.objectives.combined.mixture import Blend
-from ambilm.objectives.masked.bert import Paired, encoder_abilities
+from ambilm.objectives.drafts import Drafted, frame_row
+from ambilm.objectives.masked.bert import PairDraft, Paired, encoder_abilities, sentence_targets
 from ambilm.objectives.masking import choose_spans, mask_count
-from ambilm.objectives.segments import excerpt, split_in_two
+from ambilm.objectives.segments import choose_cut
 from ambilm.settings import Settings
 
 _FRAMINGS = {
@@ -36,15 +40,76 @@ class Shares(Settings):
     """One segment, in which a slot sees those after it."""
 
 
+_Draft = tuple[str, PairDraft]
+"""An attention pattern, and what was drawn for a document under it."""
+
+
 class NGramCloze(Paired):
     """The settings that UniLM hands on to each of its tasks."""
 
     ngram_rate: float = Field(0.2, ge=0, le=1)
     """The share of draws that mask a bigram or a trigram rather than one token."""
 
+    def _draft(self, pattern: str, document: Document, context: Context, rng: np.random.Generator) -> _Draft:
+        text, label = document.tokens, None
+        texts, maskable = [text], len(text)
+        if pattern == "bidirectional":
+            segments, label = self.segments(document, context, rng)
+            texts = [each.tokens for each in segments]
+            maskable = sum(map(len, texts))
+        elif pattern == "seq2seq":
+            cut = choose_cut(document, rng) if len(text) > 1 else 0
+            texts = [text[:cut], text[cut:]]
+            if document.ends:  # Predicting the last separator teaches the model to stop.
+                maskable += 1
+        odds = (1 - self.ngram_rate, self.ngram_rate / 2, self.ngram_rate / 2)
+        hidden = choose_spans([1] * maskable, mask_count(self.rate(context), maskable), odds, rng)
+        return pattern, PairDraft(texts, label, hidden, self.roll_fates(len(hidden), rng))
+
+    def _lay_out(self, drafts: Sequence[_Draft], context: Context) -> Example:
+        """The row, with each document's loss terms behind the name of its pattern."""
+        patterns, pairs = zip(*drafts, strict=True)
+        types = [_FRAMINGS[pattern].types for pattern in patterns]
+        row = frame_row(BERT_FRAMING, context.vocabulary, [pair.texts for pair in pairs], types)
+        counts = [len(pair.hidden) for pair in pairs]
+        at = row.slots(np.concatenate([pair.hidden for pair in pairs]), counts)
+
+        slots: dict[str, list[Ints]] = {}  # of each token term, and none for the sentence term
+        for (pattern, pair), stop in zip(drafts, accumulate(counts), strict=True):
+            slots.setdefault(f"{pattern}/token", []).append(at[stop - len(pair.hidden) : stop])
+            if pair.label is not None:
+                slots.setdefault(f"{pattern}/sentence", [])
+        targets = {}
+        for term, pieces in slots.items():
+            if pieces:
+                joined = np.concatenate(pieces)
+                targets[term] = Targets.of(joined, row.tokens[joined])
+            else:
+                targets[term] = sentence_targets(pairs, row.starts)
+        self.corrupt(row.tokens, at, [pair.rolls for pair in pairs], context)
+        return row.example(targets, _reveal(drafts, row.lengths))
+
+
+def _reveal(drafts: Sequence[_Draft], lengths: list[int]) -> Ints:
+    """The order in which the slots of a row become visible. Its documents have `lengths` slots."""
+    longest = max(lengths)
+    zeros, counting = np.zeros(longest, np.int64), np.arange(longest)
+    pieces = []
+    for (pattern, pair), length in zip(drafts, lengths, strict=True):
+        if pattern == "bidirectional":
+            pieces.append(zeros[:length])
+        elif pattern == "seq2seq":
+            source = len(pair.texts[0]) + 2
+            pieces += zeros[:source], counting[1 : 1 + length - source]
+        elif pattern == "left_to_right":
+            pieces.append(counting[:length])
+        else:
+            pieces.append(counting[length - 1 :: -1])
+    return np.concatenate(pieces)
+
 
 @OBJECTIVES.register("unilm")
-class UniLM(Blend, NGramCloze):
+class UniLM(Drafted, Blend, NGramCloze):
     """A mixture of the four tasks, each with segment types of its own that tell the model which it is."""
 
     shares: Shares = Shares()
@@ -61,6 +126,25 @@ class UniLM(Blend, NGramCloze):
     def weighted(self) -> list[tuple[str, Objective, float]]:
         return _tasks(self)
 
+    def draft(self, document: Document, context: Context, rng: np.random.Generator) -> _Draft:
+        patterns, edges = _patterns(self.shares)
+        return self._draft(patterns[bisect_right(edges, rng.random())], document, context, rng)
+
+    def lay_out(self, drafts: Sequence[_Draft], context: Context) -> Example:
+        return self._lay_out(drafts, context)
+
+    def terms_of(self, draft: _Draft) -> Iterable[str]:
+        pattern, pair = draft
+        return [f"{pattern}/token"] if pair.label is None else [f"{pattern}/token", f"{pattern}/sentence"]
+
+
+@cache
+def _patterns(shares: Shares) -> tuple[list[str], list[float]]:
+    """The patterns that have a share, and the rolls at which each gives way to the next."""
+    total = sum(share for _, share in shares)
+    chances = {pattern: share / total for pattern, share in shares if share}
+    return list(chances), list(accumulate(chances.values()))[:-1]
+
 
 @cache
 def _tasks(unilm: UniLM) -> list[tuple[str, Objective, float]]:
@@ -73,38 +157,17 @@ def _tasks(unilm: UniLM) -> list[tuple[str, Objective, float]]:
     ]
 
 
-class _Task(NGramCloze):
+class _Task(NGramCloze, Drafted):
     """The cloze task under one attention pattern."""
 
     pattern: Literal["bidirectional", "seq2seq", "left_to_right", "right_to_left"]
 
-    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
-        segments, sentence = [document], dict[str, Targets]()
-        if self.pattern == "bidirectional":
-            segments, sentence = self.segments(document, context, rng)
-        elif self.pattern == "seq2seq":
-            segments = (
-                [*split_in_two(document, rng)] if len(document) > 1 else [excerpt(document, 0, 0), document]
-            )
-        tokens, types, maskable = _FRAMINGS[self.pattern].lay_out(
-            context.vocabulary, *(segment.tokens for segment in segments)
-        )
-        n = len(tokens)
-        if self.pattern == "seq2seq":
-            reveal = prefix_reveal(n, len(segments[0]) + 2)
-            if document.ends:  # Predicting the last separator teaches the model to stop.
-                maskable = np.concatenate([maskable, [n - 1]])
-        elif self.pattern == "bidirectional":
-            reveal = np.zeros(n, np.int64)
-        else:
-            reveal = np.arange(n) if self.pattern == "left_to_right" else np.arange(n)[::-1]
+    def draft(self, document: Document, context: Context, rng: np.random.Generator) -> _Draft:
+        return self._draft(self.pattern, document, context, rng)
 
-        odds = (1 - self.ngram_rate, self.ngram_rate / 2, self.ngram_rate / 2)
-        count = mask_count(self.rate(context), len(maskable))
-        chosen = choose_spans(np.ones(len(maskable), np.int64), count, odds, rng)
-        at = maskable[chosen]
-        targets = {"token": Targets.of(at, tokens[at]), **sentence}
-        return Example.of(self.corrupt(tokens, at, context, rng), targets, reveal=reveal, types=types)
+    def lay_out(self, drafts: Sequence[_Draft], context: Context) -> Example:
+        row = self._lay_out(drafts, context)
+        return replace(row, targets={head_of(term): targets for term, targets in row.targets.items()})
 
     def terms(self) -> dict[str, float]:
         paired = self.pattern == "bidirectional" and self.sentence_task

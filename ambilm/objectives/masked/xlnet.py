@@ -6,36 +6,35 @@ it in the order see, and a query slot at the end, which sees only what comes bef
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from ambilm.document import SPECIAL_SLOTS, Document
 from ambilm.errors import UserError
-from ambilm.example import MEMORY, NEVER, QUERY, Bools, Example, Ints, Targets
+from ambilm.example import MEMORY, NEVER, QUERY, Example, Ints, Targets
 from ambilm.objectives.abilities import Abilities, Filling, Framing
 from ambilm.objectives.base import OBJECTIVES, Context, Cursor, Needs
+from ambilm.objectives.drafts import Drafted, frame_row
+from ambilm.objectives.masked.spread_spans import Spans, draw_spans, place_spans
 from ambilm.objectives.masking import (
     Masked,
-    boundaries,
     choose_tokens,
     mask_count,
     random_index,
-    random_indices,
-    ranges,
-    weighted_indices,
 )
 from ambilm.objectives.segments import (
+    Segment,
     backwards,
+    choose_cut,
     excerpt,
     other_document,
+    segment,
     sentences_to_fill,
-    split_in_two,
-    word_starts,
+    split,
 )
 
 FRAMING = Framing((), ("sep",), ("sep", "cls"), types=(0, 1), last_type=2, summary="last")
@@ -44,8 +43,28 @@ SHORTEST_WINDOW = 10
 """With memory, the second half of a row needs two tokens beside the special ones."""
 
 
+@dataclass(slots=True)
+class _Draft:
+    """All that is random about one document's example."""
+
+    segments: Sequence[Segment]
+    reverse: bool
+    spans: list[Spans]
+    """The spans in its text, or with memory in each of the two halves. Without `spans` there are none."""
+    singles: list[int]
+    """Without `spans`: the index of each target in its text."""
+    early: int
+    """With memory: how many of its targets lie in the first half."""
+    order: list[int]
+    """A permutation of its targets and special tokens, which are numbered from left to right."""
+
+    @property
+    def targets(self) -> int:
+        return len(self.order) - len(self.segments) - 1
+
+
 @OBJECTIVES.register("xlnet")
-class XLNet(Masked):
+class XLNet(Masked, Drafted):
     mask_rate: float = Field(1 / 6, gt=0, le=1)
     """The share of tokens that are targets."""
     spans: bool = True
@@ -67,16 +86,53 @@ class XLNet(Masked):
             self._refuse_idle("memory_length", because="without memory")
         return self
 
-    def example(self, document: Document, context: Context, rng: np.random.Generator) -> Example:
+    def draft(self, document: Document, context: Context, rng: np.random.Generator) -> _Draft:
         reverse = self.bidirectional_data and rng.random() < 0.5
         if reverse:
             document = backwards(document)
-        segments = [document]
-        if len(document) > 1:
-            segments = [*split_in_two(document, rng)]
-            if rng.random() < 0.5 and (other := other_document(document, context.others, rng)):
-                segments[1] = sentences_to_fill(backwards(other) if reverse else other, len(segments[1]), rng)
-        return self._permute(segments, context, rng, reverse=reverse)
+        if len(document.tokens) == 1:
+            return self._permute([segment(document)], context, rng, reverse)
+        first, second = split(document, choose_cut(document, rng))
+        other = other_document(document, context.others, rng) if rng.random() < 0.5 else None
+        if other is not None:
+            second = sentences_to_fill(backwards(other) if reverse else other, len(second.tokens), rng)
+        return self._permute([first, second], context, rng, reverse)
+
+    def lay_out(self, drafts: Sequence[_Draft], context: Context) -> Example:
+        """Each document has its content slots, and then a query for each of its targets."""
+        counts = [draft.targets for draft in drafts]
+        texts = [[each.tokens for each in draft.segments] for draft in drafts]
+        row = frame_row(FRAMING, context.vocabulary, texts, queries=counts)
+        if self.spans:
+            at = row.slots(_span_targets(drafts), counts)
+        else:
+            at = row.slots(np.array([index for draft in drafts for index in draft.singles], np.int64), counts)
+        queries = (row.tokens == QUERY).nonzero()[0]
+
+        specials: list[int] = []
+        shuffled: list[int] = []
+        for draft, pair, start in zip(drafts, texts, row.starts.tolist(), strict=True):
+            sep = start + len(pair[0])
+            if len(pair) == 2:
+                specials.append(sep)
+                sep += 1 + len(pair[1])
+            specials += sep, sep + 1
+            shuffled += draft.order
+            if draft.reverse:
+                row.positions[start : sep + 2] = row.positions[start : sep + 2][::-1]
+        # Targets and special tokens are permuted. The rest is context for all.
+        permuted = np.concatenate([at, specials])
+        permuted.sort()
+        sizes = [len(draft.order) for draft in drafts]
+        earlier = np.array([0, *accumulate(sizes[:-1])]).repeat(sizes)  # in the documents before each one's
+        order = permuted[earlier + shuffled]
+
+        reveal = np.zeros(len(row.tokens), np.int64)
+        reveal[order] = np.arange(1, len(order) + 1) - earlier
+        horizon = reveal.copy()
+        reveal[queries], horizon[queries] = NEVER, reveal[at] - 1
+        row.types[queries], row.positions[queries] = row.types[at], row.positions[at]
+        return row.example({"token": Targets.of(queries, row.tokens[at])}, reveal, horizon)
 
     def _check_memory(self, seq_len: int) -> None:
         if seq_len < SHORTEST_WINDOW:
@@ -103,93 +159,55 @@ class XLNet(Masked):
         start = index * stride
         text = excerpt(stream, start, start + width)
         if len(text) == 1:
-            return self._permute([text], context, rng, reverse=reverse)
+            return self.lay_out([self._permute([segment(text)], context, rng, reverse)], context)
 
         reused = min(stride, len(text) - 2)
-        cut = reused + len(split_in_two(excerpt(text, reused, len(text)), rng)[0])
-        second = excerpt(text, cut, len(text))
+        cut = reused + choose_cut(excerpt(text, reused, len(text)), rng)
+        first, second = split(text, cut)
         # A random segment comes from beyond the window and its memory, where it repeats no target.
         sides = excerpt(stream, 0, start - memory), excerpt(stream, start + width, len(stream))
         elsewhere = [side for side in sides if len(side)]
         if elsewhere and rng.random() < 0.5:
-            second = sentences_to_fill(elsewhere[random_index(len(elsewhere), rng)], len(second), rng)
-        example = self._permute([excerpt(text, 0, cut), second], context, rng, reverse, reused, memory)
-        return replace(example, keep=np.arange(memory + reused)[-self.memory_length :])
+            second = sentences_to_fill(elsewhere[random_index(len(elsewhere), rng)], len(text) - cut, rng)
+        draft = self._permute([first, second], context, rng, reverse, reused)
+        example = self.lay_out([draft], context)
+        if reused:
+            _reveal_reused_first(example, reused, draft.early)
+        keep = np.arange(memory + reused)[-self.memory_length :]
+        return replace(_behind_memory(example, memory, reverse), keep=keep)
 
     def _permute(
         self,
-        segments: Sequence[Document],
+        segments: Sequence[Segment],
         context: Context,
         rng: np.random.Generator,
         reverse: bool,
         reused: int = 0,
-        memory: int = 0,
-    ) -> Example:
-        """Choose targets and a factorisation order, and lay out [`memory` slots, content, a query a target].
+    ) -> _Draft:
+        """Choose targets and a factorisation order.
 
         The first `reused` tokens become the next window's memory. They are permuted among themselves and come
         first in the order, so that their hidden states hold nothing of the text that follows.
         """
-        tokens, types, text = FRAMING.lay_out(context.vocabulary, *(segment.tokens for segment in segments))
-        n, words = len(tokens), word_starts(segments)
-        halves = [(0, reused), (reused, len(text))] if reused else [(0, len(text))]
-        rate = self.rate(context)
-        at = text[np.concatenate([low + self._targets(words[low:high], rate, rng) for low, high in halves])]
+        n, rate = sum([len(each.tokens) for each in segments]), self.rate(context)
+        spans: list[Spans] = []
+        singles: list[int] = []
+        counts = []
+        for start, tokens in [(0, reused), (reused, n - reused)] if reused else [(0, n)]:
+            # One token stays as context, so that every query sees a key.
+            count = min(mask_count(rate, tokens), tokens - 1)
+            counts.append(count)
+            if not (self.spans and count):
+                singles += (start + choose_tokens(tokens, count, rng)).tolist()
+            if self.spans:
+                spans.append(draw_spans(tokens, count, self.max_span, rng))
 
-        ordered = np.ones(n, bool)  # Targets and special tokens are permuted. The rest is context for all.
-        ordered[text] = False
-        ordered[at] = True
-        order = ordered.nonzero()[0]
-        early = int(order.searchsorted(reused))
-        rng.shuffle(order[:early])
-        rng.shuffle(order[early:])
-
-        size = memory + n + len(at)
-        content, queries = slice(memory, memory + n), slice(memory + n, size)
-        slots, kinds, reveal, document = np.zeros((4, size), np.int64)
-        slots[:memory], slots[content], slots[queries] = MEMORY, tokens, QUERY
-        kinds[content], kinds[queries] = types, types[at]
-        positions = np.arange(size)
-        positions[queries] = memory + at
-
-        # `reveal` ascends: memory, reused context, reused permuted slots, other context, other permuted.
-        ranks = reveal[content]
-        ranks[order] = np.arange(1, len(order) + 1)
-        if reused:
-            ranks[reused:] = np.maximum(ranks[reused:], early) + 1
-        reveal[:memory], reveal[queries] = -1, NEVER
-        horizon = reveal.copy()
-        horizon[queries] = ranks[at] - 1
-        return Example(
-            tokens=slots,
-            positions=memory + n - 1 - positions if reverse else positions,
-            types=kinds,
-            document=document,
-            reveal=reveal,
-            horizon=horizon,
-            targets={"token": Targets.of(np.arange(memory + n, size), tokens[at])},
-        )
-
-    def _targets(self, word_start: Bools, rate: float, rng: np.random.Generator) -> Ints:
-        """The indices of the tokens to predict, ascending."""
-        n = len(word_start)
-        count = min(mask_count(rate, n), n - 1)  # One token stays as context, so that every query sees a key.
-        if not (self.spans and count):
-            return choose_tokens(n, count, rng)
-        lengths = 1 + weighted_indices(_harmonic_sums(self.max_span), count, rng)
-        lengths = lengths[: lengths.cumsum().searchsorted(count) + 1]
-        lengths[-1] -= lengths.sum() - count
-        rng.shuffle(lengths)
-
-        # The text is shared out in proportion, so each span lies in a context of 1/rate times its length.
-        ends = lengths.cumsum()
-        earliest, latest = (ends - lengths) * n // count, ends * n // count - lengths
-        words = boundaries(word_start)
-        first = words.searchsorted(earliest)
-        choices = words.searchsorted(latest, side="right") - first
-        at_a_word = words[first + random_indices(choices, len(lengths), rng)]
-        anywhere = earliest + random_indices(latest - earliest + 1, len(lengths), rng)
-        return ranges(np.where(choices, at_a_word, anywhere), lengths)
+        early = counts[0] if reused else 0
+        first, second = list(range(early)), list(range(early, sum(counts) + len(segments) + 1))
+        if first:
+            rng.shuffle(first)
+        rng.shuffle(second)
+        return _Draft(segments, reverse, spans, singles, early, first + second)
 
     def needs(self) -> Needs:
         return Needs(segment_types=3, query_stream=True, memory=self.memory_length if self.memory else 0)
@@ -198,7 +216,51 @@ class XLNet(Masked):
         return Abilities("bidirectional", FRAMING, filling=Filling("query", "bidirectional", FRAMING))
 
 
-@cache
-def _harmonic_sums(longest: int) -> NDArray[np.float64]:
-    """The running sum of the weights 1/k of the span lengths k."""
-    return (1 / np.arange(1, longest + 1)).cumsum()
+def _span_targets(drafts: Sequence[_Draft]) -> Ints:
+    """The targets of each document in turn, as indices into its own text."""
+    flags, stretches = [], []
+    origins, edges = [], []  # where in the row's text each document starts, and each segment or stretch
+    tokens = 0
+    for draft in drafts:
+        origins.append(tokens)
+        edges.append(tokens + len(draft.segments[0].tokens))
+        for each in draft.segments:
+            flags.append(each.word_start)
+        for stretch in draft.spans:
+            stretches.append(stretch)
+            edges.append(tokens)
+            tokens += stretch.tokens
+    word_start = np.concatenate([*flags, [True]])
+    word_start[edges] = True  # No word runs on from one into the next.
+    shifts: Ints = np.array(origins).repeat([draft.targets for draft in drafts])
+    return place_spans(stretches, word_start) - shifts
+
+
+def _reveal_reused_first(example: Example, reused: int, early: int) -> None:
+    """Hide the rest of a window from its first `reused` tokens, of which `early` are targets.
+
+    `reveal` then ascends: reused context, reused targets, other context, other permuted slots.
+    """
+    content = example.inputs
+    later = np.maximum(example.reveal[reused:content], early) + 1
+    example.reveal[reused:content] = example.horizon[reused:content] = later
+    example.horizon[content + early :] += 1
+
+
+def _behind_memory(example: Example, memory: int, reverse: bool) -> Example:
+    """A window with `memory` slots before it, which all of its slots see."""
+    zeros, counting = np.zeros(memory, np.int64), np.arange(memory)
+    if reverse:
+        positions = example.inputs + counting[::-1], example.positions
+    else:
+        positions = counting, example.positions + memory
+    targets = example.targets["token"]
+    return Example(
+        tokens=np.concatenate([zeros + MEMORY, example.tokens]),
+        positions=np.concatenate(positions),
+        types=np.concatenate([zeros, example.types]),
+        document=np.concatenate([zeros, example.document]),
+        reveal=np.concatenate([zeros - 1, example.reveal]),
+        horizon=np.concatenate([zeros - 1, example.horizon]),
+        targets={"token": replace(targets, at=targets.at + memory)},
+    )

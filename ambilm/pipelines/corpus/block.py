@@ -81,10 +81,14 @@ class Block(Sequence[Document]):
     @overload
     def __getitem__(self, index: slice) -> list[Document]: ...
     def __getitem__(self, index: int | slice) -> Document | list[Document]:
-        chosen = range(len(self.pieces))[index]
-        if isinstance(chosen, range):
-            return [self[each] for each in chosen]
-        return self._unpack(chosen, chosen + 1)[0]
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self.pieces))[index]]
+        piece: Any = self.pieces.item(index)
+        _, document, _, length, ends = piece
+        low = self._edges.item(index % len(self.pieces))
+        span = slice(low, low + length)
+        words, sentences = _all_starts(self)
+        return Document(document, self._tokens[span].astype(np.int64), words[span], sentences[span], ends)
 
     def row(self, index: int) -> Row:
         """The pieces of one row, with int64 tokens as objectives take them."""
@@ -107,13 +111,25 @@ class Block(Sequence[Document]):
         """The pieces from number `first` up to `stop`."""
         low, high = self._edges.item(first), self._edges.item(stop)
         tokens, starts = self._tokens[low:high].astype(np.int64), self._starts(low, high)
+        words, sentences = starts[0], starts[1]
         documents, at = [], 0
         for _, document, _, length, ends in self.pieces[first:stop].tolist():
             span = slice(at, at := at + length)
-            documents.append(Document(document, tokens[span], starts[0, span], starts[1, span], ends))
+            documents.append(Document(document, tokens[span], words[span], sentences[span], ends))
         return documents
 
     def _starts(self, low: int, high: int) -> Bools:
         """[2, high - low]: word starts and sentence starts."""
         bits = np.unpackbits(self._start_bits[:, low // 8 : (high + 7) // 8], axis=1)
         return bits[:, low % 8 : low % 8 + high - low].view(np.bool_)
+
+
+@lru_cache(maxsize=1)
+def _all_starts(block: Block) -> tuple[Bools, Bools]:
+    """The word starts and sentence starts of a whole block, read-only.
+
+    Masking a row looks up many pieces of its block. Only the latest block is kept unpacked.
+    """
+    starts = block._starts(0, len(block._tokens))
+    starts.flags.writeable = False
+    return starts[0], starts[1]

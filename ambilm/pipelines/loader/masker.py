@@ -12,7 +12,7 @@ from ambilm.errors import UserError
 from ambilm.example import Example, pack
 from ambilm.objectives.base import Context, Cursor, Objective
 from ambilm.objectives.combined.mixture import prefixed
-from ambilm.objectives.validation import built_in, check_terms, draw
+from ambilm.objectives.validation import check_terms, draw, draw_row
 from ambilm.pipelines.corpus.block import Block
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
@@ -107,14 +107,9 @@ class Masker:
         ]
 
     def _mask(self, objective: Objective, row: Row, context: Context, rng: np.random.Generator) -> Example:
-        # A user's objective goes through `draw`, which checks each of its examples.
-        at_once = len(row) > 1 and self._isolate and built_in(objective)
-        if at_once and (example := objective._row_example(row, context, rng)):
-            return example
-        examples = [draw(objective, document, context, rng) for document in row]
-        if len(examples) == 1:
-            return examples[0]
-        return pack(examples) if self._isolate or not examples else _pack_as_one_document(examples)
+        if self._isolate or len(row) < 2:
+            return draw_row(objective, row, context, rng)
+        return _pack_as_one_document([draw(objective, document, context, rng) for document in row])
 
 
 def _held_out(corpus: Corpus, context: Context, part: Part) -> Iterator[tuple[Row, Context, list[int]]]:

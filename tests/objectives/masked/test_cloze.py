@@ -117,7 +117,7 @@ def test_80_10_10(name):
 
 def test_random_tokens_are_uniform_and_never_special():
     vocabulary = Vocabulary(12, 0, 11, 4, 5, special=(11, 0, 4, 5, 4, 8))
-    counts = Counter(uniform_tokens(14000, vocabulary, np.random.default_rng(0)).tolist())
+    counts = Counter(uniform_tokens(np.random.default_rng(0).random(14000), vocabulary).tolist())
     assert shares(counts) == pytest.approx(dict.fromkeys([1, 2, 3, 6, 7, 9, 10], 1 / 7), abs=0.01)
 
 
