@@ -57,7 +57,7 @@ Batches = Generator[float, None, None]
 def loader_batches(corpus: Corpus, objective: str, rows: int) -> Batches:
     loader = Loader(
         CorpusMix([(corpus, 1.0)]),
-        load_config(objective).objective,
+        load_config("tiny", objective).objective,
         seed=0,
         global_batch=rows,
         total_steps=10**9,
