@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-# By controller, which is nameless in cgroup v2: where its groups are, the file with a group's limit, and the
-# line of memory.stat with what it uses. That leaves out cached files, which the kernel drops when it must.
-_CGROUPS = {
-    "": ("sys/fs/cgroup", "memory.max", "anon"),
-    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
-}
+from ambilm.processes.cgroups import cgroup_folders
+
+# By cgroup version: the file with a group's limit, and the line of memory.stat with what it uses. That leaves
+# out cached files, which the kernel drops when it must.
+_FILES = {2: ("memory.max", "anon"), 1: ("memory.limit_in_bytes", "total_rss")}
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -22,16 +21,10 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
-    """In this process's group and each above it, since SLURM limits the job and not the task."""
-    listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.is_file() else ():
-        _, controller, name = line.split(":", 2)
-        if controller in _CGROUPS:
-            mount, limit, used = _CGROUPS[controller]
-            group = Path(name.lstrip("/"))
-            for folder in (root / mount / each for each in (group, *group.parents)):
-                with suppress(OSError, ValueError):  # a container hides it, or its limit is "max"
-                    yield int((folder / limit).read_text()) - _number(folder / "memory.stat", used)
+    for version, folder in cgroup_folders("memory", root):
+        limit, used = _FILES[version]
+        with suppress(OSError, ValueError):  # a container hides it, or its limit is "max"
+            yield int((folder / limit).read_text()) - _number(folder / "memory.stat", used)
 
 
 def _number(file: Path, key: str) -> int:

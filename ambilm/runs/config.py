@@ -43,8 +43,9 @@ class DataConfig(Settings):
     """Prepared corpora: paths, or `{path, weight}` to mix several. `--data` sets this."""
     isolate_documents: bool = True
     """False lets a document see those before it in its row, with positions running on."""
-    workers: Annotated[NonNegativeInt, MayChange.ALWAYS] = 1
-    """Processes per rank that mask batches. 0 masks in the training process."""
+    workers: Annotated[NonNegativeInt | None, MayChange.ALWAYS] = None
+    """Processes per rank that mask batches. 0 masks in the training process. Unset, 1 on a CPU, and on a GPU
+    [as many as it needs](../guides/data.md#the-loader)."""
     prefetch: Annotated[PositiveInt, MayChange.ALWAYS] = 2
     """Steps that each worker prepares ahead."""
 

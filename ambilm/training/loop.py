@@ -11,7 +11,9 @@ from ambilm.errors import Diverged, Interrupted, Outage
 from ambilm.example import Example
 from ambilm.io.atomic import sync
 from ambilm.io.progress import Progress, say
+from ambilm.models.parameters import count_parameters
 from ambilm.pipelines.loader.loader import Loader
+from ambilm.pipelines.loader.workers import default_workers
 from ambilm.processes.allocator import HeapTrimmer
 from ambilm.records.run import RunRecord
 from ambilm.runs.checkpoints import Checkpoint, CheckpointRecord, Counters, checkpoint_path, note_saved, prune
@@ -45,8 +47,18 @@ class Loop:
             lanes=engine.lanes,
             isolate_documents=self.config.data.isolate_documents,
             added_tokens=resolved.spec.added_tokens,
-            workers=self.config.data.workers,
+            workers=self._loader_workers(),
             prefetch=self.config.data.prefetch,
+        )
+
+    def _loader_workers(self) -> int:
+        if self.config.data.workers is not None:
+            return self.config.data.workers
+        return default_workers(
+            on_gpu=self.world.device.type == "cuda",
+            parameters=count_parameters(self.resolved.spec),
+            replica_ranks=self.world.size * len(self.engine.lanes) // self.config.train.global_batch,
+            gather=self.world.gather,
         )
 
     def run(self, stop_requested: Callable[[], bool], heartbeat: Callable[[], None]) -> None:

@@ -18,6 +18,7 @@ def still_promised():
     for owner, member, described_as in REMOVED:
         del released[owner][member]
         released = {name: each for name, each in released.items() if not name.startswith(described_as)}
+    released["RunConfig.data"]["workers"]["default"] = None  # The changelog lists it. It changes no batch.
     return released
 
 
@@ -28,7 +29,7 @@ def test_the_interface_is_compatible_with_the_release():
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_sets_what_it_set_in_the_release(name):
     presets, values = expected("presets"), preset_values(name)
-    released = presets["defaults"] | presets["changes"][name]
+    released = presets["defaults"] | presets["changes"][name] | {"data.workers": None}
     assert {key: values.get(key, "gone") for key in released} == released
 
 
