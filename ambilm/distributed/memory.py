@@ -15,6 +15,7 @@ RUNTIME = {"cuda": 2 * GIB, "cpu": GIB // 2}
 _HEAP_HOLES = 1.25  # among a CPU's activations, unless recomputation has freed memory handed back
 _COPIES_OF_A_MATRIX = 8  # as pieces, as shards, whole, and in the products that orthogonalise it
 _MOST_SLOTS = 2**16  # in a GPU's micro-batch: more would be no faster
+_BYTES_PER_SLOT = 160  # its ids, its target, and its share of the tables of visible blocks
 _CPU_ACTIVATIONS = 1.5e9  # bytes to aim at, since a host's memory is shared with whatever else runs on it
 
 
@@ -67,7 +68,8 @@ class Footprint:
         """In bytes, at the fuller end of the pipeline."""
         ends = {0, self.parallel.pipeline - 1}
         tensors = max(self._state(stage) + self._activations(stage, micro_batch) for stage in ends)
-        return RUNTIME[self._device] + round(tensors)
+        batches = 2 * self.share * self.seq_len * _BYTES_PER_SLOT  # of this step and of the next
+        return RUNTIME[self._device] + round(tensors) + batches
 
     @property
     def _device(self) -> str:

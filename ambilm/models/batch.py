@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ambilm.example import MEMORY, UNUSED, Example, Ints, Targets, head_of, join
 from ambilm.models.attention import flex
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.plan import AttentionPlan
+from ambilm.models.attention.positions import sinusoid
 from ambilm.models.config import ModelSpec
 from ambilm.models.fast.elementwise import SLOT_BLOCK
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths
@@ -29,7 +31,7 @@ _NARROW_BELOW = 0.9
 class Batch:
     """A micro-batch as one flat sequence of slots. `tokens`, `positions` and `types` are [slots].
 
-    `scales` multiplies each term's weighted losses, and `seed` decides every dropout mask.
+    `seed` decides every dropout mask. Making a batch calls no collective, so another thread may do it.
     """
 
     def __init__(
@@ -39,7 +41,6 @@ class Batch:
         placement: Placement,
         device: torch.device,
         *,
-        scales: Mapping[str, float] | None = None,
         seed: tuple[int, ...] = (0,),
         recalled: Mapping[int, Tensor] | None = None,
         cache: KVCache | None = None,
@@ -47,7 +48,8 @@ class Batch:
     ) -> None:
         _check_ranges(example, spec)
         self.device, self.cache, self._seed, self._tensor_rank = device, cache, seed, placement.tensor_rank
-        self.fast = fast
+        self.fast, self._config = fast, spec.config
+        self._waves: dict[float, Tensor] = {}
         slot_block = SLOT_BLOCK if FastPath.COMPILED_LAYERS in fast else 1
         blocks = cache is None and FastPath.FLEX_ATTENTION in fast
         multiple = (flex.BLOCK if blocks else slot_block) * (
@@ -80,16 +82,31 @@ class Batch:
         self.logits: dict[str, Tensor] | None = None
         """Set it to {} for a forward pass that puts each head's logits here, and takes no loss."""
 
-        read = np.union1d(slots_read(example), [0])  # at least one: Megatron cannot reshape no slots
+        read = slots_read(example)
+        if 0 not in read[:1]:  # there must be at least one: Megatron cannot reshape no slots
+            read = np.append(0, read)
         read = np.pad(read, (0, -len(read) % slot_block), "edge")
         narrow = len(read) < _NARROW_BELOW * len(example) and not placement.sequence
         self.read = self._put(read) if narrow else None
         """The only slots that the last layer has to finish, or None for all."""
         self._targets = example.targets
         self.weights = {term: self._put(targets.weight) for term, targets in example.targets.items()}
-        self.heads = {
-            head: self._head_targets(head, scales or {}, read if narrow else None) for head in spec.heads
-        }
+        self.heads = {head: self._head_targets(head, read if narrow else None) for head in spec.heads}
+
+    def scale_terms(self, scales: Mapping[str, float]) -> None:
+        """Multiply each term's weighted losses by its scale, in the total that is differentiated."""
+        for head, targets in self.heads.items():
+            terms = self._terms(head)
+            parts = [each.weight.astype(np.float64) * scales[term] for term, each in terms.items()]
+            if parts:
+                self.heads[head] = replace(targets, scale=self._put(np.concatenate(parts).astype(np.float32)))
+
+    def rotary_waves(self, base: float, dtype: torch.dtype) -> Tensor:
+        """Return the rotary sines and cosines, [slots, head width], which all layers of one base share."""
+        if base not in self._waves:
+            waves = sinusoid(self.positions, self._config.head_width, base, self._config.rotary_scaling)
+            self._waves[base] = waves.to(dtype)
+        return self._waves[base]
 
     def by_term(self, by_head: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Divide each head's per-target results among its terms."""
@@ -113,18 +130,16 @@ class Batch:
     def _terms(self, head: str) -> dict[str, Targets]:
         return {term: targets for term, targets in self._targets.items() if head_of(term) == head}
 
-    def _head_targets(self, head: str, scales: Mapping[str, float], read: Ints | None) -> HeadTargets:
+    def _head_targets(self, head: str, read: Ints | None) -> HeadTargets:
         """If the last layer returns only the slots in `read`, `at` is renumbered to index those."""
         terms = self._terms(head)
         joined = join_targets([(each, 0) for each in terms.values() or [Targets.of([], [])]])
-        scale = np.repeat([scales.get(term, 1.0) for term in terms], [len(each) for each in terms.values()])
         at = (
             joined.at
             if read is None
             else np.where(joined.at == UNUSED, UNUSED, np.searchsorted(read, joined.at))
         )
-        scaled = (joined.weight * scale).astype(np.float32)
-        return HeadTargets(*map(self._put, (at, joined.label, joined.offset, scaled)))
+        return HeadTargets(*map(self._put, (at, joined.label, joined.offset, joined.weight)))
 
     def _put(self, values: Any) -> Tensor:
         return upload(values, self.device)

@@ -7,9 +7,8 @@ from ambilm.example import QUERY
 from ambilm.models.attention.positions import sinusoid
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelSpec
-from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import FastPath
-from ambilm.models.fast.regions import PROBE_ROWS, Region, noise
+from ambilm.models.fast.regions import Region
 from ambilm.models.layer import make_norm
 from ambilm.models.parametrisation import Multipliers
 
@@ -52,11 +51,3 @@ def _add_sinusoid(embedded: Tensor, positions: Tensor, scale: float) -> Tensor:
 
 
 _ADD_SINUSOID = Region(_add_sinusoid, varying=2)
-
-
-def compare_with_plain(job: Job) -> None:
-    config, rows = job.spec.config, PROBE_ROWS[job.device.type]
-    if config.positions == "sinusoidal":
-        positions = torch.arange(rows, device=job.device) % job.spec.max_positions
-        embedded = noise((rows, config.width), job.device, job.dtype, seed=0)
-        _ADD_SINUSOID.compare(embedded, positions, Multipliers.of(config).embedding)

@@ -68,8 +68,10 @@ def visible_pairs(example: Example) -> int:
     """How many (query, key) pairs attend: `example.visible().sum()`, without building that matrix."""
     base = example.document * 4 * NEVER  # puts each document's ranks in a range of their own
     keys = np.sort(base + example.reveal)
-    seen = np.searchsorted(keys, base + example.horizon, "right") - np.searchsorted(keys, base - NEVER)
-    return int(seen.sum())
+    seen_or_earlier = np.searchsorted(keys, base + example.horizon, "right").sum()
+    lengths = np.bincount(example.document)
+    of_earlier_documents = (lengths * (lengths.cumsum() - lengths)).sum()
+    return int(seen_or_earlier - of_earlier_documents)
 
 
 def near_pairs(example: Example, window: int) -> int:

@@ -69,7 +69,7 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         mlp = megatron.MLPSubmodules(linear_fc1=column, linear_fc2=row)
         submodules = megatron.TransformerLayerSubmodules(
             self_attention=megatron.ModuleSpec(
-                _FusedSelfAttention if compiled else megatron.SelfAttention,
+                _SelfAttention,
                 {"attn_mask_type": megatron.AttnMaskType.arbitrary},
                 attention,
             ),
@@ -78,6 +78,9 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         alone = Placement.whole().tensor_group  # a group of one: DeepSpeed runs the pipeline, not Megatron
         groups = megatron.ProcessGroupCollection(tp=placement.tensor_group, cp=alone, pp=alone)
         super().__init__(megatron_config(config, placement), submodules, index + 1, pg_collection=groups)
+        if placement.tensor_size == 1:
+            megatron.skip_collectives(self)
+        self.self_attention.compiled = self.self_attention.linear_qkv.skip_bias_add = compiled
         self.input_layernorm = _Norm(config) if index or config.first_norm else None
         self.pre_mlp_layernorm = _Norm(config)
         if config.bias == "mlp":
@@ -106,7 +109,7 @@ class Layer(megatron.TransformerLayer):  # type: ignore[misc]
         return self._add(self._mlp(normed), hidden, dropout, norms[1])[0]
 
     def _mlp(self, hidden: Tensor) -> Branch:
-        with selective_recomputation():
+        with selective_recomputation(hidden.device):
             if self.compiled:
                 activate = recomputable(self.activation, elementwise.activate)
                 output, bias = self.mlp.linear_fc2(activate(*self.mlp.linear_fc1(hidden), self.activation))
@@ -145,14 +148,18 @@ class _Norm(nn.Module):
         return function(*inputs, self.weight, shift, self.eps)
 
 
-class _FusedSelfAttention(megatron.SelfAttention):  # type: ignore[misc]
-    """Adds the projection's bias and splits its output into heads in one kernel."""
+class _SelfAttention(megatron.SelfAttention):  # type: ignore[misc]
+    """Megatron builds the two projections. Its own `forward` is mostly tests for features that are off."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.linear_qkv.skip_bias_add = True
+    compiled = False
+    """Whether one kernel adds the projection's bias and splits its output into heads."""
 
-    def get_query_key_value_tensors(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        mixed, bias = self.linear_qkv(hidden)
-        groups, width = self.num_query_groups_per_partition, self.hidden_size_per_attention_head
-        return elementwise.split_heads(mixed, bias, groups, width)
+    def forward(self, hidden: Tensor, batch: Batch) -> Branch:
+        if self.compiled:
+            groups, width = self.num_query_groups_per_partition, self.hidden_size_per_attention_head
+            mixed, bias = self.linear_qkv(hidden)
+            query, key, value = elementwise.split_heads(mixed, bias, groups, width)
+        else:
+            query, key, value = (x.squeeze(1) for x in self.get_query_key_value_tensors(hidden))
+        output, bias = self.linear_proj(self.core_attention(query, key, value, batch))
+        return output, bias

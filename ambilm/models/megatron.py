@@ -33,8 +33,11 @@ __all__ = [
     "buffers_on_any_device",
     "fuse_gradient_accumulation",
     "parallel_state",
+    "skip_collectives",
     "tensor_parallel",
 ]
+
+_LINEAR = tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
 
 # Megatron asks for a CUDA setting that only affects how well its collectives overlap.
 warnings.filterwarnings("ignore", message="When using (async grad allreduce|sequence parallelism)")
@@ -52,6 +55,13 @@ def buffers_on_any_device() -> Iterator[None]:
         torch.cuda.current_device = original
 
 
+def skip_collectives(model: nn.Module) -> None:
+    """Spare the linear layers their collectives, which cost the host a call each even in a group of one."""
+    for module in model.modules():
+        if isinstance(module, _LINEAR):
+            module.explicit_expert_comm = True  # Megatron's name for leaving them to the caller
+
+
 def fuse_gradient_accumulation(model: nn.Module, add: Callable[[Tensor, Tensor, Tensor], None]) -> None:
     """Have the linear layers call `add(inputs, output_grad, weight.main_grad)` and return no weight gradient.
 
@@ -59,5 +69,5 @@ def fuse_gradient_accumulation(model: nn.Module, add: Callable[[Tensor, Tensor, 
     """
     tensor_parallel.layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add)
     for module in model.modules():
-        if isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
+        if isinstance(module, _LINEAR):
             module.gradient_accumulation_fusion = True

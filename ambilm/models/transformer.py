@@ -4,21 +4,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ambilm.example import Example, head_of
-from ambilm.models import embedding
+from ambilm.example import Example, head_of, pack
 from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.probes import attention_probes
 from ambilm.models.batch import Batch
 from ambilm.models.config import FastSetting, HeadConfig, ModelSpec
 from ambilm.models.embedding import Embedding
-from ambilm.models.fast import elementwise, softmax
+from ambilm.models.fast import softmax
+from ambilm.models.fast.comparison import noise
+from ambilm.models.fast.elementwise import SLOT_BLOCK
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths, Probe, verified
+from ambilm.models.fast.regions import PROBE_ROWS, probing
 from ambilm.models.heads.base import make_head, predicts_tokens
 from ambilm.models.heads.kinds.embedding import EMBEDDING
 from ambilm.models.heads.module import HeadModule
@@ -195,15 +198,42 @@ def model_probes(job: Job) -> dict[FastPath, Probe]:
     """All the model's fast paths that suit a job, each with its start-up check."""
     probes = attention_probes(job)
     if job.tuned_for_gpu and job.training:  # an evaluation is over before compiling would pay
-        probes[FastPath.COMPILED_LAYERS] = partial(_compare_layers, job)
+        probes[FastPath.COMPILED_LAYERS] = partial(_probe_layers, job)
         if predicts_tokens(job.spec):
             probes[FastPath.COMPILED_LOSS] = partial(softmax.compare_with_plain, job)
     return probes
 
 
-def _compare_layers(job: Job) -> None:
-    embedding.compare_with_plain(job)
-    elementwise.compare_with_plain(job)
+def _probe_layers(job: Job) -> None:
+    """Run a real embedding and layer in each mode that the job will, so that their regions check themselves.
+
+    The layer has this rank's widths but is whole, so a failure leaves no other rank waiting in a collective.
+    """
+    config, ranks = job.spec.config, job.tensor_size
+    one_layer = {
+        "layers": 1,
+        "first_norm": True,
+        "heads": config.heads // ranks,
+        "kv_heads": config.kv_groups // ranks,
+        "head_dim": config.head_width,
+        "mlp_width": config.inner_width // ranks,
+    }
+    spec = ModelSpec.model_construct(
+        config=config.model_copy(update=one_layer), vocab_size=SLOT_BLOCK, output_size=SLOT_BLOCK, heads={}
+    )
+    model = Transformer(spec, Placement.whole(), fast=frozenset({FastPath.COMPILED_LAYERS}))
+    model.allocate(job.device, job.dtype)
+    for seed, parameter in enumerate(model.parameters(), 2):
+        values = noise(parameter.shape, job.device, job.dtype, seed)
+        parameter.data.copy_(values if values.dim() == 1 else values * values.shape[-1] ** -0.5)
+    document = Example.of(np.arange(SLOT_BLOCK), positions=np.arange(SLOT_BLOCK) % spec.max_positions)
+    example = pack([document] * (PROBE_ROWS[job.device.type] // SLOT_BLOCK))
+    # The last mode is that of a recomputed layer's first pass.
+    for training, differentiating in ((True, True), (False, False), (True, False)):
+        batch = Batch(example, spec, model.placement, job.device, fast=model.fast)
+        batch.read = None  # no head reads any slot, but the layer must finish them all
+        with probing(), torch.set_grad_enabled(differentiating):
+            model.train(training)._encode(batch, None)
 
 
 def _exchange_memory(hidden: Tensor, batch: Batch, layer: int) -> Tensor:

@@ -114,14 +114,20 @@ class Loop:
                     meter.restart_clock()
 
     def _one_ahead(self, batches: Iterator[list[Example]]) -> Iterator[list[Example]]:
-        """Each batch once the next is in hand, so that an outage is known in time for all ranks to save."""
-        rows = next(batches, None)
+        """Yield each batch once the next is in hand.
+
+        The engine then prepares the next while this one trains, and an outage is known in time to save.
+        """
+        rows, done = next(batches, None), self.start
         while rows is not None:
             try:
                 following = next(batches, None)
             except Outage as error:
                 say(f"warning: {error} The run saves and stops after this step.")
                 following, self._outage = None, True
+            done += 1
+            if following is not None:
+                self.engine.prepare(following, done)
             yield rows
             rows = following
 

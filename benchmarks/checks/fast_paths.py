@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ambilm.distributed.world import join
 from ambilm.models.fast.job import Job
+from ambilm.models.fast.regions import graphs_compiled
 from ambilm.objectives import OBJECTIVES
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.runs.checkpoints import complete_checkpoints
@@ -150,13 +151,11 @@ def _beside_plain(setup: Setup, layers: Sequence[Layer]) -> Findings:
 
 def _count_compilations(setup: Setup, *layers: Layer) -> Findings:
     """After a few short runs, a longer one on other rows, in micro-batches of another size, adds nothing."""
-    from torch._dynamo.utils import counters
-
-    graphs = [counters["stats"]["unique_graphs"]]
+    graphs = [graphs_compiled()]
     for seed, (rows, steps) in enumerate([(1, 2), (16, 2), (5, 4 if setup.tiny else 30)]):
         settings = {"steps": steps, "global_batch": 16, "micro_batch": rows, "seed": seed}
         run = setup.train(setup.config(*layers, train=settings))
-        graphs.append(counters["stats"]["unique_graphs"])
+        graphs.append(graphs_compiled())
         seconds = [line["seconds_per_step"] for line in run.metrics()[1:]]
         shutil.rmtree(run.path)
     added = np.diff(graphs).tolist()

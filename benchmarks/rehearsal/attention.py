@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.flex_attention import BlockMask
 
 from ambilm.example import Example
 from ambilm.models.attention import flex, sdpa, varlen
@@ -17,8 +16,7 @@ from rehearsal.timeline import timeline
 
 
 def install() -> None:
-    flex.block_mask = _counted_block_mask
-    flex._compiled = lambda: _flex
+    flex.mask_tensors, flex.attend_by_block = _counted_mask, _flex
     sdpa.scaled_dot_product_attention = _sdpa
     varlen.upload, varlen.flash = _remembering_upload, _flash
 
@@ -54,22 +52,24 @@ def _by_slot(like: Tensor) -> Tensor:
     return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
 
 
-_block_mask = flex.block_mask
+_mask_tensors = flex.mask_tensors
 
 
-def _counted_block_mask(example: Example, device: torch.device, window: int | None = None) -> BlockMask:
+def _counted_mask(example: Example, device: torch.device, window: int | None = None) -> list[Tensor]:
     """A mask on the meta device has no values, so count its visible blocks on the host."""
-    mask, on_host = _block_mask(example, device, window), _block_mask(example, torch.device("cpu"), window)
-    vars(mask)["visible_blocks"] = int(on_host.to_dense().sum())
+    mask = _mask_tensors(example, device, window)
+    on_host = flex.block_mask(*_mask_tensors(example, torch.device("cpu"), window))
+    vars(mask[0])["visible_blocks"] = int(on_host.to_dense().sum())
     return mask
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, block_mask: BlockMask, **_: Any) -> Tensor:
+def _flex(query: Tensor, key: Tensor, value: Tensor, mask: list[Tensor], _plain: Any) -> Tensor:
+    q, k, v = (x.contiguous().transpose(0, 1)[None] for x in (query, key, value))
     width = 1 << (q.shape[3] - 1).bit_length()  # the kernel pads heads to a power of two
-    flops = 4 * vars(block_mask)["visible_blocks"] * flex.BLOCK**2 * width * q.shape[1]
+    flops = 4 * vars(mask[0])["visible_blocks"] * flex.BLOCK**2 * width * q.shape[1]
     seconds = flops / (prices.FLEX_FLOPS_NARROW if width <= 64 else prices.FLEX_FLOPS_WIDE)
     result: Tensor = _Kernel.apply(q, k, v, None, seconds, prices.FLEX_LAUNCH)
-    return result
+    return result.squeeze(0).transpose(0, 1)
 
 
 def _remembering_upload(values: np.ndarray, device: torch.device) -> Tensor:

@@ -43,6 +43,7 @@ _H100 = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
 def install(recorder: Recorder) -> None:
     torch.compiler.config.recompile_limit = 64
     regions.compile_region = partial(priced, recorder)
+    regions.compare_call = lambda *_: None  # there are no values to compare
 
 
 def priced(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,23 +7,19 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FakeWork
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-os.environ["DS_ACCELERATOR"] = "cpu"  # even beside a real GPU, and before DeepSpeed is imported
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before DeepSpeed is imported, so that it takes no real GPU
 
 from ambilm.distributed.memory import GIB, RUNTIME
 from ambilm.distributed.world import World
-from ambilm.document import Document, Vocabulary
 from ambilm.errors import UserError
-from ambilm.example import Example, pack
 from ambilm.models.fast import paths
 from ambilm.models.flops import training_flops
-from ambilm.objectives import Context, Objective
 from ambilm.runs.config import RunConfig
 from ambilm.studies.planning.memory import Hardware, choose_layout
 from ambilm.studies.planning.workload import Workload
@@ -32,9 +28,9 @@ from ambilm.training.engine.engine import Engine
 from ambilm.training.engine.optimizer import new_state
 from rehearsal import attention, prices, regions
 from rehearsal.recorder import Recorder
+from rehearsal.rows import SEQ_LEN, VOCAB_SIZE, made_up_rows
 from rehearsal.timeline import timeline
 
-SEQ_LEN, VOCAB_SIZE = 1024, 50258
 _MICRO_BATCHES = 3  # the first and the last of a step differ from the rest, for which the second stands
 
 
@@ -67,7 +63,7 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
     share = math.ceil(config.train.global_batch / replicas)
     micro_batches = math.ceil(share / micro_batch)
     skipped = max(micro_batches - _MICRO_BATCHES, 0)
-    rows = _made_up_rows(config.objective, share - skipped * micro_batch, document_length)
+    rows = made_up_rows(config.objective, share - skipped * micro_batch, document_length)
 
     recorder = Recorder()
     _pretend(ranks, recorder)
@@ -156,20 +152,3 @@ def _pretend(ranks: int, recorder: Recorder) -> None:
                 table.add("meta")
     attention.install()
     regions.install(recorder)
-
-
-def _made_up_rows(objective: Objective, count: int, mean: int) -> list[Example]:
-    """Rows filled with documents of exponentially distributed lengths. A mean near a row's gives one each."""
-    vocabulary = Vocabulary(VOCAB_SIZE, end=0, mask=1, cls=0, sep=0, special=(0, 1))
-    unigram, rng = np.full(VOCAB_SIZE, 1 / VOCAB_SIZE, np.float32), np.random.default_rng(0)
-    rows = []
-    for _ in range(count):
-        room, documents = SEQ_LEN, list[Document]()
-        while room > 12:
-            length = max(int(rng.exponential(mean)), 8) if mean < 1000 else SEQ_LEN
-            slots = np.arange(min(length, room - 4))
-            room -= len(slots) + 2  # its special tokens
-            documents.append(Document(len(documents), 2 + slots, slots % 4 < 3, slots % 24 == 0))
-        context = Context(vocabulary, documents * 2, unigram, 0.5, objective.needs().tokens)
-        rows.append(pack([objective.example(document, context, rng) for document in documents]))
-    return rows

@@ -105,7 +105,7 @@ def test_relative_attention_draws_the_same_dropout_going_backward(fused, monkeyp
         torch.manual_seed(0)
         return attention(*qkv, batch)
 
-    inputs = [torch.randn(8, 1, 4, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    inputs = [torch.randn(8, 4, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
     assert not attend(*inputs).allclose(attention.eval()(*inputs, batch))
 

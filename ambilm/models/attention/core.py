@@ -1,7 +1,5 @@
 """Megatron's `core_attention`: all between a layer's query-key-value projection and its output one."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
@@ -9,11 +7,12 @@ from torch.nn.functional import linear
 from ambilm.models.attention.positions import rotate, sinusoid
 from ambilm.models.batch import Batch
 from ambilm.models.config import ModelConfig
+from ambilm.models.fast.paths import FastPath
 from ambilm.models.parametrisation import Multipliers
 
 
 class Attention(nn.Module):
-    """Megatron passes its attention mask through unread, so that argument carries the whole `Batch`."""
+    """This applies the norms and rotary positions to queries and keys, and attends as the batch plans."""
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
@@ -21,14 +20,13 @@ class Attention(nn.Module):
         if config.qk_norm:
             self.query_norm, self.key_norm = (nn.RMSNorm(config.head_width, config.norm_eps) for _ in "qk")
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, **_: Any) -> Tensor:
-        """Three of [slots, 1, heads, head width] -> [slots, 1, heads × head width], for this rank's heads."""
-        query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)  # [slots, heads, head width]
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
+        """Three of [slots, heads, head width] -> [slots, 1, heads × head width], for this rank's heads."""
         if self.config.qk_norm:
             query, key = self.query_norm(query), self.key_norm(key)
         if self.config.positions == "rotary":
-            base = self.config.rotary_base_of(self.index)
-            query, key = rotate((query, key), batch.positions, base, self.config.rotary_scaling)
+            waves = batch.rotary_waves(self.config.rotary_base_of(self.index), query.dtype)
+            query, key = rotate.choose(FastPath.COMPILED_LAYERS in batch.fast)(query, key, waves)
         if batch.cache is not None:
             key, value = batch.cache.extend(self.index, key, value)
         dropout = self.config.attention_dropout_rate if self.training else 0.0
@@ -37,7 +35,7 @@ class Attention(nn.Module):
         attended = self.attend(query, key, value, batch, dropout)
         if batch.read is not None and self.index == self.config.layers - 1:
             attended = attended.index_select(0, batch.read)
-        return attended.flatten(1)[:, None]
+        return attended.reshape(attended.shape[0], 1, -1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, dropout: float) -> Tensor:
         """All three inputs and the result are [slots, heads, head width]."""

@@ -1,26 +1,72 @@
 """The visibility rule as a FlexAttention block mask: one GPU kernel for a micro-batch of mixed patterns."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from ambilm.example import NEVER, Bools, Example
+from ambilm.example import NEVER, Bools, Example, Ints
+from ambilm.models.fast.comparison import assert_slots_close
+from ambilm.models.fast.regions import Region
 from ambilm.models.fast.upload import upload
 
 BLOCK = 128
 
 
-def block_mask(example: Example, device: torch.device, window: int | None = None) -> BlockMask:
-    """Sort the pairs of blocks into hidden, partly visible and fully visible. The length divides by `BLOCK`.
-
-    That takes only each block's least and greatest rank, on the host, and never the [slots, slots] mask.
-    """
+def mask_tensors(example: Example, device: torch.device, window: int | None = None) -> list[Tensor]:
+    """Return the arguments of `block_mask` for an example whose length divides by `BLOCK`."""
     document = np.cumsum(np.diff(example.document, prepend=example.document[0]) != 0)
+    partial, full = _visible_blocks(example, document, window)
+    arrays = [*_listed(partial), *_listed(full), *_listed(partial.T), *_listed(full.T)]
+    arrays += [document, example.reveal, example.horizon]
+    if window is not None:  # as tensors, so that no window is compiled in
+        arrays += [example.positions, example.positions - window, example.positions + window]
+    tensors = [upload(np.ascontiguousarray(array, np.int32), device) for array in arrays]
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
+    return tensors
+
+
+def block_mask(*tensors: Tensor) -> BlockMask:
+    """Put `mask_tensors` together: eight tables of blocks, and then the ranks that decide single pairs."""
+    tables = [table[None, None] for table in tensors[:8]]  # all rows and heads share them
+    owner, reveal, horizon, *window = tensors[8:]
+
+    def sees(_row: Tensor, _head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        visible = (owner[i] == owner[j]) & (reveal[j] <= horizon[i])
+        if window:
+            positions, first, last = window
+            visible = visible & (positions[j] >= first[i]) & (positions[j] <= last[i])
+        return visible
+
+    slots = owner.shape[0]
+    return BlockMask((slots, slots), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc,arg-type]
+
+
+def attend_by_block(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Sequence[Tensor],
+    plain: Callable[[Tensor, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """Attend under `mask_tensors`. All three inputs and the result are [slots, heads, head width].
+
+    `plain` is the kernel's reference and fallback. Uncompiled, FlexAttention would keep every pair's score.
+    """
+    # A slice of the projection has a stride that the compiler treats as unknown. It then cannot prove loads
+    # aligned, and pipelines none of them.
+    inputs = query.contiguous(), key.contiguous(), value.contiguous(), *mask
+    return _KERNEL.call(inputs, lambda q, k, v, *_: plain(q, k, v))
+
+
+def _visible_blocks(example: Example, document: Ints, window: int | None) -> tuple[Bools, Bools]:
+    """Return which pairs of blocks are partly visible and which fully, as [query blocks, key blocks].
+
+    That takes only each block's least and greatest rank, and never the [slots, slots] mask.
+    """
     # Ordered by (document, rank), a key is visible when it is no later than the query and in its document.
     blocks = document.reshape(-1, BLOCK)
     keys = (document * 4 * NEVER + example.reveal).reshape(-1, BLOCK)
@@ -32,43 +78,31 @@ def block_mask(example: Example, device: torch.device, window: int | None = None
         low, high = at.min(1), at.max(1)
         some &= (low <= high[:, None] + window) & (high >= low[:, None] - window)
         every &= (high <= low[:, None] + window) & (low >= high[:, None] - window)
-
-    def on_device(values: Any) -> Tensor:
-        return upload(values.astype(np.int32), device)
-
-    def listed(chosen: Bools) -> tuple[Tensor, Tensor]:
-        """As `BlockMask` wants it: for each query block, the number of key blocks, and their indices."""
-        return on_device(chosen.sum(1))[None, None], on_device(np.argsort(~chosen, 1, "stable"))[None, None]
-
-    owner, reveal, horizon = on_device(document), on_device(example.reveal), on_device(example.horizon)
-
-    def sees(_row: Tensor, _head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return (owner[i] == owner[j]) & (reveal[j] <= horizon[i])
-
-    rule = sees
-    if window is not None:  # as tensors, so that no window is compiled in
-        positions, first, last = (on_device(example.positions + shift) for shift in (0, -window, window))
-
-        def rule(_row: Tensor, _head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            return sees(_row, _head, i, j) & (positions[j] >= first[i]) & (positions[j] <= last[i])
-
-    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK_SIZE=BLOCK, mask_mod=rule)
+    return some & ~every, every
 
 
-def attend_by_block(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> Tensor:
-    """All three inputs and the result are [slots, heads, head width]."""
-    # A slice of the projection has a stride that the compiler treats as unknown. It then cannot prove loads
-    # aligned, and pipelines none of them.
-    q, k, v = (x.contiguous().transpose(0, 1)[None] for x in (query, key, value))
-    grouped = q.shape[1] != k.shape[1]
-    whole_blocks = {"IS_DIVISIBLE": True}  # which the compiler cannot tell of a length that varies
-    result: Tensor = _compiled()(q, k, v, block_mask=mask, enable_gqa=grouped, kernel_options=whole_blocks)
+def _listed(chosen: Bools) -> tuple[Ints, Ints]:
+    """Return for each row the number of chosen columns, and a row that starts with their indices."""
+    rows, columns = np.divmod(np.flatnonzero(chosen), len(chosen))
+    counts = np.bincount(rows, minlength=len(chosen))
+    places = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    indices = np.zeros(chosen.shape, np.int32)
+    indices[rows, places] = columns
+    return counts, indices
+
+
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *mask: Tensor) -> Tensor:
+    # With the transposes inside the graph, the backward kernel reads the gradient as it arrives, slots first.
+    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+    result = flex_attention(
+        q,
+        k,
+        v,
+        block_mask=block_mask(*mask),
+        enable_gqa=q.shape[1] != k.shape[1],
+        kernel_options={"IS_DIVISIBLE": True},  # which the compiler cannot tell of a length that varies
+    )
     return result.squeeze(0).transpose(0, 1)  # indexing would copy the gradient
 
 
-@functools.cache
-def _compiled() -> Callable[..., Any]:
-    # Each head count, precision and gradient mode is a compilation. Past the limit, and without `fullgraph`,
-    # torch would quietly build the scores of the whole micro-batch.
-    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+_KERNEL = Region(_flex_attention, varying=3, comparison=assert_slots_close)

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
 
 from ambilm.example import Example
 from ambilm.models.attention import flex, relative_buckets, varlen
@@ -70,12 +69,17 @@ class AttentionPlan:
             return attend_by_product(query, key, value, self._tiled)
         if fast and not self._uniform:
             if FastPath.FLEX_ATTENTION in fast and not dropout:
-                return flex.attend_by_block(query, key, value, self._blocks)
+                return flex.attend_by_block(query, key, value, self._blocks, self._attend_plainly)
             if FastPath.VARLEN_ATTENTION in fast and self._varlen:
                 return varlen.attend_by_span(query, key, value, self._varlen, dropout)
             if FastPath.BATCHED_ATTENTION in fast:
                 return attend_by_bucket(query, key, value, self._buckets, dropout)
-        return attend_by_segment(query, key, value, self._segments, dropout)
+        return self._attend_plainly(query, key, value, dropout)
+
+    def prepare(self) -> None:
+        """Make FlexAttention's tables now, and not when the first layer asks for them."""
+        if FastPath.FLEX_ATTENTION in self._fast and not self._uniform:
+            _ = self._blocks
 
     def attend_relative(
         self,
@@ -89,6 +93,9 @@ class AttentionPlan:
         if FastPath.BATCHED_ATTENTION in self._fast and self._relative_buckets:
             return attend_by_relative_bucket(queries, key, value, distances, self._relative_buckets, dropout)
         return attend_by_tile(queries, key, value, distances, self._tiling, dropout)
+
+    def _attend_plainly(self, query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Tensor:
+        return attend_by_segment(query, key, value, self._segments, dropout)
 
     def _split(self, dense: bool) -> list[Segment]:
         if self._cache_mask is not None:
@@ -114,8 +121,8 @@ class AttentionPlan:
         return len(lengths) == 1 and len(self._unmasked or ()) == 1
 
     @cached_property
-    def _blocks(self) -> BlockMask:
-        return flex.block_mask(self._example, self._device, self._window)
+    def _blocks(self) -> list[Tensor]:
+        return flex.mask_tensors(self._example, self._device, self._window)
 
     @cached_property
     def _varlen(self) -> varlen.Varlen | None:

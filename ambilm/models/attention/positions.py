@@ -1,12 +1,12 @@
-"""Fixed functions of explicit position ids, always worked out in fp32."""
+"""Fixed functions of explicit position ids. Their angles are always worked out in fp32."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from ambilm.models.config import RotaryScaling
+from ambilm.models.fast.regions import Region
 
 
 def sinusoid(
@@ -27,13 +27,15 @@ def _slowed(frequencies: Tensor, scaling: RotaryScaling) -> Tensor:
     return torch.lerp(frequencies / scaling.factor, frequencies, kept)
 
 
-def rotate(
-    tensors: Iterable[Tensor], positions: Tensor, base: float, scaling: RotaryScaling | None = None
-) -> list[Tensor]:
-    """Rotary positions for [slots, heads, width], pairing channel i with i + width/2 as Llama does."""
-    rotated = []
-    for x in tensors:
-        sin, cos = sinusoid(positions, x.shape[-1], base, scaling).to(x.dtype)[:, None].chunk(2, -1)
-        first, second = x.chunk(2, -1)
-        rotated.append(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
-    return rotated
+def _rotate(query: Tensor, key: Tensor, waves: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotate two of [slots, heads, width] by the `sinusoid` of their positions, [slots, width]."""
+    sin, cos = waves[:, None].chunk(2, -1)
+
+    def turned(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)  # channel i is paired with i + width/2, as in Llama
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+    return turned(query), turned(key)
+
+
+rotate = Region(_rotate, varying=3)

@@ -1,7 +1,6 @@
 """Which of attention's fast paths suit a job, each with its check against the dense rule."""
 
 import os
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -11,8 +10,10 @@ from torch import Tensor
 from ambilm.example import NEVER, Example, pack, prefix_reveal
 from ambilm.models.attention.flex import BLOCK
 from ambilm.models.attention.plan import AttentionPlan
+from ambilm.models.fast.comparison import assert_slots_close
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import FastPath, Probe
+from ambilm.models.fast.regions import probing
 
 
 def attention_probes(job: Job) -> dict[FastPath, Probe]:
@@ -43,17 +44,16 @@ def _sdpa_is_slow_in_bf16() -> bool:
 
 def compare_with_dense(job: Job, path: FastPath) -> None:
     """Run the path as this job's layers will: with their heads, strides, precision and gradient modes."""
-    _compare(job, path, window=None)
-    if job.spec.config.window and path is not FastPath.VARLEN_ATTENTION:  # which leaves windows to the next
-        _compare(job, path, window=BLOCK // 3)
+    with probing():
+        _compare(job, path, window=None)
+        if job.spec.config.window and path is not FastPath.VARLEN_ATTENTION:  # which takes no windows
+            _compare(job, path, window=BLOCK // 3)
 
 
 def _compare(job: Job, path: FastPath, window: int | None) -> None:
     config = job.spec.config
     heads, groups = config.heads // job.tensor_size, config.kv_groups // job.tensor_size
-    # Given two equal sizes, the compiler would take them to be equal for good.
-    blocks = next(count for count in (3, 5, 7) if count not in (heads, groups))
-    example = _example(blocks * BLOCK, any_pattern=path is not FastPath.VARLEN_ATTENTION)
+    example = _example(3 * BLOCK, any_pattern=path is not FastPath.VARLEN_ATTENTION)
     plan = AttentionPlan(example, heads, job.device, frozenset({path})).within(window)
     generator = torch.Generator().manual_seed(0)
 
@@ -79,20 +79,22 @@ def _compare(job: Job, path: FastPath, window: int | None) -> None:
     exact = [x.detach().float().requires_grad_() for x in inputs]
     expected = _dense(example, window, *split(exact[0]), *exact[1:])
     with torch.no_grad():  # as in evaluation, and in the first pass of a recomputed layer
-        _assert_close([attend(0.0)], [expected])
+        assert_slots_close([attend(0.0)], [expected])
     if not job.training:
         return
     found, upstream = attend(0.0), noise(slots, heads, width).detach()
     gradients = torch.autograd.grad(found, inputs, upstream)
-    _assert_close([found, *gradients], [expected, *torch.autograd.grad(expected, exact, upstream.float())])
+    assert_slots_close(
+        [found, *gradients], [expected, *torch.autograd.grad(expected, exact, upstream.float())]
+    )
     if config.attention_dropout_rate:
         # The result is linear in the values, so these two sums agree if both passes drop the same weights.
         found = attend(0.5)
         d_value = split(torch.autograd.grad(found, inputs[0], found.detach())[0])[2]
         total = found.float().square().sum()
-        _assert_close([(d_value.float() * split(exact[0])[2]).sum().view(1, 1)], [total.view(1, 1)])
+        assert_slots_close([(d_value.float() * split(exact[0])[2]).sum().view(1, 1)], [total.view(1, 1)])
         if not total > 1.3 * expected.square().sum():  # at this rate it nearly doubles
-            raise ValueError("it drops no attention weights")
+            raise ArithmeticError("it drops no attention weights")
 
 
 def _example(slots: int, any_pattern: bool) -> Example:
@@ -130,12 +132,3 @@ def _dense(
         scores = scores + torch.einsum("ihd,rhd->hir", position_query, distances).gather(2, rows)
         scores = scores + segment_score.transpose(0, 1) * (types[:, None] != types)
     return torch.einsum("hij,jhd->ihd", scores.masked_fill(~visible, -torch.inf).softmax(2), value)
-
-
-def _assert_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Each slot's error is held to a share of its own size plus the average slot's."""
-    for ours, exact in zip(found, expected, strict=True):
-        sizes, errors = (x.detach().flatten(1).norm(dim=1) for x in (exact, ours - exact))
-        worst = float((errors / (sizes + sizes.mean())).max())
-        if not worst < 0.04:
-            raise ValueError(f"it differs from the dense rule by {worst:.0%}")

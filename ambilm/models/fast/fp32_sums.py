@@ -6,20 +6,22 @@ from torch import Tensor
 from ambilm.models.fast.job import Job
 from ambilm.models.parameters import layer_parameter_specs
 
-# Elements added at once. A GPU casts them as it goes; a CPU makes an fp32 copy, which should fit its cache.
-_PIECE = {"cpu": 2**17, "cuda": 2**62}
+_CPU_PIECE = 2**17  # elements added at once: a CPU makes an fp32 copy of them, which should fit its cache
 
 
 def add_gradient(gradient: Tensor, total: Tensor) -> None:
     """The plain way: fp32 `total` += bf16 `gradient`."""
-    size = _PIECE[total.device.type]
-    for piece, term in zip(total.view(-1).split(size), gradient.flatten().split(size), strict=True):
+    if not total.is_cpu:  # a GPU casts the elements as it goes
+        total.add_(gradient)
+        return
+    pieces = total.view(-1).split(_CPU_PIECE)
+    for piece, term in zip(pieces, gradient.flatten().split(_CPU_PIECE), strict=True):
         piece.add_(term)
 
 
 def add_weight_gradient(inputs: Tensor, output_grad: Tensor, total: Tensor) -> None:
     """fp32 [out, in] += the product of bf16 [slots, out] and [slots, in], which is never rounded to bf16."""
-    if total.device.type == "cpu":  # which has no such product: these are the same numbers, more slowly
+    if total.is_cpu:  # which has no such product: these are the same numbers, more slowly
         total.addmm_(output_grad.T.float(), inputs.float())
     else:
         torch.addmm(total, output_grad.T, inputs, out_dtype=torch.float32, out=total)

@@ -50,10 +50,15 @@ def describe(paths: FastPaths) -> str:
     return ", ".join(path.value for path in FastPath if path in paths) or "none"
 
 
+def first_line(error: Exception) -> str:
+    """Return the start of an error's message. A compiler's can run to pages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def _failure(probe: Probe) -> str | None:
     try:
         with torch.inference_mode(False), torch.enable_grad():
             probe()
     except Exception as error:  # a compiler can fail in any way, and none of them may end the run
-        return next(iter(str(error).strip().splitlines()), type(error).__name__)
+        return first_line(error)
     return None

@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -21,8 +23,10 @@ def recomputable(name: str, function: Callable[..., Tensor]) -> Callable[..., Te
     return apply
 
 
-def selective_recomputation() -> saved_tensors_hooks:
+def selective_recomputation(device: torch.device) -> AbstractContextManager[None]:
     """In this context, autograd saves that call in place of the output."""
+    if device.type not in RECOMPUTED_ACTIVATIONS:
+        return nullcontext()
     return saved_tensors_hooks(_pack, lambda make: make())
 
 

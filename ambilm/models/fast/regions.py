@@ -1,13 +1,23 @@
-"""Small functions that `torch.compile` turns into one or two kernels each, for any number of rows."""
+"""Small functions that `torch.compile` turns into one or two kernels each, for any number of rows.
+
+A compiled graph's result is never used until that graph has matched the plain function on the very inputs
+that made torch compile it. The start-up probes make every graph that a job is expected to need. Should torch
+compile another later, for inputs that it tells apart, that one is checked in the same way.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ambilm.io.progress import say
+from ambilm.models.fast.comparison import Comparison, assert_close, compare_call
+from ambilm.models.fast.paths import first_line
+from ambilm.models.shapes import ALIGNMENT
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,6 +27,18 @@ PROBE_ROWS = {"cpu": 256, "cuda": 8192}
 INDUCTOR_OPTIONS: dict[str, Any] = {"deterministic": True}
 """Picking a reduction's kernel by timing would make the ranks, and a resumed run, round differently."""
 
+_PROBING = ContextVar("probing", default=False)
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """In this context a region that fails raises its error. Elsewhere it warns, and runs plainly."""
+    token = _PROBING.set(True)
+    try:
+        yield
+    finally:
+        _PROBING.reset(token)
+
 
 def compile_region(function: Callable[P, R]) -> Callable[P, R]:
     # Each precision, width and gradient mode is a compilation, and torch's own limit is eight.
@@ -24,85 +46,87 @@ def compile_region(function: Callable[P, R]) -> Callable[P, R]:
     return torch.compile(function, dynamic=False, fullgraph=True, options=dict(INDUCTOR_OPTIONS))
 
 
-class Region(Generic[P, R]):
-    """`function`, compiled. Its first `varying` arguments are [rows, ...] or None, and only `rows` may vary.
+def graphs_compiled() -> int:
+    """Return how many graphs this process has compiled. torch has no public name for this count."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
-    A region calls no collective and draws no random numbers, so `function` can always stand in for it.
+
+def unsafe_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape without a copy, into a tensor that is not recorded as a view. Neither may change in place."""
+    result: Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
+    return result
+
+
+class Region(Generic[P, R]):
+    """A region is `function`, compiled.
+
+    Its first `varying` arguments are [rows, ...] or None, and only `rows` may vary. It calls no collective
+    and draws no random numbers, so the plain function can stand in for it on one rank alone.
     """
 
-    def __init__(self, function: Callable[P, R], varying: int) -> None:
-        self.function, self._varying = function, varying
-        self.proven = False
-        """Whether it has passed a probe. Until then, a compiler's failure is raised."""
+    def __init__(self, function: Callable[P, R], varying: int, comparison: Comparison = assert_close) -> None:
+        self.function, self._varying, self._comparison = function, varying, comparison
+        self.failure: str | None = None
+        """Why it no longer runs compiled. torch keeps a faulty graph, so this is never reset."""
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        tensors = [each for each in args[: self._varying] if isinstance(each, Tensor)]
-        if len(tensors[0]) < 2:  # torch would compile again for each of these two lengths
-            return self.function(*args, **kwargs)
-        for tensor in tensors:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        try:
-            return self._compiled(*args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            if not self.proven:
-                raise
-            # Inductor builds a few variants by length, so a compiler can still fail long after start-up.
-            say(f"warning: {self.function.__name__} runs uncompiled from here on: {error!r:.200}")
-            self._compiled = self.function
-            return self.function(*args, **kwargs)
+        assert not kwargs, "a region takes its arguments by position"
+        return self.call(args, self.function)
 
     def choose(self, compiled: bool) -> Callable[P, R]:
         return self if compiled else self.function
 
+    def call(self, args: Sequence[Any], plain: Callable[..., R]) -> R:
+        """Run the compiled function. `plain` takes the same arguments, and is its reference and fallback."""
+        if len(args[0]) < 2:  # torch would compile again for each of these two lengths
+            return plain(*args)
+        if self.failure is None:
+            inputs, graphs_before = self._inputs(args), graphs_compiled()
+            try:
+                result: R = self._compiled(*inputs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self._give_up(error)
+            else:
+                if graphs_compiled() == graphs_before or self._matches(inputs, plain):
+                    return result
+        if _PROBING.get():
+            raise RuntimeError(self.failure)
+        return plain(*args)
+
     @functools.cached_property
-    def _compiled(self) -> Callable[P, R]:
+    def _compiled(self) -> Callable[..., R]:
         return compile_region(self.function)
 
-    def compare(self: "Region[..., Any]", *args: Any) -> None:
-        """Raise unless the compiled outputs and gradients are those of `function` run in fp32."""
-        self.proven = False
-        exact = [_in_fp32(each) for each in args]
-        expected = _as_tuple(self.function(*exact))
-        with torch.no_grad():  # as in validation, and in the first pass of a recomputed layer
-            fresh = [
-                each.detach() if type(each) is Tensor else each for each in args
-            ]  # weights stay as they are
-            assert_close(_as_tuple(self(*fresh)), expected)
-        found = _as_tuple(self(*args))
-        assert_close(found, expected)
-        upstream = [noise(each.shape, each.device, each.dtype, seed=1).detach() for each in found]
-        gradients = (
-            torch.autograd.grad(outputs, list(filter(_needs_grad, inputs)), upstream)
-            for outputs, inputs in ((found, args), (expected, exact))
-        )
-        assert_close(*gradients)
-        self.proven = True
+    def _inputs(self, args: Sequence[Any]) -> list[Any]:
+        """Return the arguments in a form whose history cannot make torch choose another graph."""
+        inputs, differentiating = list(args), torch.is_grad_enabled()
+        for index, value in enumerate(args):
+            if not isinstance(value, Tensor):
+                continue
+            if not differentiating and value.requires_grad:
+                value = value.detach()  # validation and a recomputed layer's first pass then share a graph
+            if index < self._varying:
+                if value._base is not None:  # torch would tie the graph to the shape of what it is a view of
+                    value = unsafe_view(value, value.shape)
+                torch._dynamo.maybe_mark_dynamic(value, 0)
+            elif type(value) is nn.Parameter and (value.data_ptr() % ALIGNMENT or value.nbytes % ALIGNMENT):
+                # Inductor checks the address of any tensor but a parameter, and a GPU traps a misaligned
+                # load. A parameter of an odd size is copied wherever it lies, so all layers share one graph.
+                value = value.clone()
+            inputs[index] = value
+        return inputs
 
+    def _matches(self, inputs: Sequence[Any], plain: Callable[..., R]) -> bool:
+        graphs_before = graphs_compiled()
+        try:
+            compare_call(lambda *args: self._compiled(*self._inputs(args)), plain, inputs, self._comparison)
+            if graphs_compiled() != graphs_before:
+                raise RuntimeError("torch compiled another graph for its check")
+        except Exception as error:  # the backward pass is compiled only now, and a compiler can fail any way
+            self._give_up(error)
+        return self.failure is None
 
-def noise(shape: Sequence[int], device: torch.device, dtype: torch.dtype, seed: int) -> Tensor:
-    """Normal numbers that need a gradient, drawn without touching the global generator."""
-    generator = torch.Generator(device).manual_seed(seed)
-    return torch.randn(*shape, generator=generator, device=device, dtype=dtype, requires_grad=True)
-
-
-def assert_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Each element must be within a few roundings of its own size plus its tensor's typical size."""
-    for ours, exact in zip(found, expected, strict=True):
-        tolerance = 1e-4 if ours.dtype == torch.float32 else 2e-2
-        exact = exact.detach().float()
-        typical = float(exact.square().mean().sqrt())
-        torch.testing.assert_close(ours.detach().float(), exact, rtol=tolerance, atol=tolerance * typical)
-
-
-def _needs_grad(value: object) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def _in_fp32(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return value.detach().float().requires_grad_(value.requires_grad)
-    return value
-
-
-def _as_tuple(result: Any) -> tuple[Tensor, ...]:
-    return tuple(each for each in (result if isinstance(result, tuple) else (result,)) if each is not None)
+    def _give_up(self, error: Exception) -> None:
+        self.failure = first_line(error)
+        if not _PROBING.get():
+            say(f"warning: {self.function.__name__} runs uncompiled from here on: {self.failure}")

@@ -98,7 +98,8 @@ class _CrossEntropy(torch.autograd.Function):
         differentiate: bool,
     ) -> tuple[Tensor, Tensor]:
         rows, size = len(weight), _chunk_size(len(states), len(weight), states.device)
-        label, shard = targets.label - lm_head.first_id, Shard(bias, lm_head.valid_rows, lm_head.all_reduce)
+        label, whole = targets.label - lm_head.first_id, lm_head.placement.tensor_size == 1
+        shard = Shard(bias, lm_head.valid_rows, rows, states.device, lm_head.all_reduce, whole)
         losses = states.new_empty(len(states), dtype=torch.float32)
         buffer = states.new_empty(min(size, len(states)), rows)
         if differentiate:
@@ -110,14 +111,15 @@ class _CrossEntropy(torch.autograd.Function):
 
         for start in range(0, max(len(states), 1), size):
             chunk = slice(start, start + size)
-            logits = torch.mm(states[chunk], weight.T, out=buffer[: len(states[chunk])])
+            own_states = states[chunk]
+            logits = torch.mm(own_states, weight.T, out=buffer[: len(own_states)])
             scale = targets.scale[chunk] if differentiate else None
             losses[chunk], logits_grad, chunk_bias_grad = lm_head.cross_entropy(
                 logits, label[chunk], scale, shard
             )
             if logits_grad is not None:
                 torch.mm(logits_grad, weight, out=states_grad[chunk])
-                weight_grad.add(states[chunk], logits_grad)
+                weight_grad.add(own_states, logits_grad)
                 if bias_grad is not None and chunk_bias_grad is not None:
                     bias_grad += chunk_bias_grad
             del logits_grad  # before the next chunk's is made

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,21 +14,19 @@ from torch import Tensor
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.distributed.mesh import make_mesh
 from ambilm.distributed.world import World
-from ambilm.example import MEMORY, Example, Floats, pack
+from ambilm.example import MEMORY, Example, Floats
 from ambilm.models.batch import Batch
 from ambilm.models.config import FastSetting, ModelSpec
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import verified
 from ambilm.models.fast.upload import upload
-from ambilm.models.flops import training_flops
 from ambilm.models.megatron import buffers_on_any_device
 from ambilm.models.transformer import Transformer, model_probes
 from ambilm.optimizers.config import OptimizerConfig
 from ambilm.training.engine import zero
 from ambilm.training.engine.deepspeed_setup import Stage, init_deepspeed
 from ambilm.training.engine.gradients.setup import gradient_probes
-
-_MicroBatch = tuple[Batch, Sequence[tuple[int, Example]]]
+from ambilm.training.engine.micro_batches import Batcher, MicroBatch
 
 
 @dataclass(frozen=True)
@@ -79,18 +77,26 @@ class Engine:
         self._terms, self._micro_batch, self._dtype, self.seed = dict(terms), micro_batch, dtype, seed
         self._micro_batches = math.ceil(math.ceil(global_batch / self.mesh.replicas.size()) / micro_batch)
         self._pipelined = parallel.pipeline > 1
-        self._batch_queue: Iterator[_MicroBatch] = iter(())
-        self._announced: deque[_MicroBatch] = deque()  # off the queue, and waiting for the previous stage
+        self._batcher = Batcher(
+            spec, self.mesh.placement, world.device, self.fast, self.lanes.start, micro_batch, seed
+        )
+        self._batch_queue: deque[MicroBatch] = deque()
+        self._counts = 0, 0  # the tokens and FLOPs of the queued micro-batches
+        self._announced: deque[MicroBatch] = deque()  # off the queue, and waiting for the previous stage
         # DeepSpeed's pipeline insists on loading inputs and labels. `_forward` fetches the real ones.
         self._dummy_data = itertools.repeat((torch.zeros(1, device=world.device),) * 2)
         self._loss_sums = torch.zeros(len(terms), dtype=torch.float64, device=world.device)
-        stage = Stage(self.model, self._forward)
+        self._stage = Stage(self.model, self._forward)
         self._engine = init_deepspeed(
-            stage, self.mesh, parallel, optimizer, self._micro_batches, world.device, dtype
+            self._stage, self.mesh, parallel, optimizer, self._micro_batches, world.device, dtype
         )
         if self._pipelined:
             zero.receive_without_asking(self._engine, self._next_input)
         self.optimizer_config, self.optimizer = optimizer, self._engine.optimizer
+
+    def prepare(self, rows: Sequence[Example], done: int) -> None:
+        """Start making the micro-batches of a later call of `step`, in another thread."""
+        self._batcher.start(rows, self._micro_batches, done)
 
     def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[StepResult, float]:
         """Train on this rank's `rows`, after `done` earlier steps. Returns the result and the gradient norm.
@@ -103,17 +109,20 @@ class Engine:
         # Each term is one mean over the global batch, so cancel DeepSpeed's mean over its parts.
         parts = self.mesh.replicas.size() * self._micro_batches
         scales = {term: parts * weight / (normalisers[term] or 1) for term, weight in self._terms.items()}
-        self._batch_queue = self._batches(rows, self._micro_batches, scales, done)
-        self._engine.train()
+        self._enqueue(rows, self._micro_batches, done)
+        for micro_batch in self._batch_queue:
+            micro_batch.batch.scale_terms(scales)
+        if not self._stage.training:  # setting the mode visits every module
+            self._engine.train()
         with buffers_on_any_device():
             if self._pipelined:
                 self._engine.train_batch(self._dummy_data)
-                result = self._result(rows, normalisers)
+                result = self._result(normalisers)
             else:
                 for left in reversed(range(self._micro_batches)):
                     self._engine.backward(self._engine(None))
                     if not left:  # before the update, so that the host need not wait for that as well
-                        result = self._result(rows, normalisers)
+                        result = self._result(normalisers)
                     self._engine.step()
         return result, float(self._engine.get_global_grad_norm())
 
@@ -121,9 +130,9 @@ class Engine:
         """The loss over the rows of all replicas, which may each have any number."""
         normalisers = self._normalisers(rows)
         micro_batches = max(*self.world.gather(math.ceil(len(rows) / self._micro_batch)), 1)
-        self._batch_queue = self._batches(rows, micro_batches, {}, 0)
+        self._enqueue(rows, micro_batches, 0)
         self._forward_only(micro_batches)
-        return self._result(rows, normalisers)
+        return self._result(normalisers)
 
     def look_ahead(self, rows: Sequence[Example], done: int, head: str) -> Floats:
         """The logits that `step` is about to compute for `head`, under the very same dropout masks.
@@ -131,12 +140,12 @@ class Engine:
         Every rank gets those of the whole global batch, in its order: [targets, outputs]. From them a loss
         that ties all the rows together can be differentiated, before `step` takes the rows a few at a time.
         """
-        batches = list(self._batches(rows, self._micro_batches, {}, done))
-        for batch, _ in batches:
+        self._enqueue(rows, self._micro_batches, done)
+        batches = [micro_batch.batch for micro_batch in self._batch_queue]
+        for batch in batches:
             batch.logits = {}
-        self._batch_queue = iter(batches)
         self._forward_only(self._micro_batches)
-        mine = [batch.logits[head].cpu().numpy() for batch, _ in batches if batch.logits]  # on the last stage
+        mine = [batch.logits[head].cpu().numpy() for batch in batches if batch.logits]  # on the last stage
         shares = self.world.gather((self.lanes.start, [] if self.mesh.placement.tensor_rank else mine))
         return np.concatenate(
             [part for _, parts in sorted(shares, key=lambda each: each[0]) for part in parts]
@@ -153,45 +162,33 @@ class Engine:
 
     def close(self) -> None:
         """Free the memory, which DeepSpeed's hooks would otherwise keep."""
+        self._batcher.close()
         zero.destroy(self._engine)
 
-    def _batches(
-        self, rows: Sequence[Example], count: int, scales: Mapping[str, float], done: int
-    ) -> Iterator[_MicroBatch]:
-        """Micro-batches, each with its rows and their indices in the global batch.
-
-        There are exactly `count`, the last ones maybe empty, since every replica must join every collective.
-        """
-        numbered = list(enumerate(rows, self.lanes.start))
-        for index in range(count):
-            part = numbered[index * self._micro_batch :][: self._micro_batch]
-            memories = [self.memory[lane] for lane, row in part if MEMORY in row.tokens]
-            batch = Batch(
-                pack([row for _, row in part]),
-                self.model.spec,
-                self.mesh.placement,
-                self.world.device,
-                scales=scales,
-                fast=self.fast,
-                seed=(self.seed, done, self.lanes.start + index * self._micro_batch),
-                recalled={
-                    layer: torch.cat([m[layer] for m in memories]) for layer in next(iter(memories), ())
-                },
-            )
-            yield batch, part
+    def _enqueue(self, rows: Sequence[Example], count: int, done: int) -> None:
+        """Queue the micro-batches for `_forward`, which drops each, and its masks, once it has run."""
+        self._batch_queue = deque(self._batcher.take(rows, count, done))
+        self._counts = (
+            sum(micro_batch.tokens for micro_batch in self._batch_queue),
+            sum(micro_batch.flops for micro_batch in self._batch_queue),
+        )
 
     def _forward(self, hidden: Tensor) -> Tensor:
         """Run the next micro-batch. Returns [slots, 1, width] for the next stage; on the last, the loss."""
-        batch, rows = self._announced.popleft() if self._announced else next(self._batch_queue)
+        micro_batch = (self._announced or self._batch_queue).popleft()
+        batch, rows = micro_batch.batch, micro_batch.rows
+        if len(batch.memory_slots):
+            memories = [self.memory[lane] for lane, row in rows.items() if MEMORY in row.tokens]
+            batch.recalled = {layer: torch.cat([each[layer] for each in memories]) for layer in memories[0]}
         if batch.logits is not None:
             self.model.train()  # for dropout. DeepSpeed has no other way to go forward only.
         output = self.model(batch, hidden)
         if self.model.training and batch.kept:
             kept = {
-                layer: states.split([len(row.keep) for _, row in rows])
+                layer: states.split([len(row.keep) for row in rows.values()])
                 for layer, states in batch.kept.items()
             }
-            for index, (lane, _) in enumerate(rows):
+            for index, lane in enumerate(rows):
                 self.memory[lane] = {layer: parts[index] for layer, parts in kept.items()}
         if isinstance(output, Tensor):
             assert (output.shape, output.dtype) == self._sent(batch), "the next stage expects another tensor"
@@ -203,8 +200,8 @@ class Engine:
 
     def _next_input(self) -> Tensor:
         """Room for what the previous stage is about to send. Both have the same rows, so neither asks."""
-        self._announced.append(next(self._batch_queue))
-        shape, dtype = self._sent(self._announced[-1][0])
+        self._announced.append(self._batch_queue.popleft())
+        shape, dtype = self._sent(self._announced[-1].batch)
         return torch.empty(shape, dtype=dtype, device=self.world.device)
 
     def _sent(self, batch: Batch) -> tuple[tuple[int, ...], torch.dtype]:
@@ -221,13 +218,12 @@ class Engine:
         sums = [sum(row.targets[t].normaliser for row in mine if t in row.targets) for t in self._terms]
         return dict(zip(self._terms, self.world.sum(sums), strict=True))
 
-    def _result(self, rows: Sequence[Example], normalisers: Mapping[str, float]) -> StepResult:
+    def _result(self, normalisers: Mapping[str, float]) -> StepResult:
         """Sum over all ranks the losses that `_forward` has added up, and zero them for the next call.
 
-        The counts are taken here, while a GPU works through its queue, and one collective on it carries all.
+        One collective on the device carries the counts and the flags as well.
         """
-        mine = rows if self.mesh.get_model_parallel_rank() == 0 else ()
-        counts = [sum(row.inputs for row in mine), sum(training_flops(self.model.spec, row) for row in mine)]
+        counts = self._counts if self.mesh.get_model_parallel_rank() == 0 else (0, 0)
         if self.mesh.placement.tensor_rank:
             self._loss_sums.zero_()
         others = upload(np.array([*counts, *self.flags()], np.float64), self.world.device)

@@ -3,6 +3,8 @@
 Only this and `gradients.buckets` use DeepSpeed's private names. The layout and resume tests cover them.
 """
 
+import contextlib
+import io
 import logging
 import os
 import warnings
@@ -14,15 +16,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+# An inherited value may be that of a process with other devices, such as one that submitted this job.
+os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
 
-import deepspeed as deepspeed  # the others import it from here, so that these settings come first
-from deepspeed import utils
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+# Without nvcc, DeepSpeed prints a warning for each extension that it could not build. ambilm uses none.
+with contextlib.redirect_stdout(io.StringIO()):
+    import deepspeed as deepspeed  # the others import it from here, so that these settings come first
+    from deepspeed import utils
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 # Otherwise the first collective on a CPU compiles a shared-memory extension.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 utils.logger.setLevel(logging.ERROR)
+utils.logger.handlers = [logging.StreamHandler()]  # its own writes to what stdout was during the import
 # DeepSpeed calls these collectives by their old names, at every step.
 warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor)", FutureWarning)
 

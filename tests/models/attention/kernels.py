@@ -2,18 +2,32 @@
 
 import itertools
 
-import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ambilm.models.attention import flex
+from ambilm.models.attention.sdpa import sdpa
+from ambilm.models.fast.regions import Region
 
 
-def flex_attention(query, key, value, block_mask, enable_gqa, **_):
-    slots = torch.arange(query.shape[2])
-    listed = np.kron(block_mask.to_dense()[0, 0], np.ones((flex.BLOCK, flex.BLOCK))) > 0
-    visible = block_mask.mask_mod(0, 0, slots[:, None], slots) & torch.from_numpy(listed)
-    return scaled_dot_product_attention(query, key, value, visible, enable_gqa=enable_gqa)
+def block_mask(example, device, window=None):
+    return flex.block_mask(*flex.mask_tensors(example, device, window))
+
+
+def flex_attention(query, key, value, block_mask, **_):
+    slots = torch.arange(query.shape[2], device=query.device)
+    blocks = slots // flex.BLOCK
+    listed = block_mask.to_dense()[0, 0][blocks[:, None], blocks] > 0
+    visible = block_mask.mask_mod(0, 0, slots[:, None], slots) & listed
+    return sdpa(query, key, value, visible, 0.0)
+
+
+def in_place_of_flex_attention(setattr, kernel=flex_attention):
+    """Have the uncompiled `kernel` attend. `setattr` is monkeypatch's, or the builtin within a rank."""
+    region = Region(flex._KERNEL.function, varying=3)
+    region._compiled = region.function
+    setattr(flex, "_KERNEL", region)
+    setattr(flex, "flex_attention", kernel)
 
 
 def flash(query, key, value, query_edges, key_edges, most_queries, most_keys, dropout, causal):

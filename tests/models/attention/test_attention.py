@@ -8,8 +8,12 @@ import torch
 
 from ambilm.example import NEVER, Example, pack, prefix_reveal
 from ambilm.models.attention import flex
+from ambilm.models.attention.plan import AttentionPlan
 from ambilm.models.attention.sdpa import Pattern, attend_by_segment, split_segments
+from ambilm.models.fast.paths import FastPath
+from ambilm.models.fast.regions import probing
 from ambilm.models.flops import visible_pairs
+from tests.models.attention.kernels import block_mask
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -97,7 +101,7 @@ def padded(example):
 def test_block_lists_are_right_and_skip_what_they_can(seed):
     """The kernel takes every pair of a full block, asks `mask_mod` in a partial one, and skips the rest."""
     example = padded(mixed_batch(seed, count=4, longest=500))
-    mask, visible = flex.block_mask(example, torch.device("cpu")), example.visible()
+    mask, visible = block_mask(example, torch.device("cpu")), example.visible()
     slots = torch.arange(len(example))
     assert np.array_equal(mask.mask_mod(0, 0, slots[:, None], slots), visible)
 
@@ -117,12 +121,13 @@ def test_ordinary_patterns_list_no_block_in_vain():
     example = padded(pack([documents(rng, 500)[name] for name in ("causal", "prefix", "full") * 3]))
     blocks = len(example) // flex.BLOCK
     needed = example.visible().reshape(blocks, flex.BLOCK, blocks, flex.BLOCK).any((1, 3))
-    assert np.array_equal(flex.block_mask(example, torch.device("cpu")).to_dense()[0, 0], needed)
+    assert np.array_equal(block_mask(example, torch.device("cpu")).to_dense()[0, 0], needed)
 
 
 @pytest.mark.parametrize("groups", [pytest.param(2, marks=[] if DEVICE.type == "cuda" else pytest.mark.slow)])
 def test_the_compiled_block_kernel_equals_the_dense_rule(groups):
     """On a CPU it needs a C++ compiler, and has no backward pass."""
     example = padded(mixed_batch(0, count=4, longest=300))
-    mask = flex.block_mask(example, DEVICE)
-    assert_like_dense(lambda *qkv: flex.attend_by_block(*qkv, mask), example, groups, DEVICE.type == "cuda")
+    plan = AttentionPlan(example, 4, DEVICE, frozenset({FastPath.FLEX_ATTENTION}))
+    with probing():  # or a kernel that fails would leave the work to the plain path
+        assert_like_dense(lambda *qkv: plan.attend(*qkv, 0.0), example, groups, DEVICE.type == "cuda")

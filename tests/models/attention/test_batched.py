@@ -121,7 +121,7 @@ def test_dropout_is_a_function_of_the_seed_in_both_passes(sizes, architecture):
     def attend(*qkv, seed=0):
         return attention(*qkv, Batch(example, model.spec, model.placement, CPU, fast=BATCHED, seed=(seed,)))
 
-    inputs = [torch.randn(len(example), 1, 4, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    inputs = [torch.randn(len(example), 4, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
     assert attend(*inputs).equal(attend(*inputs))
     assert not attend(*inputs).allclose(attend(*inputs, seed=1))

@@ -10,14 +10,18 @@ from ambilm.models.attention import buckets, flex, probes, relative_buckets, var
 from ambilm.models.attention.probes import attention_probes, compare_with_dense
 from ambilm.models.attention.sdpa import sdpa
 from ambilm.models.batch import Batch
+from ambilm.models.fast import regions
 from ambilm.models.fast.job import Job
-from ambilm.models.fast.paths import FastPath
+from ambilm.models.fast.paths import PLAIN, FastPath
+from ambilm.models.placement import Placement
+from ambilm.models.transformer import Transformer
 from tests.models.attention import kernels
 from tests.models.attention.test_attention import DEVICE
-from tests.models.small import small_model, small_spec, text
+from tests.models.small import small_spec, text
 
 FLEX, VARLEN = FastPath.FLEX_ATTENTION, FastPath.VARLEN_ATTENTION
 BATCHED, TILED = FastPath.BATCHED_ATTENTION, FastPath.TILED_ATTENTION
+COMPILED = frozenset({FastPath.COMPILED_LAYERS})
 BF16, FP32 = torch.bfloat16, torch.float32
 
 
@@ -72,7 +76,7 @@ def test_the_variable_that_turns_off_flex_attention(monkeypatch):
 def test_a_sound_path_passes(monkeypatch, path, given):
     """With a GPU, on the real kernels."""
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(flex, "_compiled", lambda: kernels.flex_attention)
+        kernels.in_place_of_flex_attention(monkeypatch.setattr)
         monkeypatch.setattr(varlen, "flash", kernels.flash)
     assert compare_with_dense(job(device="cpu" if path is TILED else DEVICE, **given), path) is None
 
@@ -95,7 +99,7 @@ def other_draws_going_backward(*arguments):
 def test_a_wrong_kernel_fails(monkeypatch, architecture, kernel):
     for module in (buckets, relative_buckets):
         monkeypatch.setattr(module, "sdpa", kernel)
-    with pytest.raises(ValueError, match=r"differs from the dense rule|drops no"):
+    with pytest.raises(ArithmeticError, match=r"differs from the dense rule|drops no"):
         compare_with_dense(job(architecture, dropout=0.1), BATCHED)
 
 
@@ -106,7 +110,7 @@ def test_flash_attention_that_aligns_at_the_top_left_fails(monkeypatch):
         return kernels.flash(query, key[first], value[first], query_edges, query_edges, *rest)
 
     monkeypatch.setattr(varlen, "flash", top_left)
-    with pytest.raises(ValueError, match="differs from the dense rule"):
+    with pytest.raises(ArithmeticError, match="differs from the dense rule"):
         compare_with_dense(job(dropout=0.1), VARLEN)
 
 
@@ -120,15 +124,23 @@ def graphs(monkeypatch):
         found.append([x.meta["example_value"].stride() for x in call.args[:3]])
         return graph
 
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    monkeypatch.setattr(flex, "_compiled", functools.cache(flex._compiled.__wrapped__))
+    def compile_region(function):
+        if function is not flex._KERNEL.function:
+            return function
+        return torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
+
+    monkeypatch.setattr(regions.Region, "_compiled", property(lambda region: compiled(region.function)))
+    compiled = functools.cache(compile_region)
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     yield found
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize(("architecture", "training"), [("shared", True), ("modern", True), ("bert", False)])
-def test_the_probe_compiles_flex_attention_for_every_later_length(graphs, architecture, training):
+@pytest.mark.parametrize(
+    ("architecture", "training", "layers"),
+    [("shared", True, COMPILED), ("modern", True, COMPILED), ("shared", True, PLAIN), ("bert", False, PLAIN)],
+)
+def test_the_probe_compiles_flex_attention_for_every_later_length(graphs, architecture, training, layers):
     sizes = {"width": 96, "heads": 6, "kv_heads": 3 if architecture == "modern" else 6, "layers": 1}
     compare_with_dense(job(architecture, dtype=FP32, training=training, **sizes), FLEX)
     assert len(graphs) == 1 + training
@@ -137,10 +149,12 @@ def test_the_probe_compiles_flex_attention_for_every_later_length(graphs, archit
     for strides in graphs:
         assert [tuple(map(str, each[1:])) for each in strides] == [("16", str(16 * n), "1") for n in heads]
 
-    model = small_model(architecture, **sizes).train(training)
+    model = Transformer(small_spec(architecture, **sizes), Placement.whole(), fast=layers | {FLEX})
+    model.allocate(torch.device("cpu"), FP32)
+    model.train(training)
     for count in (1, 4, 7, 13):
         example = pack([text(60 - index) for index in range(count)])
-        batch = Batch(example, model.spec, model.placement, model.device, fast=frozenset({FLEX}))
+        batch = Batch(example, model.spec, model.placement, model.device, fast=model.fast)
         for gradients in {False, training}:
             with torch.set_grad_enabled(gradients):
                 model(batch)

@@ -11,6 +11,7 @@ from ambilm.models.attention.kv_cache import KVCache
 from ambilm.models.attention.plan import AttentionPlan
 from ambilm.models.fast.paths import FastPath
 from ambilm.models.flops import near_pairs
+from tests.models.attention.kernels import block_mask
 from tests.models.samples import WINDOWED
 from tests.runs.stored import checkpoint
 
@@ -65,7 +66,7 @@ def test_outputs_and_gradients(path, window):
 def test_flex_attention_skips_the_blocks_beyond_it(window):
     example = batch()
     mask, expected, slots = (
-        flex.block_mask(example, CPU, window),
+        block_mask(example, CPU, window),
         visible(example, window),
         torch.arange(1024),
     )
@@ -79,7 +80,7 @@ def test_flex_attention_skips_the_blocks_beyond_it(window):
             .all((0, 2))[mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].numpy()]
             .all()
         )
-    assert window > 7 or listed.sum() < flex.block_mask(example, CPU).to_dense().sum()
+    assert window > 7 or listed.sum() < block_mask(example, CPU).to_dense().sum()
 
 
 @pytest.mark.parametrize("moved", [False, True])

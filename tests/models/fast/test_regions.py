@@ -6,6 +6,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from ambilm.example import pack
 from ambilm.models import embedding
+from ambilm.models.attention import positions
 from ambilm.models.batch import Batch
 from ambilm.models.config import LOGITS_PER_CHUNK
 from ambilm.models.fast import elementwise, regions, softmax
@@ -23,12 +24,11 @@ COMPILED = frozenset({FastPath.COMPILED_LAYERS, FastPath.COMPILED_LOSS})
 def nothing_compiled_yet():
     def forget():
         torch.compiler.reset()
-        for region in (
-            each for module in (elementwise, embedding, softmax) for each in vars(module).values()
-        ):
+        modules = elementwise, embedding, positions, softmax
+        for region in (each for module in modules for each in vars(module).values()):
             if isinstance(region, regions.Region):
                 vars(region).pop("_compiled", None)
-                region.proven = False
+                region.failure = None
 
     forget()
     yield
@@ -93,11 +93,13 @@ def test_the_compiled_regions_give_the_plain_losses_and_gradients(architecture, 
     assert_like_plain(small_spec(architecture, dropout=0.2 * (architecture == "bert")), dtype)
 
 
-def test_the_probe_builds_every_kernel_that_training_and_validation_call(monkeypatch):
+@pytest.mark.parametrize("architecture", ["shared", "modern"])
+def test_the_probe_builds_every_kernel_that_training_and_validation_call(monkeypatch, architecture):
     graphs = []
     compile_with(monkeypatch, lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs))
-    spec = small_spec(activation="relu", dropout=0.1)
+    spec = small_spec(architecture, activation="relu", dropout=0.1)
     model = build(spec, probed(spec))
+    model.recompute = architecture == "modern"
     after_probe = len(graphs)
     for lengths in [(9,), (1,), (64, 64), (64, 64, 17), (2,), (40,) * 9]:
         outcome(model.train(), lengths)
@@ -139,7 +141,53 @@ def test_a_compiler_that_fails_after_start_up_costs_only_speed(monkeypatch, caps
 
     compile_with(monkeypatch, backend)
     region = regions.Region(torch.nn.functional.silu, varying=1)
-    region.compare(regions.noise((8, 4), CPU, torch.float32, seed=0))
+    region(torch.randn(8, 4))
     disk["full"], other = True, torch.linspace(-2, 2, 15).view(3, 5)
     torch.testing.assert_close(region(other), other * other.sigmoid())
     assert "silu runs uncompiled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["outputs", "gradients"])
+def test_a_graph_that_is_compiled_after_start_up_is_checked_before_its_result_is_used(
+    fault, monkeypatch, capsys
+):
+    def backend(graph, inputs):
+        if inputs[-1].shape[1] == 4:
+            return graph
+        if fault == "outputs":
+            return lambda *inputs: [each * 1.01 for each in graph(*inputs)]
+        return lambda *inputs: [each.detach() + (each - each.detach()) * 1.01 for each in graph(*inputs)]
+
+    compile_with(monkeypatch, backend)
+    region = regions.Region(torch.nn.functional.silu, varying=1)
+    for width in (4, 5):
+        leaf = torch.linspace(-2, 2, 3 * width).view(3, width).requires_grad_()
+        found, expected = region(leaf * 2), 2 * leaf * (2 * leaf).sigmoid()
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), leaf) for each in (found, expected)))
+        assert ("silu runs uncompiled" in capsys.readouterr().err) == (width == 5)
+    with regions.probing(), pytest.raises(RuntimeError, match="not close"):
+        region(torch.randn(3, 5))  # torch still holds the faulty graph
+
+
+def test_a_check_leaves_the_inputs_gradients_and_hooks_alone(monkeypatch):
+    compile_with(monkeypatch, "eager")
+    leaf, gain, hooked = torch.randn(6, 8, requires_grad=True), torch.nn.Parameter(torch.randn(8)), []
+    gain.register_hook(hooked.append)
+    residual = leaf.exp()
+    branch = residual.sin()  # one input depends on the other, as in a layer
+    regions.Region(lambda a, b, gain: (a + b) * gain, varying=2)(branch, residual, gain).sum().backward()
+    torch.testing.assert_close(leaf.grad, (1 + residual.cos()) * residual * gain)
+    assert len(hooked) == 1
+
+
+@pytest.mark.parametrize("size", [8, 6])
+@pytest.mark.parametrize("start", [0, 1, 4])
+def test_a_kernel_is_never_given_a_parameter_off_a_16_byte_boundary(monkeypatch, start, size):
+    given = []
+    monkeypatch.setattr(regions, "compile_region", lambda f: lambda x, y: given.append(y) or f(x, y))
+    bias = torch.nn.Parameter(torch.randn(16)[start : start + size])
+    regions.Region(torch.add, varying=1)(torch.zeros(3, size), bias).sum().backward()
+    assert given[0].data_ptr() % 16 == 0 and given[0].equal(bias)
+    assert (given[0] is bias) == (size == 8 and start != 1)
+    assert bias.grad.tolist() == [3] * size

@@ -30,7 +30,7 @@ def as_a_large_model():
     """There are many buckets and pieces. The model's own fast paths, which may compile, stay off."""
     engine.model_probes = lambda _: {}
     deepspeed_setup._BUCKET = dict.fromkeys(deepspeed_setup._BUCKET, 5_000)
-    fp32_sums._PIECE["cpu"] = 1_000
+    fp32_sums._CPU_PIECE = 1_000
 
 
 def train_large(config, out, stop_in=None):

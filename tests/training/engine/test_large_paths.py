@@ -1,10 +1,11 @@
 """The branches that only a GPU or a large model takes, brought within reach of a small model on a CPU."""
 
+import os
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ambilm.models.attention import flex
 from ambilm.models.attention.probes import compare_with_dense
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import FastPath, verified
@@ -18,6 +19,7 @@ from ambilm.training.pretrain import train
 from tests.corpora import make_corpus
 from tests.distributed.ranks import run_ranks
 from tests.models.attention.kernels import flex_attention as as_the_kernel_would
+from tests.models.attention.kernels import in_place_of_flex_attention
 from tests.models.small import small_spec
 from tests.reference import reference_training
 from tests.training.runs import assert_same, small
@@ -54,7 +56,7 @@ def flex_probe(job):
 def train_by_block(config, out, kernels):
     """With a GPU, on the real kernels."""
     if not torch.cuda.is_available():
-        flex._compiled = lambda: kernels[torch.distributed.get_rank()]
+        in_place_of_flex_attention(setattr, kernels[int(os.environ["RANK"])])
         engine.model_probes = flex_probe
     train(config, out)
 
@@ -78,7 +80,7 @@ def test_block_attention_matches_plain_torch(long_rows, tmp_path, parallel, seco
 
 
 def test_a_kernel_that_gives_wrong_numbers_is_not_used(monkeypatch, capsys):
-    monkeypatch.setattr(flex, "_compiled", lambda: ignoring_the_mask)
+    in_place_of_flex_attention(monkeypatch.setattr, ignoring_the_mask)
     assert not verified(
         flex_probe(Job(small_spec(width=64), torch.device("cpu"), torch.bfloat16, True, True))
     )

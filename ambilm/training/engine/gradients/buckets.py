@@ -47,6 +47,7 @@ def expose_buckets(engine: Any) -> list[Bucket]:
         master = optimizer.fp32_groups_flat_partition[group]
         flats = optimizer.bf16_groups_flat[group], optimizer.fp32_groups_gradients_flat[group]
         buckets.append(Bucket(parameters, *flats, master, optimizer.dp_rank * len(master)))
+    optimizer.update_hp_grads = lambda **_: None  # it would look at every parameter for a gradient to add
     # DeepSpeed would zero the sums twice a step, and concatenate them in order to all-reduce them.
     optimizer.clear_hp_grads = lambda: None
     optimizer.zero_grad = partial(torch._foreach_zero_, optimizer.fp32_groups_gradients_flat)

@@ -30,7 +30,8 @@ class OverlappedReduction:
     ) -> None:
         self._buckets, self._mesh, self._is_last = buckets, mesh, is_last
         self._bucket_of = {id(p.main_grad): i for i, bucket in enumerate(buckets) for p in bucket.parameters}
-        self._complete: set[int] = set()  # the ids of the sums that the last micro-batch has been added to
+        # By bucket: the ids of the sums that the last micro-batch has been added to.
+        self._complete: list[set[int]] = [set() for _ in buckets]
         self._reductions: list[Any] = []  # in flight, from the last bucket backwards
         self._gathers: dict[int, Any] = {}  # in flight, by bucket
         # A weight that every tensor rank holds whole counts once in the norm.
@@ -51,10 +52,12 @@ class OverlappedReduction:
     def added(self, total: Tensor) -> None:
         """The accumulation's listener."""
         if self._is_last():
-            if self._bucket_of[id(total)] >= len(self._buckets) - len(self._reductions):
+            index = self._bucket_of[id(total)]
+            if index >= len(self._buckets) - len(self._reductions):
                 raise RuntimeError("a gradient arrived after the reduction of its bucket had begun")
-            self._complete.add(id(total))
-            self._start_reductions(lambda b: all(id(p.main_grad) in self._complete for p in b.parameters))
+            self._complete[index].add(id(total))
+            if self._is_complete(index):
+                self._start_reductions(self._is_complete)
 
     def after_backward(self) -> None:
         if self._is_last():
@@ -66,7 +69,8 @@ class OverlappedReduction:
         for work in self._reductions:
             work.wait()
         self._reductions.clear()
-        self._complete.clear()
+        for complete in self._complete:
+            complete.clear()
         replicas = self._mesh.replicas
         shares = [bucket.own(bucket.gradients) for bucket in self._buckets]
         squares = torch.nn.utils.get_total_norm(self._counted).to(shares[0].device).square()
@@ -89,11 +93,15 @@ class OverlappedReduction:
         for index in [index for index in self._gathers if index <= last]:
             self._gathers.pop(index).wait()
 
-    def _start_reductions(self, is_ready: Callable[[Bucket], bool]) -> None:
+    def _is_complete(self, index: int) -> bool:
+        return len(self._complete[index]) == len(self._buckets[index].parameters)
+
+    def _start_reductions(self, is_ready: Callable[[int], bool]) -> None:
         """No bucket overtakes another, so all ranks keep one order whatever their rows have used."""
-        for bucket in self._buckets[::-1][len(self._reductions) :]:
-            if not is_ready(bucket):
+        for index in reversed(range(len(self._buckets) - len(self._reductions))):
+            if not is_ready(index):
                 return
+            bucket = self._buckets[index]
             mine, group = bucket.own(bucket.gradients), self._mesh.replicas
             work = dist.reduce_scatter_tensor(mine, bucket.gradients, group=group, async_op=True)
             self._reductions.append(work)

@@ -25,8 +25,9 @@ def gradient_probes(job: Job, parallel: ParallelConfig, mesh: DeviceMesh) -> dic
     probes: dict[FastPath, Probe] = {}
     if job.tuned_for_gpu and has_fp32_sums(parallel, job.dtype):
         probes[FastPath.DIRECT_ACCUMULATION] = partial(compare_with_fp32_product, job)
-        # A pipeline must sum the tied embedding's gradients over its stages first.
-        if mesh.replicas.size() > 1 and parallel.pipeline == 1:
+        # A pipeline must sum the tied embedding's gradients over its stages first. A lone replica gains too:
+        # DeepSpeed's own update launches several kernels for each parameter while the device waits.
+        if parallel.pipeline == 1:
             compare = partial(compare_with_all_reduce, mesh.replicas, job.device)
             probes[FastPath.OVERLAPPED_REDUCTION] = compare
     return probes
