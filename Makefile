@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 OLDEST ?= .venv-oldest
+# The simulated GPU needs a CUDA 13 wheel of torch. For other versions, give both of these.
+CUDA ?= .venv-cuda
+CUDA_VERSIONS ?= torch==2.14.1 megatron-core==0.16.1
+SIMULATED_PYTEST = AMBILM_TEST_GPUS=1 $(CUDA)/bin/python -m simulator $(CUDA)/bin/pytest tests/cuda
 # Beside the end-to-end test, these reach every dependency that it does not. OLDEST_TESTS=tests runs all.
 OLDEST_TESTS ?= tests/evaluation/benchmarks/test_harness.py tests/finetuning/test_metrics.py tests/io \
 	tests/pipelines/corpus tests/pipelines/prepare tests/pipelines/readers tests/studies/report tests/test_interface.py \
@@ -9,7 +13,7 @@ OLDEST_TESTS ?= tests/evaluation/benchmarks/test_harness.py tests/finetuning/tes
 # The compatibility tests hold the scripts of stored jobs, which are not ours to change.
 SHELL_FILES = .ci/run $(shell find ambilm benchmarks deploy docker tests -name '*.sh' -not -path 'tests/compatibility/*')
 
-.PHONY: demo test test-system test-slow test-oldest gpu-check image-test lint docs
+.PHONY: demo test test-system test-slow test-cuda test-cuda-slow test-oldest gpu-check image-test lint docs
 
 demo: $(READY)
 	$(BIN)/ambilm demo --out demo
@@ -22,6 +26,12 @@ test-system: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 3600
+
+test-cuda: $(CUDA)/.installed
+	$(SIMULATED_PYTEST) -n 2 --dist loadfile -m "not slow"
+
+test-cuda-slow: $(CUDA)/.installed
+	$(SIMULATED_PYTEST) -m slow --timeout 3600 -rP
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest tests/test_end_to_end.py
@@ -50,10 +60,18 @@ $(READY): setup.cfg constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Each `name>=floor` in setup.cfg becomes `name==floor`. pip would search for many minutes for a boto3 that suits them.
+$(CUDA)/.installed: setup.cfg constraints.txt
+	test -x $(CUDA)/bin/python || $(PYTHON) -m venv $(CUDA)
+	grep -vE '^(torch|megatron-core)==' constraints.txt > $(CUDA)/constraints.txt
+	$(CUDA)/bin/pip install --quiet --constraint $(CUDA)/constraints.txt $(CUDA_VERSIONS) --editable '.[zeroshot]' \
+		hypothesis psutil pytest pytest-timeout pytest-xdist
+	touch $@
+
+# Each `name>=floor` in setup.cfg becomes `name==floor`, or the release that a prerelease floor leads to.
+# pip would search for many minutes for a boto3 that suits them.
 $(OLDEST)/.installed: setup.cfg
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
-	sed -nE 's/^ +([^ ]+)>=([^,]+).*/\1==\2/p' setup.cfg > $(OLDEST)/floors.txt
+	sed -nE 's/a0,/,/; s/^ +([^ ]+)>=([^,]+).*/\1==\2/p' setup.cfg > $(OLDEST)/floors.txt
 	$(OLDEST)/bin/pip install --quiet uv
 	$(OLDEST)/bin/uv pip install --quiet --compile-bytecode --python $(OLDEST) \
 		--constraint $(OLDEST)/floors.txt --editable '.[dev]'

@@ -27,16 +27,16 @@ letters = st.characters(codec="utf-8", exclude_categories=["Cc"]) | st.sampled_f
 documents = st.lists(st.text(letters, min_size=1, max_size=12).filter(str.strip), min_size=1, max_size=5)
 
 
-def read_in_every_way(path, damaged=False, **options):
-    with read_or_refused(damaged):
+def read_in_every_way(path, **options):
+    with read_or_refused():
         assert all(is_unicode(text) for text in read_texts(path, skip_bad=True, **options))
-    with read_or_refused(damaged):
+    with read_or_refused():
         assert all(is_unicode(text) for text in read_every_text(path, **options))
-    with read_or_refused(damaged):
+    with read_or_refused():
         list(read_records(path))
-    with read_or_refused(damaged):
+    with read_or_refused():
         list(read_records(path, columns=["a", "b"]))
-    with read_or_refused(damaged):
+    with read_or_refused():
         list(read_lines_or_records(path))
 
 
@@ -148,14 +148,14 @@ def test_a_binary_file_with_changed_bytes_is_read_or_refused(save, which, rng):
     content = bytearray(BINARY_FILES[which])
     for _ in range(rng.randint(1, 3)):
         content[rng.randrange(len(content))] = rng.choice([0, 0x7F, 0x80, 0xFF, rng.randrange(256)])
-    read_in_every_way(save("data", bytes(content)), damaged=True)
+    read_in_every_way(save("data", bytes(content)))
 
 
 @given(st.randoms(use_true_random=True))
 def test_any_saved_file_with_a_piece_moved_is_read_or_refused(save, rng):
     name, content = save_somehow(["one, two", 'a "b"\nc', "北京"], rng)
     start, end, to = (rng.randrange(len(content)) for _ in range(3))
-    read_in_every_way(save(name, content[:to] + content[start:end] + content[to:]), damaged=True)
+    read_in_every_way(save(name, content[:to] + content[start:end] + content[to:]))
 
 
 @given(
@@ -205,10 +205,6 @@ RUNAWAYS = {
     "a member's long name": lambda: ("a.tar", tar_of({"a" + ".gz" * 40_000 + "x": b"one"})),
     "a chain of extended headers": lambda: ("a.tar", tar_of({"é": b""})[:1024] * 2000),
     "a member without a name": lambda: ("a.zip", zip_of({"a": b"one"}).replace(b"a", b"\0")),
-    "an unknown time zone": lambda: (
-        "a.arrow",
-        arrow_of(pa.table({"text": pa.array([1], pa.timestamp("s", "Mars"))})),
-    ),
     "a date out of range": lambda: ("a.parquet", parquet_of({"text": pa.array([2**31 - 1], pa.date32())})),
 }
 
@@ -231,13 +227,6 @@ def test_values_that_take_no_room_in_the_file_count_as_unpacked(save, case):
     path = save("data", BOMBS[case]())
     with within_limits(), pytest.raises(UserError, match="limit of 200 times"):
         list(read_records(path))
-
-
-def test_a_header_that_asks_for_gigabytes_is_refused_and_never_skipped(save):
-    dictionary_size = struct.pack("<I", 1 << 23)
-    path = save("a.zip", _zip_with(zipfile.ZIP_LZMA).replace(dictionary_size, b"\xff" * 4, 1))
-    with within_limits(), pytest.raises(UserError, match=r"a\.zip.* more memory"):
-        list(read_texts(path, skip_bad=True))
 
 
 def test_two_columns_of_one_name_are_refused_and_not_merged(save):

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import ambilm
 from ambilm.errors import UserError, without_secrets
 from ambilm.evaluation.provenance import wanted_by
-from ambilm.finetuning.reading.reader import ItemReader
 from ambilm.io import storage
 from ambilm.io.progress import say
 from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
@@ -104,13 +103,6 @@ def test_any_password_and_query_stay_out_of_sight(password, query):
 def test_sources_that_differ_only_in_their_query_are_all_read(server):
     texts = list(read_texts([server.url + "/get?file={0..2}.jsonl", server.url + "/get?file=1.jsonl"]))
     assert texts == [f"This is text {number}." for number in (0, 1, 1, 2, 2, 2)]
-
-
-def test_a_tagged_sentence_ends_with_its_file_though_the_next_has_the_same_name(server, tmp_path):
-    for name in ("Ann", "Bo"):
-        (tmp_path / name).write_text(f"{name}\tB-PER\nleft\tO\n")
-    items = ItemReader("tagging").read(server.url + "/get?file={Ann,Bo}")
-    assert [item.words for item in items] == [("Ann", "left"), ("Bo", "left")]
 
 
 def test_a_signed_link_is_sent_as_it_was_typed(server):

@@ -31,7 +31,7 @@ def fit(
             help="Predict it, and compare objectives, at this budget. Alone, at the compute-optimal size.",
         ),
     ] = None,
-    encoding: Annotated[str | None, Option(help="The encoding of the file, such as cp1252.")] = None,
+    encoding: Annotated[str | None, Option(help="The encoding of a file that is not Unicode.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Fit a scaling law to any table of runs, predict from it, and compare objectives."""

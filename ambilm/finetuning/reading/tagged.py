@@ -129,9 +129,6 @@ def _sentences(lines: Iterable[Record]) -> Iterator[_Sentence]:
     sentence: _Sentence = []
     for line in lines:
         assert isinstance(line, Line)
-        if sentence and line.line == 1:  # another file of the same name, as URLs with queries have
-            yield sentence
-            sentence = []
         text = line["text"].rstrip()
         cells = (
             [cell.strip(" ") for cell in text.split("\t")]

@@ -68,9 +68,6 @@ class Unpacker:
                 yield from read_file(stream, name, self.request)
         except DAMAGE as error:
             yield Skipped(name, f"the rest of the file is damaged or cut short ({error}). Fetch it again")
-        except MemoryError:  # never skipped, since a corpus must not depend on the machine that made it
-            fix = "If the file is not damaged, give the command more."
-            raise UserError(f"Reading {name} needs more memory than there is. {fix}") from None
 
     def _zip(self, stream: Stream, name: str) -> Iterator[RecordOrSkip | str]:
         with stream.seekable_file() as file:

@@ -37,10 +37,11 @@ def read(stream: Stream, name: str, request: Request) -> Iterator[RecordOrSkip]:
             classes = _class_names(batch.schema) if request.class_names else {}
             for fields in batch.to_pylist():
                 yield Record(_named(_as_text(fields), classes), name, next(numbers), "row")
-    except MemoryError:  # pyarrow's is an ArrowException too, but the file may be sound
-        raise
-    # Python's own errors come from values that it cannot hold, such as the year 10000.
-    except (pyarrow.ArrowException, ValueError, LookupError, OverflowError) as error:
+    except MemoryError:
+        place = f"{name}, row {next(numbers)} to its end"
+        yield Skipped(place, "the file asks for more memory than there is, as a damaged one may")
+    # Python's own errors come from values that it cannot hold, such as a date after the year 9999.
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         place = f"{name}, row {next(numbers)} to its end"
         yield Skipped(place, f"the file is damaged or cut short ({error})")
 
