@@ -12,7 +12,16 @@ MODULES = (
     "ambilm.training.rank",
     "matplotlib.figure",
     "mlflow.store.tracking.sqlalchemy_store",
+    "scipy.stats",
     "tests.training.runs",
+    # Test modules import these, and each rank imports the module of its test.
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    # The libraries import these only as the first layer and the first engine are built.
+    "deepspeed.module_inject.auto_ep",
+    "deepspeed.module_inject.auto_ep_layer",
+    "megatron.core.transformer.moe.moe_layer",
 )
 
 gc.disable()  # the imports make millions of objects and no garbage

@@ -15,7 +15,7 @@ from tests.fork_server import WarmPopen
 PROGRAM = """
 import os, sys, time
 print(sys.argv[1:], os.getcwd(), os.environ["GREETING"], os.getsid(0) == os.getpid(), input(), flush=True)
-print("ambilm.training.rank" in sys.modules, file=sys.stderr, flush=True)
+print("tests.preload" in sys.modules, file=sys.stderr, flush=True)  # the server ignores a failed import
 time.sleep(float(sys.argv[1]))
 sys.exit(3)
 """

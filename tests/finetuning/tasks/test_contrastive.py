@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
 
 import ambilm
 from ambilm.distributed.world import join
@@ -52,6 +51,12 @@ def first_step(model, config, out):
     return loss, {name: 10 * max(norm, 1) * moments[name] for name in moments if "exp_avg." in f"{name}."}
 
 
+def in_the_library(folder):
+    from sentence_transformers import SentenceTransformer  # not above, or every rank would import it
+
+    return SentenceTransformer(str(folder), device="cpu")
+
+
 @pytest.fixture(scope="module")
 def reference(barely_trained, tmp_path_factory):
     """The library's loss on the export, differentiated in one piece, with the gradient under our names."""
@@ -59,7 +64,7 @@ def reference(barely_trained, tmp_path_factory):
 
     folder = write_pairs(tmp_path_factory.mktemp("pairs"), 7, negatives=True)
     exported = ambilm.export(barely_trained("bert"), folder / "hf").path
-    model, rows = SentenceTransformer(str(exported), device="cpu").eval(), lines(folder / "train.jsonl")
+    model, rows = in_the_library(exported).eval(), lines(folder / "train.jsonl")
     columns = [model.preprocess([row[key] for row in rows]) for key in rows[0]]
     (loss := MultipleNegativesRankingLoss(model)(columns, None)).backward()
     for parameter in (backbone := model[0].auto_model).parameters():
@@ -142,7 +147,7 @@ def test_it_is_learnt_and_the_library_loads_the_export(
 
     for _ in range(2):  # the second replaces the first
         exported = ambilm.export(tmp_path / "out", tmp_path / "hf", overwrite=True)
-    model, dev = SentenceTransformer(str(exported.path), device="cpu"), lines(data / "dev.jsonl")
+    model, dev = in_the_library(exported.path), lines(data / "dev.jsonl")
     assert model[1].pooling_mode == {"last": "lasttoken", None: "mean"}[pooling] and not exported.left_out
     texts = [*(row[key] for key in ("anchor", "positive") for row in dev), " ".join(WORDS * 3)]
     expected = model.encode(texts)
