@@ -11,7 +11,7 @@ OLDEST_TESTS ?= tests/evaluation/benchmarks/test_harness.py tests/finetuning/tes
 	tests/pipelines/corpus tests/pipelines/prepare tests/pipelines/readers tests/studies/report tests/test_interface.py \
 	tests/exporting/test_imported.py tests/runs/test_mlflow_store.py
 # The compatibility tests hold the scripts of stored jobs, which are not ours to change.
-SHELL_FILES = .ci/run $(shell find ambilm benchmarks deploy docker tests -name '*.sh' -not -path 'tests/compatibility/*')
+SHELL_FILES = .ci/run $(shell find ambilm benchmarks deploy docker simulator tests -name '*.sh' -not -path 'tests/compatibility/*')
 
 .PHONY: demo test test-system test-slow test-cuda test-cuda-slow test-oldest gpu-check image-test lint docs
 

@@ -42,7 +42,7 @@ def test_the_readme_links_to_every_page():
 
 def test_the_pages_that_the_code_names_exist():
     missing = []
-    for folder in ("ambilm", "benchmarks", "deploy", "docker"):
+    for folder in ("ambilm", "benchmarks", "deploy", "docker", "simulator"):
         for file in (ROOT / folder).rglob("*"):
             if file.is_file() and "__pycache__" not in file.parts:
                 named = re.findall(r"docs/[\w/-]+\.md", file.read_text(errors="replace"))
