@@ -17,6 +17,9 @@ import ambilm  # turns MLflow's telemetry off before any test imports MLflow
 from tests import fork_server
 from tests.corpora import make_corpus, make_texts, write_jsonl
 
+# These measure whole processes or run the benchmarks, so they cannot start warm. They join SLURM's tests.
+SYSTEM_FILES = ("tests/studies/planning/test_memory.py", "tests/test_gpu_check.py", "tests/test_rehearsal.py")
+
 fork_server.start_local_jobs_warm()
 
 # Every run draws the same examples, and no property is timed. `--hypothesis-profile thorough` searches anew.
@@ -52,7 +55,7 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "slurm" in item.fixturenames:
+        if "slurm" in item.fixturenames or item.nodeid.startswith(SYSTEM_FILES):
             item.add_marker(pytest.mark.system)
 
 
