@@ -33,10 +33,10 @@ class Document:
     """Whether the source document ends here. If not, the end token would be a wrong label after it."""
 
     def __init__(self, id: int, tokens: Ints, word_start: Bools, sentence_start: Bools, ends: bool = True):
-        # The loader makes dozens for a row, and the constructor of a frozen dataclass takes twice as long.
-        vars(self).update(
-            id=id, tokens=tokens, word_start=word_start, sentence_start=sentence_start, ends=ends
-        )
+        # The loader makes dozens for a row, and the constructor of a frozen dataclass is much slower.
+        fields = self.__dict__
+        fields["id"], fields["tokens"], fields["ends"] = id, tokens, ends
+        fields["word_start"], fields["sentence_start"] = word_start, sentence_start
 
     def __len__(self) -> int:
         return len(self.tokens)

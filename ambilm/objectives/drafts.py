@@ -94,6 +94,7 @@ def frame_row(
     number of `QUERY` slots, which follow its last special token and continue its type and positions.
     """
     start, between, close = framing.special_ids(vocabulary)
+    opening, middle, closing = len(start), len(between), len(close)
     pieces: list[Ints] = []
     run_types: list[int] = []  # the segment type of each run of slots
     run_lengths: list[int] = []
@@ -101,15 +102,15 @@ def frame_row(
     total, has_pairs = 0, False
     for number, texts in enumerate(documents):
         own_types = types[number] if types else framing.types
-        length = len(start) + len(texts[0])
+        cut = len(texts[0])
         if len(texts) == 1:
             pieces += start, texts[0], close
-            length += len(close)
+            length = opening + cut + closing
             run_types.append(own_types[0])
             run_lengths.append(length)
         else:
             pieces += start, texts[0], between, texts[1], close
-            first, second = length + len(between), len(texts[1]) + len(close)
+            first, second = opening + cut + middle, len(texts[1]) + closing
             length, has_pairs = first + second, True
             run_types += own_types
             run_lengths += first, second
@@ -121,7 +122,7 @@ def frame_row(
             pieces.append(_queries(queries[number]))
             run_lengths[-1] += queries[number]
             length += queries[number]
-        cuts.append(len(texts[0]))
+        cuts.append(cut)
         lengths.append(length)
         starts.append(total)
         total += length
@@ -135,6 +136,13 @@ def frame_row(
         framing=framing,
         cuts=cuts if has_pairs else [],
     )
+
+
+def plain_targets(at: Ints, labels: Ints) -> Targets:
+    """What `Targets.of(at, labels)` gives, without its conversions. Each target reads one slot."""
+    weights = np.empty(len(at), np.float32)
+    weights.fill(1)
+    return Targets(at[:, None], labels, np.zeros(len(at), np.int64), weights, float(len(at)))
 
 
 def _runs(values: Sequence[int], lengths: Sequence[int]) -> Ints:

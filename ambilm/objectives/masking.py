@@ -55,8 +55,11 @@ class Cloze(Masked):
         """The draws for `corrupt`: one for each target, and one more for each that shows a random token."""
         fates = rng.random(targets)
         rate = self.random_rate
-        swapped = [fate for fate in fates.tolist() if fate < rate] if rate else []
-        return fates, rng.random(len(swapped))
+        swapped = 0
+        for fate in fates.tolist() if rate else ():
+            if fate < rate:
+                swapped += 1
+        return fates, rng.random(swapped)
 
     def corrupt(self, tokens: Ints, at: Ints, rolls: Sequence[tuple[Rolls, Rolls]], context: Context) -> None:
         """Mask, replace or keep each slot of `at` in `tokens`, by each document's `roll_fates` in turn."""
@@ -98,12 +101,12 @@ def weighted_indices(cumulative: NDArray[np.float64], rolls: Rolls) -> Ints:
 
 
 def mask_count(rate: float, length: int) -> int:
-    return max(1, round(rate * length))
+    return round(rate * length) or 1
 
 
 def choose_tokens(length: int, count: int, rng: np.random.Generator) -> Ints:
     """`count` distinct indices below `length` (or all of them), in no particular order."""
-    return rng.random(length).argpartition(min(count, length - 1))[:count]
+    return rng.random(length).argpartition(count if count < length else length - 1)[:count]
 
 
 def boundaries(starts: Bools) -> Ints:
@@ -137,9 +140,10 @@ def choose_spans(
     drawn: list[int] = []
     while len(drawn) < units:
         batch = 4 + int(1.3 * count / mean) + len(drawn)  # nearly always enough, despite overlaps
-        for place, length in zip(*rng.random((2, batch)).tolist(), strict=True):
-            unit = int(place * units)
-            last = unit + bisect_right(thresholds, length * total)
+        rolls = rng.random(2 * batch).data  # where each span starts, and then how long each is
+        for span in range(batch):
+            unit = int(rolls[span] * units)
+            last = unit + bisect_right(thresholds, rolls[batch + span] * total)
             while unit <= last:
                 if free[unit]:
                     free[unit] = False

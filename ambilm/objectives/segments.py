@@ -104,6 +104,10 @@ def sentences_to_fill(document: Document, room: int, rng: np.random.Generator) -
             longest, best = length, [start]
         elif length == longest:
             best.append(start)
+        if longest == room:  # No run is longer, so only exact fits remain to be found, which is quicker.
+            is_edge = set(edges)
+            best = [each for each in edges if each + room in is_edge]
+            break
     start = best[random_index(len(best), rng)]
     return segment(document, start, start + (longest or room))
 
@@ -117,7 +121,10 @@ def similar_span(document: Document, rest: Segment, rng: np.random.Generator) ->
     n = len(rest.tokens)
     edges = sentence_edges(document)
     same_ending = (document.tokens[n:] == rest.tokens[-1]).nonzero()[0].tolist()
-    starts = [before + 1 for before in same_ending if edges[bisect_right(edges, before)] > before + n]
+    starts = []
+    for before in same_ending:
+        if edges[bisect_right(edges, before)] > before + n:
+            starts.append(before + 1)
     if not starts:
         for low, high in pairwise(edges):
             starts += range(low + 1, high - n + 1)

@@ -11,7 +11,7 @@ from ambilm.document import Document
 from ambilm.example import Example, Ints, Targets
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities, Filling
 from ambilm.objectives.base import OBJECTIVES, Context, Needs
-from ambilm.objectives.drafts import Drafted, frame_row
+from ambilm.objectives.drafts import Drafted, frame_row, plain_targets
 from ambilm.objectives.masking import Cloze, Rolls, boundaries, choose_tokens, mask_count
 from ambilm.objectives.segments import Segment, segment, sentence_pair, word_starts
 
@@ -52,10 +52,19 @@ class PairDraft:
     rolls: tuple[Rolls, Rolls]
 
 
+def tokens_of(segments: Sequence[Segment]) -> tuple[list[Ints], int]:
+    """The tokens of each of one or two segments, and how many there are in all."""
+    first = segments[0].tokens
+    if len(segments) == 1:
+        return [first], len(first)
+    second = segments[1].tokens
+    return [first, second], len(first) + len(second)
+
+
 def sentence_targets(drafts: Sequence[PairDraft], starts: Ints) -> Targets:
     """The sentence head reads the first slot of each document that has a label."""
     labelled = [number for number, draft in enumerate(drafts) if draft.label is not None]
-    return Targets.of(starts[labelled], np.array([drafts[number].label for number in labelled]))
+    return plain_targets(starts[labelled], np.array([drafts[number].label for number in labelled]))
 
 
 @OBJECTIVES.register("bert")
@@ -67,8 +76,7 @@ class BERT(Paired, Drafted):
 
     def draft(self, document: Document, context: Context, rng: np.random.Generator) -> PairDraft:
         segments, label = self.segments(document, context, rng)
-        texts = [each.tokens for each in segments]
-        n = sum(map(len, texts))
+        texts, n = tokens_of(segments)
         count = mask_count(self.rate(context), n + len(texts) + 1)  # The special tokens count too.
         hidden: Ints | list[int]
         if self.whole_words:
@@ -82,7 +90,7 @@ class BERT(Paired, Drafted):
         at = row.slots(
             np.concatenate([draft.hidden for draft in drafts]), [len(draft.hidden) for draft in drafts]
         )
-        targets = {"token": Targets.of(at, row.tokens[at])}
+        targets = {"token": plain_targets(at, row.tokens[at])}
         if any(draft.label is not None for draft in drafts):
             targets["sentence"] = sentence_targets(drafts, row.starts)
         self.corrupt(row.tokens, at, [draft.rolls for draft in drafts], context)

@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import Field
 
 from ambilm.document import Document
-from ambilm.example import Example, Ints, Targets
+from ambilm.example import Example, Ints
 from ambilm.objectives.abilities import LM_FRAMING, Abilities, Filling
 from ambilm.objectives.base import OBJECTIVES, Context
-from ambilm.objectives.drafts import Drafted, frame_row
+from ambilm.objectives.drafts import Drafted, frame_row, plain_targets
 from ambilm.objectives.masking import Cloze, Rolls, choose_tokens, mask_count
 
 
@@ -41,7 +41,7 @@ class MNTP(Cloze, Drafted):
         hidden = row.slots(
             np.concatenate([draft.hidden for draft in drafts]), [len(draft.hidden) for draft in drafts]
         )
-        targets = {"token": Targets.of(hidden - 1, row.tokens[hidden])}
+        targets = {"token": plain_targets(hidden - 1, row.tokens[hidden])}
         self.corrupt(row.tokens, hidden, [draft.rolls for draft in drafts], context)
         return row.example(targets)
 

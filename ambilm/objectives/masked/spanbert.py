@@ -17,7 +17,7 @@ from ambilm.example import Example, Floats, Ints, Targets
 from ambilm.models.heads.base import BOUNDARY_OFFSETS
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.objectives.base import OBJECTIVES, Context
-from ambilm.objectives.drafts import Drafted, frame_row
+from ambilm.objectives.drafts import Drafted, frame_row, plain_targets
 from ambilm.objectives.masked.bert import encoder_abilities
 from ambilm.objectives.masking import (
     Cloze,
@@ -83,7 +83,7 @@ class SpanBERT(Cloze, Drafted):
         )
         lengths = np.array([length for draft in drafts for length in draft.lengths])
         at = ranges(starts, lengths)
-        targets = {"token": Targets.of(at, row.tokens[at])}
+        targets = {"token": plain_targets(at, row.tokens[at])}
         if self.boundary_head:
             before = (starts - 1).repeat(lengths)  # [targets]: the slot just before each one's span
             after = (starts + lengths).repeat(lengths)

@@ -4,19 +4,19 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from ambilm.document import Document
-from ambilm.example import Example, Ints, Targets, head_of
+from ambilm.example import Example, Ints, head_of
 from ambilm.objectives.abilities import BERT_FRAMING, Abilities
 from ambilm.objectives.base import OBJECTIVES, Context, Needs, Objective
 from ambilm.objectives.combined.mixture import Blend
-from ambilm.objectives.drafts import Drafted, frame_row
-from ambilm.objectives.masked.bert import PairDraft, Paired, encoder_abilities, sentence_targets
+from ambilm.objectives.drafts import Drafted, frame_row, plain_targets
+from ambilm.objectives.masked.bert import PairDraft, Paired, encoder_abilities, sentence_targets, tokens_of
 from ambilm.objectives.masking import choose_spans, mask_count
 from ambilm.objectives.segments import choose_cut
 from ambilm.settings import Settings
@@ -55,14 +55,14 @@ class NGramCloze(Paired):
         texts, maskable = [text], len(text)
         if pattern == "bidirectional":
             segments, label = self.segments(document, context, rng)
-            texts = [each.tokens for each in segments]
-            maskable = sum(map(len, texts))
+            texts, maskable = tokens_of(segments)
         elif pattern == "seq2seq":
             cut = choose_cut(document, rng) if len(text) > 1 else 0
             texts = [text[:cut], text[cut:]]
             if document.ends:  # Predicting the last separator teaches the model to stop.
                 maskable += 1
-        odds = (1 - self.ngram_rate, self.ngram_rate / 2, self.ngram_rate / 2)
+        ngrams = self.ngram_rate
+        odds = (1 - ngrams, ngrams / 2, ngrams / 2)
         hidden = choose_spans([1] * maskable, mask_count(self.rate(context), maskable), odds, rng)
         return pattern, PairDraft(texts, label, hidden, self.roll_fates(len(hidden), rng))
 
@@ -72,7 +72,7 @@ class NGramCloze(Paired):
         types = [_FRAMINGS[pattern].types for pattern in patterns]
         row = frame_row(BERT_FRAMING, context.vocabulary, [pair.texts for pair in pairs], types)
         counts = [len(pair.hidden) for pair in pairs]
-        at = row.slots(np.concatenate([pair.hidden for pair in pairs]), counts)
+        at = row.slots(np.fromiter(chain.from_iterable([pair.hidden for pair in pairs]), np.int64), counts)
 
         slots: dict[str, list[Ints]] = {}  # of each token term, and none for the sentence term
         for (pattern, pair), stop in zip(drafts, accumulate(counts), strict=True):
@@ -83,7 +83,7 @@ class NGramCloze(Paired):
         for term, pieces in slots.items():
             if pieces:
                 joined = np.concatenate(pieces)
-                targets[term] = Targets.of(joined, row.tokens[joined])
+                targets[term] = plain_targets(joined, row.tokens[joined])
             else:
                 targets[term] = sentence_targets(pairs, row.starts)
         self.corrupt(row.tokens, at, [pair.rolls for pair in pairs], context)
@@ -127,7 +127,7 @@ class UniLM(Drafted, Blend, NGramCloze):
         return _tasks(self)
 
     def draft(self, document: Document, context: Context, rng: np.random.Generator) -> _Draft:
-        patterns, edges = _patterns(self.shares)
+        patterns, edges = _patterns(**vars(self.shares))
         return self._draft(patterns[bisect_right(edges, rng.random())], document, context, rng)
 
     def lay_out(self, drafts: Sequence[_Draft], context: Context) -> Example:
@@ -139,10 +139,10 @@ class UniLM(Drafted, Blend, NGramCloze):
 
 
 @cache
-def _patterns(shares: Shares) -> tuple[list[str], list[float]]:
+def _patterns(**shares: float) -> tuple[list[str], list[float]]:
     """The patterns that have a share, and the rolls at which each gives way to the next."""
-    total = sum(share for _, share in shares)
-    chances = {pattern: share / total for pattern, share in shares if share}
+    total = sum(shares.values())
+    chances = {pattern: share / total for pattern, share in shares.items() if share}
     return list(chances), list(accumulate(chances.values()))[:-1]
 
 

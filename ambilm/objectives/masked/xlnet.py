@@ -15,10 +15,10 @@ from pydantic import Field, model_validator
 
 from ambilm.document import SPECIAL_SLOTS, Document
 from ambilm.errors import UserError
-from ambilm.example import MEMORY, NEVER, QUERY, Example, Ints, Targets
+from ambilm.example import MEMORY, NEVER, QUERY, Example, Ints
 from ambilm.objectives.abilities import Abilities, Filling, Framing
 from ambilm.objectives.base import OBJECTIVES, Context, Cursor, Needs
-from ambilm.objectives.drafts import Drafted, frame_row
+from ambilm.objectives.drafts import Drafted, frame_row, plain_targets
 from ambilm.objectives.masked.spread_spans import Spans, draw_spans, place_spans
 from ambilm.objectives.masking import (
     Masked,
@@ -132,7 +132,7 @@ class XLNet(Masked, Drafted):
         horizon = reveal.copy()
         reveal[queries], horizon[queries] = NEVER, reveal[at] - 1
         row.types[queries], row.positions[queries] = row.types[at], row.positions[at]
-        return row.example({"token": Targets.of(queries, row.tokens[at])}, reveal, horizon)
+        return row.example({"token": plain_targets(queries, row.tokens[at])}, reveal, horizon)
 
     def _check_memory(self, seq_len: int) -> None:
         if seq_len < SHORTEST_WINDOW:
