@@ -1,13 +1,30 @@
-# The grid of Artetxe et al., "On the Role of Bidirectionality in Language Model Pre-Training" (2022):
-# six variants from 125M to 6.7B parameters, each for 100B tokens. The size presets hold the batches and rates.
+# The grid of Artetxe et al., "On the Role of Bidirectionality in Language Model Pre-Training" (2022), under
+# fairseq's recipe: six variants from 125M to 6.7B parameters, each for 100B tokens. Under ambilm's own initial
+# weights, the balance between words and sinusoids would drift with the width.
 #
 #   ambilm prepare TEXT... --out data/pretraining --tokenizer openai-community/gpt2 --seq-len 1024 --holdout 0.0001
 #   ambilm plan deploy/studies/paper.yaml --cluster PROFILE.yaml
+#
+# Confirmed: the variants' masks, attention and targets, each size's shape, and that a document sees earlier ones.
+# Unconfirmed, since they have not been checked against the paper's text: every line below that says so, and
+#   - the size presets' batches and rates, 100B tokens, rows of 1,024 and GPT-2's tokenizer
+#   - pre-norm, sinusoidal positions and a tied output
+#   - the tenth of plain causal documents in nxtpre, hybuni and hybpre
+#   - AdamW's betas (0.9, 0.98), its weight decay of 0.01, and the linear decay
 data: data/pretraining
-sizes: [125m, 355m, 1.3b, 2.7b, 6.7b]
+sizes: # unconfirmed: that the paper's models had fairseq's initial weights
+  - 125m: [125m, fairseq]
+  - 355m: [355m, fairseq]
+  - 1.3b: [1.3b, fairseq]
+  - 2.7b: [2.7b, fairseq]
+  - 6.7b: [6.7b, fairseq]
 objectives: [nxtuni, nxtpre, mskuni, mskbi, hybuni, hybpre]
 set:
   data.isolate_documents: false # as in Meta's port: a document sees those before it in its row
+  model.dropout: 0.1 # unconfirmed: fairseq's default, though its GPT-3 architectures have none
+  model.attention_dropout: 0 # unconfirmed: fairseq's default
+  optimizer.clip: 0 # unconfirmed: fairseq's default
+  optimizer.warmup: 0.00375 # unconfirmed: metaseq's 375M tokens, of 100B
 
 # An evaluation is left out for the objectives that cannot give it.
 evaluations:

@@ -169,9 +169,6 @@ def test_muon_is_planned_with_one_state_for_a_matrix_and_its_own_products(tmp_pa
     assert muon.gpu_hours - adamw.gpu_hours == pytest.approx(10 * 24 * products / 1e12 / 3600)
 
 
-def test_the_fairseq_study_is_the_papers_grid_under_another_name():
-    old, new = load_study(PAPER), load_study(PAPER.with_stem("paper-fairseq"))
-    assert [cell.name for cell in new.cells] == [cell.name for cell in old.cells] and new.folder != old.folder
-    assert {cell.config.model.init for cell in new.cells} == {
-        "fairseq"
-    } and new.evaluations == old.evaluations
+def test_the_papers_study_has_fairseqs_initial_weights():
+    cells = load_study(PAPER).cells
+    assert len(cells) == 30 and {cell.config.model.init for cell in cells} == {"fairseq"}
