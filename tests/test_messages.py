@@ -4,9 +4,8 @@ import pytest
 
 import ambilm
 from ambilm.runs.folder import Run
-from ambilm.studies.job import Receipt
 from tests.evaluation.test_commands import ambilm as command
-from tests.studies.samples import make_study, pretend_trained
+from tests.studies.samples import make_study, pretend_failed, pretend_trained
 from tests.training.runs import small, trained
 
 
@@ -47,10 +46,7 @@ def test_no_secret_reaches_the_report_or_a_message(tmp_path):
     url = "https://me:hunter2@localhost/t?sig=SECRET"
     study = make_study(tmp_path, evaluations={"web": {"method": "perplexity", "data": url}})
     pretend_trained(study, study.cells[0])
-    job = study.job(study.cells[0], "web")
-    job.record(Receipt(host="h", pid=1))
-    job.log.write_text(f"ValueError: {url}\n")
-    job.exits_file.write_text("1\n")
+    pretend_failed(study, study.cells[0], "web", f"ValueError: {url}\n")
     page = ambilm.report(study).page.read_text()
     assert page.count("https://localhost/t") == 2 and "hunter2" not in page and "SECRET" not in page
     with pytest.raises(ambilm.UserError) as refused:

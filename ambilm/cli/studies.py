@@ -16,7 +16,7 @@ from ambilm.io.progress import say
 
 if TYPE_CHECKING:
     from ambilm.cluster.profile import Cluster
-    from ambilm.studies.study import Study
+    from ambilm.studies.graph import Study
 
 commands = typer.Typer()
 
@@ -77,7 +77,9 @@ def submit(
 
 def _check_finished(study: "Study", started: set[tuple[str, str]], only: list[str]) -> None:
     """Of those that were asked for, a tuned study's may never have started."""
-    asked = started | {(job.run_name, job.task) for job in study.select(only) if study.config.tune}
+    asked = started | {
+        job for job in study.select(only) if study.config.tune and not study.jobs[job].trial_of
+    }
     states = ambilm.status(study) if asked else []
     left = [each for each in states if (each.run, each.task) in asked and not each.active]
     unfinished = [each for each in left if each.state not in ("done", "not applicable")]

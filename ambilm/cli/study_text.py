@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 from ambilm.io.units import duration, in_bytes, short
 
 if TYPE_CHECKING:
+    from ambilm.studies.graph import Study
     from ambilm.studies.jobs.status import JobStatus
     from ambilm.studies.planning.plan import Plan, PlannedRun
     from ambilm.studies.report.report import Report
     from ambilm.studies.report.tables import Table
-    from ambilm.studies.study import Study
+
+_PROBLEMS = ("failed", "stale", "changed")
+"""The states whose reasons are listed below the table."""
 
 
 def describe_plan(plan: "Plan") -> str:
@@ -65,20 +68,23 @@ def describe_plan(plan: "Plan") -> str:
 
 
 def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:
-    from ambilm.studies.job import TRAIN
+    """Give each run a row with the state of its training and a count of its other jobs, and list problems."""
+    from ambilm.studies.job_record import TRAIN
 
-    rows, problems = [["run", "state", "step", "ETA", "job", "evaluations"]], []
+    by_run: dict[str, list[JobStatus]] = {}
     for each in states:
-        if each.task == TRAIN:
-            state = f"{each.state} ({each.detail})" if each.detail and each.state != "failed" else each.state
-            step = f"{each.step:,}/{each.steps:,}" if each.steps else ""
-            eta = "" if each.eta is None else duration(each.eta)
-            counts = Counter(other.state for other in states if other.run == each.run and other.task != TRAIN)
-            evaluations = ", ".join(f"{count} {name}" for name, count in counts.items())
-            rows.append([each.run, state, step, eta, each.slurm_id or "", evaluations])
-        if each.state in ("failed", "stale") or (each.state == "held" and each.task != TRAIN):
+        by_run.setdefault(each.run, []).append(each)
+    rows = [["run", "state", "step", "ETA", "job", "other jobs"]]
+    for run, jobs in by_run.items():
+        training = next((each for each in jobs if each.task == TRAIN), None)
+        counts = Counter(each.state for each in jobs if each is not training)
+        others = ", ".join(f"{count} {state}" for state, count in counts.items())
+        rows.append([run, *(_progress(training) if training else [""] * 4), others])
+    problems = []
+    for each in states:
+        if each.state in _PROBLEMS or (each.state == "held" and each.task != TRAIN):
             problems += ["", f"{each.run} {each.task}: {each.detail}"]
-            if each.log:
+            if each.log and each.state != "changed":
                 problems.append(f"  log: {each.log}")
     return "\n".join([f"{study.name} in {study.folder}", _align(rows, numbers=range(2, 5)), *problems])
 
@@ -98,6 +104,16 @@ def describe_answers(report: "Report") -> str:
     return "".join(
         f"{textwrap.fill(text, 100, subsequent_indent='  ', break_on_hyphens=False)}\n\n" for text in texts
     )
+
+
+def _progress(training: "JobStatus") -> list[str]:
+    is_explained = training.detail and training.state not in _PROBLEMS
+    return [
+        f"{training.state} ({training.detail})" if is_explained else training.state,
+        f"{training.step:,}/{training.steps:,}" if training.steps else "",
+        "" if training.eta is None else duration(training.eta),
+        training.slurm_id or "",
+    ]
 
 
 def _layout(run: "PlannedRun") -> str:

@@ -27,10 +27,11 @@ from ambilm.processes.signals import stop_requests
 from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config
 from ambilm.studies.config import AssumedCorpus
+from ambilm.studies.graph import Study
 from ambilm.studies.planning.plan import PlannedRun, plan_run
 from ambilm.studies.planning.resolve import resolve
 from ambilm.studies.planning.workload import Workloads
-from ambilm.studies.study import Study, load_study
+from ambilm.studies.study import load_study
 
 _STEPS = 12  # the first half warms up and compiles, and the second is timed
 _MINUTES = 30  # a short job leaves the queue sooner
@@ -55,7 +56,7 @@ def examine_cluster(
     try:
         study = _study(folder, size, nodes * cluster.node_ranks)
         workloads = Workloads(study.config, needs_data=False, warn=False)  # the job writes its own corpus
-        (run,) = resolve(study, cluster, workloads).values()
+        (run,) = resolve(study, study.cells, cluster, workloads).values()
         planned = plan_run(study, run, workloads, cluster)
         job = JobFiles(study.name, folder, JobId(run.cell.name, "train"))
         mounts = [Path(path).absolute() for path in paths if Path(path).exists()]

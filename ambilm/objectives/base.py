@@ -139,7 +139,11 @@ class Objective(Settings):
     def _refuse_idle(self, *keys: str, because: str) -> None:
         """Refuse parameters that are set but have no effect. Defaults pass, as saved configs list them."""
         for key in non_default(self, *keys):
-            raise ValueError(f"{key} has no effect {because}. Remove it.")
+            raise NoEffect(f"{key} has no effect {because}. Remove it.")
+
+
+class NoEffect(ValueError):
+    """A parameter is set that the objective, as it is otherwise set, makes no use of."""
 
 
 @dataclass(frozen=True)

@@ -271,3 +271,54 @@ def choices(stored: Mapping[str, Any]) -> dict[str, Any]:
     for name, choice in values["objectives"].items():
         objectives[name] = {**choice, "data": corpus_ids(choice.get("data"))}
     return values | {"format": 2, "ambilm_version": _RELEASED_VERSION, "objectives": objectives}
+
+
+_MATCHED_TO = re.compile(r"(.+?)('s FLOPs)?(?: × (\S+), with a decay of (\S+))? at (\S+)")
+
+
+def job(
+    receipt: Mapping[str, Any], settings: Mapping[str, Any] | None, configs: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, Any]:
+    """Bring a job's record up to format 2.
+
+    Format 1 was a receipt that said only who ran the job, and a job that was never queued had none. Its spec
+    was its `settings` file. For training, `configs` are those that the run has had, with the latest last.
+    """
+    values = {key: value for key, value in receipt.items() if key != "after_tuning"}
+    budgets = [{"steps": each["train"]["steps"], "matched": matched_budget(each)} for each in configs]
+    spec = {"deferred": receipt.get("after_tuning", False), "settings": settings, "budgets": budgets}
+    return values | spec | {"format": 2, "ambilm_version": _RELEASED_VERSION}
+
+
+def matched_budget(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Format 1 kept a budget that was matched in FLOPs only as a sentence, in a tag of the run's config."""
+    words = _MATCHED_TO.fullmatch(config["tracking"]["tags"].get("matched_to", ""))
+    if words is None:
+        return None
+    reference, in_flops, share, decay, amount = words.groups()
+    return {
+        "reference": reference,
+        "amount": int(amount) if amount.isdecimal() else amount,
+        "in_flops": bool(in_flops),
+        "share": share,
+        "decay": decay,
+    }
+
+
+def final_checkpoint(config: Mapping[str, Any], last_line: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Make up the record of a finished run's last checkpoint, but for its model, from its metrics.
+
+    The first release kept no copy of that record, so it went when the checkpoints were deleted.
+    """
+    if last_line["step"] != config["train"]["steps"]:
+        return None
+    counters = {"tokens": last_line["tokens"], "flops": last_line["flops"]}
+    return {"step": last_line["step"], "config": config, "counters": counters}
+
+
+def has_moved(old: str, new: str, old_exists: bool) -> bool:
+    """Tell whether an input file has only moved, for a result that does not know the file's content.
+
+    Such a result is the first release's. The file must have kept its name, and left its old place.
+    """
+    return Path(old).name == Path(new).name and not old_exists

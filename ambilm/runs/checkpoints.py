@@ -113,8 +113,11 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        return cls.of(path, CheckpointRecord.read(path / RECORD))
+
+    @classmethod
+    def of(cls, path: Path, record: CheckpointRecord) -> Self:
         """Check that the files are there at their full size. `verify` reads them."""
-        record = CheckpointRecord.read(path / RECORD)
         missing = {name for name in record.files if not (path / name).is_file()}
         # All of the optimizer's files go when someone frees space. Only some of them is an accident.
         on_purpose = missing >= {name for name in record.files if name.startswith("optimizer")}

@@ -26,7 +26,7 @@ def load_config(
     """Merge presets, YAML files and mappings from left to right, then `data`, then dotted `overrides`."""
     values: dict[str, Any] = {}
     for layer in layers:
-        values = _merge(values, layer if isinstance(layer, Mapping) else _read_layer(layer))
+        values = _merge(values, layer if isinstance(layer, Mapping) else read_layer(layer))
     if data:
         paths = [data] if isinstance(data, str | Path) else data
         values = _merge(values, {"data": {"sources": [str(path) for path in paths]}})
@@ -42,7 +42,7 @@ def load_config(
 
 def load_objective(given: str | Objective, overrides: Mapping[str, Any]) -> Objective:
     """The objective that a name, a preset or a file gives. The keys of `overrides` may omit `objective.`."""
-    layer = _read_layer(given) if isinstance(given, str) else {"objective": given}
+    layer = read_layer(given) if isinstance(given, str) else {"objective": given}
     if "objective" not in layer:
         raise UserError(f"{given} sets no objective. Name one, such as hybpre.")
     objective = objective_from(layer["objective"])
@@ -96,7 +96,8 @@ def _preset_file(name: str) -> Mapping[str, Any] | None:
     return read_yaml(path) if name == path.stem and path.is_file() else None
 
 
-def _read_layer(layer: str | Path) -> Mapping[str, Any]:
+def read_layer(layer: str | Path) -> Mapping[str, Any]:
+    """Read the settings of a preset, an objective's name or a YAML file."""
     if isinstance(layer, str) and (preset := _preset_file(layer)):
         return preset
     if isinstance(layer, str) and (layer in OBJECTIVES.names() or _names_a_class(layer)):

@@ -19,6 +19,15 @@ _NOT_TUNED = re.compile(
 )
 
 
+def budget_label(flops: float) -> str:
+    """Write a budget as it stands in a run's name, such as `2.5e9`."""
+    return re.sub(r"\.?0*e\+?0?", "e", f"{flops:e}")
+
+
+def run_name(size: str, objective: str, budget: float | None, seed: int) -> str:
+    return f"{size}-{objective}-{budget_label(budget)}-s{seed}" if budget else f"{size}-{objective}-s{seed}"
+
+
 def _check_label(label: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", label):
         raise ValueError(

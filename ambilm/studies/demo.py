@@ -1,16 +1,12 @@
 """The six variants as a study that needs no network and a few minutes of a laptop."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from ambilm.errors import AmbilmError, UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
-from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.manifest import MANIFEST
 from ambilm.pipelines.prepare.preparation import prepare
 from ambilm.processes.children import usable_cores
@@ -25,7 +21,7 @@ CREDIT = "Peters, Gerhard, and John T. Woolley, The American Presidency Project,
 _MOST_JOBS = 3  # each takes about 0.7 GiB
 _STUDY = """\
 # Written by `ambilm demo`. To build on it, edit it and use `ambilm submit` and `ambilm report`.
-name: {name}
+name: demo-muon
 out: {runs}
 data: {data}
 sizes:
@@ -35,14 +31,12 @@ set:
   # A masked model predicts token frequencies until it finds a mask's neighbours. These settings hasten that.
   model: {{positions: rotary, rotary_base: 100, init_std: 0.07}}
   train: {{steps: 600, global_batch: 16, precision: fp32, log_every: 5, validate_rows: 0}}
-  optimizer: {{{optimizer}, schedule: wsd, warmup: 0.03, decay: 0.3}}
+  optimizer: {{name: muon, lr: 8e-3, schedule: wsd, warmup: 0.03, decay: 0.3}}
   data.workers: 0
 evaluations:
   - perplexity: {{kind: exact}}
   - infill: {{gaps: 12}}
 """
-_OPTIMIZERS = {"demo-muon": "name: muon, lr: 8e-3", "demo": "lr: 3e-3"}
-"""By the study's name. The first is for new folders, and an older folder goes on as it began."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +44,6 @@ class Demo:
     study_file: Path
     report: Report
     tracking_uri: str
-    unigram_perplexity: float
-    """What the tokens' frequencies alone achieve on the held-out text."""
-    unigram_accuracy: float
-    """The share of its tokens that are the commonest one."""
 
 
 def demo(out: str | Path = "demo") -> Demo:
@@ -61,7 +51,7 @@ def demo(out: str | Path = "demo") -> Demo:
     folder = Path(out).expanduser().absolute()
     file, data = folder / "study.yaml", folder / "data"
     paths = {name: json.dumps(str(folder / name), ensure_ascii=False) for name in ("runs", "data")}
-    _claim(file, [_STUDY.format(name=name, optimizer=own, **paths) for name, own in _OPTIMIZERS.items()])
+    _claim(file, _STUDY.format(**paths))
     if not (data / MANIFEST).is_file():
         say(f"Preparing the State of the Union addresses ({CREDIT}).")
         text = _write_paragraphs(folder / "sotu.jsonl")
@@ -72,17 +62,17 @@ def demo(out: str | Path = "demo") -> Demo:
     for each in status(study):
         if each.state not in ("done", "not applicable"):
             raise AmbilmError(f"{each.run} did not finish `{each.task}`: {each.detail}. See {each.log}")
-    return Demo(file, report(study), tracking_uri(study), *_unigram_baseline(Corpus.open(data)))
+    return Demo(file, report(study), tracking_uri(study))
 
 
-def _claim(file: Path, studies: Sequence[str]) -> None:
-    """Write the first of the study files, unless that would mix the demo with someone's own work."""
+def _claim(file: Path, study: str) -> None:
+    """Write the study's file, unless that would mix the demo with someone's own work."""
     folder = file.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not any(folder.iterdir()):
-            write_atomically(file, studies[0])
-        ours = file.is_file() and file.read_bytes() in map(str.encode, studies)
+            write_atomically(file, study)
+        ours = file.is_file() and file.read_bytes() == study.encode()
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     if not ours:
@@ -98,9 +88,3 @@ def _write_paragraphs(file: Path) -> Path:
     if not file.exists():  # a file that changed would stop a preparation from resuming
         write_atomically(file, "".join(json.dumps({"text": each}) + "\n" for each in paragraphs if each))
     return file
-
-
-def _unigram_baseline(corpus: Corpus) -> tuple[float, float]:
-    tokens = np.concatenate([document.tokens for document in corpus.documents("holdout")])
-    shares = np.maximum(corpus.unigram(), 1 / corpus.tokens("train"))  # as if each were seen at least once
-    return float(np.exp(-np.log(shares[tokens]).mean())), float(np.mean(tokens == shares.argmax()))

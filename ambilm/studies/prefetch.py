@@ -7,7 +7,7 @@ from ambilm.pipelines.readers.columnar import download_dataset
 from ambilm.records.location import Location
 from ambilm.runs.folder import Run
 from ambilm.runs.stored_model import open_model
-from ambilm.studies.study import Study
+from ambilm.studies.graph import Study
 
 
 def prefetch(study: Study) -> list[str]:

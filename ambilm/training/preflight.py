@@ -15,9 +15,10 @@ from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.masker import check_compatible
 from ambilm.records.corpus_id import describe_corpora
-from ambilm.runs.checkpoints import Checkpoint, checkpoint_path, last_saved
+from ambilm.runs.checkpoints import Checkpoint, checkpoint_path
 from ambilm.runs.config import BUDGETS, DataSource, RunConfig
 from ambilm.runs.folder import Run
+from ambilm.runs.saved import SavedWork
 from ambilm.runs.stored_model import StoredModel, find_checkpoint, open_model
 from ambilm.training.budget import Sample, steps_for
 from ambilm.training.restart import plateau_step, restart_point
@@ -91,11 +92,17 @@ class ResolvedConfig:
 
 
 def resolve_config(
-    config: RunConfig, run: Run, processes: int, parent_is_due: bool = False
+    config: RunConfig,
+    run: Run,
+    processes: int,
+    parent_is_due: bool = False,
+    work: SavedWork | None = None,
+    data: CorpusMix | None = None,
 ) -> ResolvedConfig:
     """Make every check that needs no process group, for a job of `processes` ranks. It writes nothing.
 
     With `parent_is_due`, `fork_from` is not opened, since a study has yet to train it.
+    A caller that has read the run's `work` or opened its `data` can pass those.
     """
     check_layout(config.parallel, config.model, processes)
     if config.train.global_batch < (replicas := processes // config.parallel.model_ranks):
@@ -103,12 +110,13 @@ def resolve_config(
             f"train.global_batch={config.train.global_batch} leaves some of {replicas} replicas no row."
         )
     _check_folder(run)
-    data = CorpusMix((Corpus.open(source.path), source.weight) for source in config.data.sources)
+    work = work or SavedWork.read(run)
+    data = data or CorpusMix((Corpus.open(source.path), source.weight) for source in config.data.sources)
     check_compatible(data, config.objective, config.data.isolate_documents)
     config = _resolve(config, data)
 
-    plateau = plateau_step(run, steps := config.train.total_steps(data.seq_len))
-    latest = restart_point(run, steps, plateau)
+    plateau = plateau_step(run, work, steps := config.train.total_steps(data.seq_len))
+    latest = restart_point(run, work, steps, plateau)
     start = open_model(config.init_from) if config.init_from and not latest else None
     fork = _find_fork(config.fork_from) if config.fork_from and not (latest or parent_is_due) else None
     if start:
@@ -125,7 +133,7 @@ def resolve_config(
     resolved = ResolvedConfig(config, data, spec, start, fork, plateau)
     if latest:
         resolved.check_resumes(latest)
-    elif plateau == 0 and (record := last_saved(run)):
+    elif plateau == 0 and (record := work.last):
         resolved.check_same_run(Checkpoint(checkpoint_path(run, record.step), record))
     if fork:
         resolved._check_forks(fork)
@@ -158,8 +166,8 @@ def _check_folder(run: Run) -> None:
     if run.path.is_file():
         raise UserError(f"{run.path} is a file. Give --out a folder.")
     if run.exists():
-        run.record()
-    elif taken := [
+        return
+    if taken := [
         path for path in (run.metrics_file, run.checkpoints, run.path / "tokenizer") if path.exists()
     ]:
         raise UserError(f"{run.path} is not a run, yet holds {taken[0].name}. Choose another --out.")

@@ -8,6 +8,8 @@ from tests.compatibility.snapshots import expected
 
 # The members that the changelog lists as gone, each with the owner under which its own members are described.
 REMOVED = (
+    ("demo() ->", "unigram_perplexity", "demo() -> .unigram_perplexity"),
+    ("demo() ->", "unigram_accuracy", "demo() -> .unigram_accuracy"),
     ("report() ->", "fits", "report() -> .fits"),
     ("demo() -> .report", "fits", "demo() -> .report.fits"),
 )

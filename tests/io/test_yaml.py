@@ -23,7 +23,7 @@ def test_a_value_for_a_key_that_wants_text_is_not_retyped(tmp_path, typed):
     )
     study = load_study(file)
     assert (study.name, study.cells[0].size, study.config.data[0].path) == (label,) * 3
-    stored = parse_yaml(dump_yaml(study.evaluation_settings(study.cells[0], label)), "text")
+    stored = parse_yaml(dump_yaml(study.jobs[study.cells[0].name, label].inputs()), "text")
     assert str(stored["text_field"]) == study.evaluations[label].config.text_field == label
 
 

@@ -98,10 +98,11 @@ class PrivateSlurm:
         rows = map(str.split, self.run("squeue", "--noheader", "--format=%i %T %r").stdout.splitlines())
         return {row[0]: (row[1], row[2]) for row in rows}
 
-    def drain(self) -> None:
+    def drain(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Wait for the queue to empty, sparing requeued jobs the two minutes that SLURM holds them for."""
 
         def empty() -> bool:
+            meanwhile()
             jobs = self.queue()
             for id in (id for id, state in jobs.items() if state == ("PENDING", "BeginTime")):
                 time.sleep(2)  # within a second of the requeue, the node takes the new start for the old one

@@ -2,10 +2,11 @@
 
 import json
 
+from ambilm.cluster.job import JobId
 from ambilm.cluster.profile import Cluster
 from ambilm.io.yaml import dump_yaml
 from ambilm.runs import checkpoints
-from ambilm.studies.job import Receipt
+from ambilm.studies.job_record import Budget, JobRecord
 from ambilm.studies.study import load_study
 from tests.commands import AMBILM, command  # noqa: F401
 
@@ -41,25 +42,31 @@ def make_cluster(**keys):
     return Cluster.parse(keys)
 
 
-def pretend_submitted(study, cell, task):
-    """Leave what `submit` leaves for an evaluation whose job has yet to start."""
-    study.job(cell, task).reset(dump_yaml(study.evaluation_settings(cell, task)))
+def pretend_submitted(study, cell, task, steps=None, **runner):
+    """Leave what `submit` leaves for a job that has yet to start. `steps` replaces a training's own."""
+    files = study.files(job := JobId(cell.name, task))
+    if task == "train":
+        settings = cell.config.model_dump(mode="json")
+        settings["train"]["steps"] = steps = steps or cell.config.train.steps
+        budgets = (*JobRecord.read(files).budgets, Budget(steps, cell.matched))
+        record = JobRecord(settings=settings, budgets=budgets, **runner)
+    else:
+        record = JobRecord(settings=study.jobs[job].inputs(), **runner)
+    record.write(files)
+    files.settings.write_text(dump_yaml(record.settings))
+    return files
 
 
 def pretend_failed(study, cell, task, log):
     """Leave what a job leaves that crashed on another machine."""
-    job = study.job(cell, task)
-    job.reset("")
-    job.record(Receipt(host="elsewhere", pid=1))
-    job.log.write_text(log)
-    job.exits_file.write_text("1\n")
+    files = pretend_submitted(study, cell, task, host="elsewhere", pid=1)
+    files.log.write_text(log)
+    files.exits.write_text("1\n")
 
 
 def pretend_trained(study, cell, *, tokens=1000, flops=10**9, steps=10):
     """Leave what a finished run leaves, but for the weights."""
-    settings = cell.config.model_dump(mode="json")
-    settings["train"]["steps"] = steps
-    study.job(cell).reset(dump_yaml(settings))
+    settings = JobRecord.read(pretend_submitted(study, cell, "train", steps)).settings
     path = checkpoints.checkpoint_path(cell.run, steps)
     path.mkdir(parents=True)
     cell.run.config_file.write_text(dump_yaml(settings))

@@ -12,6 +12,7 @@ from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.report.along import along_figure
 from ambilm.studies.report.findings import analyse
 from ambilm.studies.report.inputs import read_inputs
+from ambilm.studies.study import read_difference
 from tests.studies.samples import make_study, size
 from tests.training.runs import tensors, trained
 
@@ -64,7 +65,7 @@ def test_scores_along_training_are_those_of_their_checkpoints_under_the_phase_th
     assert frame.value["nxtuni", 0.5] == by_hand and frame.flops["nxtuni", 0.5] == pytest.approx(
         1e8, rel=0.05
     )
-    inputs = read_inputs(study)
+    inputs = read_inputs(read_difference(study))
     found = analyse(inputs.table, {})
     [column] = found.along
     by_flops = along_figure(found, column, inputs.histories).axes[1]
@@ -91,12 +92,14 @@ def test_more_budgets_and_shares_leave_what_has_run_alone(study, corpus, tmp_pat
     for file in (tmp_path / "runs/s-nxtuni-2e8-s0").rglob("optimizer-*"):
         file.unlink()
     larger = make_study(tmp_path, corpus, **KEYS | {"budgets": [1e8, 2e8, 4e8], "endings": {}})
-    assert larger.cells[2].trunk.name == "s-nxtuni-1e8-s0" and ambilm.submit(larger, dry_run=True)
+    assert read_difference(larger).study.cells[2].trunk.name == "s-nxtuni-1e8-s0" and ambilm.submit(
+        larger, dry_run=True
+    )
 
 
 def test_a_short_ending_forks_from_the_budget_that_trained_its_step(tmp_path, corpus):
     study = make_study(tmp_path, corpus, **KEYS | {"endings": {"nxtuni": {"short": {"share": 0.4}}}})
-    runs = resolve(study, None, Workloads(study.config, needs_data=True))
+    runs = resolve(study, study.cells, None, Workloads(study.config, needs_data=True))
     ending = runs["s-nxtuni-then-short-2e8-s0"]
     assert ending.config.fork_from.endswith("s-nxtuni-1e8-s0/checkpoints/step-000000010")
     assert 10 in runs["s-nxtuni-1e8-s0"].config.checkpoint.milestones

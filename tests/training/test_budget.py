@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from ambilm.errors import UserError
@@ -43,5 +45,5 @@ def test_passes_and_parameters_are_counted_and_unequal_repeats_named(corpus, tmp
     study = make_study(tmp_path, corpus, match="none", **keys)
     for cell, steps in zip(study.cells, (300, 900), strict=True):
         pretend_trained(study, cell, steps=steps)
-        study.job(cell).settings_file.unlink()
+        shutil.rmtree(study.files(cell.training).record.parent)
     assert f"mskbi reads the data {3600 / rows:.3g} times" in report(study).page.read_text()

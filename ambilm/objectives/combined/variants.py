@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ambilm.objectives.abilities import Abilities, Filling
-from ambilm.objectives.base import OBJECTIVES, Context
+from ambilm.objectives.base import OBJECTIVES, Context, NoEffect
 from ambilm.objectives.masking import Masked, choose_tokens, random_index
 from ambilm.objectives.rearrangement import NO_MASKS, Choice, Rearranged
 
@@ -54,9 +54,9 @@ class Variant(Masked, Rearranged):
             raise ValueError("only masks are predicted here, so mask_rate must be above 0.")
         plain = not self._masks and self.attention == "causal"
         if plain and self.causal_rate not in (0, named["causal_rate"]):
-            raise ValueError("causal_rate has no effect when every document is plain causal text. Remove it.")
+            raise NoEffect("causal_rate has no effect when every document is plain causal text. Remove it.")
         if self.attention == "bidirectional" and self.predict not in ("masks", named["predict"]):
-            raise ValueError("predict has no effect when all slots are bidirectional. Remove it.")
+            raise NoEffect("predict has no effect when all slots are bidirectional. Remove it.")
         return self
 
     @property

@@ -1,104 +1,76 @@
-"""Jobs that start together, and what each is given: its ranks, its script and its settings."""
+"""Jobs that start together."""
 
-import os
 import shlex
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
 
-from ambilm.cluster.job import Launch
+from ambilm.cluster.job import JobId
 from ambilm.cluster.profile import Cluster
 from ambilm.cluster.script import render_script
 from ambilm.errors import error_prefix
+from ambilm.io.atomic import write_atomically
 from ambilm.io.yaml import dump_yaml
-from ambilm.records.location import Location
-from ambilm.studies.evaluations import STEP
-from ambilm.studies.job import TRAIN, Job
-from ambilm.studies.planning.resolve import Resolved, resolve
+from ambilm.studies.diff import StudyDiff
+from ambilm.studies.graph import Study
+from ambilm.studies.job_record import JobRecord
+from ambilm.studies.kinds.base import JobSpec, Site
+from ambilm.studies.planning.resolve import resolve
 from ambilm.studies.planning.workload import Workloads
-from ambilm.studies.study import Study
 
 
-@dataclass(frozen=True)
-class Site:
-    """Where jobs run: on a cluster, or else here with `nproc` processes each."""
-
-    cluster: Cluster | None
-    nproc: int | None
-    workloads: Workloads
+def site_for(study: Study, cluster: Cluster | None, nproc: int | None, workloads: Workloads) -> Site:
+    """Work out the steps and layout of the study's runs, and of the trials that have yet to choose."""
+    trials = [cell for cell in study.trials if cell.trial_of not in study.choices]
+    return Site(study, cluster, nproc, resolve(study, [*trials, *study.cells], cluster, workloads, nproc))
 
 
 class Batch:
-    """The `due` jobs of a study, or of its trials. Each waits for the `unfinished` that it needs."""
+    """Jobs that are to start. Making one works out what each runs, and writes nothing."""
 
-    def __init__(
-        self, study: Study, site: Site, due: Sequence[Job], unfinished: Collection[Job] = ()
-    ) -> None:
-        self.study, self.site, self.due = study, site, list(due)
-        self.runs: Mapping[str, Resolved] = resolve(study, site.cluster, site.workloads, site.nproc)
-        self._unfinished = {*due, *unfinished}
+    def __init__(self, diff: StudyDiff, site: Site, jobs: Sequence[JobSpec]) -> None:
+        self.diff, self.site, self.jobs = diff, site, list(jobs)
+        self.launches = {job.id: job.launch(site) for job in jobs}
+        self.scripts = {job.id: self._script(job) for job in jobs}
+        """Each job's sbatch script, or for a local job its command."""
 
-    def after(self, job: Job) -> list[Job]:
-        needed = self.study.prerequisites(self.runs[job.run_name].cell, job.task)
-        return [each for each in needed if each in self._unfinished]
+    @property
+    def study(self) -> Study:
+        return self.site.study
 
-    def ranks(self, job: Job) -> int:
-        run, cluster = self.runs[job.run_name], self.site.cluster
-        if job.task == TRAIN:
-            return run.ranks
-        with error_prefix(f"In the evaluation '{job.task}' of {job.run_name}"):
-            given = cluster.evaluation.ranks if cluster else None
-            return self.study.evaluations[job.task].ranks(run.config.model, given, self.site.nproc)
+    @property
+    def ids(self) -> Collection[JobId]:
+        return self.launches.keys()
 
-    def script(self, job: Job) -> str:
-        """The sbatch script, or for a local job its command."""
-        ranks = self.ranks(job)
-        if not (cluster := self.site.cluster):
-            return shlex.join([sys.executable, "-m", *job.command(ranks)]) + "\n"
-        if job.task == TRAIN:
-            nodes = self.runs[job.run_name].nodes
-            launch = Launch(job.command(), ranks, nodes, self.mounts(job), True, job.run.saved_file)
-            return render_script(job.files, launch, cluster)
-        with error_prefix(f"In the evaluation '{job.task}'"):
-            saves = self.study.evaluations[job.task].saves
-            return render_script(
-                job.files, Launch(job.command(), ranks, None, self.mounts(job), saves), cluster
-            )
+    @property
+    def holds_trials(self) -> bool:
+        return any(job.trial_of for job in self.jobs)
 
-    def mounts(self, job: Job) -> list[Path]:
-        """What the job must see from inside a container."""
-        config, entry = self.runs[job.run_name].config, self.study.evaluations.get(job.task)
-        named = [source.path for source in config.data.sources if Location(source.path).is_local]
-        model = entry.second_model() if entry else config.init_from
-        if local := model and Path(model).expanduser().exists():
-            named.append(str(model))
-        from_hub = (model and not local and model not in self.study.objectives) or (
-            entry and entry.config.uses_hub()
-        )
-        if (
-            from_hub
-            and (cache := Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser()).is_dir()
-        ):
-            named.append(str(cache))
-        mounts = [self.study.folder, *(Path(path).expanduser().absolute() for path in named)]
-        # A benchmark's file may need others beside it: a task's own code, or the answers.
-        beside = entry and entry.method == "zeroshot"
-        return mounts + [
-            path.parent if beside and path.is_file() else path for path in (entry.paths() if entry else ())
-        ]
+    def after(self, job: JobSpec) -> list[JobId]:
+        """List the jobs that this one must wait for."""
+        return [need for need in job.needs if need in self.ids or self.diff.jobs[need].state != "done"]
 
-    def write_settings(self, parent: str | None) -> None:
-        """`parent` is the study's MLflow run."""
-        for job in self.due:
-            cell = self.runs[job.run_name].cell
-            if job.task == TRAIN:
-                settings = self.runs[job.run_name].config.model_dump(mode="json")
-                settings["tracking"]["tags"] |= self.study.tags(cell, parent)
-                if matched := self.study.matched_budget(cell):
-                    settings["tracking"]["tags"]["matched_to"] = matched
-            else:
-                settings = self.study.evaluation_settings(cell, job.task)
-                if step := self.runs[job.run_name].scored_steps.get(job.task):
-                    settings[STEP] = step
-            job.reset(dump_yaml(settings))
+    def prepare(self, mlflow_parent: str | None, **runner: Any) -> dict[JobId, JobRecord]:
+        """Write each job's record, settings and script. `runner` is the host and pid of a local `submit`."""
+        site, records = replace(self.site, mlflow_parent=mlflow_parent), {}
+        for job in self.jobs:
+            files = self.study.files(job.id)
+            record = job.record(site, self.diff.snapshot.job(job.id).record).updated(**runner)
+            # In this order, a kill cannot leave the new record beside an earlier submission's success.
+            files.clear_attempts()
+            record.write(files)
+            write_atomically(files.settings, dump_yaml(record.settings or {}))
+            if site.cluster:
+                write_atomically(files.script, self.scripts[job.id])
+            if job.trains and job.cell:
+                job.cell.run.archive_errors()
+            records[job.id] = record
+        return records
+
+    def _script(self, job: JobSpec) -> str:
+        launch, cluster = self.launches[job.id], self.site.cluster
+        if cluster is None:
+            return shlex.join([sys.executable, "-m", *launch.command]) + "\n"
+        with error_prefix(f"In the job {job.id}"):
+            return render_script(self.study.files(job.id), launch, cluster)

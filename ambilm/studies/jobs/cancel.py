@@ -3,33 +3,35 @@
 import os
 import signal
 import socket
-from dataclasses import replace
 
-from ambilm.cluster import slurm
+from ambilm.cluster import backlog, slurm
+from ambilm.cluster.backlog import FEEDER
 from ambilm.errors import UserError
-from ambilm.studies.job import OWN, Receipt, in_queue, recorded_jobs, submitter
-from ambilm.studies.jobs import backlog
-from ambilm.studies.study import Study
+from ambilm.studies.graph import Study
+from ambilm.studies.job_record import REPORT, TUNE, JobRecord, recorded_jobs, submitter
+from ambilm.studies.jobs.queueing import stop_feeder
 
 
 def cancel(study: Study) -> list[str]:
     """Cancel the jobs that are queued or running, even those no longer in the file. Return their names."""
-    backlog.stop_feeder(study)
-    backlog.remove(study, unqueued := backlog.waiting(study))
-    receipts = {job: receipt for job in recorded_jobs(study.name, study.folder) if (receipt := job.receipt())}
-    queued = in_queue(receipts)
-    holder = submitter(study.folder)
-    local = [
-        job
-        for job, each in receipts.items()
-        if holder and (each.host, each.pid) == holder and not job.exits()
-    ]
+    stop_feeder(study)
+    unqueued = backlog.waiting(study.folder)
+    backlog.remove(study.folder, unqueued)
+    records = {job: JobRecord.read(study.files(job)) for job in {*recorded_jobs(study.folder), *unqueued}}
+    queued = slurm.in_queue({job: record.slurm_id for job, record in records.items() if record.slurm_id})
+    holder, local = submitter(study.folder), set()
+    for job, record in records.items():
+        if record.is_run_by(holder) and not study.files(job).attempts():
+            local.add(job)
+        elif record.deferred and not record.cancelled:
+            unqueued.add(job)
     if holder and local and holder.host != socket.gethostname():
         raise UserError(f"The study is running on {holder.host}, outside SLURM. Cancel it there.")
-    unqueued |= {job for job, each in receipts.items() if each.after_tuning and not each.cancelled} - {*local}
-    for job in (stopped := [*queued, *local, *sorted(unqueued, key=lambda job: job.name)]):
-        job.record(replace(receipts.get(job, Receipt()), cancelled=True))
+
+    stopped = sorted({*queued, *local, *unqueued})
+    for job in stopped:
+        records[job].updated(cancelled=True).write(study.files(job))
     slurm.cancel(list(queued.values()))
     if holder and local:
         os.kill(holder.pid, signal.SIGTERM)
-    return [job.name for job in stopped if job.run_name != OWN]
+    return [study.files(job).name for job in stopped if job not in (FEEDER, REPORT, TUNE)]

@@ -1,122 +1,137 @@
-"""What is checked before a study reaches the queue, beyond its settings."""
+"""What is checked before a study's jobs start, beyond their settings."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+from ambilm.cluster.job import JobId
 from ambilm.cluster.profile import Cluster
-from ambilm.cluster.script import check_image, check_slurm_accepts
+from ambilm.cluster.script import check_image, check_slurm_accepts, check_syntax
 from ambilm.errors import UserError, error_prefix
 from ambilm.evaluation.texts import TextEvaluation, require_parts
 from ambilm.io.progress import say
 from ambilm.objectives import Abilities
 from ambilm.records.corpus_id import describe_corpora
 from ambilm.records.run import RunRecord
-from ambilm.runs.checkpoints import checkpoint_paths, last_saved
-from ambilm.studies.job import TRAIN, Job
-from ambilm.studies.outcomes import outcomes
+from ambilm.studies.diff import StudyDiff
+from ambilm.studies.evaluations import Entry
+from ambilm.studies.graph import Study
+from ambilm.studies.jobs.batch import Batch
+from ambilm.studies.kinds.base import JobSpec, Site
+from ambilm.studies.kinds.evaluation import Scoring
+from ambilm.studies.kinds.training import Training
 from ambilm.studies.planning.resolve import Resolved
-from ambilm.studies.study import Study
+from ambilm.studies.tuning.choices import FILE
 from ambilm.training.preflight import resolve_config
 from ambilm.training.restart import checkpoints_up_to, plateau_step
 
 
-def check_inputs(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job], warn: bool) -> None:
-    """All that training checks when it starts, also for finished runs, whose corpus must not have changed."""
-    for run in runs.values():
-        with error_prefix(f"In the run {run.cell.name}"):
-            if run.workload.data and study.job(run.cell) in due:
-                if run.cell.trial_of and not all(corpus.has_parts for corpus in run.workload.data.corpora):
-                    raise UserError(
-                        "Tuning needs held-out documents. Prepare the corpus with a larger --holdout."
-                    )
-                _check_training(study, runs, run, due)
-            elif run.workload.data and (record := last_saved(run.cell.run)) and record.data:
-                now = run.workload.data.identity()
-                if record.data != now:
-                    raise UserError(
-                        f"It was trained on another corpus: data.sources was "
-                        f"{describe_corpora(record.data)}, now {describe_corpora(now)}."
-                    )
-    for job in due:
-        if job.task != TRAIN:
-            _check_own_inputs(study, runs[job.run_name], job.task)
-    labels = dict.fromkeys(job.task for job in due if job.task != TRAIN)
-    readers = {path: label for label in reversed(labels) for path in study.evaluations[label].paths()}
-    for path, label in readers.items():
-        with _only_warn(warn):
-            if not path.exists():
-                raise UserError(f"The evaluation '{label}' reads {path}, which does not exist.")
-    for label in () if warn else labels:
-        _open_inputs(study, label)
-
-
-def is_passed(run: Resolved, task: str) -> bool:
-    """Whether this is an evaluation along training, of a step that the run is past and did not keep."""
-    if (step := run.scored_steps.get(task)) is None:
-        return False
-    saved = checkpoints_up_to(run.cell.run, plateau_step(run.cell.run, run.steps))
-    return bool(saved) and saved[-1].step > step and step not in [each.step for each in saved]
-
-
-def warn_of_unscored(study: Study, due: Sequence[Job]) -> None:
-    """An objective of one's own that declares no abilities would be trained, and then never scored."""
-    for objective, cell in {cell.objective: cell for cell in study.cells if study.job(cell) in due}.items():
-        if study.evaluations and all(study.refusal(cell, label) for label in study.evaluations):
-            reason = study.refusal(cell, next(iter(study.evaluations)))
-            hint = (
-                " Its class needs an `abilities()`."
-                if cell.config.objective.abilities() == Abilities()
-                else ""
+def check_corpora(diff: StudyDiff, site: Site) -> None:
+    """Refuse a corpus that is not the one that a run was trained on, or that its objective was tuned on."""
+    study = diff.study
+    for name, run in site.runs.items():
+        if run.workload.data is None:
+            continue
+        now, objective = run.workload.data.identity(), run.cell.own_objective
+        choice, search = study.choices.get(objective), study.searches.get(objective)
+        reads_as_its_trials = search and run.cell.config.data.sources == search.base.data.sources
+        if reads_as_its_trials and choice and choice.data and choice.data != now:
+            corpora = f"{describe_corpora(choice.data)}, now {describe_corpora(now)}"
+            fix = f"To tune it again, remove {study.folder / FILE} and its trials' folders."
+            raise UserError(f"{objective} was tuned on another corpus: {corpora}. {fix}")
+        saved = diff.snapshot.run(name).saved
+        if saved and saved.data and saved.data != now:
+            raise UserError(
+                f"In the run {name}: It was trained on another corpus: data.sources was "
+                f"{describe_corpora(saved.data)}, now {describe_corpora(now)}."
             )
-            say(f"warning: no evaluation applies to '{objective}'. {reason}{hint}")
 
 
-def check_weights_exist(study: Study, runs: Mapping[str, Resolved], due: Sequence[Job]) -> None:
-    """Refuse an evaluation of a run that has finished and been cleared of its weights."""
-    if not (evaluations := [job for job in due if job.task != TRAIN]):
-        return  # `outcomes` reads every evaluation's input files
-    cleared = {name for name, outcome in outcomes(study).items() if not outcome.has_weights}
-    for job in evaluations:
-        for needed in study.prerequisites(runs[job.run_name].cell, job.task):
-            if needed.run_name in cleared and needed not in due:
-                raise UserError(
-                    f"{job.name} needs the last checkpoint of {needed.run_name}, which is gone or damaged. "
-                    "Put it back, or pick other jobs with --only."
-                )
+def checked_batch(diff: StudyDiff, site: Site, jobs: Sequence[JobSpec], dry_run: bool) -> Batch:
+    """Make all the checks that the jobs would make as they start. A dry run only warns of what is absent."""
+    jobs = [job for job in jobs if not _is_passed(job, diff, site)]
+    due = {job.id for job in jobs}
+    entries: dict[str, Entry] = {}
+    for job in jobs:
+        if isinstance(job, Training):
+            with error_prefix(f"In the run {job.cell.name}"):
+                _check_training(diff, site, site.runs[job.cell.name], due)
+        elif isinstance(job, Scoring):
+            _check_scoring(job, site.runs[job.cell.name])
+            entries.setdefault(job.entry.base, job.entry)
+    for entry in entries.values():
+        _check_input_files(diff.study, entry, dry_run)
+    for job in jobs:
+        if not job.trains:
+            _check_weights_exist(diff, job, due)
+    _warn_of_unscored(diff.study, due)
+    for entry in entries.values():
+        with _only_warn(dry_run):
+            _check_packages(entry, site.cluster)
+    batch = Batch(diff, site, jobs)
+    if site.cluster and jobs:
+        scripts = list(batch.scripts.values())
+        check_syntax(scripts[0])
+        with _only_warn(dry_run):
+            check_image(site.cluster)
+        with _only_warn(dry_run):
+            check_slurm_accepts(scripts)
+    return batch
 
 
-def check_packages(study: Study, due: Sequence[Job], cluster: Cluster | None, warn: bool) -> None:
-    """Only where the jobs will run this very Python."""
-    if not (cluster and (cluster.container or cluster.python not in (None, sys.executable))):
-        for label in dict.fromkeys(job.task for job in due if job.task != TRAIN):
-            with _only_warn(warn):
-                if message := study.evaluations[label].config.missing_package():
-                    raise UserError(f"In the evaluation '{label}': {message}")
+def _is_passed(job: JobSpec, diff: StudyDiff, site: Site) -> bool:
+    """Tell whether this is an evaluation along training, of a step that its run is past and did not keep."""
+    if not isinstance(job, Scoring):
+        return False
+    run, work = site.runs[job.cell.name], diff.snapshot.run(job.cell.name).work
+    step = run.scored_steps.get(job.entry.label)
+    if step is None:
+        return False
+    kept = [each.step for each in checkpoints_up_to(work, plateau_step(job.cell.run, work, run.steps))]
+    return bool(kept) and kept[-1] > step and step not in kept
 
 
-def check_nodes_can_start(cluster: Cluster, scripts: Sequence[str], warn: bool) -> None:
-    with _only_warn(warn):
-        check_image(cluster)
-    with _only_warn(warn):
-        check_slurm_accepts(scripts)
+def _check_training(diff: StudyDiff, site: Site, run: Resolved, due: Collection[JobId]) -> None:
+    data, cell = run.workload.data, run.cell
+    if data is None:
+        return
+    if cell.trial_of and not all(corpus.has_parts for corpus in data.corpora):
+        raise UserError("Tuning needs held-out documents. Prepare the corpus with a larger --holdout.")
+    work = diff.snapshot.run(cell.name).work
+    # A fork that starts, or starts again, may need a checkpoint that is still to be written.
+    goes_on = work.has_checkpoint_folders and plateau_step(cell.run, work, run.steps) != 0
+    forks = bool(cell.trunk and run.parent) and not goes_on
+    resolve_config(run.config, cell.run, run.ranks, parent_is_due=forks, work=work, data=data)
+    if forks and run.parent:
+        _check_fork_point(diff, site.runs[run.parent], run, due)
 
 
-def _check_training(study: Study, runs: Mapping[str, Resolved], run: Resolved, due: Sequence[Job]) -> None:
-    """An ending that starts, or starts again, may fork from a checkpoint that is still to be written."""
-    folder = run.cell.run
-    if not (run.cell.trunk and run.parent) or (
-        checkpoint_paths(folder) and plateau_step(folder, run.steps) != 0
-    ):
-        resolve_config(run.config, folder, run.ranks)
-    else:
-        resolve_config(run.config, folder, run.ranks, parent_is_due=True)
-        _check_fork_point(study, runs[run.parent], run, due)
+def _check_fork_point(diff: StudyDiff, trunk: Resolved, ending: Resolved, due: Collection[JobId]) -> None:
+    """Refuse an ending that forks from a checkpoint which its trunk neither has nor will keep.
+
+    That can happen when the ending is added to the study after the trunk has started.
+    """
+    step, state = ending.first_step, diff.snapshot.run(trunk.cell.name)
+    if trunk.cell.training in due:
+        kept = checkpoints_up_to(state.work, plateau_step(trunk.cell.run, state.work, trunk.steps))
+        is_ahead = not kept or kept[-1].step < step
+        is_sure = is_ahead or any(each.step == step and each.resumable for each in kept)
+    elif trunk.cell.name in diff.outcomes:
+        is_sure = state.work.can_resume_at(step)
+    else:  # it is under way, and keeps what it was told to
+        settings = diff.snapshot.job(trunk.cell.training).record.settings
+        milestones = RunRecord.of(settings).checkpoint.milestones if settings else ()
+        is_sure = step in milestones or step == trunk.config.optimizer.decay_start(trunk.steps)
+    if not is_sure:
+        raise UserError(
+            f"{ending.cell.name} forks at step {step}, which {trunk.cell.name} does not keep. Give the "
+            "ending its trunk's budget and decay, or remove the trunk's folder to train it afresh."
+        )
 
 
-def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
-    """What an evaluation takes from the study itself: held-out text, a length, and a second model."""
-    config, data = study.evaluations[label].config, run.workload.data
+def _check_scoring(job: Scoring, run: Resolved) -> None:
+    """Check what an evaluation takes from the study itself: held-out text, a length, and a second model."""
+    label, config, data = job.entry.label, job.entry.config, run.workload.data
     if config.reads_holdout() and data and (len(data.corpora) > 1 or not data.corpora[0].tokens("holdout")):
         raise UserError(f"The evaluation '{label}' needs `data`, or else a single corpus with held-out text.")
     longest, most = config.longest_input(), run.workload.spec.max_positions
@@ -124,46 +139,60 @@ def _check_own_inputs(study: Study, run: Resolved, label: str) -> None:
         raise UserError(
             f"The evaluation '{label}' reads {longest} tokens, and {run.cell.name} at most {most}."
         )
-    second = study.second_run(run.cell, label)
+    second = job.second_run
     refusal = second and config.second_model_refusal(second.objective, second.config.objective.abilities())
     if refusal:
         raise UserError(f"In the evaluation '{label}': {refusal}")
 
 
-def _open_inputs(study: Study, label: str) -> None:
+def _check_input_files(study: Study, entry: Entry, dry_run: bool) -> None:
     """Read what an evaluation takes from outside the study, as its job will after the training."""
-    entry = study.evaluations[label]
+    for path in entry.paths():
+        with _only_warn(dry_run):
+            if not path.exists():
+                raise UserError(f"The evaluation '{entry.label}' reads {path}, which does not exist.")
+    if dry_run:
+        return
+    config = entry.config
     try:
-        if isinstance(config := entry.config, TextEvaluation) and config.part != "all" and config.data:
+        if isinstance(config, TextEvaluation) and config.part != "all" and config.data:
             require_parts(config)
         entry.read_inputs(without_second_model=entry.second_model() in study.objectives)
     except UserError as error:
-        key = entry.config.second_model_key
+        key = config.second_model_key
         hint = f" `{key}` can also be an objective of the study." if key else ""
-        raise UserError(f"In the evaluation '{label}': {error}{hint}") from None
+        raise UserError(f"In the evaluation '{entry.label}': {error}{hint}") from None
 
 
-def _check_fork_point(study: Study, trunk: Resolved, ending: Resolved, due: Sequence[Job]) -> None:
-    """Refuse an ending that forks from a checkpoint which its trunk neither has nor will keep.
+def _check_weights_exist(diff: StudyDiff, job: JobSpec, due: Collection[JobId]) -> None:
+    """Refuse a job that needs a run which has finished and been cleared of its weights."""
+    for need in job.needs:
+        outcome = diff.outcomes.get(need.run)
+        if diff.study.jobs[need].trains and outcome and not outcome.has_weights and need not in due:
+            raise UserError(
+                f"{diff.study.files(job.id).name} needs the last checkpoint of {need.run}, which is gone or "
+                "damaged. Put it back, or pick other jobs with --only."
+            )
 
-    That can happen when the ending is added to the study after the trunk has started.
-    """
-    step, job = ending.first_step, study.job(trunk.cell)
-    plateau = plateau_step(trunk.cell.run, trunk.steps) if job in due else None
-    saved = checkpoints_up_to(trunk.cell.run, plateau)
-    there = any(each.step == step and each.resumable for each in saved)
-    if job in due:
-        sure = there or not saved or saved[-1].step < step
-    else:
-        told = RunRecord.read(job.settings_file).checkpoint.milestones if job.settings_file.is_file() else ()
-        kept = step in told or step == trunk.config.optimizer.decay_start(trunk.steps)
-        finished = (record := last_saved(trunk.cell.run)) and record.finished
-        sure = there if finished else kept
-    if not sure:
-        raise UserError(
-            f"{ending.cell.name} forks at step {step}, which {trunk.cell.name} does not keep. Give the "
-            "ending its trunk's budget and decay, or remove the trunk's folder to train it afresh."
-        )
+
+def _warn_of_unscored(study: Study, due: Collection[JobId]) -> None:
+    """An objective of one's own that declares no abilities would be trained, and then never scored."""
+    last_of_each = {cell.objective: cell for cell in study.cells if cell.training in due}
+    for objective, cell in last_of_each.items():
+        refusals = [cell.refusal(entry) for entry in study.evaluations.values()]
+        if refusals and all(refusals):
+            declares_none = cell.config.objective.abilities() == Abilities()
+            hint = " Its class needs an `abilities()`." if declares_none else ""
+            say(f"warning: no evaluation applies to '{objective}'. {refusals[0]}{hint}")
+
+
+def _check_packages(entry: Entry, cluster: Cluster | None) -> None:
+    """What is installed here matters only if the jobs will run this very Python."""
+    if cluster and (cluster.container or cluster.python not in (None, sys.executable)):
+        return
+    message = entry.config.missing_package()
+    if message:
+        raise UserError(f"In the evaluation '{entry.label}': {message}")
 
 
 @contextmanager

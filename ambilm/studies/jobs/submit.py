@@ -1,39 +1,31 @@
-"""Starting whatever a study still lacks, on SLURM or on this machine."""
+"""`submit`: applying a study's difference, on SLURM or on this machine."""
 
 import os
 import socket
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ambilm.cluster.job import Launch
+from ambilm.cluster.job import JobId
 from ambilm.cluster.local import LocalJob, run_locally
 from ambilm.cluster.profile import Cluster
-from ambilm.cluster.script import check_syntax
 from ambilm.errors import UserError
 from ambilm.io.progress import say
-from ambilm.runs.checkpoints import last_saved
-from ambilm.studies.edits import refuse_changes, refuse_new_budget, refuse_orphans
-from ambilm.studies.job import TRAIN, Job, Receipt, submitting
-from ambilm.studies.jobs.batch import Batch, Site
-from ambilm.studies.jobs.checks import (
-    check_inputs,
-    check_nodes_can_start,
-    check_packages,
-    check_weights_exist,
-    is_passed,
-    warn_of_unscored,
-)
-from ambilm.studies.jobs.queueing import enqueue, make_room
-from ambilm.studies.jobs.status import FOR_TRIALS, JobStatus, status
+from ambilm.studies.diff import ACTIVE, Action, StudyDiff
+from ambilm.studies.graph import Study
+from ambilm.studies.job_record import submitting
+from ambilm.studies.jobs.batch import Batch, site_for
+from ambilm.studies.jobs.checks import check_corpora, checked_batch
+from ambilm.studies.jobs.queueing import enqueue, withdraw
 from ambilm.studies.jobs.tracking import Unreachable, close_parent, parent_for_jobs, tracking_uri
-from ambilm.studies.jobs.waves import forget_unlisted, next_wave, promise, refuse_retuning, settle
-from ambilm.studies.planning.resolve import Resolved, resolve
+from ambilm.studies.jobs.waves import defer, forget_unlisted_trials, next_wave, refuse_conflicts, settle
+from ambilm.studies.kinds.base import JobSpec, Site
+from ambilm.studies.kinds.training import Training
 from ambilm.studies.planning.workload import Workloads
-from ambilm.studies.study import Study
+from ambilm.studies.study import read_difference
 from ambilm.studies.tuning.cautions import tuning_warnings
-from ambilm.studies.tuning.trials import trials_of
 from ambilm.training.preflight import sources_of
+from ambilm.training.restart import restore_version
 
 
 @dataclass(frozen=True)
@@ -65,110 +57,106 @@ def submit(
         raise UserError(
             "--jobs is how many jobs run at once on this machine: 1 or more, and without --cluster."
         )
-    study, patterns = study.current(), [only] if isinstance(only, str) else only or ["*"]
-    site = Site(cluster, nproc, Workloads(study.config, needs_data=not dry_run))
-    chosen, tuned = study.select(patterns), study.objectives_to_tune(patterns)
-    resolve(study, cluster, site.workloads, nproc)  # so that a mistake leaves no folder behind
+    patterns = [only] if isinstance(only, str) else only or ["*"]
+    workloads = Workloads(study.config, needs_data=not dry_run)
+    if not dry_run and not study.folder.exists():  # a mistake is to leave no folder behind
+        study.select(patterns)
+        site_for(study, cluster, nproc, workloads)
     with nullcontext() if dry_run else submitting(study.folder):
-        study = study if dry_run else settle(study)
-        refuse_retuning(study, site.workloads)
-        states = {study.job_called(each.run, each.task): each for each in status(study)}
-        promised = {job for job, entry in states.items() if entry.detail == FOR_TRIALS}
-        own = _checked_batch(study, site, states, chosen | promised, dry_run)
-        trials = _trials_due(study, site, states, tuned, dry_run)
-        if not trials:
-            own.due = _settled(study, own.due)
-        batches, ids = [trials, own] if trials else [own], dict[Job, str]()
+        diff = _difference_to_apply(study, cluster, patterns, dry_run)
+        site = site_for(diff.study, cluster, nproc, workloads)
+        check_corpora(diff, site)
+        trials, own = _due(diff, site, patterns, dry_run)
+        batches, ids = [trials, own] if trials else [own], dict[JobId, str]()
         if not dry_run:
-            _note_moved_corpora({name: run for batch in batches for name, run in batch.runs.items()})
-        if (trials or own.due) and not dry_run:
+            _note_moved_corpora(diff, site)
+        if not dry_run and (trials or own.jobs):
             _refuse_two_stores(study, cluster)
-            make_room(study, [job for batch in batches for job in batch.due])
+            withdraw(study, [job for batch in batches for job in batch.ids])
             if trials:
-                forget_unlisted(trials.study)
+                forget_unlisted_trials(diff)
             if cluster:
                 ids = _queue(own, trials)
             else:
-                batches = _run_here(own, trials, jobs)
-    started = ((batch, job) for batch in batches for job in batch.due if not (trials and job in promised))
-    return [Submission(job.run_name, job.task, batch.script(job), ids.get(job)) for batch, job in started]
+                batches = _run_here(own, trials, workloads, jobs)
+    started = []
+    for batch in batches:
+        for job, script in batch.scripts.items():
+            was_deferred_before = trials is not None and batch is own and diff.jobs[job].deferred
+            if not was_deferred_before:
+                started.append(Submission(job.run, job.task, script, ids.get(job)))
+    return started
 
 
-def _checked_batch(
-    study: Study, site: Site, states: Mapping[Job, JobStatus], chosen: Collection[Job], dry_run: bool
-) -> Batch:
-    """Those of the `chosen` jobs that are due."""
-    due = [job for job in _due(study, states, bool(site.cluster), dry_run) if job in chosen]
-    batch = Batch(study, site, due, [job for job, entry in states.items() if entry.active])
-    due = batch.due = [job for job in due if not is_passed(batch.runs[job.run_name], job.task)]
-    check_inputs(study, batch.runs, due, warn=dry_run)
-    check_weights_exist(study, batch.runs, due)
-    if not study.holds_trials:
-        warn_of_unscored(study, due)
-    check_packages(study, due, site.cluster, warn=dry_run)
-    scripts = list(map(batch.script, due))
-    if site.cluster and due:
-        check_syntax(scripts[0])
-        check_nodes_can_start(site.cluster, scripts, warn=dry_run)
-    return batch
+def _difference_to_apply(
+    study: Study, cluster: Cluster | None, patterns: Sequence[str], dry_run: bool
+) -> StudyDiff:
+    """Read the difference and refuse it if need be. Then record new choices and put earlier runs back."""
+    diff = read_difference(study)
+    for job, found in () if dry_run else diff.jobs.items():
+        if found.state == "unknown":
+            raise UserError("SLURM cannot be asked which jobs are still running, so nothing was started.")
+        if found.state in ACTIVE and not cluster:
+            name = study.files(job).name
+            raise UserError(f"{name} is in SLURM's queue. Give --cluster, or cancel the study.")
+    diff = settle(diff, dry_run)
+    refuse_conflicts(diff)
+    selected = diff.study.select(patterns)
+    restored = [job for job in diff.to(Action.RESTORE) if job.id in selected]
+    for training in restored:
+        _restore(training, diff, dry_run)
+    if restored and not dry_run:
+        diff = read_difference(study)
+        refuse_conflicts(diff)
+    return diff
 
 
-def _trials_due(
-    study: Study, site: Site, states: Mapping[Job, JobStatus], objectives: Collection[str], dry_run: bool
-) -> Batch | None:
-    """None unless a trial is to start or is under way."""
-    if not study.searches:
-        return None
+def _restore(job: JobSpec, diff: StudyDiff, dry_run: bool) -> None:
+    assert isinstance(job, Training)
+    version, run = job.version_to_restore(diff.snapshot), job.cell.run
+    assert version
+    budget = f"its budget of {version.record.total_steps:,} steps"
+    if dry_run:
+        say(f"{job.cell.name} would go back to {budget}. What it then lacks is not listed.")
+        return
+    with run.locked():
+        set_aside = restore_version(run, version)
+    run.log(f"{job.cell.name} is back at step {version.record.step:,} of {budget}.")
+    if set_aside:
+        run.log(f"What it did under the other budget is in {set_aside.path}")
+
+
+def _due(diff: StudyDiff, site: Site, patterns: Sequence[str], dry_run: bool) -> tuple[Batch | None, Batch]:
+    """Make the batches of the trials and of the study's own jobs. The first is None if no trial is left."""
+    study = diff.study
+    selected = study.select(patterns)
+    due = [job for job in diff.to(Action.START) if job.id in selected or diff.jobs[job.id].deferred]
+    trials = [job for job in due if job.trial_of]
+    own = [job for job in due if not job.trial_of]
     for warning in tuning_warnings(study):
         say(f"warning: {warning}")
-    trials = trials_of(study).study
-    trials = replace(trials, cells=tuple(cell for cell in trials.cells if cell.trial_of not in study.choices))
-    jobs = {trials.job(cell, task): cell.trial_of for cell, task in trials.tasks()}
-    chosen = {job for job, objective in jobs.items() if objective in objectives}
-    batch = _checked_batch(trials, site, states, chosen, dry_run)
-    return batch if batch.due or any(states[job].active for job in jobs) else None
+    if trials or any(job.trial_of and diff.jobs[job.id].under_way for job in study.jobs.values()):
+        own_batch = checked_batch(diff, site, own, dry_run)
+        return checked_batch(diff, site, trials, dry_run), own_batch
+    return None, checked_batch(diff, site, _without_untuned(study, own), dry_run)
 
 
-def _settled(study: Study, due: Sequence[Job]) -> list[Job]:
-    """Without those of an objective whose trials are over and could not choose."""
-    unsettled = {cell.name: cell.objective for cell in study.cells if not study.is_settled(cell)}
-    for objective in dict.fromkeys(unsettled[job.run_name] for job in due if job.run_name in unsettled):
-        say(f"warning: {objective} cannot start, since its trials chose no values. See `ambilm status`.")
-    return [job for job in due if job.run_name not in unsettled]
+def _without_untuned(study: Study, jobs: Collection[JobSpec]) -> list[JobSpec]:
+    """Drop the jobs of objectives whose tuning failed."""
+    dropped = [job for job in jobs if not study.is_settled(job)]
+    for name in dict.fromkeys(job.cell.objective if job.cell else job.id.task for job in dropped):
+        say(f"warning: {name} cannot start, since its trials chose no values. See `ambilm status`.")
+    return [job for job in jobs if study.is_settled(job)]
 
 
-def _due(study: Study, states: Mapping[Job, JobStatus], queued: bool, dry_run: bool) -> list[Job]:
-    due: dict[Job, None] = {}
-    for cell, task in study.tasks():
-        job = study.job(cell, task)
-        entry = states[job]
-        if entry.state == "unknown" and not dry_run:
-            raise UserError("SLURM cannot be asked which jobs are still running, so nothing was started.")
-        if entry.active and not queued and not dry_run:
-            raise UserError(f"{job.name} is in SLURM's queue. Give --cluster, or cancel the study.")
-        under_way = entry.active and entry.detail != FOR_TRIALS  # a promised job has been given nothing yet
-        has_output = entry.state in ("done", "stale") or (task == TRAIN and bool(last_saved(cell.run)))
-        if has_output or under_way:
-            refuse_changes(study, cell, task)
-        if under_way and task == TRAIN:
-            refuse_new_budget(study, cell)
-        if has_output:
-            refuse_orphans(study, cell, task)
-        # An evaluation that is done or waiting is of weights that more training will replace.
-        retrained = task != TRAIN and any(each in due for each in study.prerequisites(cell, task))
-        outdated = retrained and entry.state != "not applicable"
-        if outdated or not (under_way or entry.state in ("done", "not applicable")):
-            due[job] = None
-    return list(due)
-
-
-def _note_moved_corpora(runs: Mapping[str, Resolved]) -> None:
-    """An evaluation looks for the held-out text where the run's config says."""
-    for run in runs.values():
-        if run.workload.data and (folder := run.cell.run).exists() and last_saved(folder):
-            record, now = folder.record(), [source.model_dump() for source in sources_of(run.workload.data)]
-            if record.values["data"]["sources"] != now:
-                record.with_sources(now).write(folder.config_file)
+def _note_moved_corpora(diff: StudyDiff, site: Site) -> None:
+    """An evaluation looks for the held-out text where its run's config says, so that is kept up to date."""
+    for name, resolved in site.runs.items():
+        work, run = diff.snapshot.run(name).work, resolved.cell.run
+        if work.config and work.last and resolved.workload.data:
+            sources = [source.model_dump() for source in sources_of(resolved.workload.data)]
+            if work.config.values["data"]["sources"] != sources:
+                run.record().with_sources(sources).write(run.config_file)
 
 
 def _refuse_two_stores(study: Study, cluster: Cluster | None) -> None:
@@ -181,39 +169,36 @@ def _refuse_two_stores(study: Study, cluster: Cluster | None) -> None:
         say("warning: SQLite is unsafe on many shared filesystems. Set MLFLOW_TRACKING_URI to a server.")
 
 
-def _queue(own: Batch, trials: Batch | None) -> dict[Job, str]:
-    (trials or own).write_settings(parent_for_jobs(own.study))
+def _queue(own: Batch, trials: Batch | None) -> dict[JobId, str]:
+    parent = parent_for_jobs(own.diff)
+    if trials is None:
+        return enqueue(own, parent, deferred=None)
+    defer(own.diff, own.ids)
+    return enqueue(trials, parent, deferred=own)
+
+
+def _run_here(own: Batch, trials: Batch | None, workloads: Workloads, width: int) -> list[Batch]:
+    """Run the trials, wave after wave, and then the study's own jobs. Return every batch that ran."""
+    study, parent = own.study, parent_for_jobs(own.diff)
+    runner = {"host": socket.gethostname(), "pid": os.getpid()}
     if trials:
-        promise(own.study, own.due, Receipt())
-    return enqueue(own, trials)
-
-
-def _local_job(batch: Batch, job: Job) -> LocalJob:
-    ranks = batch.ranks(job)
-    return LocalJob(
-        job.files, Launch(job.command(ranks), ranks), [each.files.id for each in batch.after(job)]
-    )
-
-
-def _run_here(own: Batch, trials: Batch | None, width: int) -> list[Batch]:
-    """Returns every wave that ran."""
-    study, receipt = own.study, Receipt(host=socket.gethostname(), pid=os.getpid())
-    waves, parent = [trials or own], parent_for_jobs(study)
-    if trials:
-        promise(study, own.due, receipt)
+        defer(own.diff, own.ids, **runner)
+    batches = [trials or own]
     try:
-        while True:
-            (batch := waves[-1]).write_settings(parent)
-            for job in batch.due:
-                job.record(receipt)
-            if batch.due:
-                what = "jobs of trials" if batch.study.holds_trials else "jobs"
-                say(f"Running {len(batch.due)} {what} here, with their logs in {study.folder / 'jobs'}.")
-                run_locally([_local_job(batch, job) for job in batch.due], width)
-            if not batch.study.holds_trials:
-                return waves
-            waves.append(next_wave(study.current(), own.site))
+        while batches[-1].jobs:
+            batch = batches[-1]
+            batch.prepare(parent, **runner)
+            what = "jobs of trials" if batch.holds_trials else "jobs"
+            say(f"Running {len(batch.jobs)} {what} here, with their logs in {study.folder / 'jobs'}.")
+            local = [
+                LocalJob(study.files(job.id), batch.launches[job.id], batch.after(job)) for job in batch.jobs
+            ]
+            run_locally(local, width)
+            if not batch.holds_trials:
+                break
+            batches.append(next_wave(study, None, own.site.nproc, workloads))
     finally:
         if study.cells[0].config.tracking.enabled:
             with suppress(Unreachable):  # opening it has warned already
                 close_parent(study)
+    return batches

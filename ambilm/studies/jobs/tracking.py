@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ambilm.cluster.job import ATTEMPT, JobFiles
 from ambilm.errors import UserError
 from ambilm.io.progress import Progress, say
 from ambilm.models.parameters import count_parameters
 from ambilm.runs import tracking
-from ambilm.runs.checkpoints import last_saved
 from ambilm.runs.folder import Run
 from ambilm.runs.mlflow_store import (
     connect,
@@ -20,13 +20,12 @@ from ambilm.runs.mlflow_store import (
     find_or_create_run,
     remember_server,
 )
-from ambilm.studies.job import ATTEMPT, TRAIN, Job
-from ambilm.studies.jobs.status import ACTIVE, status
+from ambilm.studies.diff import ACTIVE, StudyDiff
+from ambilm.studies.graph import Study
 from ambilm.studies.report.inputs import listing_of
 from ambilm.studies.report.listing import LISTING_FILE
 from ambilm.studies.report.mlflow_curves import NOTE_TAG, STUDY_KEY_TAG, log_laws, redraw_curves
-from ambilm.studies.study import Study
-from ambilm.studies.tuning.trials import trials_of
+from ambilm.studies.study import read_difference
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -40,17 +39,19 @@ def tracking_uri(study: Study) -> str:
     return study.cells[0].config.tracking.uri or default_uri(study.folder, study.folder)
 
 
-def parent_for_jobs(study: Study) -> str | None:
-    """The id of the study's MLflow run, which is made if need be, for a study that is about to run."""
+def parent_for_jobs(diff: StudyDiff) -> str | None:
+    """Open the MLflow run of a study whose jobs are about to start, and return its id."""
+    study = diff.study
     if not study.cells[0].config.tracking.enabled:
         (study.folder / LISTING_FILE).unlink(missing_ok=True)  # without it, jobs draw no curves
         return None
-    remember_server(study.folder, uri := tracking_uri(study))
-    (listing := listing_of(study)).save(study.folder)
-    parent = None
+    uri, listing, parent = tracking_uri(study), listing_of(diff), None
+    remember_server(study.folder, uri)
+    listing.save(study.folder)
     try:
         with _connected(uri) as client:
-            client.update_run(parent := _parent(client, study), "RUNNING")
+            parent = _parent(client, study)
+            client.update_run(parent, "RUNNING")
             redraw_curves(client, study.folder, listing)  # without the points that these jobs will replace
     except Unreachable as error:
         say(f"warning: {error}\nThe study goes ahead, and `ambilm sync` can send it later.")
@@ -60,20 +61,23 @@ def parent_for_jobs(study: Study) -> str | None:
 def close_parent(study: Study) -> None:
     """End the study's MLflow run, unless some job is still to come."""
     with _connected(tracking_uri(study)) as client:
-        _end_if_idle(client, study, _parent(client, study))
+        _end_if_idle(client, read_difference(study), _parent(client, study))
 
 
-def _end_if_idle(client: "MlflowClient", study: Study, parent: str) -> None:
-    if not (states := {each.state for each in status(study)}) & {*ACTIVE, "unknown"}:
-        unfinished = "FAILED" if "failed" in states else "KILLED"
-        client.set_terminated(parent, unfinished if states - {"done", "not applicable"} else "FINISHED")
+def _end_if_idle(client: "MlflowClient", diff: StudyDiff, parent: str) -> None:
+    states = {each.state for each in diff.jobs.values()}
+    if states & {*ACTIVE, "unknown"}:
+        return
+    unfinished = "FAILED" if "failed" in states else "KILLED"
+    client.set_terminated(parent, unfinished if states - {"done", "not applicable"} else "FINISHED")
 
 
 def sync(target: Study | str | Path, uri: str | None = None) -> str:
     """Send MLflow what it lacks of a study or of one run folder, and return that MLflow run's id."""
     if isinstance(target, Study):
-        return publish(target, uri=uri)
-    if not (run := Run.at(target)).exists():
+        return publish(read_difference(target), uri=uri)
+    run = Run.at(target)
+    if not run.exists():
         raise UserError(f"{target} is neither a run folder nor a study file.")
     uri = uri or tracking.uri_of(run)
     with _connected(uri):
@@ -81,23 +85,29 @@ def sync(target: Study | str | Path, uri: str | None = None) -> str:
 
 
 def publish(
-    study: Study, files: Sequence[Path] = (), laws: Mapping[str, float] | None = None, uri: str | None = None
+    diff: StudyDiff,
+    files: Sequence[Path] = (),
+    laws: Mapping[str, float] | None = None,
+    uri: str | None = None,
 ) -> str:
     """Bring every child and the curves up to date, and put a report's `files` and `laws` on the parent."""
-    study, uri = study.current(), uri or tracking_uri(study)
-    cells = (*trials_of(study).study.cells, *study.cells)
-    if not (started := [cell for cell in cells if cell.run.exists()]):
+    study, uri = diff.study, uri or tracking_uri(diff.study)
+    started = [cell for cell in (*study.trials, *study.cells) if diff.snapshot.run(cell.name).exists]
+    if not started:
         raise UserError(f"No run has started in {study.folder}, so there is nothing to sync.")
-    listing = listing_of(study)
+    listing = listing_of(diff)
     if study.cells[0].config.tracking.enabled:
         listing.save(study.folder)
     with _connected(uri) as client, Progress("sync", len(started)) as progress:
         parent = _parent(client, study)
+        for job in diff.snapshot.jobs.keys() & study.jobs.keys():
+            tracking.note_slurm_job(
+                Run(study.folder / job.run), job.task, _logged_slurm_ids(study.files(job))
+            )
         for cell in started:
-            for task in (TRAIN, *study.evaluations):
-                tracking.note_slurm_job(cell.run, task, _logged_slurm_ids(study.job(cell, task)))
             child = tracking.sync(cell.run, uri, study.tags(cell, parent))
-            if record := last_saved(cell.run):  # as a metric, the size can be a chart's axis
+            record = diff.snapshot.run(cell.name).saved
+            if record:  # as a metric, the size can be a chart's axis
                 _log_changed(client, child, {"parameters": count_parameters(record.spec)}, record.step)
             progress.advance()
         redraw_curves(client, study.folder, listing)
@@ -105,13 +115,13 @@ def publish(
             log_laws(client, parent, laws)
         for file in files:
             client.log_artifact(parent, str(file))
-        _end_if_idle(client, study, parent)
+        _end_if_idle(client, diff, parent)
         return parent
 
 
-def _logged_slurm_ids(job: Job) -> set[str]:
-    """For jobs that did not note their own: an earlier release's, or in a container without the variable."""
-    logs = (file for file in (job.log, job.log.with_name(f"earlier {job.log.name}")) if file.is_file())
+def _logged_slurm_ids(files: JobFiles) -> set[str]:
+    """Find a job's SLURM ids in its logs. In a container without SLURM's variables, it could note none."""
+    logs = [file for file in (files.log, files.earlier_log) if file.is_file()]
     opening = re.compile(rf"{ATTEMPT} (\d+) at ")
     return {id for file in logs for id in opening.findall(file.read_text(errors="replace"))}
 
@@ -125,7 +135,7 @@ def _connected(uri: str) -> Iterator["MlflowClient"]:
 
 
 def _parent(client: "MlflowClient", study: Study) -> str:
-    """The id of the study's parent run, which is created if need be."""
+    """Return the id of the study's parent run, which is created if need be."""
     experiment, name = study.cells[0].config.tracking.experiment, study.name
     run = find_or_create_run(client, experiment, study.folder, STUDY_KEY_TAG, name, study=name)
     if run.data.tags.get(NOTE_TAG) != (note := _describe(study)):

@@ -19,11 +19,11 @@ from ambilm.models.parameters import (
 )
 from ambilm.objectives import Objective, objective_from
 from ambilm.settings import flatten
+from ambilm.studies.graph import Study
 from ambilm.studies.planning.resolve import Resolved, resolve
 from ambilm.studies.planning.workload import Workloads, unequal_repeats
-from ambilm.studies.study import Study
+from ambilm.studies.study import read_difference
 from ambilm.studies.tuning.cautions import tuning_warnings
-from ambilm.studies.tuning.trials import trials_of
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,9 @@ class Plan:
 
 def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = None) -> Plan:
     """Needs neither SLURM nor the data, though FLOPs are closer with the data. Evaluations are not costed."""
-    study, workloads = study.current(), Workloads(study.config, needs_data=False)
-    runs = list(resolve(study, cluster, workloads, nproc).values())
+    diff = read_difference(study, queue=False)
+    study, workloads = diff.study, Workloads(study.config, needs_data=False)
+    runs = list(resolve(study, study.cells, cluster, workloads, nproc).values())
     first = runs[0].cell
     by_size = {
         run.cell.size: run
@@ -83,15 +84,15 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
         if (run.cell.objective, run.cell.budget) == (first.objective, first.budget)
     }
     by_objective = {run.cell.objective: run for run in runs if run.cell.scale == first.scale}
-    planned, trials = [plan_run(study, run, workloads, cluster) for run in runs], trials_of(study)
-    tried = resolve(trials.study, cluster, workloads, nproc).values()
+    planned = [plan_run(study, run, workloads, cluster) for run in runs]
+    tried = resolve(study, study.trials, cluster, workloads, nproc).values()
     repeats = unequal_repeats(
         (run.cell.scale, each.objective, each.passes) for run, each in zip(runs, planned, strict=True)
     )
     return Plan(
         runs=planned,
-        trials=[plan_run(trials.study, run, workloads, cluster) for run in tried],
-        further_trials=trials.most_to_come,
+        trials=[plan_run(study, run, workloads, cluster) for run in tried],
+        further_trials=diff.tuning.most_to_come,
         tuned={
             name: study.choices[name].values if name in study.choices else search.identity()["search"]
             for name, search in study.searches.items()
@@ -137,7 +138,7 @@ def plan_run(study: Study, run: Resolved, workloads: Workloads, cluster: Cluster
         ranks=run.ranks,
         parallel=config.parallel.model_dump(exclude={"timeout"}),
         micro_batch=run.layout.micro_batch,
-        evaluations=[label for label in study.evaluations if not study.refusal(cell, label)],
+        evaluations=[label for label in study.evaluations_of(cell) if not study.refusal(cell, label)],
         parameters_without_embeddings=count_without_embeddings(run.workload.spec),
         passes=workloads.passes(config, run.steps),
     )

@@ -1,13 +1,12 @@
 """The steps that each run of a study trains: its budget, and where it forks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ambilm.errors import UserError
 from ambilm.runs.config import RunConfig
 from ambilm.studies.cells import Cell
 from ambilm.studies.planning.workload import Workloads
-from ambilm.studies.study import Study
 from ambilm.training.budget import steps_for
 
 
@@ -20,24 +19,26 @@ class Span(NamedTuple):
     """For an ending with matched FLOPs, the share of its steps that keeps its fork where the decay starts."""
 
 
-def spans_of(study: Study, workloads: Workloads) -> dict[str, Span]:
+def spans_of(cells: Sequence[Cell], workloads: Workloads) -> dict[str, Span]:
+    """Work out each run's span, by name. A trunk must come before the runs that fork from it."""
     spans: dict[str, Span] = {}
-    for cell in study.cells:
-        if record := cell.begun:
-            parent = record.config.parent.run if record.config.parent else None
-            decay = record.config.optimizer.decay if cell.is_ending else None
-            spans[cell.name] = Span(record.total_steps, record.fork_step, parent, decay)
+    for cell in cells:
+        if cell.begun:
+            config = cell.begun.config
+            parent = config.parent.run if config.parent else None
+            decay = config.optimizer.decay if cell.is_ending else None
+            spans[cell.name] = Span(cell.begun.total_steps, cell.begun.fork_step, parent, decay)
+        elif cell.trunk and cell.is_ending:
+            spans[cell.name] = _ending(cell, cell.trunk, spans, workloads)
         elif cell.trunk:
-            spans[cell.name] = (_ending if cell.is_ending else _larger_budget)(
-                study, cell, cell.trunk, spans, workloads
-            )
+            spans[cell.name] = _larger_budget(cell, cell.trunk, spans, workloads)
         else:
-            spans[cell.name] = Span(_steps(study, cell, workloads))
+            spans[cell.name] = Span(_steps(cell, workloads))
     return spans
 
 
-def _steps(study: Study, cell: Cell, workloads: Workloads) -> int:
-    """The run's budget, matched in tokens or in FLOPs to the first run of its size."""
+def _steps(cell: Cell, workloads: Workloads) -> int:
+    """Turn a run's budget into steps, matched in tokens or in FLOPs to the first run of its size."""
 
     def steps_of(config: RunConfig) -> int:
         if config.train.flops:
@@ -45,9 +46,9 @@ def _steps(study: Study, cell: Cell, workloads: Workloads) -> int:
         return config.train.total_steps(workloads.of(config).seq_len)
 
     steps = steps_of(cell.config)
-    if cell.is_ending or study.config.match == "none":
+    if cell.is_ending or cell.match == "none" or cell.reference is None:
         return steps
-    first = study.first_of(cell)
+    first = cell.reference
     first_steps, fix = steps_of(first.config), "Give both one budget under `set`, or say `match: none`."
     if cell.config.train.flops or first.config.train.flops:
         if cell.config.train.flops != first.config.train.flops:
@@ -61,35 +62,34 @@ def _steps(study: Study, cell: Cell, workloads: Workloads) -> int:
             f"{cell.name} has a budget of {steps * per_step:,} tokens, but {first.name} has "
             f"{first_steps * first_per_step:,}. {fix}"
         )
-    if not study.matched_to(cell):
+    if not cell.matched_to:
         return steps
     return steps_for(
         first_steps * workloads.flops_per_step(first.config), workloads.flops_per_step(cell.config)
     )
 
 
-def _larger_budget(
-    study: Study, cell: Cell, trunk: Cell, spans: Mapping[str, Span], workloads: Workloads
-) -> Span:
+def _larger_budget(cell: Cell, trunk: Cell, spans: Mapping[str, Span], workloads: Workloads) -> Span:
     """It forks where the smaller budget's decay starts."""
-    smaller, steps = spans[trunk.name], _steps(study, cell, workloads)
+    smaller, steps = spans[trunk.name], _steps(cell, workloads)
     fork = trunk.config.optimizer.decay_start(smaller.steps)
     if not smaller.first_step < fork <= min(cell.config.optimizer.decay_start(steps), steps - 1):
         raise UserError(f"{trunk.name} has {smaller.steps} steps, too few to go on from. Change `budgets`.")
     return Span(steps, fork, trunk.name)
 
 
-def _ending(study: Study, cell: Cell, trunk: Cell, spans: Mapping[str, Span], workloads: Workloads) -> Span:
+def _ending(cell: Cell, trunk: Cell, spans: Mapping[str, Span], workloads: Workloads) -> Span:
     """It forks where its own decay starts, which must lie on the trunk's plateau."""
     own, shared = cell.config.optimizer, trunk.config.optimizer
     if own.schedule != "wsd" or shared.schedule != "wsd":
         raise UserError(f"{cell.name} can only fork from a plateau. Add `optimizer.schedule: wsd` to `set`.")
     for change in cell.config.changes_in_a_fork(trunk.config.model_dump(mode="json")):
         raise UserError(f"{cell.name} carries on from {trunk.name}, so it cannot change its {change.key}.")
-    if study.matched_budget(cell):
+    if cell.matched:
         span = _matched_ending(cell, trunk, spans[trunk.name].steps, workloads)
     else:
-        span = Span(steps := _steps(study, cell, workloads), own.decay_start(steps))
+        steps = _steps(cell, workloads)
+        span = Span(steps, own.decay_start(steps))
     step, parent = span.first_step, trunk
     while parent.trunk and step <= spans[parent.name].first_step:  # a smaller budget trained that step
         parent = parent.trunk

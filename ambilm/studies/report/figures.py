@@ -10,7 +10,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from ambilm.stats.laws.law import ScalingLaw
 from ambilm.stats.laws.scales import count_scales
-from ambilm.studies.cells import budget_label
+from ambilm.studies.config import budget_label
 from ambilm.studies.report.columns import Column
 from ambilm.studies.report.curves import Curve, best_first, colour_of, curves_of
 from ambilm.studies.report.findings import Findings

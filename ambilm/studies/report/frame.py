@@ -4,8 +4,9 @@ from pathlib import Path
 
 from pandas import DataFrame
 
+from ambilm.studies.graph import Study
 from ambilm.studies.report.inputs import read_scores
-from ambilm.studies.study import Study, load_study
+from ambilm.studies.study import load_study
 
 _COLUMNS = (
     *("run", "size", "objective", "seed", "budget", "share", "parameters", "tokens", "flops"),

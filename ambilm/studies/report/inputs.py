@@ -5,23 +5,21 @@ Only this module knows how a study holds its runs and their state.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 from ambilm.errors import UserError
-from ambilm.evaluation.provenance import wanted_by
 from ambilm.io.progress import say
 from ambilm.models.parameters import count_without_embeddings
 from ambilm.objectives import Objective
 from ambilm.objectives.combined.schedule import Schedule
 from ambilm.objectives.combined.variants import Variant
 from ambilm.records.provenance import Wanted
-from ambilm.runs.checkpoints import CheckpointRecord, last_saved
+from ambilm.runs.checkpoints import CheckpointRecord
 from ambilm.studies.cells import Cell
 from ambilm.studies.config import StudyConfig
-from ambilm.studies.edits import refuse_changes
-from ambilm.studies.job import TRAIN
-from ambilm.studies.jobs.status import JobStatus, status
-from ambilm.studies.outcomes import Outcome, outcomes
+from ambilm.studies.diff import StudyDiff
+from ambilm.studies.graph import Study
+from ambilm.studies.jobs.status import JobStatus, statuses
+from ambilm.studies.outcomes import Outcome
 from ambilm.studies.planning.plan import as_written
 from ambilm.studies.planning.workload import Workloads, unequal_repeats
 from ambilm.studies.report.history import History, Spent, phase_ends, read_losses, require_spent_by, spent_by
@@ -36,7 +34,7 @@ from ambilm.studies.report.scores import (
     group_by,
     scores_in,
 )
-from ambilm.studies.study import Study
+from ambilm.studies.study import read_difference
 from ambilm.studies.tuning.cautions import tuning_warnings
 from ambilm.studies.tuning.choices import Choice
 
@@ -80,25 +78,22 @@ class StudyInputs:
         return self.config.predict.model_dump(exclude_none=True) if self.config.predict else {}
 
 
-def read_inputs(study: Study) -> StudyInputs:
-    study = study.current()
-    jobs = status(study)
+def read_inputs(diff: StudyDiff) -> StudyInputs:
+    study, finished, jobs = diff.study, diff.outcomes, statuses(diff)
     if all(job.state in ("new", "not applicable") for job in jobs):
         raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
-    finished = outcomes(study)
-    saved = {cell.name: last_saved(cell.run) for cell in study.cells}
     spending = _spending(study, finished)
     repeats = unequal_repeats((str(each.scale), each.objective, each.passes) for each in spending)
     histories = {}
     corpora = set()
     for cell in study.cells:
-        record = saved[cell.name]
+        record = diff.snapshot.run(cell.name).saved
         histories[cell.name] = History(read_losses(cell.run), _switches(cell, record) if record else [])
         if record and record.data:
             corpora |= {corpus.fingerprint for corpus in record.data}
     return StudyInputs(
         config=study.config,
-        table=_score_table(study, finished),
+        table=_score_table(diff),
         jobs=jobs,
         histories=histories,
         spending=spending,
@@ -112,32 +107,29 @@ def read_inputs(study: Study) -> StudyInputs:
 
 def read_scores(study: Study) -> ScoreTable:
     """Read every metric of every finished evaluation. A result that no longer stands is refused."""
-    study = study.current()
-    return _score_table(study, outcomes(study))
+    return _score_table(read_difference(study, queue=False))
 
 
-def listing_of(study: Study) -> Listing:
+def listing_of(diff: StudyDiff) -> Listing:
     """Describe the study for its evaluations' jobs."""
-    finished = outcomes(study)
+    study, finished = diff.study, diff.outcomes
     evaluations = [each for each in _evaluation_labels(study) if each.share == 1]
     runs = []
 
-    @cache
-    def wanted(label: str) -> Wanted:
+    def wanted(cell: Cell, label: str) -> Wanted:
         """A second model that is one of the study's runs may have yet to be trained, so it is unknown."""
-        entry = study.evaluations[label]
-        asked = wanted_by(entry.config)
-        if entry.second_model() not in study.objectives:
+        asked = diff.wanted(cell, label)
+        if study.second_run(cell, label) is None:
             return asked
-        inputs = {**asked.provenance.inputs, str(entry.config.second_model_key): None}
+        inputs = {**asked.provenance.inputs, str(study.evaluations[label].config.second_model_key): None}
         return replace(asked, provenance=replace(asked.provenance, inputs=inputs))
 
     for cell in study.cells:
         outcome = finished.get(cell.name)
-        saved = last_saved(cell.run)
+        saved = diff.snapshot.run(cell.name).saved
         listed = ListedRun(
             label=_run_label(cell),
-            wanted={each.name: wanted(each.name) for each in evaluations},
+            wanted={each.name: wanted(cell, each.name) for each in evaluations},
             final=FinalModel.of(outcome.record) if outcome else None,
             saved_step=saved.step if saved else 0,
         )
@@ -146,8 +138,9 @@ def listing_of(study: Study) -> Listing:
     return Listing(study=study.name, experiment=experiment, evaluations=evaluations, runs=runs)
 
 
-def _score_table(study: Study, finished: Mapping[str, Outcome]) -> ScoreTable:
-    _require_unchanged(study, finished)
+def _score_table(diff: StudyDiff) -> ScoreTable:
+    diff.require_unchanged()
+    study, finished = diff.study, diff.outcomes
     runs = [_run_label(cell) for cell in study.cells]
     evaluations = {each.name: each for each in _evaluation_labels(study)}
     scores = []
@@ -164,28 +157,6 @@ def _score_table(study: Study, finished: Mapping[str, Outcome]) -> ScoreTable:
             scores += scores_in(result, run, evaluations[name], amounts)
     _warn_of_mixed_provenance(scores)
     return ScoreTable(runs, list(evaluations.values()), scores)
-
-
-def _require_unchanged(study: Study, finished: Mapping[str, Outcome]) -> None:
-    """Refuse results that came from other settings or data than the study's file now gives."""
-    first_to_read: dict[object, Cell] = {}
-    for cell in study.cells:
-        outcome = finished.get(cell.name)
-        if outcome is None:
-            continue
-        refuse_changes(study, cell, TRAIN)
-        if outcome.record.data:
-            first = first_to_read.setdefault(cell.config.data.sources, cell)
-            if finished[first.name].record.data != outcome.record.data:
-                raise UserError(
-                    f"{first.name} and {cell.name} were trained on different preparations of one corpus."
-                )
-        for label in (*outcome.stale, *outcome.results):
-            refuse_changes(study, cell, label)
-        for label, reason in outcome.stale.items():
-            raise UserError(
-                f"The evaluation '{label}' of {cell.name} is stale: {reason}. Submit the study again."
-            )
 
 
 def _warn_of_mixed_provenance(scores: Sequence[Score]) -> None:

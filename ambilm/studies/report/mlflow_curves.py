@@ -21,7 +21,7 @@ from ambilm.io.storage import checksum
 from ambilm.runs import tracking
 from ambilm.runs.folder import Run
 from ambilm.runs.mlflow_store import connect, describe_failure, experiment_id, find_or_create_run
-from ambilm.studies.cells import budget_label
+from ambilm.studies.config import budget_label
 from ambilm.studies.report.columns import Column, final_columns
 from ambilm.studies.report.curves import Curve, best_of, colour_of, curves_of
 from ambilm.studies.report.listing import Listing

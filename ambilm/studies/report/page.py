@@ -12,7 +12,7 @@ from ambilm.io.units import short
 from ambilm.stats.laws import words
 from ambilm.stats.laws.law import Prediction
 from ambilm.stats.laws.runs import Unfit
-from ambilm.studies.job import TRAIN
+from ambilm.studies.job_record import TRAIN
 from ambilm.studies.report.answers import ONE_SEED
 from ambilm.studies.report.findings import Findings
 from ambilm.studies.report.inputs import StudyInputs

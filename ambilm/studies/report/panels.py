@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ambilm.io.units import short
 from ambilm.stats.laws.scales import count_scales
-from ambilm.studies.cells import budget_label
+from ambilm.studies.config import budget_label
 from ambilm.studies.report.columns import Column
 from ambilm.studies.report.curves import Curve, colour_of
 from ambilm.studies.report.findings import Findings

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
-from ambilm.studies.job import TRAIN
+from ambilm.studies.graph import Study
+from ambilm.studies.job_record import TRAIN
 from ambilm.studies.jobs.tracking import Unreachable, publish
 from ambilm.studies.report import csv_files
 from ambilm.studies.report.along import along_figure, training_figure
@@ -27,7 +28,7 @@ from ambilm.studies.report.laws import law_metrics
 from ambilm.studies.report.page import render_page
 from ambilm.studies.report.tables import Table, make_table
 from ambilm.studies.report.tuning import sensitivity_figure
-from ambilm.studies.study import Study
+from ambilm.studies.study import read_difference
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def report(
     and the report goes to `report-without-overlap/` and not to MLflow.
     """
     overlaps = [without] if isinstance(without, str | Path) else without
-    inputs = read_inputs(study)
+    diff = read_difference(study)
+    inputs = read_inputs(diff)
     default_name = "report-without-overlap" if overlaps else "report"
     folder = Path(out).expanduser().absolute() if out else study.folder / default_name
     _require_writable(folder)
@@ -87,7 +89,7 @@ def report(
 
     if inputs.tracked and not overlaps:
         try:
-            publish(study, files, dict(law_metrics(found.laws)))
+            publish(diff, files, dict(law_metrics(found.laws)))
         except Unreachable as error:
             say(f"warning: {error}\nThe report is on disk. Run it again later to send it.")
     return Report(files[0], files, table, said, verdicts, laws)

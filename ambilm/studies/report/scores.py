@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 
 from ambilm.records.result import Result, StoredMetric
 from ambilm.stats.items import Array, ItemScores
-from ambilm.studies.cells import budget_label
+from ambilm.studies.config import budget_label
 
 Axis = Literal["parameters", "tokens", "flops"]
 AXES: tuple[Axis, ...] = get_args(Axis)

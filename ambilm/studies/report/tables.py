@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ambilm.studies.job import TRAIN
+from ambilm.studies.job_record import TRAIN
 from ambilm.studies.jobs.status import JobStatus
 from ambilm.studies.report.columns import INEXACT, Column
 from ambilm.studies.report.findings import Findings

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ambilm.studies.study import Study
+from ambilm.studies.graph import Study
 
 
 def tuning_warnings(study: Study) -> Iterator[str]:

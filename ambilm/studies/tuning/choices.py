@@ -43,13 +43,19 @@ class Choice(BaseModel, frozen=True, defer_build=True):
     data: list[CorpusId] | None = None
     """`CorpusMix.identity()`."""
 
+    @property
+    def run(self) -> str:
+        """The name of the trial that won."""
+        return next(trial.run for trial in self.trials if trial.values == self.values)
+
     def describe(self) -> str:
         return ", ".join(f"{key}={value}" for key, value in self.values.items())
 
     def difference(self, search: Mapping[str, Any], config: RunConfig) -> str | None:
-        """How it was made otherwise than it would be now, if it was."""
-        if key := next((key for key in search if self.search.get(key) != search[key]), None):
-            return f"tune.{key}={self.search.get(key)} (now {search[key]})"
+        """Say how it was made otherwise than it would be now, if it was."""
+        for key, value in search.items():
+            if self.search.get(key) != value:
+                return f"tune.{key}={self.search.get(key)} (now {value})"
         for key, before, now in forbidden_changes(self.config, config, MayChange.ALWAYS):
             if not key.startswith((*_FREE, *self.values)):
                 return f"{key}={before} (now {now})"
@@ -57,12 +63,12 @@ class Choice(BaseModel, frozen=True, defer_build=True):
 
 
 def shared_settings(config: RunConfig) -> dict[str, Any]:
-    """For `Choice.config`, without the addresses, which may hold secrets."""
+    """Dump a config for `Choice.config`, without the addresses, which may hold secrets."""
     return config.model_dump(mode="json", exclude={"tracking": True, "data": {"sources"}})
 
 
 def read_choices(folder: Path) -> dict[str, Choice]:
-    """By objective."""
+    """Read the recorded choices, by objective."""
     if not (file := folder / FILE).is_file():
         return {}
     fix = "Restore it, or remove it to choose again from the trials."
@@ -74,6 +80,6 @@ def read_choices(folder: Path) -> dict[str, Choice]:
         raise UserError(f"{file} is damaged. {fix}") from None
 
 
-def record_choices(folder: Path, new: Mapping[str, Choice]) -> None:
-    objectives = {name: choice.model_dump() for name, choice in {**read_choices(folder), **new}.items()}
+def write_choices(folder: Path, choices: Mapping[str, Choice]) -> None:
+    objectives = {name: choice.model_dump() for name, choice in choices.items()}
     write_atomically(folder / FILE, json.dumps({**stamp(FORMAT), "objectives": objectives}, indent=2) + "\n")

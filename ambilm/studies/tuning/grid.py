@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from ambilm.errors import UserError
+from pydantic import ValidationError
+
 from ambilm.objectives import objective_from
+from ambilm.objectives.base import NoEffect
 from ambilm.objectives.combined.mixture import Mixture
 from ambilm.objectives.combined.schedule import Schedule
 from ambilm.runs.config import RunConfig
@@ -75,9 +77,9 @@ def numeric_keys(points: Sequence[Point]) -> list[str]:
 
 
 def beyond_edges(best: Point, tried: Sequence[Point]) -> dict[str, Any]:
-    """For each key whose best value is the least or the greatest that was tried: the next value outwards.
+    """Find the next value outwards, for each key whose best value is the least or the greatest tried.
 
-    That is as many times further as the last step was, or beside a zero as much further. Zero is no edge.
+    The grid is extended geometrically, or linearly next to 0. It never goes past 0.
     """
     further = {}
     for key in numeric_keys(tried):
@@ -100,14 +102,20 @@ def _objective_of(config: RunConfig) -> dict[str, Any]:
     return config.objective.model_dump(mode="json", by_alias=True)
 
 
+def _has_no_effect(settings: dict[str, Any], parameter: str, value: Any) -> bool:
+    """Any other mistake in the value is named later, when the trial's config is made."""
+    try:
+        type(objective_from(settings)).model_validate(settings | {parameter: value})
+    except ValidationError as error:
+        return any(isinstance(each.get("ctx", {}).get("error"), NoEffect) for each in error.errors())
+    return False
+
+
 def _set_parameter(objective: dict[str, Any], parameter: str, value: Any) -> bool:
-    """In an objective's settings, or in those of each of its parts. Return whether any has a use for it."""
+    """Set a parameter of an objective, or of each of its parts. Return whether any has a use for it."""
     if parameter in objective and objective_from(objective)._uses(parameter):
-        try:
-            objective_from(objective | {parameter: value})
-        except UserError as error:
-            if "has no effect" in str(error):
-                return False
+        if _has_no_effect(objective, parameter, value):
+            return False
         objective[parameter] = value
         return True
     if not isinstance(objective_from(objective), Mixture | Schedule):

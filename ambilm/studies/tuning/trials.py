@@ -1,166 +1,169 @@
-"""The trials that a study's searches call for, given the scores of those that have finished.
-
-They are a study of their own in the same folder, so that they are planned, run and watched as any runs are.
-"""
+"""Reviewing a study's trials: which values each objective tries, and what it chooses from their scores."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ambilm.errors import Diverged, UserError, suggest
 from ambilm.records.corpus_id import CorpusId
-from ambilm.runs.folder import Run
-from ambilm.studies.cells import Cell
-from ambilm.studies.job import TRAIN, Job
-from ambilm.studies.outcomes import Outcome, outcomes
-from ambilm.studies.study import Study
+from ambilm.studies.cells import Cell, trial_cells
+from ambilm.studies.outcomes import Outcome, outcome_of
+from ambilm.studies.spec import StudySpec
+from ambilm.studies.state import Snapshot
 from ambilm.studies.tuning.choices import Choice, Trial, shared_settings
-from ambilm.studies.tuning.grid import TRIAL, Point, beyond_edges, label_of, numeric_keys, points_of
-from ambilm.studies.tuning.search import Search
+from ambilm.studies.tuning.grid import Point, beyond_edges, numeric_keys, points_of
+from ambilm.studies.tuning.search import Search, with_effort_of
 
 _DIVERGED_LOSS = 100.0  # nats. No trained model comes near, and a perplexity would overflow not far above
 _ESCAPE = "Search other values, or set them in its own entry of `objectives`."
 
 
+@dataclass
+class Tuning:
+    """Where the trials of a study stand."""
+
+    points: dict[str, list[Point]] = field(default_factory=dict)
+    """The values that each objective tries, for those that have no recorded choice."""
+    diverged: set[str] = field(default_factory=set)
+    """The names of the trials that have lost by diverging."""
+    choices: dict[str, Choice] = field(default_factory=dict)
+    """The choices of the objectives whose trials are over, which the study has yet to record."""
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """Why an objective's trials cannot choose though they have run, by objective."""
+    most_to_come: int = 0
+    """How many more trials widening could add."""
+
+
 @dataclass(frozen=True)
-class Score:
+class _TrialScore:
     value: float
     metric: str
     higher_is_better: bool
     data: list[CorpusId] | None
-    """What its run was trained on."""
+    """The corpora that the trial was trained on."""
 
 
-@dataclass(frozen=True)
-class Trials:
-    study: Study
-    """Each cell's `trial_of` is its objective."""
-    diverged: set[str]
-    """The names of the runs that have lost in that way."""
-    lacking: list[Job]
-    """The jobs whose outcome a choice still waits for."""
-    choices: Mapping[str, Choice]
-    """For the objectives whose trials are over, and which the study has yet to record."""
-    obstacles: Mapping[str, str]
-    """By objective, why its trials cannot choose though they have run."""
-    most_to_come: int
-    """How many more trials widening could add."""
+def review_trials(spec: StudySpec, recorded: Mapping[str, Choice], snapshot: Snapshot) -> Tuning:
+    tuning, searches = Tuning(), with_effort_of(spec.searches, recorded)
+    for objective in searches:
+        if objective in recorded:
+            tuning.diverged.update(trial.run for trial in recorded[objective].trials if trial.score is None)
+            continue
+        try:
+            _review_objective(spec, searches, objective, snapshot, tuning)
+        except _CannotChoose as error:
+            tuning.obstacles[objective] = str(error)
+    return tuning
 
 
-def trials_of(study: Study) -> Trials:
-    """Each round scores the trials so far, and adds one beyond each edge at which a best one lies."""
-    points = {objective: points_of(search.grid) for objective, search in study.searches.items()}
-    points |= {name: [trial.values for trial in choice.trials] for name, choice in study.choices.items()}
-    diverged = {each.run for choice in study.choices.values() for each in choice.trials if each.score is None}
-    choices, obstacles, lacking = dict[str, Choice](), dict[str, str](), list[Job]()
-    trials, rounds, to_come = _as_study(study, points), 0, 0
-    searching = [name for name in points if name not in study.choices]
-    while searching:
-        finished, widening = outcomes(trials), []
-        for objective in searching:
-            search, cells = study.searches[objective], [c for c in trials.cells if c.trial_of == objective]
-            diverged |= {cell.name for cell in cells if _has_diverged(trials, cell, finished.get(cell.name))}
-            sound = [(cell, finished.get(cell.name)) for cell in cells if cell.name not in diverged]
-            if due := [job for cell, outcome in sound for job in _lacking(trials, cell, outcome)]:
-                lacking += due
-                to_come += (search.tune.widen - rounds) * len(_widening_keys(points[objective]))
-                continue
-            try:
-                scores = {cell.name: _score(search, cell, outcome) for cell, outcome in sound if outcome}
-            except UserError as error:
-                obstacles[objective] = str(error)
-                continue
-            tried = dict(zip((cell.name for cell in cells), points[objective], strict=True))
-            best, choice = _choose(search, tried, scores)
-            if rounds < search.tune.widen and (more := _further_points(search, best, points[objective])):
-                points[objective] += more
-                widening.append(objective)
-            elif choice:
-                choices[objective] = choice
+class _CannotChoose(Exception):
+    """The trials have run, and give no choice."""
+
+
+def _review_objective(
+    spec: StudySpec, searches: Mapping[str, Search], objective: str, snapshot: Snapshot, tuning: Tuning
+) -> None:
+    """Each round scores the trials so far, and adds one beyond each edge at which the best one lies."""
+    search = searches[objective]
+    entries = {search.by.label: search.by} if search.by else {}
+    points = tuning.points[objective] = points_of(search.grid)
+    for rounds_left in range(search.tune.widen, -1, -1):
+        cells = trial_cells(spec, searches, objective, points)
+        finished, is_over = [], True
+        for cell in cells:
+            outcome = outcome_of(cell, entries, {}, snapshot)
+            if _has_diverged(cell, outcome, snapshot):
+                tuning.diverged.add(cell.name)
+            elif outcome and entries.keys() <= outcome.results.keys():
+                finished.append((cell, outcome))
             else:
-                obstacles[objective] = f"every trial of {objective} diverged. {_ESCAPE}"
-        trials, rounds, searching = _as_study(study, points), rounds + 1, widening
-    return Trials(trials, diverged, lacking, choices, obstacles, to_come)
+                is_over = False
+        if not is_over:
+            tuning.most_to_come += rounds_left * len(_widening_keys(points))
+            return
+        scores = {cell.name: _score(search, cell, outcome, snapshot) for cell, outcome in finished}
+        tried = {cell.name: point for cell, point in zip(cells, points, strict=True)}
+        best, choice = _choose(search, tried, scores)
+        further = _further_points(search, best, points) if rounds_left else []
+        if not further:
+            if choice is None:
+                raise _CannotChoose(f"every trial of {objective} diverged. {_ESCAPE}")
+            tuning.choices[objective] = choice
+            return
+        points += further
 
 
-def _as_study(study: Study, points: Mapping[str, list[Point]]) -> Study:
-    cells, reference = [], None
-    for objective, search in study.searches.items():
-        size, seed, own_loss = str(search.tune.size), search.base.train.seed, search.by is None
-        reference = reference or Cell(size, objective, seed, search.base, Run(study.folder / TRIAL))
-        for point in points[objective]:
-            run = Run(study.folder / f"{TRIAL}{size}-{(label := f'{objective}-{label_of(point)}')}")
-            cells.append(
-                Cell(
-                    size, label, seed, search.config_at(point), run, trial_of=objective, by_own_loss=own_loss
-                )
-            )
-    by = {search.by.label: search.by for search in study.searches.values() if search.by}
-    config = study.config.model_copy(update={"match": "flops" if study.config.match == "flops" else "none"})
-    return Study(config, study.folder, tuple(cells), by, reference=reference)
+def _validation_loss(cell: Cell, snapshot: Snapshot, default: float | None) -> float | None:
+    """A loss that was not finite is stored as None. `default` stands for one that was never measured."""
+    recent = snapshot.run(cell.name).recent
+    loss: float | None = recent[0].get("val_loss", default) if recent else default
+    return loss
 
 
-def _lacking(trials: Study, cell: Cell, outcome: Outcome | None) -> list[Job]:
-    tasks = [TRAIN, *(label for label in trials.evaluations if not cell.by_own_loss)]
-    done = [TRAIN, *outcome.results] if outcome else []
-    return [trials.job(cell, task) for task in tasks if task not in done]
-
-
-def _has_diverged(trials: Study, cell: Cell, outcome: Outcome | None) -> bool:
-    if not outcome:
-        return cell.run.exists() and trials.job(cell).exits()[-1:] == [Diverged.exit_code]
-    loss = next(cell.run.metrics_backwards(), {}).get("val_loss", 0.0)
+def _has_diverged(cell: Cell, outcome: Outcome | None, snapshot: Snapshot) -> bool:
+    if outcome is None:
+        return snapshot.run(cell.name).exists and snapshot.job(cell.training).exit_code == Diverged.exit_code
+    loss = _validation_loss(cell, snapshot, default=0.0)
     return loss is None or loss > _DIVERGED_LOSS
 
 
-def _score(search: Search, cell: Cell, outcome: Outcome) -> Score:
+def _score(search: Search, cell: Cell, outcome: Outcome, snapshot: Snapshot) -> _TrialScore:
     if not search.by:
-        if (loss := next(cell.run.metrics_backwards(), {}).get("val_loss")) is None:
+        loss = _validation_loss(cell, snapshot, default=None)
+        if loss is None:
             fix = "Remove its folder and submit again, with a corpus that holds out enough text."
-            raise UserError(f"{cell.name} has finished without a validation loss. {fix}")
-        return Score(loss, "val_loss", higher_is_better=False, data=outcome.record.data)
+            raise _CannotChoose(f"{cell.name} has finished without a validation loss. {fix}")
+        return _TrialScore(loss, "val_loss", higher_is_better=False, data=outcome.record.data)
     result = outcome.results[search.by.label]
-    metric = next(iter(search.by.shown or result.metrics))
-    directions = {name: each.higher_is_better for name, each in result.metrics.items()}
-    if (direction := directions.get(metric)) is None:
-        advice = suggest(metric, [name for name, known in directions.items() if known is not None])
-        raise UserError(f"tune.by has no metric '{metric}' that is known to be better high or low. {advice}")
-    return Score(result.metrics[metric].value, f"{search.by.label}: {metric}", direction, outcome.record.data)
+    name = search.by.shown[0] if search.by.shown else result.headline
+    metric = result.metrics.get(name)
+    if metric is None or metric.higher_is_better is None:
+        ranked = [each for each, known in result.metrics.items() if known.higher_is_better is not None]
+        raise _CannotChoose(
+            f"tune.by has no metric '{name}' that is known to be better high or low. {suggest(name, ranked)}"
+        )
+    return _TrialScore(
+        metric.value, f"{search.by.label}: {name}", metric.higher_is_better, outcome.record.data
+    )
 
 
 def _choose(
-    search: Search, tried: Mapping[str, Point], scores: Mapping[str, Score]
+    search: Search, tried: Mapping[str, Point], scores: Mapping[str, _TrialScore]
 ) -> tuple[Point, Choice | None]:
-    """The best point, which in a tie is the first. If all diverged, it is the one with the lowest rate."""
+    """Find the best point, which in a tie is the first. If all diverged, it is that of the lowest rate."""
     scores = {name: each for name, each in scores.items() if math.isfinite(each.value)}
     if not scores:
         return min(tried.values(), key=lambda point: point.get("optimizer.lr", 0)), None
     winner = min(scores, key=lambda name: scores[name].value * (-1 if scores[name].higher_is_better else 1))
-    values = {name: scores[name].value if name in scores else None for name in tried}
-    return tried[winner], Choice(
+    trials = []
+    for name, point in tried.items():
+        trials.append(Trial(run=name, values=point, score=scores[name].value if name in scores else None))
+    choice = Choice(
         values=tried[winner],
         at_edge=list(beyond_edges(tried[winner], list(tried.values()))),
         metric=scores[winner].metric,
         higher_is_better=scores[winner].higher_is_better,
-        trials=[Trial(run=name, values=point, score=values[name]) for name, point in tried.items()],
+        trials=trials,
         search=search.identity(),
         config=shared_settings(search.base),
         data=scores[winner].data,
     )
+    return tried[winner], choice
 
 
-def _further_points(search: Search, best: Point, tried: list[Point]) -> list[Point]:
-    """Without those that are no valid setting, such as a mask rate above 1."""
+def _further_points(search: Search, best: Point, tried: Sequence[Point]) -> list[Point]:
+    """List a point beyond each edge, but for those that are no valid setting, such as a mask rate above 1."""
     further = []
     for key, value in beyond_edges(best, tried).items():
-        with suppress(UserError):
-            point = best | {key: value}
-            if key in _widening_keys(tried) and point not in tried and search.config_at(point):
+        point = best | {key: value}
+        if key in _widening_keys(tried) and point not in tried:
+            with suppress(UserError):
+                search.config_at(point)
                 further.append(point)
     return further
 
 
-def _widening_keys(points: list[Point]) -> list[str]:
+def _widening_keys(points: Sequence[Point]) -> list[str]:
     """Another batch size might not suit the ranks, which nobody has checked, so its edge is only flagged."""
     return [key for key in numeric_keys(points) if key != "train.global_batch"]

@@ -13,9 +13,10 @@ from ambilm.errors import UserError
 from ambilm.evaluation.provenance import fingerprint
 from ambilm.runs.mlflow_store import connect
 from ambilm.runs.tracking import uri_of
-from ambilm.studies.job import Receipt
+from ambilm.studies.job_record import JobRecord
 from ambilm.studies.jobs.tracking import parent_for_jobs, publish, tracking_uri
 from ambilm.studies.report.inputs import read_scores
+from ambilm.studies.study import read_difference
 from tests.corpora import make_corpus, make_texts, write_jsonl
 from tests.evaluation.benchmarks.questions import write_rows
 from tests.records.samples import store
@@ -113,13 +114,13 @@ def test_a_study_and_all_that_it_reads_can_move(scores):
 
 def test_a_copy_publishes_beside_itself_and_owns_none_of_the_originals_jobs(original, scores):
     Path("figure.txt").write_text("the copy's")
-    publish(study := study_here(), [Path("figure.txt")])
+    publish(read_difference(study := study_here()), [Path("figure.txt")])
     assert len(list(Path("runs/mlartifacts").rglob("figure.txt"))) == 1
     assert not list(original[0].rglob("figure.txt"))
-    job = study.job(study.cells[0])
-    assert job.receipt() is None
-    job.record(Receipt(slurm_id="7"))
-    assert job.receipt().slurm_id == "7"
+    files = study.files(study.cells[0].training)
+    assert not JobRecord.read(files).is_submitted
+    JobRecord(slurm_id="7").write(files)
+    assert JobRecord.read(files).slurm_id == "7"
 
 
 @pytest.mark.parametrize(
@@ -152,8 +153,13 @@ def test_a_study_trains_longer_from_its_plateau(scores):
         study.cells[0].run.earlier(10).evaluation("held", 10).metrics["perplexity"].value == scores[0].value
     )
     assert read_scores(study).scores[0].amounts.tokens == trunk[-1]["tokens"]
-    with pytest.raises(UserError, match=r"train\.steps=15 \(now 10\)"):
-        due(study_here())
+    with pytest.raises(UserError, match=r"train\.steps=15 \(now 12\)"):
+        due(study_here(steps=12))
+
+    longer = read_scores(study).scores
+    assert ambilm.submit(study_here()) == [] and read_scores(study_here()).scores == scores
+    assert [results(cell.run) for cell in study.cells] == before
+    assert ambilm.submit(study) == [] and read_scores(study).scores == longer
 
 
 def test_a_score_of_a_file_that_has_changed_is_stale_and_kept(scores):
@@ -164,7 +170,7 @@ def test_a_score_of_a_file_that_has_changed_is_stale_and_kept(scores):
         ambilm.report(study)
     ambilm.submit(study)
     rows = list(csv.DictReader(ambilm.report(study).page.with_name("scores.csv").read_text().splitlines()))
-    (old,) = study.cells[0].run.results.glob("replaced/*")
+    (old,) = study.cells[0].run.results.glob("replaced/*.json")
     new = next(float(row["value"]) for row in rows if row["evaluation"] == "own")
     assert json.loads(old.read_text())["metrics"]["perplexity"] == scores[3].value != new
 
@@ -259,8 +265,7 @@ def test_a_fingerprint_covers_the_files_that_are_read_and_no_others(tmp_path):
     [
         "s-mine-s0/evaluations/held-step-10.json",
         "jobs/s-mine-s0/train.json",
-        "jobs/s-mine-s0/train.yaml",
-        "jobs/s-mine-s0/held.yaml",
+        "jobs/s-mine-s0/held.json",
     ],
 )
 def test_a_damaged_file_is_named(scores, name, content):
@@ -287,7 +292,7 @@ def test_an_objective_that_nothing_would_score_is_named_before_it_trains(tmp_pat
 def test_a_study_and_its_runs_remember_their_server(tmp_path, monkeypatch):
     (study := make_study(tmp_path, set={"tracking.enabled": True})).folder.mkdir()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server := f"sqlite:///{tmp_path}/server.db")
-    parent_for_jobs(study)
+    parent_for_jobs(read_difference(study))
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     pretend_trained(study, study.cells[0])
     assert tracking_uri(study) == uri_of(study.cells[0].run) == server

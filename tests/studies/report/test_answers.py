@@ -2,6 +2,7 @@
 
 import csv
 import math
+import shutil
 import zlib
 from dataclasses import replace
 
@@ -108,7 +109,7 @@ def isoflop_study(folder, objectives, **keys):
     for cell in study.cells:
         tokens = round(cell.budget / 6 / parameters(cell))
         pretend_trained(study, cell, tokens=tokens, flops=round(cell.budget))
-        study.job(cell).settings_file.unlink()
+        shutil.rmtree(study.files(cell.training).record.parent)
         loss = law(parameters(cell), objectives[cell.objective] * tokens) * (1 + noise(cell, 0.0005))
         record(study, cell, "perplexity", "perplexity", loss + DIFFICULTY - 0.5, baseline=600)
     return study
@@ -157,7 +158,7 @@ def perplexities(folder, value_of, **keys):
     study = make_study(folder, **keys, evaluations=["perplexity"])
     for cell in study.cells:
         pretend_trained(study, cell)
-        study.job(cell).settings_file.unlink()
+        shutil.rmtree(study.files(cell.training).record.parent)
         losses = math.log(value_of(cell)) + DIFFICULTY - 0.5 + noise(cell, 0.1, ITEMS)
         record(study, cell, "perplexity", "perplexity", losses, baseline=400)
     return ambilm.report(study)

@@ -8,6 +8,7 @@ import ambilm
 from ambilm.records.result import Result
 from ambilm.studies.jobs.tracking import parent_for_jobs
 from ambilm.studies.report.mlflow_curves import redraw_after_job
+from ambilm.studies.study import read_difference
 from tests.studies.report.test_answers import DIFFICULTY, ITEMS, noise, record
 from tests.studies.report.test_mlflow import drawn
 from tests.studies.samples import make_study, pretend_trained, size
@@ -48,7 +49,7 @@ def test_a_report_holds_no_more_than_one_objectives_seeds(tmp_path, held):
 
 def test_mlflows_curves_and_results_read_none(tmp_path, held):
     study = study_of_24_results(tmp_path, **{"tracking.enabled": True})
-    parent_for_jobs(study)
+    parent_for_jobs(read_difference(study))
     redraw_after_job(study.cells[0].run)
     assert len(drawn(study)) == 4 * 2 and len(ambilm.results(study)) == 24
     assert held == []

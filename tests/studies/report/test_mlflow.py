@@ -16,9 +16,10 @@ from ambilm.runs import tracking
 from ambilm.runs.mlflow_store import connect
 from ambilm.studies.jobs.tracking import parent_for_jobs, tracking_uri
 from ambilm.studies.report.mlflow_curves import redraw_after_job
+from ambilm.studies.study import read_difference
 from tests.compatibility.snapshots import restore
 from tests.records.samples import store
-from tests.studies.samples import make_study, pretend_trained, size
+from tests.studies.samples import make_study, pretend_submitted, pretend_trained, size
 
 KEYS = {"sizes": {"s": size(16), "m": size(32)}, "seeds": [0, 1], "evaluations": ["perplexity"]}
 BY_SIZE, BY_COMPUTE = "parameters/perplexity", "MFLOPs/perplexity"
@@ -81,7 +82,7 @@ def drawn(study, uri=None, experiment="study curves"):
 
 
 def test_curves_grow_with_each_job_and_sync_agrees_on_any_store(study_with, empty_store, tmp_path):
-    parent_for_jobs(study := study_with())
+    parent_for_jobs(read_difference(study := study_with()))
     small, medium = parameters(study, "s-nxtuni-s0"), parameters(study, "m-nxtuni-s0")
     redraw_after_job(score(study, "m-nxtuni-s0", 20.0, flops=10**24))
     assert drawn(study)["nxtuni", BY_SIZE] == [(medium, 20.0)]
@@ -108,7 +109,9 @@ def test_a_longer_budget_takes_the_shorter_runs_points_away(study_with):
     for name in ("s-nxtuni-s0", "m-nxtuni-s0"):
         run = score(study, name, 40.0)
     sync(study)
-    parent_for_jobs(longer := study_with(sizes={"s": size(16) | {"train.steps": 20}, "m": size(32)}))
+    parent_for_jobs(
+        read_difference(longer := study_with(sizes={"s": size(16) | {"train.steps": 20}, "m": size(32)}))
+    )
     redraw_after_job(run)
     assert drawn(study)["nxtuni", BY_COMPUTE] == [(1000, 40.0)]
     assert drawn(study)["nxtuni", BY_SIZE] == [(parameters(study, "m-nxtuni-s0"), 40.0)]
@@ -123,7 +126,9 @@ def test_a_job_mixes_its_result_with_no_stale_or_foreign_one(study_with):
         score(study, name, 40.0, provenance={"settings": {}})
     sync(study)
     assert drawn(study)["nxtuni", BY_COMPUTE] == [(1000, 40.0)]
-    parent_for_jobs(study := study_with(seeds=[0, 1, 2], evaluations={"perplexity": {"limit": 5}}))
+    parent_for_jobs(
+        read_difference(study := study_with(seeds=[0, 1, 2], evaluations={"perplexity": {"limit": 5}}))
+    )
     assert drawn(study) == {}
     score(study, "s-nxtuni-s2", 70.0, in_study=False, provenance={"settings": {"limit": 3}})  # by hand
     redraw_after_job(score(study, "s-nxtuni-s0", 10.0, provenance={"settings": {"limit": 5}}))
@@ -167,7 +172,9 @@ def test_each_budget_has_a_curve_and_gives_its_best_size_to_compute(study_with, 
         "s-nxtuni-1e10-s0": (10**10, 30.0),
         "m-nxtuni-1e10-s0": (10**10 + 10**6, 20.0),
     }
-    parent_for_jobs(study := study_with(budgets=[1e9, 1e10], set={"train": {"global_batch": 4}}))
+    parent_for_jobs(
+        read_difference(study := study_with(budgets=[1e9, 1e10], set={"train": {"global_batch": 4}}))
+    )
     for name, (flops, value) in runs.items():
         run = score(study, name, value, flops=flops, higher_is_better={"perplexity": higher}, log_scale=[])
     redraw_after_job(run)
@@ -181,7 +188,7 @@ def test_each_budget_has_a_curve_and_gives_its_best_size_to_compute(study_with, 
 
 def test_a_users_own_tags_change_no_curve(study_with):
     tags = {"budget": "1e9", "trial_of": "nxtuni", "objective": "other", "size": "s"}
-    parent_for_jobs(study := study_with(set={"tracking.tags": tags}))
+    parent_for_jobs(read_difference(study := study_with(set={"tracking.tags": tags})))
     score(study, "s-nxtuni-s0", 40.0)
     redraw_after_job(score(study, "m-nxtuni-s0", 20.0, flops=10**10))
     small, medium = parameters(study, "s-nxtuni-s0"), parameters(study, "m-nxtuni-s0")
@@ -204,7 +211,7 @@ def test_a_job_that_an_earlier_release_queued_leaves_the_curves_to_sync(study_wi
 
 
 def test_jobs_that_end_together_leave_one_whole_curve(study_with):
-    parent_for_jobs(study := study_with())
+    parent_for_jobs(read_difference(study := study_with()))
     code = (
         "import mlflow; from ambilm.runs.folder import Run;"
         "from ambilm.studies.report.mlflow_curves import redraw_after_job;"
@@ -231,7 +238,7 @@ def test_a_curve_that_was_cut_short_is_replaced(study_with):
 
 
 def test_a_silent_server_costs_a_job_only_a_warning(study_with, monkeypatch, capfd):
-    parent_for_jobs(study := study_with())
+    parent_for_jobs(read_difference(study := study_with()))
     run = score(study, "s-nxtuni-s0", 40.0)
     monkeypatch.setitem(tracking._SECONDS_FOR_LAST_SYNC, "remote", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -260,10 +267,9 @@ def test_sync_finds_the_slurm_ids_of_an_earlier_release_in_its_logs(study_with):
     run = score(study := study_with(), "s-nxtuni-s0", 40.0)
     for task, ids in (("train", (98, 98, 102)), ("perplexity", (103,))):
         for id in ids:
-            (job := study.job(study.cells[0], task)).reset(
-                study.job(study.cells[0]).settings_file.read_text()
-            )
-            job.log.write_text(f"=== job {id} at Sat Dec 26\nloading\n")
+            files = pretend_submitted(study, study.cells[0], task)
+            files.clear_attempts()
+            files.log.write_text(f"=== job {id} at Sat Dec 26\nloading\n")
     sync(study)
     tags = connect(tracking_uri(study)).get_run(sync(run.path)).data.tags
     assert (tags["slurm.train"], tags["slurm.perplexity"]) == ("98, 102", "103")

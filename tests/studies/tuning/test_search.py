@@ -5,13 +5,13 @@ import json
 import pytest
 
 from ambilm.errors import UserError
-from ambilm.studies.jobs.status import status
 from ambilm.studies.jobs.submit import submit
 from ambilm.studies.jobs.waves import settle
 from ambilm.studies.planning.plan import plan
+from ambilm.studies.study import read_difference
 from ambilm.studies.tuning.grid import beyond_edges
-from ambilm.studies.tuning.trials import trials_of
 from tests.studies.samples import make_study, pretend_trained, size
+from tests.studies.states import checkpoint, diff_of, run_with
 
 RATES = {"optimizer.lr": [1e-3, 2e-3, 4e-3]}
 BOTH = {"search": RATES | {"objective.mask_rate": [0.15, 0.3]}, "by": "infill"}
@@ -20,14 +20,25 @@ PHASES = [{"objective": "nxtuni", "share": 0.5}, {"objective": "mskbi", "share":
 
 
 def finish(study, loss_at):
-    """Pretend that trials run until none is left. A loss of None is that of a run that diverged."""
+    """Leave the folders of trials that have run until none was left, and record their choice."""
     for _ in range(3):
-        trials = trials_of(study).study
-        for cell in (cell for cell in trials.cells if not cell.run.exists()):
-            loss = loss_at(cell.config.optimizer.lr)
-            pretend_trained(trials, cell, steps=cell.config.train.steps)
-            cell.run.append_metrics({"step": cell.config.train.steps, "val_loss": loss})
-    return settle(study)
+        current = read_difference(study).study
+        for cell in (cell for cell in current.trials if not cell.run.exists()):
+            pretend_trained(current, cell, steps=cell.config.train.steps)
+            cell.run.append_metrics(
+                {"step": cell.config.train.steps, "val_loss": loss_at(cell.config.optimizer.lr)}
+            )
+    return settle(read_difference(study)).study
+
+
+def after_trials(study, loss_at):
+    """The difference once trials have run until none is left. A loss of None is that of one that diverged."""
+    runs = {}
+    for _ in range(3):
+        for cell in diff_of(study, runs=runs).study.trials:
+            line = {"step": 10, "val_loss": loss_at(cell.config.optimizer.lr)}
+            runs[cell.name] = run_with(checkpoint(cell, 10, 10), recent=[line])
+    return settle(diff_of(study, runs=runs), dry_run=True)
 
 
 def test_each_objective_tries_only_the_keys_that_it_uses_and_leaves_open(tmp_path):
@@ -44,8 +55,13 @@ def test_each_objective_tries_only_the_keys_that_it_uses_and_leaves_open(tmp_pat
     }
     assert [run.steps for run in planned.trials] == [5] * 21 and planned.further_trials == 2 * 7
     assert planned.trials[0].flops == planned.runs[0].flops / 2
-    first, second = trials_of(study).study.cells[-1].config.objective.phases
+    first, second = study.trials[-1].config.objective.phases
     assert (first.objective.mask_rate, second.objective.mask_rate) == (0, 0.3)
+
+
+def test_a_parameter_without_effect_is_not_searched(tmp_path):
+    tune = {"search": {"objective.causal_rate": [0.2, 0.5]}, "by": "perplexity"}
+    assert list(make_study(tmp_path, objectives=["nxtuni", "hybuni"], tune=tune).searches) == ["hybuni"]
 
 
 def test_another_batch_size_keeps_the_tokens(tmp_path):
@@ -61,10 +77,8 @@ def test_choosing_and_reporting_read_different_parts(tmp_path):
     }
     study = make_study(tmp_path, tune=BOTH, **keys)
     assert [entry.config.part for entry in study.evaluations.values()] == ["test", "test", "all", "test"]
-    trials = trials_of(study).study
-    assert (
-        trials.evaluations["infill"].config.part == trials.cells[0].config.train.validate_on == "validation"
-    )
+    trial = study.trials[0]
+    assert study.evaluations_of(trial)["infill"].config.part == trial.config.train.validate_on == "validation"
     assert {entry.config.part for entry in make_study(tmp_path, **keys).evaluations.values()} == {"all"}
 
 
@@ -124,13 +138,11 @@ def test_an_edge_is_widened_twice_and_then_flagged(tmp_path, optimum, chosen, tr
 
 
 def test_a_diverged_trial_loses_and_only_losers_block_their_objective(tmp_path):
-    study = finish(
-        make_study(tmp_path, tune={"search": RATES}), lambda lr: None if lr > 6e-4 else 1 / lr / 1e3
-    )
-    assert study.choices["nxtuni"].values == {"optimizer.lr": 5e-4}
-    (other := tmp_path / "other").mkdir()
-    last = status(finish(make_study(other, tune={"search": RATES}), lambda lr: None))[-1]
-    assert last.state == "blocked" and last.detail.startswith("every trial of nxtuni diverged")
+    study = make_study(tmp_path, tune={"search": RATES})
+    diff = after_trials(study, lambda lr: None if lr > 6e-4 else 1 / lr / 1e3)
+    assert diff.study.choices["nxtuni"].values == {"optimizer.lr": 5e-4}
+    last = after_trials(study, lambda lr: None).jobs[study.cells[0].training]
+    assert last.state == "blocked" and last.reason.startswith("every trial of nxtuni diverged")
 
 
 def test_later_seeds_sizes_endings_and_budgets_take_the_recorded_choice(tmp_path, corpus):
@@ -140,7 +152,7 @@ def test_later_seeds_sizes_endings_and_budgets_take_the_recorded_choice(tmp_path
     for trial in (tmp_path / "runs").glob("trial-*"):
         trial.rename(tmp_path / trial.name)
     study = make_study(tmp_path, **keys, set={"optimizer.schedule": "wsd", "train.steps": 20})
-    assert [cell.config.optimizer.lr for cell in study.cells] == [2e-3] * 8
+    assert [cell.config.optimizer.lr for cell in read_difference(study).study.cells] == [2e-3] * 8
     assert [each.run for each in submit(study, dry_run=True)] == [cell.name for cell in study.cells]
 
 
@@ -153,11 +165,11 @@ def test_a_choice_does_not_outlive_the_settings_that_it_was_made_under(tmp_path,
     due = submit(make_study(tmp_path, **wider), dry_run=True, only="tune")
     assert [each.run for each in due] == ["trial-s-nxtuni-lr0.003"]
     pretend_trained(study, study.cells[0])
-    with pytest.raises(UserError, match=r"s-nxtuni-s0 was tuned with tune\.search="):
+    with pytest.raises(UserError, match=r"s-nxtuni-s0/train was tuned with tune\.search="):
         submit(make_study(tmp_path, **wider))
     (tmp_path / "runs/choices.json").write_text(json.dumps({"format": 1, "objectives": {"nxtuni": {}}}))
     with pytest.raises(UserError, match=r"choices\.json is damaged"):
-        make_study(tmp_path, **keys)
+        read_difference(make_study(tmp_path, **keys))
 
 
 @pytest.mark.parametrize(

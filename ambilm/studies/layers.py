@@ -1,0 +1,82 @@
+"""Merging a study's presets, files and mappings into the configs of its runs."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ambilm.errors import UserError
+from ambilm.runs.config import BUDGETS, RunConfig
+from ambilm.runs.presets import load_config, preset_names, read_layer, undotted
+from ambilm.settings import flatten
+from ambilm.studies.config import Layer, StudyConfig
+
+
+class Layers:
+    """The layers of one study. Each preset and file is read once, and each config is merged once."""
+
+    def __init__(self, study: StudyConfig) -> None:
+        self._study = study
+        self._named: dict[str, Mapping[str, Any]] = {}
+        self._shared: dict[tuple[str, str], list[Layer]] = {}
+        self._configs: dict[str, RunConfig] = {}
+        self.files: dict[str, Path] = {}
+        """The user's own files among those that have been read, by the name that the study gives them."""
+
+    def read(self, layers: Iterable[Layer]) -> None:
+        """Read the presets and files among `layers`, so that merging them later needs no disk."""
+        for name in layers:
+            if isinstance(name, str) and name not in self._named:
+                self._named[name] = read_layer(name)
+                path = Path(name).expanduser()
+                if path.is_file() and name not in preset_names():
+                    self.files[name] = path.absolute()
+
+    def of(self, size: str, objective: str, budget: float | None) -> list[Layer]:
+        """List a run's layers in the order in which they merge. The first call for a pair reads them."""
+        last: list[Layer] = [{"train": {"flops": budget}}] if budget else []
+        if (size, objective) not in self._shared:
+            layers = self._listed(size, objective)
+            self.read(layers)
+            if any(self._mapping(layer).get("init_from") for layer in layers):
+                # The architecture is the starting model's, which need then not be opened again.
+                layers.insert(0, {"model": self.merge([*layers, *last]).model.model_dump()})
+            self._shared[size, objective] = layers
+        return [*self._shared[size, objective], *last]
+
+    def merge(self, layers: Sequence[Layer]) -> RunConfig:
+        key = json.dumps(layers, default=repr)
+        if key not in self._configs:
+            self._configs[key] = load_config(*map(self._mapping, layers))
+        return self._configs[key]
+
+    def written_by_user(self, layers: Iterable[Layer]) -> list[Mapping[str, Any]]:
+        """Keep the settings that the user wrote, in the study or in a file, and drop those of presets."""
+        return [self._mapping(each) for each in layers if not isinstance(each, str) or each in self.files]
+
+    def undotted(self, layers: Iterable[Layer]) -> Iterator[Layer]:
+        """Nest the dotted keys of each mapping, and refuse those that the study itself decides."""
+        decided = {"train.seed": "seeds", "fork_from": "endings"}
+        if self._study.budgets:
+            decided |= {f"train.{unit}": "budgets" for unit in BUDGETS}
+        for layer in layers:
+            if isinstance(layer, str):
+                yield layer
+                continue
+            for key in decided.keys() & flatten(layer).keys():
+                raise UserError(f"{key} comes from the study's `{decided[key]}`. Remove it.")
+            yield from undotted(layer)
+
+    def _listed(self, size: str, objective: str) -> list[Layer]:
+        study = self._study
+        # The trials' size can be a preset that is not among `sizes`.
+        own = (*study.sizes.get(size, [size]), *study.objectives[objective])
+        presets = [layer for layer in own if isinstance(layer, str)]
+        mappings = [layer for layer in own if not isinstance(layer, str)]
+        shared: dict[str, Any] = {"data.sources": [source.model_dump() for source in study.data]}
+        if study.tune:
+            shared["train.validate_on"] = "validation"
+        return list(self.undotted([*presets, shared, study.set, *mappings]))
+
+    def _mapping(self, layer: Layer) -> Mapping[str, Any]:
+        return self._named[layer] if isinstance(layer, str) else layer
