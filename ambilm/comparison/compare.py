@@ -1,4 +1,4 @@
-"""Two models' stored results, metric by metric."""
+"""`ambilm compare` tests two models' stored results against each other, metric by metric."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ from ambilm.stats.paired import against_baseline, compare_objectives
 
 
 def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
-    """A minus B on each metric that both have on the same items, with its 95% interval and a verdict.
+    """Return A minus B on each metric that both have on the same items, with its 95% interval and a verdict.
 
     Each is a run, a checkpoint, a fine-tuning folder, or a file that holds a result. What cannot be compared
     gets a warning with the reason, and if that is everything, a `UserError`. A verdict ranks these two
@@ -25,27 +25,21 @@ def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
     """
     ours, theirs = _results(a), _results(b)
     pairs = _pairs(ours, theirs)
-    entries, refused = [], {}
+    entries = []
+    refused = {}
     for x, y in pairs:
-        title = " and ".join(dict.fromkeys((x.name, y.name)))
-        reasons: dict[str, list[str]] = {}
-        for metric in {**x.metrics, **y.metrics}:
-            with error_prefix(f"Comparing {a} with {b}"):
-                if reason := refusal(x, y, metric):
-                    reasons.setdefault(reason, []).append(metric)
-                else:
-                    entries.append(_entry(x, y, metric))
-        refused[x.name, y.name] = [f"{title} ({', '.join(names)}): {why}." for why, names in reasons.items()]
+        with error_prefix(f"Comparing {a} with {b}"):
+            compared, refused[x.name, y.name] = _compare_pair(x, y)
+        entries += compared
 
     # Results of other names were tried in every pairing. Those that found a mate need no warning.
     mates = {(entry["evaluation"], entry["evaluation_b"]) for entry in entries}
-    mated_a, mated_b = {x for x, _ in mates}, {y for _, y in mates}
-    notes = [
-        line
-        for (x, y), lines in refused.items()
-        if (x, y) in mates or not (x in mated_a and y in mated_b)
-        for line in lines
-    ]
+    mated_a = {x for x, _ in mates}
+    mated_b = {y for _, y in mates}
+    notes = []
+    for (name_a, name_b), lines in refused.items():
+        if (name_a, name_b) in mates or not (name_a in mated_a and name_b in mated_b):
+            notes += lines
     for index, (side, results) in enumerate((("A", ours), ("B", theirs))):
         paired = {pair[index].name for pair in pairs}
         notes += [f"{each.name}: only {side} has this result." for each in results if each.name not in paired]
@@ -54,6 +48,20 @@ def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
     for note in notes:
         say(f"warning: leaving out {note}")
     return entries
+
+
+def _compare_pair(a: Result, b: Result) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return an entry for each metric that compares, and a note for each reason why the others do not."""
+    entries = []
+    refused: dict[str, list[str]] = {}
+    for metric in {**a.metrics, **b.metrics}:
+        reason = refusal(a, b, metric)
+        if reason:
+            refused.setdefault(reason, []).append(metric)
+        else:
+            entries.append(_entry(a, b, metric))
+    title = a.name if a.name == b.name else f"{a.name} and {b.name}"
+    return entries, [f"{title} ({', '.join(metrics)}): {reason}." for reason, metrics in refused.items()]
 
 
 def _entry(a: Result, b: Result, metric: str) -> dict[str, Any]:
@@ -84,7 +92,7 @@ def _entry(a: Result, b: Result, metric: str) -> dict[str, Any]:
 
 
 def _unbeaten_baseline(scores: ItemScores, results: tuple[Result, Result], metric: str) -> str | None:
-    """Both results' baselines are on these items, so a winner must beat both. One may be a mere guess."""
+    """Name a baseline that `scores` do not clearly beat. Both results' count, since one may be a guess."""
     direction = bool(results[0].metrics[metric].higher_is_better)
     for value, name in filter(None, (result.metrics[metric].baseline for result in results)):
         if against_baseline([scores], value, higher_is_better=direction).verdict != "a":
@@ -93,19 +101,20 @@ def _unbeaten_baseline(scores: ItemScores, results: tuple[Result, Result], metri
 
 
 def _pairs(ours: list[Result], theirs: list[Result]) -> list[tuple[Result, Result]]:
-    """By name, and those left over by their evaluation, since any setting or path changes a name."""
+    """Pair results by name, and those left over by their evaluation, since any setting changes a name."""
+    if len(ours) == len(theirs) == 1:
+        return [(ours[0], theirs[0])]
     shared = {each.name for each in ours} & {each.name for each in theirs}
-    return [
-        (x, y)
-        for x, y in itertools.product(ours, theirs)
-        if x.name == y.name
-        or (shared.isdisjoint((x.name, y.name)) and x.evaluation == y.evaluation)
-        or len(ours) == len(theirs) == 1
-    ]
+    pairs = []
+    for x, y in itertools.product(ours, theirs):
+        left_over = x.name not in shared and y.name not in shared
+        if x.name == y.name or (left_over and x.evaluation == y.evaluation):
+            pairs.append((x, y))
+    return pairs
 
 
 def _results(name: str | Path) -> list[Result]:
-    """A run stands for its newest checkpoint, as it does in `ambilm eval`."""
+    """Read the results of one side. A run stands for its newest checkpoint, as in `ambilm eval`."""
     path = Path(name).expanduser()
     if path.is_file():
         return [_read_result(path)]

@@ -137,7 +137,7 @@ def merge_sweep(shares: Sequence[float], metrics: Sequence[Mapping[str, Metric]]
 
 
 def as_numbers(metrics: Mapping[str, Metric]) -> dict[str, float]:
-    """The stored form: each value under its name, followed by its standard error as `NAME_stderr`."""
+    """Return each value under its name, followed by its standard error as `NAME_stderr`."""
     numbers: dict[str, float | None] = {}
     for name, metric in metrics.items():
         numbers |= {name: metric.value, f"{name}_stderr": metric.stderr}

@@ -1,4 +1,4 @@
-"""A score for each item, for the metrics that are no means. See `ItemScores.linearised`.
+"""Metrics that are no means get a score for each item here, and all their errors come from those scores.
 
 Each function takes the predictions [items] and the answers [items]. The metrics of classes leave each item
 out in turn (the jackknife). The others use their derivative by an item's weight (the influence function).
@@ -37,8 +37,9 @@ def binary_f1(given: Array, right: Array) -> ItemScores:
 def _jackknife(
     statistic: Callable[[Array, Array, Array, Array], Array], given: Array, right: Array
 ) -> ItemScores:
-    """`statistic` takes the classes, and how often each was predicted, right, and both [samples, classes].
+    """Leave out each item in turn, and return the pseudo-values of `statistic`.
 
+    It takes the classes, and how often each was predicted, right, and both [samples, classes].
     The items in one cell of the confusion matrix are alike, so one sample for each cell is enough.
     """
     classes, ids = np.unique([given, right], return_inverse=True)
@@ -74,7 +75,7 @@ def _correlation(x: Array, y: Array, ranked: bool) -> ItemScores:
 
 
 def _sum_above(ranks: Array, values: Array) -> Array:
-    """[items]: the sum of the `values` of the items that rank higher, with ties counting half."""
+    """Return for each item the sum of the `values` of those that rank higher, with ties counting half."""
     level = np.unique(ranks, return_inverse=True)[1]
     by_level = np.bincount(level, values)
     return np.asarray(by_level.sum() - by_level.cumsum() + by_level / 2)[level]
@@ -87,5 +88,5 @@ def rmse(given: Array, right: Array) -> ItemScores:
 
 
 def _ratio(above: Array, below: Array) -> Array:
-    """0 where `below` is."""
+    """Divide, and give 0 where `below` is 0."""
     return np.asarray(np.divide(above, below, out=np.zeros(above.shape), where=below > 0))

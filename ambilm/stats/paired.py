@@ -1,4 +1,4 @@
-"""Intervals and verdicts over seeds and items together.
+"""Paired tests give intervals and verdicts over seeds and items together.
 
 A mean over seeds is uncertain for two reasons, and each is measured with its own degrees of freedom:
 
@@ -53,9 +53,9 @@ class Difference:
     low: float
     high: float
     p_value: float
-    """Two-sided. Neither it nor the interval is corrected for the number of pairs."""
+    """The two-sided p-value. Neither it nor the interval is corrected for the number of pairs."""
     p_holm: float
-    """Corrected, by Holm's method."""
+    """The p-value after Holm's correction."""
     verdict: Verdict
     """The better one, if `p_holm` is below 0.05."""
     detectable: float
@@ -68,7 +68,7 @@ class Difference:
 def compare_objectives(
     scores: Mapping[str, Seeds], *, higher_is_better: bool
 ) -> dict[tuple[str, str], Difference]:
-    """Each pair (A, B), with A before B in `scores`. The chance of any false verdict among them is 5%."""
+    """Test each pair (A, B), with A before B in `scores`. The chance of any false verdict is 5%."""
     samples = dict(zip(scores, _samples(list(scores.values())), strict=True))
     pairs = list(itertools.combinations(samples, 2))
     found = [_difference(samples[a], samples[b], len(pairs)) for a, b in pairs]
@@ -80,7 +80,7 @@ def compare_objectives(
 
 
 def estimate(seeds: Seeds) -> Estimate:
-    """One objective's mean, for an error bar. Two bars may overlap where the paired test is sure."""
+    """Estimate one objective's mean, for an error bar. Two bars may overlap where the paired test is sure."""
     [sample] = _samples([seeds])
     error, mean = _error(sample), sample.mean
     width = error.half_width(_LEVEL)
@@ -88,21 +88,22 @@ def estimate(seeds: Seeds) -> Estimate:
 
 
 def against_baseline(seeds: Seeds, baseline: float, *, higher_is_better: bool) -> Difference:
-    """A is the objective, and B a constant such as chance. The verdict `a` says that A beats it."""
+    """Test an objective (A) against a constant such as chance (B). The verdict `a` says that A beats it."""
     [sample] = _samples([seeds])
     found = _tested(sample.mean - baseline, _error(sample), 1, len(seeds) == 1)
     return _judged(found, found.p_value, higher_is_better)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's adjusted p-values, in the order given."""
-    order, adjusted = np.argsort(p_values), np.empty(len(p_values))
+    """Return Holm's adjusted p-values, in the order given."""
+    order = np.argsort(p_values)
+    adjusted = np.empty(len(p_values))
     adjusted[order] = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1))
     return list(np.minimum(adjusted, 1.0).tolist())
 
 
 def item_mismatch(a: ItemScores, b: ItemScores) -> str | None:
-    """How the items of the two differ, or None if they are the same ones, in whatever order."""
+    """Say how the items of the two differ, or return None if they are the same ones in whatever order."""
     assert a.ids is not None and b.ids is not None, "stored scores have identities"
     if np.array_equal(a.ids, b.ids) or np.array_equal(np.sort(a.ids), np.sort(b.ids)):
         return None
@@ -141,10 +142,12 @@ def _samples(objectives: Sequence[Seeds]) -> list[_Sample]:
         raise UserError("An objective without any run cannot be compared.")
     first = objectives[0][0]
     labels = np.arange(len(first.counts)) if first.clusters is None else first.clusters
-    by_rank = np.unique(labels, return_inverse=True)[1][np.argsort(np.asarray(first.ids), kind="stable")]
+    cluster_of_item = np.unique(labels, return_inverse=True)[1]
+    by_rank = cluster_of_item[np.argsort(np.asarray(first.ids), kind="stable")]  # in order of the items' ids
 
     def by_cluster(run: ItemScores, lone: bool) -> tuple[Array, Array, Array]:
-        if mismatch := item_mismatch(first, run):
+        mismatch = item_mismatch(first, run)
+        if mismatch:
             raise UserError(f"These scores cannot be compared: {mismatch}.")
         cluster = np.empty_like(by_rank)
         cluster[np.argsort(np.asarray(run.ids), kind="stable")] = by_rank
@@ -171,7 +174,7 @@ class _Error:
     """The variances of an estimate, with their degrees of freedom."""
 
     by_items: float
-    """Over clusters, with the `noise` still in it."""
+    """The variance over clusters, with the `noise` still in it."""
     item_freedom: float
     noise: float
     """The part that both variances measure. See `_Sample.noise`."""
@@ -183,7 +186,7 @@ class _Error:
         return self._spread(1.0, 1.0)
 
     def half_width(self, level: float) -> float:
-        """Of the interval that misses the truth with the probability `level`."""
+        """Return half of the interval that misses the truth with the probability `level`."""
         from scipy.special import stdtrit  # the quantile of Student's t. scipy is slow to import.
 
         return self._spread(*stdtrit([self.item_freedom, self.seed_freedom], level / 2))
@@ -195,7 +198,7 @@ class _Error:
         return math.sqrt(item_factor**2 * max(self.by_items, self.noise) + beyond_noise)
 
     def p_value(self, gap: float) -> float:
-        """The level at which the interval around `gap` just reaches 0."""
+        """Return the level at which the interval around `gap` just reaches 0."""
         from scipy.optimize import brentq
 
         if self.half_width(1.0) >= abs(gap):
@@ -206,17 +209,20 @@ class _Error:
 
 
 def _error(*sides: _Sample) -> _Error:
-    """Of one objective's mean, or of the difference of two."""
+    """Work out the error of one objective's mean, or of the difference of two."""
     shares = sides[0].shares - sum(side.shares for side in sides[1:])
     n = len(shares)
     scale = n / (n - 1) if n > 1 else 1.0
     by_items = scale * float(np.square(shares).sum()) if n > 1 else math.inf
     error = _Error(by_items, max(n - 1, 1), scale * sum(side.noise for side in sides))
 
-    # For each side with several seeds: the variance of its mean, and its degrees of freedom.
-    several = (side.values for side in sides if len(side.values) > 1)
-    known = [(float(values.var(ddof=1)) / len(values), len(values) - 1) for values in several]
-    if not (by_seeds := sum(variance for variance, _ in known)):
+    known = []  # for each side with several seeds: the variance of its mean, and its degrees of freedom
+    for side in sides:
+        seeds = len(side.values)
+        if seeds > 1:
+            known.append((float(side.values.var(ddof=1)) / seeds, seeds - 1))
+    by_seeds = sum(variance for variance, _ in known)
+    if not by_seeds:
         return error
     welch = 1 / sum((variance / by_seeds) ** 2 / freedom for variance, freedom in known)
     fewest = min(freedom for _, freedom in known)
@@ -230,7 +236,8 @@ def _difference(a: _Sample, b: _Sample, pairs: int) -> Difference:
     found = _tested(a.mean - b.mean, _error(a, b), pairs, min(a.runs, b.runs) == 1)
     # If they differ on k clusters, chance alone puts all k on one side with the probability 2 / 2^k. The
     # t-test can claim more than that where k is small, as for accuracies that differ on four questions.
-    floor = min(2.0 ** (1 - int(np.count_nonzero(~np.isclose(a.totals, b.totals, rtol=1e-12, atol=0)))), 1.0)
+    differing = int(np.count_nonzero(~np.isclose(a.totals, b.totals, rtol=1e-12, atol=0)))
+    floor = min(2.0 ** (1 - differing), 1.0)
     if floor >= _LEVEL:
         found = replace(found, low=min(found.low, 0.0), high=max(found.high, 0.0))
     if len(a.totals) < 1 - math.log2(_LEVEL / pairs):
@@ -239,11 +246,21 @@ def _difference(a: _Sample, b: _Sample, pairs: int) -> Difference:
 
 
 def _tested(gap: float, error: _Error, pairs: int, one_seed: bool) -> Difference:
-    """As yet without a verdict."""
-    width, p = error.half_width(_LEVEL), error.p_value(gap)
+    """Give a gap its interval and its p-value. `_judged` adds the verdict."""
+    width = error.half_width(_LEVEL)
+    p = error.p_value(gap)
     # With many seeds and items, and one pair, this is the usual 1.96 + 0.84 standard errors.
     detectable = error.half_width(_LEVEL / pairs) + error.half_width(2 * (1 - _POWER))
-    return Difference(gap, gap - width, gap + width, p, p, "undecided", detectable or math.inf, one_seed)
+    return Difference(
+        difference=gap,
+        low=gap - width,
+        high=gap + width,
+        p_value=p,
+        p_holm=p,
+        verdict="undecided",
+        detectable=detectable or math.inf,
+        one_seed=one_seed,
+    )
 
 
 def _judged(found: Difference, p_holm: float, higher_is_better: bool) -> Difference:

@@ -6,15 +6,18 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import ambilm
 from ambilm.evaluation.provenance import wanted_by
 from ambilm.finetuning.reading.reader import ItemReader
+from ambilm.records import migrate
 from ambilm.records.result import ITEMS_KEY, Result
 from ambilm.records.run import Parent
 from ambilm.runs.checkpoints import last_saved
 from ambilm.runs.folder import Run
 from ambilm.studies.report.exclusion import read_overlap
+from tests.commands import command
 from tests.compatibility import programs, second_programs
 from tests.compatibility.snapshots import (
     SECOND_RELEASE,
@@ -65,6 +68,8 @@ def test_every_result_opens_with_its_item_scores_and_keeps_them_in_the_new_forma
         released["plugin_baselines"] = released.pop("baselines")
     assert released.items() <= result.as_dict().items() and result.version == "0.1.0"
     assert_released_items(result, EXPECTED["item scores"][name])
+    if name != "printed.json":  # which is one line
+        assert json.loads(migrate.result_without_arrays(file))[ITEMS_KEY]["arrays"] == []
 
     result.write(tmp_path / "new.json")
     assert Result.read(tmp_path / "new.json") == result
@@ -130,6 +135,30 @@ def test_an_overlap_opens_and_is_found_again(root):
 def test_a_fine_tuned_model_predicts_as_released(root, in_worker):
     released = without_bootstrap_errors(EXPECTED["answers"]["predict"])
     assert_holds(in_worker(second_programs.predict, root), released)
+
+
+def test_the_tables_of_finetune_and_predict_show_half_of_the_95_percent_interval(root):
+    said = command("predict", root / "tuned", "--data", root / "test.jsonl").stderr.splitlines()
+    right = [
+        [line["prediction"]] == line["answers"] for line in EXPECTED["answers"]["predict"]["predictions"]
+    ]
+    high = stats.ttest_1samp(np.array(right, float), 0).confidence_interval().high
+    assert said[-4].split() == ["accuracy", f"{np.mean(right):.4f}", "±", f"{high - np.mean(right):.4f}"]
+    assert said[-1] == "± is half of the 95% interval over items."
+
+    flags = [
+        "--attention=bidirectional",
+        "--lr=1e-2",
+        "--batch=8",
+        "--seed=0,1",
+        "--epochs=2",
+        "--set=dropout=0",
+    ]
+    data = ["--task=classification", "--data", root / "labelled", "--test", root / "test.jsonl"]
+    table = command("finetune", root / "finished", *data, *flags, "--out", root / "tuned").stdout
+    best = next(line for line in table.splitlines() if line.startswith("  accuracy_best"))
+    assert best.split()[1:4] == said[-4].split()[1:] and "(majority baseline" in best
+    assert "± is half of the 95% interval over items and seeds." in table
 
 
 def finetune_with_a_mended_reader(root, folder):
