@@ -16,7 +16,7 @@ _DECIDE_THE_ITEMS = {
 
 def refusal(a: Result, b: Result, metric: str) -> str | None:
     """Say why a `metric` that at least one of the two results has cannot be compared, if it cannot."""
-    reason = header_refusal(a, b, metric)
+    reason = _header_refusal(a, b, metric)
     if reason:
         return reason
     ours, theirs = a.item_scores(metric), b.item_scores(metric)
@@ -27,7 +27,7 @@ def refusal(a: Result, b: Result, metric: str) -> str | None:
     return f"{mismatch}. Both need the same {_DECIDE_THE_ITEMS.get(a.evaluation, 'data and settings')}"
 
 
-def header_refusal(a: Result, b: Result, metric: str) -> str | None:
+def _header_refusal(a: Result, b: Result, metric: str) -> str | None:
     """Give those reasons of `refusal` that need no item scores to be read."""
     if a.evaluation != b.evaluation:
         return f"they are results of different evaluations, {a.evaluation} and {b.evaluation}"

@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from ambilm.records.result import StoredMetric
 from ambilm.stats.items import ItemScores
-from ambilm.stats.paired import estimate
-
-_NORMAL_95 = 1.96
-"""Half of the 95% interval in standard errors, for a metric of which only the standard error is known."""
+from ambilm.stats.paired import NORMAL_95, estimate
 
 
 def metric_lines(
@@ -37,6 +34,6 @@ def metric_lines(
 def half_interval(metric: StoredMetric, items: ItemScores | None) -> float | None:
     """Return half of a metric's 95% interval, as a study's report has it, or None if it has no interval."""
     if items is None:
-        return None if metric.stderr is None else _NORMAL_95 * metric.stderr
+        return None if metric.stderr is None else NORMAL_95 * metric.stderr
     found = estimate([items])
     return found.high - found.mean if math.isfinite(found.high) else None

@@ -10,7 +10,7 @@ import math
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -116,11 +116,6 @@ class Result:
         raise UserError(
             f"The item scores of {metric} in '{self.name}' are damaged ({problem}). Evaluate again."
         )
-
-    def with_scores(self, metric: str, items: ItemScores, stderr: float | None) -> Self:
-        """Return a result that has only `metric`, measured on these items."""
-        changed = replace(self.metrics[metric], value=float(items.values.mean()), stderr=stderr)
-        return replace(self, metrics={metric: changed}, items=ItemStore.of({metric: items}))
 
     def why_stale(self, wanted: Wanted) -> Stale | None:
         """Say why this is not the `wanted` result, or return None if it still stands."""

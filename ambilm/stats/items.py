@@ -36,16 +36,15 @@ class ItemScores:
 
     @classmethod
     def of(cls, totals: ArrayLike, counts: ArrayLike = 1) -> Self:
-        """From `totals` [items]. It is an accuracy if each total is a number of hits among its count."""
-        totals, counts = map(
-            np.array, np.broadcast_arrays(np.asarray(totals, float), np.asarray(counts, float))
-        )
+        """Make a mean of `totals` [items]. It is an accuracy if each total is a number of hits."""
+        totals, counts = np.broadcast_arrays(np.asarray(totals, float), np.asarray(counts, float))
+        totals, counts = totals.copy(), counts.copy()  # the caller may go on to change its own arrays
         hits = (totals == totals.round()) & (totals >= 0) & (totals <= counts)
         return cls(totals[None], counts, accuracy=bool(hits.all()))
 
     @classmethod
     def linearised(cls, value: float, influence: Array) -> Self:
-        """The pseudo-values of a statistic that is no ratio of sums.
+        """Make the pseudo-values of a statistic that is no ratio of sums.
 
         `influence` [items] is how far each item pulls it, times the number of items. For a mean, that would
         be the item's distance from it.
@@ -54,7 +53,7 @@ class ItemScores:
 
     @classmethod
     def jackknifed(cls, value: float, left_out: Array) -> Self:
-        """The same, from the statistic's value with each item `left_out` [items]."""
+        """Make pseudo-values from the statistic's value with each item `left_out` [items]."""
         return cls.linearised(value, (1 - len(left_out)) * (left_out - value))
 
     @property
@@ -87,7 +86,7 @@ class ItemScores:
 
 
 def mean_of_tasks(tasks: Sequence[ItemScores], weights: Sequence[float]) -> ItemScores:
-    """The weighted mean of several tasks' metrics, on all their items together."""
+    """Return the weighted mean of several tasks' metrics, on all their items together."""
     parts = [(weight / sum(weights), task) for weight, task in zip(weights, tasks, strict=True)]
     shares = np.concatenate([weight * task.shares()[0] for weight, task in parts])
     mean = ItemScores.linearised(sum(weight * task.values[0] for weight, task in parts), shares * len(shares))

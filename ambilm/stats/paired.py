@@ -29,6 +29,9 @@ Seeds = Sequence[ItemScores]
 """One objective's scores on one metric: an entry for each of its runs."""
 Verdict = Literal["a", "b", "undecided"]
 
+NORMAL_95 = 1.96
+"""Half of the 95% interval in standard errors, for a metric of which only the standard error is known."""
+
 _LEVEL = 0.05
 _POWER = 0.8
 _SMALLEST_P = 1e-15

@@ -10,11 +10,9 @@ from statistics import fmean, stdev
 
 from ambilm.comparison.results import refusal
 from ambilm.stats.items import ItemScores
-from ambilm.stats.paired import against_baseline, estimate
+from ambilm.stats.paired import NORMAL_95, against_baseline, estimate
 from ambilm.studies.report.columns import Column
 from ambilm.studies.report.scores import Axis, RunLabel, Score, group_by
-
-_NORMAL_95 = 1.96  # standard errors
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,7 @@ def _without_items(mean: SeedMean) -> SeedMean:
     if len(values) > 1:
         half_width = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
     elif metric.stderr:
-        half_width = _NORMAL_95 * metric.stderr
+        half_width = NORMAL_95 * metric.stderr
     if metric.baseline is None:
         return replace(mean, half_width=half_width)
     lead = (mean.value - metric.baseline.value) * (1 if metric.higher_is_better else -1)
