@@ -146,9 +146,17 @@ def _poisoned(tensor: Tensor) -> Tensor:
 
 
 def _reads_values_on_the_host(op: Any, name: str, inputs: list[Any]) -> bool:
+    if "index_put" in name and _is_masked_fill(*inputs[1:]):
+        return False
     if name.startswith("index"):  # only a mask makes the result's size depend on values
         return any(isinstance(index, Tensor) and index.dtype == torch.bool for index in inputs[1:])
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+def _is_masked_fill(*arguments: Any) -> bool:
+    """torch turns `x[mask] = number` into a fill, which counts nothing."""
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    return len(tensors) == 2 and tensors[1].is_cpu and tensors[1].numel() == 1
 
 
 @contextmanager

@@ -66,12 +66,21 @@ def test_muon(ranks, reference, corpora, tmp_path, layout):
     assert_like(run, reference("muon"), "fp32")
 
 
-@pytest.mark.parametrize("layout", ["data", "tensor", "pipeline"])
+@pytest.mark.parametrize("layout", ["data", "tensor"])
 def test_the_host_waits_only_for_the_loss_and_the_norm(ranks, corpora, tmp_path, layout):
     config = small(corpora, "hybpre", train__micro_batch=1, parallel=LAYOUTS[layout])
     outcomes = ranks.run(trained_counting_waits, config, tmp_path)
-    assert ("reduction during the backward pass" in fast_paths(outcomes[0][0])) == (layout != "pipeline")
+    assert "reduction during the backward pass" in fast_paths(outcomes[0][0])
     assert [waits for _, waits in outcomes] == [[2, 2], [2, 2]]
+
+
+def test_a_pipeline_waits_for_no_micro_batch(ranks, corpora, tmp_path):
+    """Its update is DeepSpeed's own, which waits several times in a row after the passes."""
+    waits = []
+    for rows in (1, 2):
+        config = small(corpora, "hybpre", train__micro_batch=rows, train__steps=2, parallel__pipeline=2)
+        waits.append([each for _, each in ranks.run(trained_counting_waits, config, tmp_path / str(rows))])
+    assert waits[0] == waits[1]
 
 
 def test_a_checkpoint_of_one_layout_resumes_in_another(ranks, reference, corpora, tmp_path):
