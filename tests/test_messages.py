@@ -28,7 +28,8 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     pretend_trained(study := make_study(tmp_path), study.cells[0])
     (study.folder / "report").touch()
     code, _, err = command("report", tmp_path / "study.yaml")
-    assert (code, err) == (2, f"error: Cannot use {study.folder / 'report'}: File exists.\n")
+    problem = f"Cannot write the report to {study.folder / 'report'}: File exists."
+    assert (code, err) == (2, f"error: {problem} Name another folder with --out.\n")
 
 
 def test_resuming_imports_no_module_that_only_the_saved_run_names(tmp_path, monkeypatch):

@@ -79,10 +79,12 @@ class StudyInputs:
 
 
 def read_inputs(diff: StudyDiff) -> StudyInputs:
-    study, finished, jobs = diff.study, diff.outcomes, statuses(diff)
+    """Gather what a report shows. Finished work that the study's file now contradicts is refused."""
+    study = diff.study
+    jobs = statuses(diff)
     if all(job.state in ("new", "not applicable") for job in jobs):
         raise UserError(f"Nothing has been submitted in {study.folder}. Start with `ambilm submit`.")
-    spending = _spending(study, finished)
+    spending = _spending(study, diff.outcomes)
     repeats = unequal_repeats((str(each.scale), each.objective, each.passes) for each in spending)
     histories = {}
     corpora = set()
@@ -91,6 +93,7 @@ def read_inputs(diff: StudyDiff) -> StudyInputs:
         histories[cell.name] = History(read_losses(cell.run), _switches(cell, record) if record else [])
         if record and record.data:
             corpora |= {corpus.fingerprint for corpus in record.data}
+    started = any(diff.snapshot.run(cell.name).exists for cell in study.cells)
     return StudyInputs(
         config=study.config,
         table=_score_table(diff),
@@ -101,7 +104,7 @@ def read_inputs(diff: StudyDiff) -> StudyInputs:
         cautions=[*repeats, *tuning_warnings(study)],
         glossary=_glossary(study),
         corpora=corpora,
-        tracked=study.cells[0].config.tracking.enabled and any(cell.run.exists() for cell in study.cells),
+        tracked=study.cells[0].config.tracking.enabled and started,
     )
 
 
@@ -112,24 +115,15 @@ def read_scores(study: Study) -> ScoreTable:
 
 def listing_of(diff: StudyDiff) -> Listing:
     """Describe the study for its evaluations' jobs."""
-    study, finished = diff.study, diff.outcomes
+    study = diff.study
     evaluations = [each for each in _evaluation_labels(study) if each.share == 1]
     runs = []
-
-    def wanted(cell: Cell, label: str) -> Wanted:
-        """A second model that is one of the study's runs may have yet to be trained, so it is unknown."""
-        asked = diff.wanted(cell, label)
-        if study.second_run(cell, label) is None:
-            return asked
-        inputs = {**asked.provenance.inputs, str(study.evaluations[label].config.second_model_key): None}
-        return replace(asked, provenance=replace(asked.provenance, inputs=inputs))
-
     for cell in study.cells:
-        outcome = finished.get(cell.name)
+        outcome = diff.outcomes.get(cell.name)
         saved = diff.snapshot.run(cell.name).saved
         listed = ListedRun(
             label=_run_label(cell),
-            wanted={each.name: wanted(cell, each.name) for each in evaluations},
+            wanted={each.name: _wanted(diff, cell, each.name) for each in evaluations},
             final=FinalModel.of(outcome.record) if outcome else None,
             saved_step=saved.step if saved else 0,
         )
@@ -138,14 +132,25 @@ def listing_of(diff: StudyDiff) -> Listing:
     return Listing(study=study.name, experiment=experiment, evaluations=evaluations, runs=runs)
 
 
+def _wanted(diff: StudyDiff, cell: Cell, label: str) -> Wanted:
+    """Describe the result that a job is to make. A second model that has yet to finish is left unknown."""
+    wanted = diff.wanted(cell, label)
+    second = diff.study.second_run(cell, label)
+    if second is None or second.name in diff.outcomes:
+        return wanted
+    key = str(diff.study.evaluations[label].config.second_model_key)
+    provenance = replace(wanted.provenance, inputs={**wanted.provenance.inputs, key: None})
+    return replace(wanted, provenance=provenance)
+
+
 def _score_table(diff: StudyDiff) -> ScoreTable:
     diff.require_unchanged()
-    study, finished = diff.study, diff.outcomes
+    study = diff.study
     runs = [_run_label(cell) for cell in study.cells]
     evaluations = {each.name: each for each in _evaluation_labels(study)}
     scores = []
     for cell, run in zip(study.cells, runs, strict=True):
-        outcome = finished.get(cell.name)
+        outcome = diff.outcomes.get(cell.name)
         if outcome is None:
             continue
         final = FinalModel.of(outcome.record).amounts

@@ -13,6 +13,7 @@ import pytest
 from ambilm import load_study, sync
 from ambilm.models.parameters import count_parameters
 from ambilm.runs import tracking
+from ambilm.runs.checkpoints import last_saved
 from ambilm.runs.mlflow_store import connect
 from ambilm.studies.jobs.tracking import parent_for_jobs, tracking_uri
 from ambilm.studies.report.mlflow_curves import redraw_after_job
@@ -133,6 +134,32 @@ def test_a_job_mixes_its_result_with_no_stale_or_foreign_one(study_with):
     score(study, "s-nxtuni-s2", 70.0, in_study=False, provenance={"settings": {"limit": 3}})  # by hand
     redraw_after_job(score(study, "s-nxtuni-s0", 10.0, provenance={"settings": {"limit": 5}}))
     assert drawn(study)["nxtuni", BY_COMPUTE] == [(1000, 10.0)]
+
+
+def test_a_result_is_drawn_only_while_its_second_model_is_the_studys(study_with):
+    evaluations = {"infill": {"scoring": "full", "candidates": "mskbi"}}
+    study = study_with(objectives=["hybuni", "mskbi"], evaluations=evaluations)
+
+    def made_with(candidates):
+        provenance = {
+            "weights": None,
+            "inputs": {"candidates": candidates},
+            "settings": None,
+            "revision": None,
+        }
+        return score(study, "s-hybuni-s0", {"accuracy": 0.5}, "infill", provenance=provenance)
+
+    parent_for_jobs(read_difference(study))
+    second = cell_of(study, "s-mskbi-s0")
+    pretend_trained(study, second)
+    second.run.metrics_file.write_text(json.dumps({"step": 10, "loss": 3.0, "time": 1.0}) + "\n")
+    redraw_after_job(made_with(last_saved(second.run).weights_digest))
+    assert drawn(study)["hybuni", "MFLOPs/infill accuracy"] == [(1000, 0.5)]
+    sync(study)
+    assert drawn(study)["hybuni", "MFLOPs/infill accuracy"] == [(1000, 0.5)]
+    made_with("other weights")
+    sync(study)
+    assert drawn(study) == {}
 
 
 def test_a_seed_that_is_no_number_takes_its_point_away(study_with):
