@@ -78,6 +78,8 @@ def _receive(pipe):
 def _main(pipe, environment, work, arguments):
     os.environ.clear()
     os.environ.update(environment)
+    # With more ranks than cores, gloo's thread would interrupt the one that holds its lock, and then spin.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if COMPILE not in os.environ:  # so that no compiler is needed: a region's code runs as it stands
         regions.compile_region = lambda function: function
     try:

@@ -1,5 +1,6 @@
 """The plan's memory against the resident peak of real runs."""
 
+import multiprocessing
 import sys
 
 import pytest
@@ -20,6 +21,12 @@ CASES = {
     "tensor": pytest.param(size(768, 8), 8, {"tensor": 2}, marks=pytest.mark.slow),
     "pipeline": pytest.param(size(768, 8), 8, {"pipeline": 2}, marks=pytest.mark.slow),
 }
+
+
+@pytest.fixture(autouse=True)
+def cold_ranks(monkeypatch):
+    """Ranks start as a user's do, since a fork of the server would also count all that it has loaded."""
+    monkeypatch.setattr("tests.fork_server.context", lambda: multiprocessing.get_context("spawn"))
 
 
 @pytest.fixture(scope="module")
