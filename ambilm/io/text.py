@@ -32,16 +32,19 @@ class Undecodable(Exception):
 
 def read_text(path: Path) -> str:
     """The whole of a small file in Unicode, such as a config."""
+    data = bytearray()
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_SMALL_FILE + 1)
+            # One call for the whole limit would reserve that much memory, however small the file is.
+            while len(data) <= LARGEST_SMALL_FILE and (piece := file.read(io.DEFAULT_BUFFER_SIZE)):
+                data += piece
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if len(data) > LARGEST_SMALL_FILE:
         raise UserError(
             f"Cannot read {path}: it is over {LARGEST_SMALL_FILE >> 20} MiB. Is it the right file?"
         )
-    stream = TextStream(io.BytesIO(data), data[:HEAD], None)
+    stream = TextStream(io.BytesIO(data), bytes(data[:HEAD]), None)
     try:
         text = "".join(stream)
     except Undecodable as error:

@@ -132,9 +132,6 @@ class Run:
         """Read the headers of all the run's results."""
         return [Result.read(file) for file in sorted(self.results.glob("*.json"))]
 
-    def has_results(self) -> bool:
-        return any(self.results.glob("*.json"))
-
     def move_results(self, after: int, folder: Path) -> None:
         """Move the results of the steps `after` this one, whose weights the run no longer leads to."""
         for file in self.results.glob("*-step-*.json"):

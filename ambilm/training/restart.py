@@ -10,6 +10,7 @@ import shutil
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
 from ambilm.optimizers.config import optimizer_from
+from ambilm.records import migrate
 from ambilm.runs import tracking
 from ambilm.runs.checkpoints import Checkpoint, checkpoint_path, checkpoint_paths, last_saved, note_saved
 from ambilm.runs.folder import Run
@@ -51,7 +52,8 @@ def restart_point(run: Run, work: SavedWork, steps: int, plateau: int | None) ->
             f"{newest.path} has been cleared of its optimizer state, so it cannot train on. Start a new run "
             f"from its weights with init_from={run.path}."
         )
-    if plateau is None and not work.has_checkpoint_folders and (work.last or run.has_results()):
+    has_saved = work.last or migrate.saved_without_a_record(run.results)
+    if plateau is None and not work.has_checkpoint_folders and has_saved:
         raise UserError(
             f"{run.path} has saved before, but {run.checkpoints} is now empty or gone. Put a checkpoint "
             "back, or train in another folder. Nothing was changed."

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ambilm import Metric, UserError
+from ambilm import Metric, UserError, status
 from ambilm.records.provenance import Provenance, Wanted
 from ambilm.records.result import ITEMS_KEY, Result, move_result
 from ambilm.runs.folder import Run
@@ -178,6 +178,24 @@ def test_reading_a_header_reads_no_item_scores(large, format):
     finally:
         tracemalloc.stop()
     assert peak < 100_000 and len(result.item_scores("loss").counts) == 1_500_000
+
+
+def test_status_holds_less_than_the_item_scores_of_even_small_results(tmp_path):
+    labels = [f"p{index}" for index in range(8)]
+    study = make_study(tmp_path, evaluations=[{label: {"method": "perplexity"}} for label in labels])
+    [cell] = study.cells
+    pretend_trained(study, cell)
+    for label in labels:
+        pretend_submitted(study, cell, label)
+        cell.run.record_evaluation(loss_on(2800, name=label, evaluation="perplexity"))
+    assert {each.state for each in status(study)} == {"done"}
+    tracemalloc.start()
+    try:
+        status(study)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.8 * sum(file.stat().st_size for file in cell.run.results.iterdir())
 
 
 _STATUS = """
