@@ -7,6 +7,7 @@
     stand_ins.py           the operators that only CUDA has, from their definitions
     kernels.py             each Triton kernel's launch, with its alignment checked
     interpreter.py         its values, from Triton's interpreter, with every address checked
+    groups.py              the size of each NCCL communicator
     counters.py            how often the host has launched a kernel, or waited for the device
     full_size.py           an engine of any size as rank 0 of many, without values
 

@@ -374,7 +374,24 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
   return 0;
 }
 
-int ncclCommInitRank(void **communicator) { *communicator = new_handle(); return 0; }
-int ncclCommInitRankConfig(void **communicator) { *communicator = new_handle(); return 0; }
-int ncclCommInitRankScalable(void **communicator) { *communicator = new_handle(); return 0; }
+/* NCCL's ranks would agree on a new communicator's size among themselves. Here groups.py says what it is. */
+struct communicator { int ranks, rank; } simulator_next_communicator;
+
+static int new_communicator(struct communicator **result) {
+  *result = malloc(sizeof **result);
+  **result = simulator_next_communicator;
+  return 0;
+}
+
+int ncclCommInitRank(struct communicator **result) { return new_communicator(result); }
+int ncclCommInitRankConfig(struct communicator **result) { return new_communicator(result); }
+int ncclCommInitRankScalable(struct communicator **result) { return new_communicator(result); }
+
+int ncclCommSplit(void *parent, int colour, int key, struct communicator **result) {
+  *result = NULL;
+  return colour < 0 ? 0 : new_communicator(result); /* a rank that joins no part gives a negative colour */
+}
+
+int ncclCommCount(struct communicator *communicator, int *ranks) { *ranks = communicator->ranks; return 0; }
+int ncclCommUserRank(struct communicator *communicator, int *rank) { *rank = communicator->rank; return 0; }
 int ncclCommGetAsyncError(void *communicator, int *error) { *error = 0; return 0; }

@@ -18,8 +18,9 @@ class AfterTorch:
 
         def import_and_install(module: ModuleType) -> None:
             import_torch(module)
-            from simulator import kernels, operators
+            from simulator import groups, kernels, operators
 
+            groups.install()
             kernels.install(interpret=with_values)
             if with_values:
                 operators.install()
