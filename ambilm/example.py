@@ -62,7 +62,7 @@ class Targets:
             raise ValueError(f"targets need one label each: got {len(slots)} targets, {labels.size} labels")
         real = labels.dtype.kind == "f" and labels.size > 0
         weights = np.empty(len(slots), np.float32)
-        weights[:] = weight  # type: ignore[assignment]
+        weights[:] = weight
         return cls(
             at=slots[:, None] if slots.ndim == 1 else slots,
             label=labels.astype(np.float32) if real else labels.astype(np.int64),

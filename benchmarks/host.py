@@ -54,11 +54,11 @@ def take_steps(source: Path, arguments: argparse.Namespace, pipe: Connection) ->
         if hasattr(engine, "prepare"):  # as the loop does. A baseline may make its batches within the step.
             engine.prepare(batches[step + 1], step + 1)
         engine.step(batches[step], step, 1e-4)
-        wall = time.perf_counter() - before[0]
-        time.sleep(0.05)  # so that the CPU time includes all of the other thread's work
+        if hasattr(engine, "prepare"):
+            engine._batcher._thread.submit(int).result()  # the next step could not begin before this
         pipe.send(
             {
-                "wall_ms": 1e3 * wall,
+                "wall_ms": 1e3 * (time.perf_counter() - before[0]),
                 "cpu_ms": 1e3 * (time.process_time() - before[1]),
                 "launches": counters.launches() - before[2],
                 "waits": counters.waits() - before[3],

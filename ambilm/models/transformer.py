@@ -21,7 +21,7 @@ from ambilm.models.fast.comparison import noise
 from ambilm.models.fast.elementwise import SLOT_BLOCK
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import PLAIN, FastPath, FastPaths, Probe, verified
-from ambilm.models.fast.regions import PROBE_ROWS, probing
+from ambilm.models.fast.regions import PROBE_ROWS, without_fallback
 from ambilm.models.heads.base import make_head, predicts_tokens
 from ambilm.models.heads.kinds.embedding import EMBEDDING
 from ambilm.models.heads.module import HeadModule
@@ -210,29 +210,29 @@ def _probe_layers(job: Job) -> None:
     The layer has this rank's widths but is whole, so a failure leaves no other rank waiting in a collective.
     """
     config, ranks = job.spec.config, job.tensor_size
-    one_layer = {
-        "layers": 1,
-        "first_norm": True,
+    own_widths = {
         "heads": config.heads // ranks,
         "kv_heads": config.kv_groups // ranks,
         "head_dim": config.head_width,
         "mlp_width": config.inner_width // ranks,
     }
     spec = ModelSpec.model_construct(
-        config=config.model_copy(update=one_layer), vocab_size=SLOT_BLOCK, output_size=SLOT_BLOCK, heads={}
+        config=config.model_copy(update=own_widths), vocab_size=SLOT_BLOCK, output_size=SLOT_BLOCK, heads={}
     )
     model = Transformer(spec, Placement.whole(), fast=frozenset({FastPath.COMPILED_LAYERS}))
+    for index in list(model.layers)[1:]:  # the config keeps its depth, which muP's multipliers depend on
+        del model.layers[index]
     model.allocate(job.device, job.dtype)
     for seed, parameter in enumerate(model.parameters(), 2):
         values = noise(parameter.shape, job.device, job.dtype, seed)
         parameter.data.copy_(values if values.dim() == 1 else values * values.shape[-1] ** -0.5)
-    document = Example.of(np.arange(SLOT_BLOCK), positions=np.arange(SLOT_BLOCK) % spec.max_positions)
-    example = pack([document] * (PROBE_ROWS[job.device.type] // SLOT_BLOCK))
+    positions = np.arange(PROBE_ROWS[job.device.type]).reshape(-1, SLOT_BLOCK) % spec.max_positions
+    example = pack([Example.of(np.arange(SLOT_BLOCK), positions=each) for each in positions])
     # The last mode is that of a recomputed layer's first pass.
     for training, differentiating in ((True, True), (False, False), (True, False)):
         batch = Batch(example, spec, model.placement, job.device, fast=model.fast)
         batch.read = None  # no head reads any slot, but the layer must finish them all
-        with probing(), torch.set_grad_enabled(differentiating):
+        with without_fallback(), torch.set_grad_enabled(differentiating):
             model.train(training)._encode(batch, None)
 
 

@@ -51,10 +51,10 @@ class TwoRanks:
     def __init__(self):
         self._stack, self._ranks = ExitStack(), []
 
-    def run(self, work, *arguments):
+    def run(self, work, *arguments, compiled=False):
         if not self._ranks:
             self._start()
-        futures = [rank.submit(_as_written, work, *arguments) for rank in self._ranks]
+        futures = [rank.submit(_on_rank, compiled, work, *arguments) for rank in self._ranks]
         finished, _ = wait(futures, return_when=FIRST_EXCEPTION)
         for future in finished:
             if future.exception():
@@ -82,6 +82,6 @@ def _settle():
     gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts
 
 
-def _as_written(work, *arguments):
-    with regions_as_written():
+def _on_rank(compiled, work, *arguments):
+    with patch.dict(regions.PROBE_ROWS, SHORT_PROBES) if compiled else regions_as_written():
         return work(*arguments)

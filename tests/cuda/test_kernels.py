@@ -1,5 +1,7 @@
 """Inductor's kernels, compiled by ptxas and run in Triton's interpreter, against the plain path on a CPU."""
 
+import contextlib
+import functools
 import shutil
 
 import pytest
@@ -10,7 +12,7 @@ import ambilm
 from ambilm.models.fast import regions
 from ambilm.runs.checkpoints import complete_checkpoints
 from tests.corpora import write_jsonl
-from tests.cuda.processes import SHORT_PROBES
+from tests.cuda.processes import SHORT_PROBES, TwoRanks
 from tests.cuda.runs import FAINT_DROPOUT, assert_like, at_each_step, fast_paths, on_the_cpu, small, trained
 from tests.training.runs import results
 
@@ -22,6 +24,7 @@ EVERY_PATH = {
     "reduction during the backward pass",
     "checkpoints written in the background",
 }
+REAL_PROBE_ROWS = regions.PROBE_ROWS["cuda"]
 TWO_HEADS = {"model": {"width": 128, "heads": 2}, "train": {"steps": 2}}
 ARCHITECTURES = {
     "rotary, gated and grouped": ["hybpre", "modern", {"model": {"kv_heads": 1, "qk_norm": True}}],
@@ -31,7 +34,7 @@ ARCHITECTURES = {
     "post-norm with dropout": ["bert-base", FAINT_DROPOUT],
     "relative positions": ["xlnet-base", FAINT_DROPOUT],
     "fp32": ["hybpre", {"train": {"precision": "fp32"}}],
-    "ZeRO 3": ["hybpre", {"model": {"mlp_width": 340}, "parallel": {"zero": 3}}],
+    "probes of their real length": ["hybpre", {"model": {"width": 192, "heads": 3, "output_bias": True}}],
 }
 
 
@@ -61,13 +64,28 @@ def test_every_fast_path_with_a_width_that_misaligns_parameters(cpu, corpora, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_each_architecture(cpu, corpora, tmp_path, architecture):
+def test_each_architecture(cpu, corpora, tmp_path, monkeypatch, architecture):
+    if architecture == "probes of their real length":  # by which Inductor chooses its reductions
+        monkeypatch.setitem(regions.PROBE_ROWS, "cuda", REAL_PROBE_ROWS)
     config = small(corpora, TWO_HEADS, *ARCHITECTURES[architecture])
     rounded = None if architecture == "fp32" else on_the_cpu(cpu, config, tmp_path / "bf16", "bf16").result()
     reference = on_the_cpu(cpu, config, tmp_path / "cpu")
     run = trained_on_the_probes_graphs(config, tmp_path / "gpu")
     assert {"compiled layers", "compiled loss"} <= fast_paths(run)
     assert_like(run, reference.result(), "bf16" if rounded else "fp32", rounded)
+
+
+@pytest.mark.slow
+def test_two_gpus(cpu, corpora, tmp_path):
+    config = functools.partial(small, corpora, "hybpre", TWO_HEADS, model__mlp_width=340)
+    reference = on_the_cpu(cpu, config(), tmp_path / "cpu").result()
+    layouts = [{"zero": 3}, {"pipeline": 2}, {"tensor": 2}, {"tensor": 2, "sequence": True}]
+    with contextlib.closing(TwoRanks()) as ranks:
+        for number, layout in enumerate(layouts):
+            arguments = config(parallel=layout), tmp_path / str(number)
+            run, _ = ranks.run(trained_on_the_probes_graphs, *arguments, compiled=True)
+            assert {"FlexAttention", "compiled layers", "compiled loss"} <= fast_paths(run)
+            assert_like(run, reference)
 
 
 @pytest.mark.slow

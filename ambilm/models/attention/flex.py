@@ -1,9 +1,11 @@
 """The visibility rule as a FlexAttention block mask: one GPU kernel for a micro-batch of mixed patterns."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
@@ -31,7 +33,7 @@ def mask_tensors(example: Example, device: torch.device, window: int | None = No
 
 def block_mask(*tensors: Tensor) -> BlockMask:
     """Put `mask_tensors` together: eight tables of blocks, and then the ranks that decide single pairs."""
-    tables = [table[None, None] for table in tensors[:8]]  # all rows and heads share them
+    tables: list[Any] = [table[None, None] for table in tensors[:8]]  # all rows and heads share them
     owner, reveal, horizon, *window = tensors[8:]
 
     def sees(_row: Tensor, _head: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -42,7 +44,7 @@ def block_mask(*tensors: Tensor) -> BlockMask:
         return visible
 
     slots = owner.shape[0]
-    return BlockMask((slots, slots), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc,arg-type]
+    return BlockMask((slots, slots), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc]
 
 
 def attend_by_block(
@@ -81,7 +83,7 @@ def _visible_blocks(example: Example, document: Ints, window: int | None) -> tup
     return some & ~every, every
 
 
-def _listed(chosen: Bools) -> tuple[Ints, Ints]:
+def _listed(chosen: Bools) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return for each row the number of chosen columns, and a row that starts with their indices."""
     rows, columns = np.divmod(np.flatnonzero(chosen), len(chosen))
     counts = np.bincount(rows, minlength=len(chosen))
@@ -94,14 +96,9 @@ def _listed(chosen: Bools) -> tuple[Ints, Ints]:
 def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *mask: Tensor) -> Tensor:
     # With the transposes inside the graph, the backward kernel reads the gradient as it arrives, slots first.
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
-    result = flex_attention(
-        q,
-        k,
-        v,
-        block_mask=block_mask(*mask),
-        enable_gqa=q.shape[1] != k.shape[1],
-        kernel_options={"IS_DIVISIBLE": True},  # which the compiler cannot tell of a length that varies
-    )
+    grouped = q.shape[1] != k.shape[1]
+    options: Any = {"IS_DIVISIBLE": True}  # which the compiler cannot tell of a length that varies
+    result = flex_attention(q, k, v, block_mask=block_mask(*mask), enable_gqa=grouped, kernel_options=options)
     return result.squeeze(0).transpose(0, 1)  # indexing would copy the gradient
 
 

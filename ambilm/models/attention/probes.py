@@ -13,7 +13,7 @@ from ambilm.models.attention.plan import AttentionPlan
 from ambilm.models.fast.comparison import assert_slots_close
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import FastPath, Probe
-from ambilm.models.fast.regions import probing
+from ambilm.models.fast.regions import without_fallback
 
 
 def attention_probes(job: Job) -> dict[FastPath, Probe]:
@@ -44,7 +44,7 @@ def _sdpa_is_slow_in_bf16() -> bool:
 
 def compare_with_dense(job: Job, path: FastPath) -> None:
     """Run the path as this job's layers will: with their heads, strides, precision and gradient modes."""
-    with probing():
+    with without_fallback():
         _compare(job, path, window=None)
         if job.spec.config.window and path is not FastPath.VARLEN_ATTENTION:  # which takes no windows
             _compare(job, path, window=BLOCK // 3)

@@ -8,12 +8,12 @@ compile another later, for inputs that it tells apart, that one is checked in th
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ambilm.errors import AmbilmError
 from ambilm.io.progress import say
 from ambilm.models.fast.comparison import Comparison, assert_close, compare_call
 from ambilm.models.fast.paths import first_line
@@ -27,17 +27,18 @@ PROBE_ROWS = {"cpu": 256, "cuda": 8192}
 INDUCTOR_OPTIONS: dict[str, Any] = {"deterministic": True}
 """Picking a reduction's kernel by timing would make the ranks, and a resumed run, round differently."""
 
-_PROBING = ContextVar("probing", default=False)
+_may_fall_back = True  # for the whole process, since a GPU's backward pass runs in a thread of its own
 
 
 @contextmanager
-def probing() -> Iterator[None]:
-    """In this context a region that fails raises its error. Elsewhere it warns, and runs plainly."""
-    token = _PROBING.set(True)
+def without_fallback() -> Iterator[None]:
+    """In this context a region that fails raises an error. Elsewhere it warns, and runs plainly."""
+    global _may_fall_back
+    before, _may_fall_back = _may_fall_back, False
     try:
         yield
     finally:
-        _PROBING.reset(token)
+        _may_fall_back = before
 
 
 def compile_region(function: Callable[P, R]) -> Callable[P, R]:
@@ -61,7 +62,7 @@ class Region(Generic[P, R]):
     """A region is `function`, compiled.
 
     Its first `varying` arguments are [rows, ...] or None, and only `rows` may vary. It calls no collective
-    and draws no random numbers, so the plain function can stand in for it on one rank alone.
+    and draws no random numbers, so the plain function can stand in for it, with other rounding.
     """
 
     def __init__(self, function: Callable[P, R], varying: int, comparison: Comparison = assert_close) -> None:
@@ -84,13 +85,19 @@ class Region(Generic[P, R]):
             inputs, graphs_before = self._inputs(args), graphs_compiled()
             try:
                 result: R = self._compiled(*inputs)
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except (
+                torch._dynamo.exc.TorchDynamoException,
+                torch._dynamo.exc.FailOnRecompileLimitHit,
+            ) as error:
                 self._give_up(error)
             else:
                 if graphs_compiled() == graphs_before or self._matches(inputs, plain):
                     return result
-        if _PROBING.get():
-            raise RuntimeError(self.failure)
+        if not _may_fall_back:
+            raise AmbilmError(
+                f"{self.failure}\nThat was the compiled {self.function.__name__}. "
+                "If it fails again, set train.fast_paths=false."
+            )
         return plain(*args)
 
     @functools.cached_property
@@ -128,5 +135,5 @@ class Region(Generic[P, R]):
 
     def _give_up(self, error: Exception) -> None:
         self.failure = first_line(error)
-        if not _PROBING.get():
+        if _may_fall_back:
             say(f"warning: {self.function.__name__} runs uncompiled from here on: {self.failure}")

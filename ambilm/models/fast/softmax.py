@@ -15,7 +15,7 @@ from torch import Tensor
 from ambilm.models.config import LOGITS_PER_CHUNK
 from ambilm.models.fast.comparison import assert_close, noise
 from ambilm.models.fast.job import Job
-from ambilm.models.fast.regions import PROBE_ROWS, Region, probing
+from ambilm.models.fast.regions import PROBE_ROWS, Region, without_fallback
 from ambilm.models.shapes import padded_vocabulary
 
 # Finite, so that a shard of nothing but padding has a finite maximum.
@@ -117,7 +117,7 @@ def compare_with_plain(job: Job) -> None:
     """On a shard of the job's width, with some padding, and some labels that belong to other shards."""
     rows = padded_vocabulary(job.spec.vocab_size, job.tensor_size) // job.tensor_size
     targets = min(PROBE_ROWS[job.device.type], LOGITS_PER_CHUNK[job.device.type] // rows // 2)
-    with torch.no_grad(), probing():
+    with torch.no_grad(), without_fallback():
         logits = 3 * noise((targets, rows), job.device, job.dtype, seed=0)
         label = torch.arange(targets, device=job.device) * 37 % (rows - 3)
         label[::5] += rows

@@ -10,4 +10,5 @@ def upload(values: ArrayLike, device: torch.device) -> Tensor:
     """Copy through pinned memory. From any other, the host may first wait for all the GPU's queued work."""
     if device.type != "cuda":
         return torch.tensor(values).to(device, non_blocking=True)
-    return torch.as_tensor(np.require(values, requirements="CW")).pin_memory().to(device, non_blocking=True)
+    host = torch.as_tensor(np.require(values, requirements=["C", "W"]))  # pinning copies it anyway
+    return host.pin_memory().to(device, non_blocking=True)

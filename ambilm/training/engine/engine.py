@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ from ambilm.models.batch import Batch
 from ambilm.models.config import FastSetting, ModelSpec
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import verified
+from ambilm.models.fast.regions import without_fallback
 from ambilm.models.fast.upload import upload
 from ambilm.models.megatron import buffers_on_any_device
 from ambilm.models.transformer import Transformer, model_probes
@@ -78,7 +80,7 @@ class Engine:
         self._micro_batches = math.ceil(math.ceil(global_batch / self.mesh.replicas.size()) / micro_batch)
         self._pipelined = parallel.pipeline > 1
         self._batcher = Batcher(
-            spec, self.mesh.placement, world.device, self.fast, self.lanes.start, micro_batch, seed
+            spec, self.mesh.placement, world.device, self.fast, self.lanes.start, micro_batch
         )
         self._batch_queue: deque[MicroBatch] = deque()
         self._counts = 0, 0  # the tokens and FLOPs of the queued micro-batches
@@ -96,7 +98,7 @@ class Engine:
 
     def prepare(self, rows: Sequence[Example], done: int) -> None:
         """Start making the micro-batches of a later call of `step`, in another thread."""
-        self._batcher.start(rows, self._micro_batches, done)
+        self._batcher.start(rows, self._micro_batches, (self.seed, done))
 
     def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[StepResult, float]:
         """Train on this rank's `rows`, after `done` earlier steps. Returns the result and the gradient norm.
@@ -114,7 +116,7 @@ class Engine:
             micro_batch.batch.scale_terms(scales)
         if not self._stage.training:  # setting the mode visits every module
             self._engine.train()
-        with buffers_on_any_device():
+        with self._passes():
             if self._pipelined:
                 self._engine.train_batch(self._dummy_data)
                 result = self._result(normalisers)
@@ -151,9 +153,16 @@ class Engine:
             [part for _, parts in sorted(shares, key=lambda each: each[0]) for part in parts]
         )
 
+    @contextmanager
+    def _passes(self) -> Iterator[None]:
+        """Tensor ranks keep their copies of a weight equal by rounding alike, so none may fall back alone."""
+        in_lockstep = self.mesh.placement.tensor_size > 1
+        with buffers_on_any_device(), without_fallback() if in_lockstep else nullcontext():
+            yield
+
     def _forward_only(self, micro_batches: int) -> None:
         self._engine.eval()
-        with buffers_on_any_device(), torch.no_grad():
+        with self._passes(), torch.no_grad():
             if self._pipelined:
                 self._engine.eval_batch(self._dummy_data, bcast_loss=False, num_micro_batches=micro_batches)
             else:
@@ -167,7 +176,7 @@ class Engine:
 
     def _enqueue(self, rows: Sequence[Example], count: int, done: int) -> None:
         """Queue the micro-batches for `_forward`, which drops each, and its masks, once it has run."""
-        self._batch_queue = deque(self._batcher.take(rows, count, done))
+        self._batch_queue = deque(self._batcher.take(rows, count, (self.seed, done)))
         self._counts = (
             sum(micro_batch.tokens for micro_batch in self._batch_queue),
             sum(micro_batch.flops for micro_batch in self._batch_queue),

@@ -13,6 +13,9 @@ from ambilm.models.fast.paths import FastPaths
 from ambilm.models.flops import training_flops
 from ambilm.models.placement import Placement
 
+Seed = tuple[int, int]
+"""The run's seed and the number of steps done, which decide dropout's masks."""
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -34,25 +37,24 @@ class Batcher:
         fast: FastPaths,
         first_lane: int,
         size: int,
-        seed: int,
     ) -> None:
         self._spec, self._placement, self._device, self._fast = spec, placement, device, fast
-        self._first_lane, self._size, self._seed = first_lane, size, seed
-        self._started: dict[tuple[int, int], tuple[Sequence[Example], Future[list[MicroBatch]]]] = {}
+        self._first_lane, self._size = first_lane, size
+        self._started: dict[tuple[int, Seed], tuple[Sequence[Example], Future[list[MicroBatch]]]] = {}
         self._thread = ThreadPoolExecutor(1, "batches", initializer=self._enter_device)
 
-    def start(self, rows: Sequence[Example], count: int, done: int) -> None:
+    def start(self, rows: Sequence[Example], count: int, seed: Seed) -> None:
         """Begin the work of `take` in the thread."""
         # The entry holds the rows, so no other list can get their id.
-        self._started[id(rows), done] = rows, self._thread.submit(self._make, rows, count, done)
+        self._started[id(rows), seed] = rows, self._thread.submit(self._make, rows, count, seed)
 
-    def take(self, rows: Sequence[Example], count: int, done: int) -> list[MicroBatch]:
-        """Return the micro-batches of the step after `done` others, and make them if none were started.
+    def take(self, rows: Sequence[Example], count: int, seed: Seed) -> list[MicroBatch]:
+        """Return the micro-batches of these rows, and make them now if none were started.
 
         There are exactly `count`, the last ones maybe empty, since every replica must join every collective.
         """
-        started = self._started.pop((id(rows), done), None)
-        return started[1].result() if started else self._make(rows, count, done)
+        started = self._started.pop((id(rows), seed), None)
+        return started[1].result() if started else self._make(rows, count, seed)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -63,12 +65,12 @@ class Batcher:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
 
-    def _make(self, rows: Sequence[Example], count: int, done: int) -> list[MicroBatch]:
+    def _make(self, rows: Sequence[Example], count: int, seed: Seed) -> list[MicroBatch]:
         spec, micro_batches = self._spec, []
         for start in range(0, count * self._size, self._size):
             part, lane = rows[start : start + self._size], self._first_lane + start
-            example, seed = pack(part), (self._seed, done, lane)
-            batch = Batch(example, spec, self._placement, self._device, fast=self._fast, seed=seed)
+            example = pack(part)
+            batch = Batch(example, spec, self._placement, self._device, fast=self._fast, seed=(*seed, lane))
             for window in {spec.config.window_of(layer) for layer in range(spec.config.layers)}:
                 batch.attention.within(window).prepare()
             flops = training_flops(spec, example)

@@ -11,7 +11,7 @@ from ambilm.models.attention import flex
 from ambilm.models.attention.plan import AttentionPlan
 from ambilm.models.attention.sdpa import Pattern, attend_by_segment, split_segments
 from ambilm.models.fast.paths import FastPath
-from ambilm.models.fast.regions import probing
+from ambilm.models.fast.regions import without_fallback
 from ambilm.models.flops import visible_pairs
 from tests.models.attention.kernels import block_mask
 
@@ -129,5 +129,5 @@ def test_the_compiled_block_kernel_equals_the_dense_rule(groups):
     """On a CPU it needs a C++ compiler, and has no backward pass."""
     example = padded(mixed_batch(0, count=4, longest=300))
     plan = AttentionPlan(example, 4, DEVICE, frozenset({FastPath.FLEX_ATTENTION}))
-    with probing():  # or a kernel that fails would leave the work to the plain path
+    with without_fallback():  # or a kernel that fails would leave the work to the plain path
         assert_like_dense(lambda *qkv: plan.attend(*qkv, 0.0), example, groups, DEVICE.type == "cuda")

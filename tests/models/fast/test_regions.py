@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 
+from ambilm.errors import AmbilmError
 from ambilm.example import pack
 from ambilm.models import embedding
 from ambilm.models.attention import positions
 from ambilm.models.batch import Batch
-from ambilm.models.config import LOGITS_PER_CHUNK
+from ambilm.models.config import LOGITS_PER_CHUNK, Mup
 from ambilm.models.fast import elementwise, regions, softmax
 from ambilm.models.fast.job import Job
 from ambilm.models.fast.paths import PLAIN, FastPath, verified
@@ -93,11 +94,11 @@ def test_the_compiled_regions_give_the_plain_losses_and_gradients(architecture, 
     assert_like_plain(small_spec(architecture, dropout=0.2 * (architecture == "bert")), dtype)
 
 
-@pytest.mark.parametrize("architecture", ["shared", "modern"])
-def test_the_probe_builds_every_kernel_that_training_and_validation_call(monkeypatch, architecture):
+@pytest.mark.parametrize(("architecture", "mup"), [("shared", None), ("shared", Mup()), ("modern", None)])
+def test_the_probe_builds_every_kernel_that_training_and_validation_call(monkeypatch, architecture, mup):
     graphs = []
     compile_with(monkeypatch, lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs))
-    spec = small_spec(architecture, activation="relu", dropout=0.1)
+    spec = small_spec(architecture, activation="relu", dropout=0.1, mup=mup)
     model = build(spec, probed(spec))
     model.recompute = architecture == "modern"
     after_probe = len(graphs)
@@ -166,7 +167,7 @@ def test_a_graph_that_is_compiled_after_start_up_is_checked_before_its_result_is
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(*(torch.autograd.grad(each.sum(), leaf) for each in (found, expected)))
         assert ("silu runs uncompiled" in capsys.readouterr().err) == (width == 5)
-    with regions.probing(), pytest.raises(RuntimeError, match="not close"):
+    with regions.without_fallback(), pytest.raises(AmbilmError, match="not close"):
         region(torch.randn(3, 5))  # torch still holds the faulty graph
 
 

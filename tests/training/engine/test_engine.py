@@ -6,8 +6,10 @@ import torch
 
 from ambilm.distributed.layout import ParallelConfig
 from ambilm.distributed.world import join
+from ambilm.errors import AmbilmError
 from ambilm.example import Example, Targets
 from ambilm.models.config import ModelConfig, ModelSpec
+from ambilm.models.fast import elementwise
 from ambilm.models.heads.base import pretraining_heads
 from ambilm.models.weights import initial_weights
 from ambilm.optimizers.adamw import AdamW
@@ -141,3 +143,33 @@ def with_and_without_recomputation(settings):
 def test_recomputation_draws_the_same_dropout(settings):
     for kept, recomputed in run_ranks(2, with_and_without_recomputation, settings):
         torch.testing.assert_close(recomputed, kept, atol=0, rtol=0)
+
+
+def losses_under_seeds(*seeds):
+    """Fine-tuning gives one engine each trial's seed in turn. The second loss is of prepared batches."""
+    engine, rows, losses = start(dropout=0.3), rows_with(9, 9, 9, 9), []
+    for engine.seed in seeds:
+        unprepared = engine.step(rows, 0, 0.0)[0].loss
+        engine.prepare(rows, 0)
+        losses.append((unprepared, engine.step(rows, 0, 0.0)[0].loss))
+    return losses
+
+
+def test_dropout_follows_the_seed_that_the_engine_has_now():
+    [(first, other, again)] = run_ranks(1, losses_under_seeds, 0, 7, 0)
+    assert first[0] == first[1] and other[0] == other[1]
+    assert first == again != other
+
+
+def step_after_a_region_has_failed(parallel):
+    engine = start(fast_paths=True, **parallel)
+    if engine.world.rank == 1:
+        elementwise.add.failure = "No space left on device"
+    return step(engine, rows_with(9, 9, 9, 9))[0].loss
+
+
+def test_a_replica_may_run_a_region_plainly_but_a_tensor_rank_may_not():
+    first, second = run_ranks(2, step_after_a_region_has_failed, {})
+    assert first == second == pytest.approx(math.log(101), rel=0.05)
+    with pytest.raises(AmbilmError, match="No space left on device"):
+        run_ranks(2, step_after_a_region_has_failed, {"tensor": 2})
