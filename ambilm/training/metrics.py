@@ -4,7 +4,7 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +13,9 @@ import torch
 from ambilm.distributed.world import World
 from ambilm.runs.checkpoints import Counters
 from ambilm.training.engine.engine import StepResult
+from ambilm.training.peaks import peak_tflops
 
 T = TypeVar("T")
-
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name found in the device's name counts.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 class Meter:
@@ -25,7 +23,14 @@ class Meter:
 
     def __init__(self, world: World, counters: Counters) -> None:
         self._world, self.counters = world, counters.model_copy()
+        self._card = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else None
+        self._peak_tflops = peak_tflops(self._card) if self._card else None
         self.restart_clock()
+
+    def explain_missing_mfu(self, log: Callable[[str], None]) -> None:
+        """Tell `log` if the device is a GPU whose peak is not known."""
+        if self._card is not None and self._peak_tflops is None:
+            log(f'The GPU "{self._card}" has no known peak, so the metrics have flops_per_s but no mfu.')
 
     def restart_clock(self) -> None:
         """Speeds cover the time since the last line, less any validation and saving after it."""
@@ -64,9 +69,8 @@ class Meter:
             "peak_memory": _peak_memory(device),
             "time": time.time(),
         }
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-        if peak := next((tflops for model, tflops in _PEAK_TFLOPS.items() if model in name), None):
-            line["mfu"] = line["flops_per_s"] / (peak * 1e12 * self._world.size)
+        if self._peak_tflops:
+            line["mfu"] = line["flops_per_s"] / (self._peak_tflops * 1e12 * self._world.size)
         self.restart_clock()
         return line
 

@@ -61,6 +61,7 @@ def run_rank(resolved: ResolvedConfig, run: Run, stop_requested: Callable[[], bo
             engine = stack.enter_context(contextlib.closing(_start_engine(resolved, world, latest)))
             loop = Loop(resolved, run, engine, latest or resolved.fork)
             world.on_rank0(lambda: run.log(f"Fast paths: {describe(loop.fast)}"))
+            world.on_rank0(lambda: loop.meter.explain_missing_mfu(run.log))
             heartbeat()
             # Over long rows, relative attention's many tiles would each leave a hole in the heap.
             many_tiles = resolved.spec.config.positions == "relative" and resolved.data.seq_len > 2048
