@@ -12,9 +12,10 @@ import json
 import sys
 
 import yaml
+from rehearsal.scope import layout_to_rehearse
 
 from ambilm.errors import AmbilmError
-from ambilm.runs.presets import load_config
+from ambilm.runs.presets import load_config, parse_overrides
 
 
 def main() -> None:
@@ -28,15 +29,13 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(arguments.ranks, arguments.document_length) < 1:
         parser.error("--ranks and --document-length must be 1 or more")
-    if malformed := [pair for pair in arguments.set if "=" not in pair]:
-        parser.error(f"--set takes KEY=VALUE, not {malformed[0]}")
-    overrides = {key: yaml.safe_load(value) for key, value in (pair.split("=", 1) for pair in arguments.set)}
 
     try:
-        config = load_config(arguments.size, arguments.objective, overrides=overrides)
+        config = load_config(arguments.size, arguments.objective, overrides=parse_overrides(arguments.set))
+        layout = layout_to_rehearse(config, arguments.ranks)
         from rehearsal.step import rehearse  # slow to import
 
-        estimate = rehearse(config, arguments.ranks, arguments.document_length)
+        estimate = rehearse(config, layout, arguments.ranks, arguments.document_length)
     except AmbilmError as error:
         sys.exit(f"error: {error}")
     values = dataclasses.asdict(estimate)

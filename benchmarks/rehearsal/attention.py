@@ -26,23 +26,22 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, seconds: float, host: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, seconds: float
     ) -> Tensor:
         result = _by_slot(query)
         ctx.save_for_backward(query, key, value, bias, result)
-        ctx.seconds, ctx.host = seconds, host
-        timeline.run("attention", seconds + prices.KERNEL_FLOOR, 1, host)
+        ctx.seconds = seconds
+        timeline.run("attention", seconds + prices.KERNEL_FLOOR)
         return result
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
         seconds = prices.ATTENTION_BACKWARD * ctx.seconds + 3 * prices.KERNEL_FLOOR
-        timeline.run("attention", seconds, 3, 1.5 * ctx.host)
+        timeline.run("attention", seconds, 3)
         *inputs, bias, _ = ctx.saved_tensors
         return (
             *map(_by_slot, inputs),
             bias.new_empty(bias.shape) if ctx.needs_input_grad[3] else None,
-            None,
             None,
         )
 
@@ -68,7 +67,7 @@ def _flex(query: Tensor, key: Tensor, value: Tensor, mask: list[Tensor], _plain:
     width = 1 << (q.shape[3] - 1).bit_length()  # the kernel pads heads to a power of two
     flops = 4 * vars(mask[0])["visible_blocks"] * flex.BLOCK**2 * width * q.shape[1]
     seconds = flops / (prices.FLEX_FLOPS_NARROW if width <= 64 else prices.FLEX_FLOPS_WIDE)
-    result: Tensor = _Kernel.apply(q, k, v, None, seconds, prices.FLEX_LAUNCH)
+    result: Tensor = _Kernel.apply(q, k, v, None, seconds)
     return result.squeeze(0).transpose(0, 1)
 
 
@@ -87,7 +86,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor
     width = 32 * math.ceil(query.shape[2] / 32)  # the sizes that the kernel is built for
     seconds = 4 * float(pairs.sum()) * query.shape[1] * width / prices.SDPA_FLOPS
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
-    result: Tensor = _Kernel.apply(q, k, v, None, seconds, prices.SDPA_LAUNCH)
+    result: Tensor = _Kernel.apply(q, k, v, None, seconds)
     return result.squeeze(0).transpose(0, 1)
 
 
@@ -106,5 +105,5 @@ def _sdpa(
         mask = functional.pad(mask, (0, -k.shape[2] % 8))
     rate = prices.SDPA_FLOPS if mask is None else prices.MASKED_SDPA_FLOPS
     seconds = flops / rate / (prices.CAUSAL_SAVING if causal else 1)
-    result: Tensor = _Kernel.apply(q, k, v, mask, seconds, prices.SDPA_LAUNCH)
+    result: Tensor = _Kernel.apply(q, k, v, mask, seconds)
     return result

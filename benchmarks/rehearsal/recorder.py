@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ambilm.studies.planning import costs
 from rehearsal import prices
 from rehearsal.timeline import timeline
 
@@ -80,10 +81,13 @@ class Recorder(TorchDispatchMode):
             self._track(tensor.untyped_storage(), name)
 
     def _collective(self, name: str, args: Any, tensors: list[Tensor], result: Any) -> None:
-        ranks = dist.ProcessGroup.unbox(_boxed(args)).size()
+        group = dist.ProcessGroup.unbox(_boxed(args))
+        ranks = group.size()
         if ranks > 1:
             whole = max(sum(map(size, _on_device(argument))) for argument in args)
-            end = timeline.collective(prices.collective(whole, ranks, 2 if "allreduce" in name else 1))
+            members = dist.get_process_group_ranks(group)
+            one_pass = costs.collective(whole, ranks, in_node=max(members) < prices.NODE_RANKS)
+            end = timeline.collective(2 * one_pass if "allreduce" in name else one_pass)
             self._collectives[dist.Work.unbox(_boxed(result))] = end
 
     def _track(self, storage: torch.UntypedStorage, name: str) -> None:

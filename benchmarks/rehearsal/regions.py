@@ -74,8 +74,7 @@ def _charging(recorder: Recorder, kind: str, graph: fx.GraphModule, _inputs: Any
         recorder.allocated(outputs, "compiled region")
         moved = sum(kernels) * sum(each.numel() for each in inputs if isinstance(each, Tensor)) / first
         seconds = len(kernels) * prices.KERNEL_FLOOR + moved / prices.MEMORY_BANDWIDTH
-        # A call checks its guards first, as one of FlexAttention does.
-        timeline.run(kind, seconds, len(kernels), host=prices.FLEX_LAUNCH + prices.LAUNCH * len(kernels))
+        timeline.run(kind, seconds, len(kernels))
         return outputs
 
     return make_boxed_func(run)

@@ -3,8 +3,11 @@
 import math
 import os
 import sys
+import traceback
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,14 +20,15 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before DeepSpeed is imported, so that
 
 from ambilm.distributed.memory import GIB, RUNTIME
 from ambilm.distributed.world import World
-from ambilm.errors import UserError
+from ambilm.errors import AmbilmError, UserError
+from ambilm.example import Example, pack
 from ambilm.models.fast import paths
-from ambilm.models.flops import training_flops
+from ambilm.models.flops import Work, training_flops
 from ambilm.runs.config import RunConfig
-from ambilm.studies.planning.memory import Hardware, choose_layout
-from ambilm.studies.planning.workload import Workload
+from ambilm.studies.planning import costs
+from ambilm.studies.planning.memory import Layout
 from ambilm.training.engine import zero
-from ambilm.training.engine.engine import Engine
+from ambilm.training.engine.engine import Engine, StepResult
 from ambilm.training.engine.optimizer import new_state
 from rehearsal import attention, prices, regions
 from rehearsal.recorder import Recorder
@@ -36,7 +40,11 @@ _MICRO_BATCHES = 3  # the first and the last of a step differ from the rest, for
 
 @dataclass(frozen=True)
 class Estimate:
+    mfu_range: list[float]
+    """The MFU to expect, going by the shares of their own ceilings that published runs have reached."""
     mfu: float
+    """The ceiling, at which `tokens_per_s` and all the times are given."""
+    tokens_per_s: int
     peak_gib: float
     """Live tensors, without the runtime's own memory or the allocator's fragments."""
     planned_gib: float
@@ -51,14 +59,23 @@ class Estimate:
     fast_paths: str
 
 
-def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
-    """It patches torch, DeepSpeed and ambilm for good, so a process can rehearse only once."""
+def rehearse(config: RunConfig, layout: Layout, ranks: int, document_length: int) -> Estimate:
+    """Rehearse a step. That patches torch, DeepSpeed and ambilm for good, so it works once a process."""
+    try:
+        return _rehearse(config, layout, ranks, document_length)
+    except AmbilmError:
+        raise
+    except Exception as error:  # code that reads a tensor's values can fail in any way where there are none
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"These settings cannot be rehearsed. On the meta device, {place.name} in {place.filename} "
+            f"raised {type(error).__name__}: {paths.first_line(error)}"
+        ) from error
+
+
+def _rehearse(config: RunConfig, layout: Layout, ranks: int, document_length: int) -> Estimate:
     spec = config.model_spec(VOCAB_SIZE, SEQ_LEN)
-    hardware = Hardware(ranks, min(ranks, prices.NODE_RANKS), True, prices.MEMORY_GIB)
-    layout = choose_layout(config, Workload(spec, SEQ_LEN, None), hardware)
     parallel, micro_batch = layout.parallel, layout.micro_batch
-    if parallel.pipeline > 1 or parallel.offload or config.train.precision == "fp32":
-        raise UserError("The rehearsal has no prices for a pipeline, for offload or for fp32 products.")
     replicas = ranks // parallel.model_ranks
     share = math.ceil(config.train.global_batch / replicas)
     micro_batches = math.ceil(share / micro_batch)
@@ -88,7 +105,7 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
                 states = torch.empty(spec.config.layers, length, spec.config.width, device="meta").bfloat16()
                 engine.memory[lane] = dict(enumerate(states))
         engine.step(rows, 0, 1e-4)
-        start, engine.marks = _mark(), []
+        start = _mark()
         engine.step(rows, 1, 1e-4)
         end = _mark()
 
@@ -99,8 +116,12 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
     }
     seconds = sum(spent[kind] for kind in timeline.totals)
     flops = sum(training_flops(spec, row) for row in rows) * config.train.global_batch / len(rows)
+    tokens = sum(row.inputs for row in rows) * config.train.global_batch / len(rows)
+    ceiling = flops / ranks / seconds / prices.PEAK_FLOPS
     return Estimate(
-        mfu=round(flops / ranks / seconds / prices.PEAK_FLOPS, 4),
+        mfu_range=[round(share * ceiling, 4) for share in costs.PUBLISHED_SHARES],
+        mfu=round(ceiling, 4),
+        tokens_per_s=round(tokens / seconds),
         peak_gib=round(recorder.peak / GIB, 2),
         planned_gib=round(layout.memory / GIB, 2),
         runtime_gib=RUNTIME["cuda"] / GIB,
@@ -118,15 +139,41 @@ def rehearse(config: RunConfig, ranks: int, document_length: int) -> Estimate:
 
 
 class _MarkedEngine(Engine):
-    """Notes the timeline's totals as each micro-batch starts."""
+    """This engine notes the timeline's totals as each micro-batch starts, and sets the price of a launch.
+
+    The host's time for a micro-batch, or for the update, is spread evenly over its launches. The first step
+    counts those for the second.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.marks: list[dict[str, float]] = []
+        self._starts: list[float] = []  # the count of launches as each part of this step began
+        self._launches: list[float] = []  # in each part of the step before
         super().__init__(*args, **kwargs)
+
+    def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[StepResult, float]:
+        self.marks, self._starts = [], []
+        timeline.launch_seconds = 0  # a real run makes its batches ahead, in another thread
+        result = super().step(rows, done, lr)
+        edges = [*self._starts, timeline.counts["launches"]]
+        self._launches = [end - start for start, end in pairwise(edges)]
+        return result
 
     def _forward(self, hidden: Tensor) -> Tensor:
         self.marks.append(_mark())
+        spec, work = self.model.spec, Work().add(pack(list(self._batch_queue[0].rows.values())))
+        logits = work.targets["token"] * spec.vocab_size / self.mesh.placement.tensor_size
+        self._begin_part(costs.host_micro_batch(spec.config.layers, logits, self.model.recompute))
         return super()._forward(hidden)
+
+    def _result(self, normalisers: Mapping[str, float]) -> StepResult:
+        self._begin_part(costs.host_update())
+        return super()._result(normalisers)
+
+    def _begin_part(self, host_seconds: float) -> None:
+        if self._launches:
+            timeline.launch_seconds = max(host_seconds / self._launches[len(self._starts)], prices.LAUNCH)
+        self._starts.append(timeline.counts["launches"])
 
 
 def _mark() -> dict[str, float]:

@@ -17,15 +17,17 @@ class Timeline:
         """Seconds of the compute stream by kind, waiting included, so that they add up to `compute`."""
         self.counts: defaultdict[str, float] = defaultdict(float)
         self.pricing = True
+        self.launch_seconds = prices.LAUNCH
+        """The host's time for each launch, which includes the Python that leads up to it."""
 
     def kernel(self, kind: str, moved: int, launches: int = 1, flops: float = 0) -> None:
         """Kernels that read and write `moved` bytes in all. A product takes the longer of its two limits."""
         work = max(moved / prices.MEMORY_BANDWIDTH, flops / prices.PRODUCT_FLOPS)
         self.run(kind, launches * prices.KERNEL_FLOOR + work, launches)
 
-    def run(self, kind: str, seconds: float, launches: int = 1, host: float | None = None) -> None:
-        """Queue work on the compute stream. `host` replaces the usual cost of its launches."""
-        self._launch(launches, host)
+    def run(self, kind: str, seconds: float, launches: int = 1) -> None:
+        """Queue work on the compute stream."""
+        self._launch(launches)
         self._stall("idle", self.host)
         self.compute += seconds
         self.totals[kind] += seconds
@@ -33,7 +35,7 @@ class Timeline:
 
     def collective(self, seconds: float) -> float:
         """Start after all the work queued so far, and return when it ends. Only `wait` holds compute up."""
-        self._launch(1, None)
+        self._launch(1)
         self.network = max(self.network, self.compute, self.host) + seconds
         self.counts["collective_s"] += seconds
         return self.network
@@ -58,8 +60,9 @@ class Timeline:
         finally:
             self.pricing = before
 
-    def _launch(self, launches: int, host: float | None) -> None:
-        self.host += prices.LAUNCH * launches if host is None else host
+    def _launch(self, launches: int) -> None:
+        self.host += self.launch_seconds * launches
+        self.counts["host_s"] += self.launch_seconds * launches
         self.counts["launches"] += launches
 
     def _stall(self, kind: str, until: float) -> None:
