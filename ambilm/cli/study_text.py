@@ -44,7 +44,10 @@ def describe_plan(plan: "Plan") -> str:
         more = f" Widening the grids may add up to {plan.further_trials} more." if plan.further_trials else ""
         lines.append(f"The {len(plan.trials)} trials take {share:.0%} of the FLOPs.{more}")
     if plan.peak_tflops:
-        lines.append(f"Hours assume {plan.utilisation:.0%} of {plan.peak_tflops:g} TFLOP/s a GPU.")
+        shares = [run.utilisation for run in runs if run.utilisation]
+        least, most = f"{min(shares):.0%}", f"{max(shares):.0%}"
+        assumed = least if least == most else f"{least} to {most}"
+        lines.append(f"Hours assume {assumed} of {plan.peak_tflops:g} TFLOP/s a GPU.")
     else:
         lines.append("For hours, give --cluster a profile with peak_tflops.")
     if evaluations := sum(len(run.evaluations) for run in runs):

@@ -125,8 +125,8 @@ class Cluster(Settings):
     """The memory of one GPU, or one CPU rank's share. Layouts are chosen to fit it."""
     peak_tflops: PositiveFloat | None = None
     """One GPU's dense bf16 peak, from which `plan` works out hours."""
-    utilisation: float = Field(0.4, gt=0, le=1)
-    """The share of that peak which `plan` assumes."""
+    utilisation: float | None = Field(None, gt=0, le=1)
+    """The share of that peak which `plan` assumes. Unset, an estimate by size and rows a GPU."""
     save_before: int = Field(300, gt=0, lt=2**16)
     """Seconds before the time limit at which training is told to save."""
     retries: NonNegativeInt = 2

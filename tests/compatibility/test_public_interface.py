@@ -21,6 +21,7 @@ def still_promised():
         del released[owner][member]
         released = {name: each for name, each in released.items() if not name.startswith(described_as)}
     released["RunConfig.data"]["workers"]["default"] = None  # The changelog lists it. It changes no batch.
+    released["cluster profile"]["utilisation"]["default"] = None  # The changelog lists it.
     return released
 
 

@@ -20,6 +20,7 @@ from ambilm.models.parameters import (
 from ambilm.objectives import Objective, objective_from
 from ambilm.settings import flatten
 from ambilm.studies.graph import Study
+from ambilm.studies.planning.hours import speed_warnings, utilisation_of
 from ambilm.studies.planning.resolve import Resolved, resolve
 from ambilm.studies.planning.workload import Workloads, unequal_repeats
 from ambilm.studies.study import read_difference
@@ -53,6 +54,8 @@ class PlannedRun:
     parameters_without_embeddings: int
     passes: float | None
     """Over the corpus that it repeats most, with an ending's trunk. None without the data."""
+    utilisation: float | None
+    """The share of the peak that `gpu_hours` assumes."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Plan:
     runs: Sequence[PlannedRun]
     peak_tflops: float | None
     utilisation: float | None
+    """The profile's, or else that of all the runs together."""
     assumed_corpus: bool
     differences: Mapping[str, Mapping[str, Mapping[str, Any]]]
     """For `sizes` and `objectives`: each setting that differs along that axis, with its value by label."""
@@ -97,16 +101,18 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
             name: study.choices[name].values if name in study.choices else search.identity()["search"]
             for name, search in study.searches.items()
         },
-        warnings=[*repeats, *tuning_warnings(study)],
+        warnings=[*repeats, *tuning_warnings(study), *speed_warnings(runs, workloads, cluster)],
         peak_tflops=cluster.peak_tflops if cluster else None,
-        utilisation=cluster.utilisation if cluster else None,
+        utilisation=(cluster.utilisation or _overall_utilisation(planned)) if cluster else None,
         assumed_corpus=not all(run.workload.data for run in runs),
         differences={"sizes": _differences(by_size), "objectives": _differences(by_objective)},
     )
 
 
 def plan_run(study: Study, run: Resolved, workloads: Workloads, cluster: Cluster | None) -> PlannedRun:
-    speed = cluster.peak_tflops * 1e12 * cluster.utilisation if cluster and cluster.peak_tflops else None
+    utilisation = utilisation_of(run, workloads, cluster) if cluster else None
+    peak_tflops = cluster.peak_tflops if cluster else None
+    speed = peak_tflops * 1e12 * utilisation if peak_tflops and utilisation else None
     config, cell, own_steps = run.config, run.cell, run.steps - run.first_step
     parameters, flops = count_parameters(run.workload.spec), own_steps * workloads.flops_per_step(config)
     milestones = {*config.checkpoint.milestones}
@@ -141,7 +147,14 @@ def plan_run(study: Study, run: Resolved, workloads: Workloads, cluster: Cluster
         evaluations=[label for label in study.evaluations_of(cell) if not study.refusal(cell, label)],
         parameters_without_embeddings=count_without_embeddings(run.workload.spec),
         passes=workloads.passes(config, run.steps),
+        utilisation=utilisation,
     )
+
+
+def _overall_utilisation(runs: Sequence[PlannedRun]) -> float | None:
+    """Return the one utilisation at which the runs' FLOPs would take as long in all, if they have any."""
+    flops_at_peak = sum(run.flops / run.utilisation for run in runs if run.utilisation)
+    return sum(run.flops for run in runs) / flops_at_peak if flops_at_peak else None
 
 
 def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
