@@ -91,9 +91,11 @@ class SavedWork:
 
 
 def _earlier_versions(run: Run) -> tuple[Version, ...]:
+    """A budget can have been reached twice, so the versions that still have checkpoints come first."""
+    folders = [Run(path) for path in sorted(run.path.glob(f"{EARLIER}/*/"))]
     versions = []
-    for path in sorted(run.path.glob(f"{EARLIER}/*/")):
-        record = last_saved(Run(path))
+    for kept in sorted(folders, key=lambda each: not checkpoint_paths(each)):
+        record = last_saved(kept)
         if record:
-            versions.append(Version(record, Run(path)))
+            versions.append(Version(record, kept))
     return tuple(versions)

@@ -1,9 +1,11 @@
 """Studies that earlier commits stored open whole, and go on. `write.py` says what the archives hold."""
 
+import itertools
 import json
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,9 @@ from ambilm.cluster import slurm as commands
 from ambilm.errors import UserError
 from ambilm.io import atomic
 from ambilm.runs.folder import Run
+from ambilm.runs.saved import SavedWork
 from ambilm.studies.job_record import JobRecord, recorded_jobs
+from ambilm.training.restart import restore_version
 from tests.studies.samples import AMBILM
 
 FINISHED = ["lengthened", "tuned"]
@@ -91,6 +95,44 @@ def test_a_study_that_was_lengthened_can_go_back_and_forth(stored):
         file.write_text(text)
         assert ambilm.submit(study("lengthened")) == []
         assert_has_scores("lengthened", expected[scores])
+
+
+def test_a_kill_at_any_point_of_going_back_loses_nothing(stored, monkeypatch):
+    stored("c5c86df")
+    original = Run(Path("lengthened/s-nxtuni-s0").absolute())
+    wanted = {10: SavedWork.read(original.earlier(10)).last, 15: SavedWork.read(original).last}
+    lines = {10: original.earlier(10).metrics(), 15: original.metrics()}
+    moves_left = [0]
+
+    def mortal(move):
+        def moved(*arguments):
+            moves_left[0] -= 1
+            if moves_left[0] == 0:
+                raise KeyboardInterrupt
+            return move(*arguments)
+
+        return moved
+
+    def go_back(run, steps):
+        version = SavedWork.read(run).version_to_restore(steps)
+        if version:
+            restore_version(run, version)
+
+    monkeypatch.setattr(Path, "rename", mortal(Path.rename))
+    monkeypatch.setattr(Path, "replace", mortal(Path.replace))
+    for fatal_move in itertools.count(1):
+        run = Run(shutil.copytree(original.path, original.path.with_name(f"copy-{fatal_move}")))
+        moves_left[0] = fatal_move
+        with suppress(KeyboardInterrupt):
+            go_back(run, 10)
+            break
+        for steps in (10, 15, 10):
+            go_back(run, steps)
+            work = SavedWork.read(run)
+            assert work.last == wanted[steps] == work.checkpoints[-1].record, (fatal_move, steps)
+            assert run.metrics() == lines[steps] and work.config.steps == steps
+            assert [result.step for result in run.evaluations()] == [steps]
+    assert fatal_move > 5
 
 
 @pytest.mark.parametrize("content", ["", "[1]", '{"format": 1', "format: 1"])
