@@ -18,6 +18,7 @@ from ambilm.settings import Settings, read_yaml, require_format
 
 FORMAT = 1
 _TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
+_CPUS_PER_GPU = 4  # on one core, the trainer and its data workers would keep the GPU waiting
 _EVALUATION_TIME = "04:00:00"
 _WHOLE_NODE = re.compile(r"--exclusive(=.*)?|--mem=0|--switches=.*|--contiguous")
 _SECONDS_OF_USEFUL_WORK = 120  # SLURM may send its warning a minute early, and the ranks must start first
@@ -119,8 +120,8 @@ class Cluster(Settings):
     """Each GPU gets one rank."""
     ranks_per_node: PositiveInt | None = None
     """For nodes without GPUs. Unset, 1."""
-    cpus_per_rank: PositiveInt = 1
-    """Cores for each rank and its data workers."""
+    cpus_per_rank: PositiveInt | None = None
+    """Cores for each rank and its data workers. Unset, 4 with GPUs and 1 without."""
     memory_gib: PositiveFloat | None = None
     """The memory of one GPU, or one CPU rank's share. Layouts are chosen to fit it."""
     peak_tflops: PositiveFloat | None = None
@@ -146,6 +147,10 @@ class Cluster(Settings):
     @property
     def node_ranks(self) -> int:
         return self.gpus_per_node or self.ranks_per_node or 1
+
+    @property
+    def rank_cpus(self) -> int:
+        return self.cpus_per_rank or (_CPUS_PER_GPU if self.gpus_per_node else 1)
 
     @property
     def seconds(self) -> int:

@@ -88,7 +88,7 @@ def _directives(files: JobFiles, cluster: Cluster, nodes: int, saves: bool) -> l
         "nodes": nodes,
         "ntasks-per-node": cluster.node_ranks,
         "gpus-per-node": None if any(map(asks_for_gpus, cluster.directives)) else cluster.gpus_per_node,
-        "cpus-per-task": cluster.cpus_per_rank,
+        "cpus-per-task": cluster.rank_cpus,
         "signal": f"USR1@{cluster.save_before}" if saves else None,
         "output": str(files.log).replace("%", "%%"),
         "open-mode": "append",
@@ -102,7 +102,7 @@ def _directives(files: JobFiles, cluster: Cluster, nodes: int, saves: bool) -> l
 
 def _srun_command(command: Sequence[str], cluster: Cluster, mounts: Sequence[Path]) -> list[list[str]]:
     # Some versions of srun do not inherit the number of cores from sbatch.
-    srun = ["srun", f"--cpus-per-task={cluster.cpus_per_rank}", "--kill-on-bad-exit=0"]
+    srun = ["srun", f"--cpus-per-task={cluster.rank_cpus}", "--kill-on-bad-exit=0"]
     python = cluster.python or ("python" if cluster.container else sys.executable)
     wrapper = []
     if cluster.container:

@@ -22,6 +22,7 @@ def still_promised():
         released = {name: each for name, each in released.items() if not name.startswith(described_as)}
     released["RunConfig.data"]["workers"]["default"] = None  # The changelog lists it. It changes no batch.
     released["cluster profile"]["utilisation"]["default"] = None  # The changelog lists it.
+    released["cluster profile"]["cpus_per_rank"]["default"] = None  # The changelog lists it.
     return released
 
 

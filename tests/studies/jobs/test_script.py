@@ -41,6 +41,14 @@ def test_a_dry_run_needs_nothing_and_writes_nothing(tmp_path, capsys):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.parametrize(
+    ("profile", "cores"), [({}, 1), ({"gpus_per_node": 2}, 4), ({"gpus_per_node": 2, "cpus_per_rank": 1}, 1)]
+)
+def test_a_rank_with_a_gpu_gets_cores_for_its_data_workers(tmp_path, profile, cores):
+    for script in scripts(tmp_path, profile, evaluations=["perplexity"]):
+        assert f"#SBATCH --cpus-per-task={cores}\n" in script and f"--cpus-per-task={cores}" in launch(script)
+
+
 def test_a_gres_directive_replaces_the_request_for_gpus(tmp_path):
     (script,) = scripts(tmp_path, {"gpus_per_node": 4, "directives": ["--gres=gpu:a100:4"]})
     assert "--gres=gpu:a100:4" in script and "--gpus-per-node" not in script
