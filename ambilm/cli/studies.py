@@ -55,7 +55,8 @@ def submit(
         list[str] | None,
         Option(
             metavar="PATTERN",
-            help="A run, size, objective or evaluation, and what it needs; or `tune`. Repeat it for more.",
+            help="A run, size, objective or task (`train`, an evaluation, or any other kind of job), and "
+            "what it needs; or `tune`. Repeat it for more.",
         ),
     ] = None,
     as_json: AsJson = False,

@@ -19,16 +19,21 @@ EXPORTABLE = {"model.positions": "learned", "optimizer.schedule": "wsd"}
 
 @pytest.fixture
 def study_with(monkeypatch, tmp_path, corpus):
-    """Add the page's kind, and its key as true, for the length of one test."""
-    monkeypatch.setattr(KINDS, "_registered", dict(KINDS.built_in))
-    monkeypatch.setattr(KINDS, "built_in", KINDS._registered)
-    monkeypatch.setattr(StudyConfig, "export", True, raising=False)
+    """Add the page's kind and its key for the length of one test, in the place of any that are real."""
+    others = {name: kind for name, kind in KINDS.built_in.items() if name != "export"}
+    monkeypatch.setattr(KINDS, "_registered", others)
+    monkeypatch.setattr(KINDS, "built_in", others)
+    asked_for = {"export": True} if "export" in StudyConfig.model_fields else {}
+    if not asked_for:
+        monkeypatch.setattr(StudyConfig, "export", True, raising=False)
     page = (ROOT / "docs/architecture.md").read_text()
     exec(re.search(r"^```python\n(.*?)^```", page, re.S | re.M)[1], {"__name__": __name__})
 
     def read(steps=10, **keys):
         settings = EXPORTABLE | {"train.steps": steps}
-        return make_study(tmp_path, corpus, sizes={"s": size(16, layers=1)}, set=settings, **keys)
+        return make_study(
+            tmp_path, corpus, sizes={"s": size(16, layers=1)}, set=settings, **asked_for, **keys
+        )
 
     return read
 

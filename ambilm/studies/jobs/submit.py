@@ -188,7 +188,7 @@ def _run_here(own: Batch, trials: Batch | None, workloads: Workloads, width: int
         while batches[-1].jobs:
             batch = batches[-1]
             batch.prepare(parent, **runner)
-            what = "jobs of trials" if batch.holds_trials else "jobs"
+            what = "job(s) of trials" if batch.holds_trials else "job(s)"
             say(f"Running {len(batch.jobs)} {what} here, with their logs in {study.folder / 'jobs'}.")
             local = [
                 LocalJob(study.files(job.id), batch.launches[job.id], batch.after(job)) for job in batch.jobs
