@@ -43,9 +43,11 @@ def _interpret(tuner: Any, args: tuple[Any, ...]) -> None:
     if tuner.inductor_meta.get("grid_type") == "Grid1D":  # the same elements in fewer, larger blocks
         row = arguments.get("R0_BLOCK") or 2 * arguments.get("r0_numel", 1)
         room = max(_ELEMENTS_PER_PROGRAM // (arguments["XBLOCK"] * row), 1)
-        merged = math.gcd(grid[0], 1 << (room.bit_length() - 1))
+        merged = 1 << (min(room, grid[0]).bit_length() - 1)
+        if "xmask = xindex < xnumel" not in kernel.src:  # without a mask, the blocks must come out even
+            merged = math.gcd(grid[0], merged)
         arguments["XBLOCK"] *= merged
-        grid = (grid[0] // merged, 1, 1)
+        grid = (math.ceil(grid[0] / merged), 1, 1)
     with torch._C._DisableTorchDispatch():
         run_kernel(kernel, arguments, grid)
 
