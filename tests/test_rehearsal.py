@@ -80,6 +80,15 @@ def test_the_step_that_was_measured_takes_the_host_its_measured_time():
     assert found["per_step"]["host_s"] == pytest.approx(HOST_STEP, rel=0.02)
 
 
+def test_tensor_and_sequence_parallelism_are_rehearsed_with_recomputation_and_muon():
+    settings = ["parallel.tensor=2", "parallel.sequence=true", "parallel.recompute=true"]
+    settings += ["optimizer.name=muon", "train.fast_paths=false", "model.max_positions=1024"]
+    settings += ["train.global_batch=5", "train.micro_batch=2"]
+    found = rehearse("tiny", "bert", "--ranks=4", settings=settings)
+    assert found["layout"]["sequence"] and found["layout"]["micro_batches"] == 2
+    assert found["per_step"]["collective_s"] > 0 and 0 < found["peak_gib"] < found["planned_gib"]
+
+
 @pytest.mark.parametrize(
     ("setting", "named"),
     [

@@ -7,8 +7,10 @@ import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -84,6 +86,9 @@ def _rehearse(config: RunConfig, layout: Layout, ranks: int, document_length: in
 
     recorder = Recorder()
     _pretend(ranks, recorder)
+    if parallel.sequence:  # Megatron makes its buffers on the "current GPU", which would be the CPU
+        on_meta = partial(patch.object, torch.cuda, "current_device", lambda: torch.device("meta"))
+        sys.modules[Engine.__module__].buffers_on_any_device = on_meta
     with recorder:
         engine = _MarkedEngine(
             spec,
