@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 from ambilm.models.config import ModelConfig, ModelSpec
 
-ALIGNMENT = 16
-"""A compiled kernel loads this many bytes at once, from an address that must be a multiple of it."""
-
 
 @dataclass(frozen=True)
 class ParameterSpec:

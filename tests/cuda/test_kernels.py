@@ -95,9 +95,9 @@ def test_125m_trains_on_real_text_resumes_and_is_evaluated(cpu, tmp_path):
     texts, data = write_jsonl(tmp_path / "texts.jsonl", paragraphs), tmp_path / "data"
     ambilm.prepare(texts, data, tokenizer="openai-community/gpt2", seq_len=128, holdout=0.05, workers=1)
     short = {
-        "train": {"steps": 4, "global_batch": 2, "log_every": 1, "validate_rows": 2},
+        "train": {"steps": 3, "global_batch": 2, "log_every": 1, "validate_rows": 2},
         "optimizer": {"lr": 1e-4, "warmup": 0},
-        "checkpoint": {"every": 3},
+        "checkpoint": {"every": 2},
         "tracking": {"enabled": False},
     }
     config = ambilm.load_config("125m", "hybpre", short, data=data)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Comparison = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """A comparison takes what was found and what was expected, and raises if they are too far apart."""
@@ -55,7 +55,7 @@ def _without_history(value: Any) -> Any:
     """Return the same memory as a new leaf, with none of the original's graph or hooks."""
     if not (isinstance(value, Tensor) and value.requires_grad):
         return value
-    return nn.Parameter(value.detach()) if type(value) is nn.Parameter else value.detach().requires_grad_()
+    return value.detach().requires_grad_()
 
 
 def _in_fp32(value: Any) -> Any:

@@ -17,7 +17,6 @@ from ambilm.errors import AmbilmError
 from ambilm.io.progress import say
 from ambilm.models.fast.comparison import Comparison, assert_close, compare_call
 from ambilm.models.fast.paths import first_line
-from ambilm.models.shapes import ALIGNMENT
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,6 +26,7 @@ PROBE_ROWS = {"cpu": 256, "cuda": 8192}
 INDUCTOR_OPTIONS: dict[str, Any] = {"deterministic": True}
 """Picking a reduction's kernel by timing would make the ranks, and a resumed run, round differently."""
 
+_ALIGNMENT = 16  # bytes: a kernel loads this many at once, and a GPU traps an address that is no multiple
 _may_fall_back = True  # for the whole process, since a GPU's backward pass runs in a thread of its own
 
 
@@ -112,14 +112,13 @@ class Region(Generic[P, R]):
                 continue
             if not differentiating and value.requires_grad:
                 value = value.detach()  # validation and a recomputed layer's first pass then share a graph
-            if index < self._varying:
-                if value._base is not None:  # torch would tie the graph to the shape of what it is a view of
-                    value = unsafe_view(value, value.shape)
-                torch._dynamo.maybe_mark_dynamic(value, 0)
-            elif type(value) is nn.Parameter and (value.data_ptr() % ALIGNMENT or value.nbytes % ALIGNMENT):
-                # Inductor checks the address of any tensor but a parameter, and a GPU traps a misaligned
-                # load. A parameter of an odd size is copied wherever it lies, so all layers share one graph.
+            if value.data_ptr() % _ALIGNMENT:  # as behind a parameter of an odd size in DeepSpeed's buffer
                 value = value.clone()
+            elif value._base is not None or type(value) is nn.Parameter:
+                # torch would tie the graph to the shape of a view's base, and to a parameter's being one.
+                value = unsafe_view(value, value.shape)
+            if index < self._varying:
+                torch._dynamo.maybe_mark_dynamic(value, 0)
             inputs[index] = value
         return inputs
 

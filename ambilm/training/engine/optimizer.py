@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from ambilm.errors import UserError
 from ambilm.models.parameters import is_layer_matrix
-from ambilm.models.shapes import ALIGNMENT
 from ambilm.models.transformer import Transformer
 from ambilm.optimizers.config import OptimizerConfig
 
@@ -19,20 +18,15 @@ def build_optimizer(model: Transformer, config: OptimizerConfig, group_size: flo
     """
     _check_declared_state(config)
     groups: dict[_GroupSettings, list[list[nn.Parameter]]] = {}
-    named = sorted(model.named_parameters(), key=lambda pair: _order(model, pair[0]))
+    named = sorted(
+        model.named_parameters(), key=lambda pair: (_decays(model, pair[0]), comes_last(model, pair[0]))
+    )
     for name, parameter in named:
         alike = groups.setdefault(_group_settings(model, config, name), [])
         if not alike or sum(map(Tensor.numel, alike[-1])) + parameter.numel() > group_size:
             alike.append([])
         alike[-1].append(parameter)
     return config.build([{"params": group, **each._asdict()} for each in groups for group in groups[each]])
-
-
-def _order(model: Transformer, name: str) -> tuple[bool, bool, bool]:
-    """DeepSpeed lays a group's parameters end to end, so vectors of an odd size go behind the others."""
-    shape = model.parameter_specs[name].local_shape(model.placement.tensor_size)
-    misaligns = len(shape) == 1 and shape[0] * torch.bfloat16.itemsize % ALIGNMENT != 0
-    return _decays(model, name), comes_last(model, name), misaligns
 
 
 class _GroupSettings(NamedTuple):

@@ -190,5 +190,5 @@ def test_a_kernel_is_never_given_a_parameter_off_a_16_byte_boundary(monkeypatch,
     bias = torch.nn.Parameter(torch.randn(16)[start : start + size])
     regions.Region(torch.add, varying=1)(torch.zeros(3, size), bias).sum().backward()
     assert given[0].data_ptr() % 16 == 0 and given[0].equal(bias)
-    assert (given[0] is bias) == (size == 8 and start != 1)
+    assert (given[0].data_ptr() == bias.data_ptr()) == (start != 1)
     assert bias.grad.tolist() == [3] * size
