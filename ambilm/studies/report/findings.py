@@ -51,6 +51,9 @@ class Findings:
     @property
     def intervals_over(self) -> str:
         """What the 95% intervals cover."""
+        if len({run.seed for run in self.table.runs}) == 1:
+            is_finetuned = any(score.result.kind == "finetuned" for score in self.table.scores)
+            return "items and any fine-tuning seeds" if is_finetuned else "items"
         if any(mean.unpaired for means in self.means.values() for mean in means):
             return "seeds and items (without item scores: over seeds, or with one seed over items)"
         return "seeds and items"

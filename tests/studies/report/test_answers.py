@@ -82,6 +82,7 @@ def test_nothing_at_the_baseline_wins_even_against_a_worse_one(tmp_path):
     report = quiz(tmp_path, {"nxtuni": 0.25, "nxtpre": 0.1}, seeds=[0])
     assert report.answers["zeroshot: acc"].startswith("Nothing wins.")
     assert report.verdicts[0]["verdict"] == "undecided" and "ranks these runs" in report.page.read_text()
+    assert report.table.legend.endswith("± is half of the 95% interval over items.")
 
 
 def test_results_on_other_items_get_no_verdict(tmp_path):
