@@ -168,7 +168,9 @@ def _compare(
     submission = _submission(job.id, facts)
     diff = _with_output(submission, output)
 
-    if output.state != "missing" or submission.under_way:
+    # The output of a run that is about to be put back is not the one that this job will be judged by.
+    awaits_restoring = not job.trains and any(earlier[need].action is Action.RESTORE for need in job.needs)
+    if submission.under_way or (output.state != "missing" and not awaits_restoring):
         conflict = job.conflict(facts, submission.under_way)
         if conflict:
             diff = replace(diff, action=Action.REFUSE, refusal=conflict.message)

@@ -97,7 +97,8 @@ class Jobs:
             self.clock += 1
             run.append_metrics({"step": step, "time": self.clock})
             if step in (end, *resolved.milestones):
-                record = CheckpointRecord(step=step, seq_len=32, config=values, data=resolved.data.identity())
+                model, data = resolved.spec.model_dump(mode="json"), resolved.data.identity()
+                record = CheckpointRecord(step=step, seq_len=32, config=values, model=model, data=data)
                 (path := checkpoint_path(run, step)).mkdir(parents=True)
                 (path / RECORD).write_text(json.dumps(record.model_dump(mode="json")))
                 note_saved(run, path)
@@ -133,6 +134,7 @@ def test_no_edit_loses_work_or_passes_it_off_as_other_work(tmp_path_factory, cor
             try:
                 submitting.submit(study)
             except UserError as error:
+                assert " ran with " in str(error), "only an edit that contradicts finished work is refused"
                 assert file not in completed or "/perplexity ran with limit" in str(error)
                 assert saved_files(folder) == before
                 continue
@@ -148,6 +150,27 @@ def test_no_edit_loses_work_or_passes_it_off_as_other_work(tmp_path_factory, cor
                 assert {each.state for each in diff.jobs.values()} == {"done"}
                 assert submitting.submit(study, dry_run=True) == []
                 completed.add(file)
+
+
+@pytest.mark.parametrize("schedule", ["wsd", "linear"])
+def test_a_budget_and_an_evaluation_that_changed_together_go_back_together(
+    tmp_path, corpus, monkeypatch, schedule
+):
+    monkeypatch.setattr(submitting, "run_locally", Jobs())
+    first = File(schedule, match="tokens", objectives=("nxtuni",))
+    second = replace(first, steps=20, limit=2)
+    for file in (first, second):
+        submitting.submit(file.study(tmp_path, corpus))
+    for file in (first, second, first):
+        study = file.study(tmp_path, corpus)
+        assert submitting.submit(study) == []
+        diff = read_difference(study)
+        diff.require_unchanged()
+        [outcome] = diff.outcomes.values()
+        wanted = signature(file.steps, file.lr, file.limit)
+        assert outcome.results["perplexity"].metrics["loss"].value == wanted
+    with pytest.raises(UserError, match="/perplexity ran with limit"):
+        submitting.submit(replace(first, limit=3).study(tmp_path, corpus))
 
 
 def saved_files(folder):

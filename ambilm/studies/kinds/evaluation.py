@@ -95,7 +95,7 @@ class Scoring(JobSpec):
     def conflict(self, facts: Facts, under_way: bool) -> Conflict | None:
         stored = facts.snapshot.job(self.id).record.settings
         changes = self._changed_settings(stored, facts) if stored is not None else []
-        if changes:
+        if changes and (under_way or not self._has_result_of_an_earlier_job(stored or {}, facts)):
             fix = (
                 advice_to_tune_anew(self.cell, facts) if self.trial_of else "give the evaluation a new label"
             )
@@ -104,6 +104,19 @@ class Scoring(JobSpec):
             gone = f"came from {self.second_run.name}, which is gone."
             return Conflict(f"{gone} Remove its result in {self.cell.run.results} too.", is_edit=False)
         return None
+
+    def _has_result_of_an_earlier_job(self, stored: Mapping[str, Any], facts: Facts) -> bool:
+        """Tell whether a result stands that the last submission, with its `stored` settings, did not make.
+
+        That submission was then for another budget, from which the run has gone back.
+        """
+        outcome = facts.outcomes.get(self.cell.name)
+        result = outcome.results.get(self.entry.label) if outcome else None
+        if result is None:
+            return False
+        submitted = stored_entry(facts.study.files(self.id).settings, stored)
+        stale = result.why_stale(wanted_of(submitted, self.second_run, facts.snapshot))
+        return stale is not None and stale.cause in ("evaluation", "settings")
 
     def _changed_settings(self, stored: Mapping[str, Any], facts: Facts) -> list[Change]:
         """List the changes that would move its result. Input files may move, since it knows their content."""
