@@ -1,6 +1,7 @@
 """The run folder: what is in it and who may write to it. Nothing here imports torch."""
 
 import json
+import math
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -61,6 +62,10 @@ class Run:
     def earlier(self, steps: int) -> "Run":
         """Where the run is kept as it was with a budget of `steps`, once it goes back to train longer."""
         return Run(self.path / EARLIER / f"{steps}-steps")
+
+    def all_earlier(self) -> list["Run"]:
+        """List the runs that were kept under other budgets."""
+        return [Run(path) for path in sorted(self.path.glob(f"{EARLIER}/*/"))]
 
     def exists(self) -> bool:
         return self.config_file.is_file()
@@ -132,10 +137,10 @@ class Run:
         """Read the headers of all the run's results."""
         return [Result.read(file) for file in sorted(self.results.glob("*.json"))]
 
-    def move_results(self, after: int, folder: Path) -> None:
+    def move_results(self, after: int, folder: Path, up_to: float = math.inf) -> None:
         """Move the results of the steps `after` this one, whose weights the run no longer leads to."""
         for file in self.results.glob("*-step-*.json"):
-            if (step := file.stem.rpartition("-")[2]).isdigit() and int(step) > after:
+            if (step := file.stem.rpartition("-")[2]).isdigit() and after < int(step) <= up_to:
                 move_result(file, folder)
 
     def retire_result(self, name: str, step: int) -> Path:

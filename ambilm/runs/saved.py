@@ -14,7 +14,7 @@ from ambilm.runs.checkpoints import (
     checkpoint_paths,
     last_saved,
 )
-from ambilm.runs.folder import EARLIER, Run
+from ambilm.runs.folder import Run
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,8 @@ class SavedWork:
 
 def _earlier_versions(run: Run) -> tuple[Version, ...]:
     """A budget can have been reached twice, so the versions that still have checkpoints come first."""
-    folders = [Run(path) for path in sorted(run.path.glob(f"{EARLIER}/*/"))]
     versions = []
-    for kept in sorted(folders, key=lambda each: not checkpoint_paths(each)):
+    for kept in sorted(run.all_earlier(), key=lambda each: not checkpoint_paths(each)):
         record = last_saved(kept)
         if record:
             versions.append(Version(record, kept))

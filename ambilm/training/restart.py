@@ -5,6 +5,7 @@ so a run whose budget grows goes back to the end of its plateau. What came after
 """
 
 import itertools
+import math
 import shutil
 
 from ambilm.errors import UserError
@@ -130,15 +131,24 @@ def _bring_back(run: Run, kept: Run) -> None:
     for file in (run.metrics_file, run.config_file):
         write_atomically(file, (kept.path / file.name).read_bytes())
     tracking.hand_over(kept, run)
-    kept.move_results(0, run.results)
-    run.checkpoints.mkdir(exist_ok=True)
-    for path in checkpoint_paths(kept):  # the newest goes last, since it is what brings a second call here
-        if not (run.checkpoints / path.name).exists():
-            path.rename(run.checkpoints / path.name)
+    for other in run.all_earlier():
+        if other.path != kept.path:  # it may have been set aside with steps that both versions took
+            _take_work(run, other, up_to=_last_shared_step(other, kept))
+    _take_work(run, kept, up_to=math.inf)
     if kept.saved_file.exists():
         kept.saved_file.replace(run.saved_file)
     if _holds_only_copies(kept):
         shutil.rmtree(kept.path)
+
+
+def _take_work(run: Run, source: Run, up_to: float) -> None:
+    """Move the results and checkpoints of the steps `up_to` this one into the run."""
+    source.move_results(0, run.results, up_to)
+    run.checkpoints.mkdir(exist_ok=True)
+    for path in checkpoint_paths(source):  # the newest goes last, since it is what brings a second call here
+        step = int(path.name.rpartition("-")[2])
+        if step <= up_to and not (run.checkpoints / path.name).exists():
+            path.rename(run.checkpoints / path.name)
 
 
 def _holds_only_copies(kept: Run) -> bool:

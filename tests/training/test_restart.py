@@ -8,9 +8,10 @@ from ambilm.errors import UserError
 from ambilm.runs import mlflow_store
 from ambilm.runs.checkpoints import checkpoint_path, complete_checkpoints
 from ambilm.runs.folder import Run
+from ambilm.runs.saved import SavedWork
 from ambilm.runs.stored_model import open_model
 from ambilm.training.preflight import resolve_config
-from ambilm.training.restart import keep_shorter_run
+from ambilm.training.restart import keep_shorter_run, restore_version
 from tests.records.samples import store
 from tests.training.runs import assert_same_run, results, small, trained
 
@@ -102,3 +103,20 @@ def test_a_budget_that_is_left_twice_is_kept_twice(corpus, original, finished):
     trained(small(corpus, WSD), finished.path)
     assert keep_shorter_run(finished, 3).path.name == "5-steps-2"
     assert_same_run(finished.earlier(5), original)
+
+
+def test_a_budget_comes_back_with_the_steps_that_it_shares_with_a_third(corpus, finished):
+    def restore(budget):
+        restore_version(finished, SavedWork.read(finished).version_to_restore(budget))
+
+    trained(small(corpus, WSD, train__steps=10), finished.path)
+    store(finished, "score", 6, {"metrics": {"accuracy": 0.6}})
+    checkpoints, lines = steps(finished), results(finished)
+    trained(small(corpus, WSD, train__steps=15), finished.path)
+    restore(5)  # the plateau of 10 steps, which ends at step 6, goes aside with the run of 15
+    assert not finished.result_file("score", 6).exists()
+    restore(10)
+    assert steps(finished) == checkpoints and 6 in checkpoints
+    assert results(finished) == lines and finished.result_file("score", 6).exists()
+    restore(15)
+    assert {6, 15} <= set(steps(finished)) and finished.result_file("score", 6).exists()
