@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from ambilm.comparison.results import refusal
+from ambilm.records.result import StoredMetric
 from ambilm.stats.items import ItemScores
 from ambilm.stats.paired import NORMAL_95, against_baseline, estimate
 from ambilm.studies.report.columns import Column
@@ -34,6 +35,12 @@ class SeedMean:
     @property
     def is_finite(self) -> bool:
         return all(math.isfinite(score.value) for score in self.scores)
+
+    @property
+    def measured(self) -> StoredMetric:
+        """One seed's metric, for its direction and baseline. A result may have been stored without one."""
+        metrics = [score.measured for score in self.scores]
+        return next((metric for metric in metrics if metric.baseline), metrics[0])
 
     @property
     def run(self) -> RunLabel:
@@ -86,7 +93,7 @@ def read_items(score: Score) -> ItemScores:
 
 
 def _beats_baseline(mean: SeedMean, seeds: Sequence[ItemScores]) -> bool:
-    metric = mean.scores[0].measured
+    metric = mean.measured
     if metric.baseline is None:
         return True
     difference = against_baseline(
@@ -99,7 +106,7 @@ def _without_items(mean: SeedMean) -> SeedMean:
     """Take Student's interval over the seeds, or with one seed the normal one from its standard error."""
     from scipy.special import stdtrit  # the quantile of Student's t. scipy is slow to import.
 
-    metric = mean.scores[0].measured
+    metric = mean.measured
     values = [score.value for score in mean.scores]
     half_width = None
     if len(values) > 1:

@@ -195,3 +195,12 @@ def test_a_shorter_ending_is_not_compared_and_two_unlike_seeds_are_not_at_the_ba
     }
     report = perplexities(tmp_path, lambda cell: 100 + 50 * cell.seed, **keys)
     assert not report.verdicts and [cell.note for *_, (cell,) in report.table.rows] == ["", "own budget"]
+
+
+def test_a_mean_is_held_to_a_baseline_that_only_a_later_seed_has_stored(tmp_path):
+    study = make_study(tmp_path, objectives=["nxtuni"], seeds=[0, 1], evaluations=["zeroshot"])
+    for cell in study.cells:
+        pretend_trained(study, cell)
+        record(study, cell, "zeroshot", "acc", DIFFICULTY < 0.2, baseline=0.25 if cell.seed else None)
+    [(*_, (cell,))] = ambilm.report(study).table.rows
+    assert cell.note == "at baseline"
