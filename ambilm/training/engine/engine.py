@@ -83,6 +83,7 @@ class Engine:
             spec, self.mesh.placement, world.device, self.fast, self.lanes.start, micro_batch
         )
         self._batch_queue: deque[MicroBatch] = deque()
+        self._upcoming: tuple[Sequence[Example], int] | None = None
         self._counts = 0, 0  # the tokens and FLOPs of the queued micro-batches
         self._announced: deque[MicroBatch] = deque()  # off the queue, and waiting for the previous stage
         # DeepSpeed's pipeline insists on loading inputs and labels. `_forward` fetches the real ones.
@@ -97,8 +98,14 @@ class Engine:
         self.optimizer_config, self.optimizer = optimizer, self._engine.optimizer
 
     def prepare(self, rows: Sequence[Example], done: int) -> None:
-        """Start making the micro-batches of a later call of `step`, in another thread."""
-        self._batcher.start(rows, self._micro_batches, (self.seed, done))
+        """Announce the step after the next. Another thread makes its micro-batches during the next one."""
+        self._upcoming = rows, done
+
+    def _start_upcoming(self) -> None:
+        """Call this just before the host waits. Sooner, the two threads would take turns with the GIL."""
+        if self._upcoming:
+            (rows, done), self._upcoming = self._upcoming, None
+            self._batcher.start(rows, self._micro_batches, (self.seed, done))
 
     def step(self, rows: Sequence[Example], done: int, lr: float) -> tuple[StepResult, float]:
         """Train on this rank's `rows`, after `done` earlier steps. Returns the result and the gradient norm.
@@ -118,12 +125,14 @@ class Engine:
             self._engine.train()
         with self._passes():
             if self._pipelined:
+                self._start_upcoming()  # DeepSpeed does its waiting within this call
                 self._engine.train_batch(self._dummy_data)
                 result = self._result(normalisers)
             else:
                 for left in reversed(range(self._micro_batches)):
                     self._engine.backward(self._engine(None))
                     if not left:  # before the update, so that the host need not wait for that as well
+                        self._start_upcoming()
                         result = self._result(normalisers)
                     self._engine.step()
         return result, float(self._engine.get_global_grad_norm())

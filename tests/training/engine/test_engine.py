@@ -149,8 +149,8 @@ def losses_under_seeds(*seeds):
     """Fine-tuning gives one engine each trial's seed in turn. The second loss is of prepared batches."""
     engine, rows, losses = start(dropout=0.3), rows_with(9, 9, 9, 9), []
     for engine.seed in seeds:
-        unprepared = engine.step(rows, 0, 0.0)[0].loss
         engine.prepare(rows, 0)
+        unprepared = engine.step(rows, 0, 0.0)[0].loss
         losses.append((unprepared, engine.step(rows, 0, 0.0)[0].loss))
     return losses
 

@@ -59,7 +59,7 @@ def test_bf16_stays_within_two_percent_of_plain_torch(corpus, tmp_path, ranks, s
     run_ranks(ranks, train_large, config, tmp_path)
     log = (Run(tmp_path).logs / "train.log").read_text()
     assert FastPath.DIRECT_ACCUMULATION.value in log
-    overlaps = ranks > config.parallel.model_ranks and config.parallel.pipeline == 1
+    overlaps = config.parallel.pipeline == 1
     assert (FastPath.OVERLAPPED_REDUCTION.value in log) == overlaps
     assert_within_two_percent(Run(tmp_path), corpus)
 
@@ -127,10 +127,11 @@ def test_the_last_layer_is_reduced_before_the_last_backward_pass_reaches_the_fir
 
 def sums_that_start_large(fast_paths):
     """The update is held back, so that the sums can be seen."""
-    trainer, sums = started(fast_paths), []
-    trainer.optimizer.step = trainer.optimizer.zero_grad = lambda: None
-    trainer.optimizer._global_grad_norm = 0.0
+    sums = []
     for offset in (0.0, 16.0):
+        trainer = started(fast_paths)
+        trainer.optimizer.step = trainer.optimizer.zero_grad = lambda: None
+        trainer.optimizer._global_grad_norm = 0.0
         for parameter in trainer.model.parameters():
             parameter.main_grad.fill_(offset)
         step(trainer, rows_with(9, 9, 9, 9))
