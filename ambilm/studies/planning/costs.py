@@ -7,7 +7,7 @@ import math
 
 from ambilm.models.config import LOGITS_PER_CHUNK
 
-HOST_STEP = 0.050
+HOST_STEP = 0.061
 """The training thread's time for a step, as `benchmarks/host.py 125m hybpre --ranks 8` measures it."""
 # That step is one micro-batch. By its profile, 12 layers take 70% of it and 8 chunks of the loss 10%.
 _LAYER_SHARE, _CHUNK_SHARE, _UPDATE_SHARE = 0.7 / 12, 0.1 / 8, 0.2
