@@ -14,6 +14,7 @@ from ambilm.studies.graph import Choices, Study, build_study
 from ambilm.studies.job_record import TUNE
 from ambilm.studies.kinds.base import Facts, JobSpec, Output
 from ambilm.studies.outcomes import Outcome, outcome_of, wanted_of
+from ambilm.studies.runs import StudyRuns
 from ambilm.studies.spec import StudySpec
 from ambilm.studies.state import JobState, Snapshot
 from ambilm.studies.tuning.choices import Choice
@@ -259,7 +260,7 @@ def _deferred(state: JobState, snapshot: Snapshot) -> JobDiff:
     return JobDiff("stopped", "never started")
 
 
-def _ended(state: JobState, study: Study, job: JobId) -> JobDiff:
+def _ended(state: JobState, study: StudyRuns, job: JobId) -> JobDiff:
     slurm_state = state.queued.state if state.queued else None
     if state.exit_code == 0:  # its output has since been removed or outdated, or its budget has grown
         return JobDiff("new")

@@ -6,20 +6,18 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
-from ambilm.cluster.job import JobFiles, JobId
+from ambilm.cluster.job import JobId
 from ambilm.errors import UserError, suggest
 from ambilm.runs.saved import SavedWork
-from ambilm.studies.cells import Cell, cells_of, trial_cells
-from ambilm.studies.config import StudyConfig, budget_label
-from ambilm.studies.evaluations import Entry
+from ambilm.studies.cells import cells_of, trial_cells
 from ambilm.studies.job_record import TUNE
 from ambilm.studies.kinds.base import KINDS, JobSpec
+from ambilm.studies.runs import StudyRuns
 from ambilm.studies.spec import StudySpec, refuse_namesakes
 from ambilm.studies.tuning.choices import Choice
 from ambilm.studies.tuning.grid import Point, points_of
-from ambilm.studies.tuning.search import Search, with_effort_of
+from ambilm.studies.tuning.search import with_effort_of
 
 
 @dataclass(frozen=True)
@@ -35,29 +33,8 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Study:
+class Study(StudyRuns):
     """The runs and jobs that a study asks for."""
-
-    spec: StudySpec
-    config: StudyConfig
-    folder: Path
-    evaluations: Mapping[str, Entry]
-    cells: tuple[Cell, ...]
-    """Its own runs, with each trunk before its endings. They lack the values that have yet to be chosen."""
-    trials: tuple[Cell, ...]
-    searches: Mapping[str, Search]
-    """By objective, for those that are tuned."""
-    choices: Mapping[str, Choice]
-    """By objective, for those whose trials have chosen."""
-
-    @property
-    def name(self) -> str:
-        return self.config.name
-
-    @cached_property
-    def objectives(self) -> list[str]:
-        """The labels of its objectives, with each ending after its trunk."""
-        return list(dict.fromkeys(cell.objective for cell in self.cells))
 
     @cached_property
     def jobs(self) -> Mapping[JobId, JobSpec]:
@@ -71,52 +48,16 @@ class Study:
             refuse_namesakes(of_one_run)
         return _in_order(sorted(listed, key=lambda job: job.trial_of is None))
 
-    def files(self, job: JobId) -> JobFiles:
-        return self.spec.files(job)
-
     def digest(self, job: JobId) -> str:
-        """Make a digest of a job's inputs, and of those of all the jobs that it needs."""
         spec = self.jobs[job]
         inputs = [spec.role, spec.inputs(), [self.digest(needed) for needed in spec.needs]]
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
-
-    def evaluations_of(self, cell: Cell) -> Mapping[str, Entry]:
-        """Return a run's evaluations by label. A trial has only the one that chooses."""
-        if not cell.trial_of:
-            return self.evaluations
-        return {search.by.label: search.by for search in self.searches.values() if search.by}
-
-    def refusal(self, cell: Cell, label: str) -> str | None:
-        """Say why an evaluation makes no sense for a run, if it does not."""
-        return cell.refusal(self.evaluations_of(cell)[label])
-
-    def second_run(self, cell: Cell, label: str) -> Cell | None:
-        """Find the run of the same scale and seed whose objective an evaluation names as its second model."""
-        second = self.evaluations_of(cell)[label].second_model()
-        return self._cells_by_place.get((cell.scale, second, cell.seed)) if second else None
-
-    def tuned_first(self, cell: Cell | None) -> set[str]:
-        """Name the objectives whose trials must choose before this run can start."""
-        if cell is None or cell.trial_of:
-            return set()
-        return {cell.own_objective, (cell.matched_to or cell).own_objective} & self.searches.keys()
 
     def is_settled(self, job: JobSpec) -> bool:
         """Tell whether the settings of a job, and of all that it needs, are final."""
         if not self.tuned_first(job.cell) <= self.choices.keys():
             return False
         return all(self.is_settled(self.jobs[needed]) for needed in job.needs)
-
-    def tags(self, cell: Cell, parent: str | None) -> dict[str, str]:
-        """Make a run's tags for MLflow, where `parent` is the study's run. Nothing reads them back."""
-        tags = {"study": self.name, "size": cell.size, "objective": cell.objective, "seed": str(cell.seed)}
-        more = {
-            "budget": cell.budget and budget_label(cell.budget),
-            "matched_to": cell.matched and str(cell.matched),
-            "trial_of": cell.trial_of,
-            "mlflow.parentRunId": parent,
-        }
-        return tags | {key: value for key, value in more.items() if value}
 
     def select(self, patterns: Sequence[str]) -> set[JobId]:
         """Find the jobs that the patterns of `--only` name, with the jobs and the trials that those need.
@@ -139,10 +80,6 @@ class Study:
                 selected.update(job.needs)
                 tuned.update(self.tuned_first(job.cell))
         return selected | {job.id for job in self.jobs.values() if job.trial_of in tuned}
-
-    @cached_property
-    def _cells_by_place(self) -> dict[tuple[str, str, int], Cell]:
-        return {(cell.scale, cell.objective, cell.seed): cell for cell in self.cells}
 
 
 def build_study(spec: StudySpec, choices: Choices) -> Study:

@@ -26,8 +26,8 @@ from ambilm.runs.folder import Run
 from ambilm.runs.saved import SavedWork
 from ambilm.studies.cells import Cell
 from ambilm.studies.evaluations import Entry
-from ambilm.studies.graph import Study
 from ambilm.studies.job_record import TRAIN, TUNE, JobRecord, recorded_jobs, submitter
+from ambilm.studies.runs import StudyRuns
 from ambilm.studies.spec import StudySpec
 from ambilm.studies.tuning.choices import Choice, read_choices
 from ambilm.studies.tuning.grid import TRIAL
@@ -119,7 +119,7 @@ class Snapshot:
         return self.jobs.get(job) or JobState()
 
 
-def read_snapshot(study: Study, queue: bool = True) -> Snapshot:
+def read_snapshot(study: StudyRuns, queue: bool = True) -> Snapshot:
     """Read a study's state. Without `queue`, SLURM is not asked, and its jobs are judged by their logs.
 
     The backlog is read first, then the queue, then the results. A job that moves on in between is still seen.
@@ -172,7 +172,7 @@ def _with_attempts(spec: StudySpec, job: JobId, state: JobState) -> JobState:
     return replace(state, has_log=True, ending=ending)
 
 
-def _read_runs(study: Study, lookups: Lookups) -> dict[str, RunState]:
+def _read_runs(study: StudyRuns, lookups: Lookups) -> dict[str, RunState]:
     runs = {}
     for cell in study.cells:
         if cell.run.path.is_dir():

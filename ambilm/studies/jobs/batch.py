@@ -37,7 +37,7 @@ class Batch:
 
     @property
     def study(self) -> Study:
-        return self.site.study
+        return self.diff.study
 
     @property
     def ids(self) -> Collection[JobId]:

@@ -100,7 +100,7 @@ def _prepare_helpers(batch: Batch, deferred: Batch | None, cluster: Cluster) -> 
     """Write the files of the report's job, the feeder, and any job that follows the trials."""
     study, request = batch.study, _smallest_request(batch.study, cluster)
     settings = study.config.model_dump(mode="json") | {"out": str(study.folder)}
-    mounts = _read_by_the_study(batch.site)
+    mounts = _read_by_the_study(study, batch.site)
 
     report, feeder, tune = map(study.files, (REPORT, FEEDER, TUNE))
     launch = Launch(["ambilm", "report", str(report.settings)], nodes=1, mounts=mounts)
@@ -122,9 +122,8 @@ def _prepare_helper(files: JobFiles, script: str, settings: dict[str, Any] | Non
         write_atomically(files.settings, dump_yaml(settings))
 
 
-def _read_by_the_study(site: Site) -> list[Path]:
+def _read_by_the_study(study: Study, site: Site) -> list[Path]:
     """List what a job must see in order to read the study's file and judge its results."""
-    study = site.study
     choosing = [search.by for search in study.searches.values() if search.by]
     mounts = list(study.spec.layers.files.values())
     for entry in (*study.evaluations.values(), *choosing):

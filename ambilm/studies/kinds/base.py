@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ambilm.changes import Change
 from ambilm.cluster.job import JobId, Launch
@@ -12,23 +12,21 @@ from ambilm.cluster.profile import Cluster
 from ambilm.registry import Registry
 from ambilm.studies.cells import Cell
 from ambilm.studies.job_record import JobRecord
-
-if TYPE_CHECKING:
-    from ambilm.studies.graph import Study
-    from ambilm.studies.outcomes import Outcome
-    from ambilm.studies.planning.resolve import Resolved
-    from ambilm.studies.state import Snapshot
+from ambilm.studies.outcomes import Outcome
+from ambilm.studies.planning.resolve import Resolved
+from ambilm.studies.runs import StudyRuns
+from ambilm.studies.state import Snapshot
 
 
 @dataclass(frozen=True)
 class Site:
     """Where a study's jobs are about to run: on a cluster, or else on this machine."""
 
-    study: "Study"
+    study: StudyRuns
     cluster: Cluster | None
     nproc: int | None
     """Without a cluster, the value of `--nproc`."""
-    runs: Mapping[str, "Resolved"]
+    runs: Mapping[str, Resolved]
     """The steps, layout and final config of each run, by name."""
     mlflow_parent: str | None = None
     """The id of the study's own run in MLflow."""
@@ -38,9 +36,9 @@ class Site:
 class Facts:
     """All that a job is judged by."""
 
-    study: "Study"
-    snapshot: "Snapshot"
-    outcomes: Mapping[str, "Outcome"]
+    study: StudyRuns
+    snapshot: Snapshot
+    outcomes: Mapping[str, Outcome]
     """The runs that have finished, by name."""
 
 
@@ -85,7 +83,7 @@ class JobSpec(ABC):
 
     @classmethod
     @abstractmethod
-    def jobs_of(cls, study: "Study") -> Iterable["JobSpec"]:
+    def jobs_of(cls, study: StudyRuns) -> Iterable["JobSpec"]:
         """List the study's jobs of this kind, without touching a disk."""
 
     @abstractmethod

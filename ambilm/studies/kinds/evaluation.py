@@ -12,11 +12,11 @@ from ambilm.errors import error_prefix
 from ambilm.records import migrate
 from ambilm.studies.cells import Cell
 from ambilm.studies.evaluations import STEP, Entry, stored_entry
-from ambilm.studies.graph import Study
 from ambilm.studies.kinds.base import KINDS, Conflict, Facts, JobSpec, Output, Site
 from ambilm.studies.kinds.training import advice_to_tune_anew
 from ambilm.studies.mounts import corpus_mounts, hub_cache, model_mounts
 from ambilm.studies.outcomes import wanted_of
+from ambilm.studies.runs import StudyRuns
 
 
 @KINDS.register("evaluate")
@@ -30,7 +30,7 @@ class Scoring(JobSpec):
     """The run that the evaluation uses as its second model, if it names an objective of the study."""
 
     @classmethod
-    def jobs_of(cls, study: Study) -> Iterator[JobSpec]:
+    def jobs_of(cls, study: StudyRuns) -> Iterator[JobSpec]:
         for cell in (*study.trials, *study.cells):
             for label, entry in study.evaluations_of(cell).items():
                 second = study.second_run(cell, label)

@@ -11,11 +11,11 @@ from ambilm.records.run import RunRecord
 from ambilm.runs.config import BUDGETS
 from ambilm.runs.saved import Version
 from ambilm.studies.cells import Cell
-from ambilm.studies.graph import Study
 from ambilm.studies.job_record import Budget, JobRecord
 from ambilm.studies.kinds.base import KINDS, Conflict, Facts, JobSpec, Output, Site
 from ambilm.studies.mounts import corpus_mounts, model_mounts
 from ambilm.studies.outcomes import Outcome, matched_budget_at, steps_wanted
+from ambilm.studies.runs import StudyRuns
 from ambilm.studies.state import Snapshot
 from ambilm.studies.tuning.choices import FILE
 
@@ -32,7 +32,7 @@ class Training(JobSpec):
     trains = True
 
     @classmethod
-    def jobs_of(cls, study: Study) -> Iterator[JobSpec]:
+    def jobs_of(cls, study: StudyRuns) -> Iterator[JobSpec]:
         for cell in study.cells:
             yield cls(id=cell.training, cell=cell, needs=(cell.trunk.training,) if cell.trunk else ())
 
@@ -115,7 +115,7 @@ class Training(JobSpec):
             return Conflict(gone, is_edit=False)
         return None
 
-    def _is_fully_scored(self, study: Study, outcome: Outcome) -> bool:
+    def _is_fully_scored(self, study: StudyRuns, outcome: Outcome) -> bool:
         labels = {label for label in study.evaluations_of(self.cell) if not study.refusal(self.cell, label)}
         labels -= outcome.unkept
         return bool(labels) and labels <= outcome.results.keys()
@@ -188,7 +188,7 @@ class Trial(Training):
     """The training of a short run that helps to choose settings. Its budget can never change."""
 
     @classmethod
-    def jobs_of(cls, study: Study) -> Iterator[JobSpec]:
+    def jobs_of(cls, study: StudyRuns) -> Iterator[JobSpec]:
         for cell in study.trials:
             yield cls(id=cell.training, cell=cell)
 

@@ -9,10 +9,10 @@ from ambilm.runs.checkpoints import checkpoint_path
 from ambilm.runs.config import BUDGETS, RunConfig
 from ambilm.runs.folder import Run
 from ambilm.studies.cells import Cell
-from ambilm.studies.graph import Study
 from ambilm.studies.planning.memory import Hardware, Layout, choose_layout
 from ambilm.studies.planning.spans import Span, spans_of
 from ambilm.studies.planning.workload import Workload, Workloads
+from ambilm.studies.runs import StudyRuns
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Resolved:
 
 
 def resolve(
-    study: Study,
+    study: StudyRuns,
     cells: Sequence[Cell],
     cluster: Cluster | None,
     workloads: Workloads,
