@@ -31,7 +31,7 @@ test-cuda: $(CUDA)/.installed
 	$(SIMULATED_PYTEST) -n 2 --dist loadfile -m "not slow"
 
 test-cuda-slow: $(CUDA)/.installed
-	$(SIMULATED_PYTEST) -m slow --timeout 3600 -rP
+	$(SIMULATED_PYTEST) -m slow --timeout 3600 -rP --show-capture=stdout
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest tests/test_end_to_end.py

@@ -17,8 +17,32 @@ import ambilm  # turns MLflow's telemetry off before any test imports MLflow
 from tests import fork_server
 from tests.corpora import make_corpus, make_texts, write_jsonl
 
-# These measure whole processes or run the benchmarks, so they cannot start warm. They join SLURM's tests.
-SYSTEM_FILES = ("tests/studies/planning/test_memory.py", "tests/test_gpu_check.py", "tests/test_rehearsal.py")
+# `make test-system` runs these slow groups, with SLURM's tests.
+SYSTEM_FILES = (
+    # They measure whole processes or run the benchmarks, so they cannot start warm.
+    "tests/studies/planning/test_memory.py",
+    "tests/test_gpu_check.py",
+    "tests/test_rehearsal.py",
+    # They train in many layouts of up to eight ranks, or kill ranks and workers.
+    "tests/models/test_parametrisation.py",
+    "tests/optimizers/",
+    "tests/pipelines/loader/test_stop_signals.py",
+    "tests/pipelines/loader/test_torch_loader.py",
+    "tests/training/engine/test_gradients.py",
+    "tests/training/engine/test_large_paths.py",
+    "tests/training/engine/test_layouts.py",
+    "tests/training/test_failures.py",
+    "tests/training/test_objectives.py",
+    "tests/training/test_resume.py",
+    "tests/training/test_saver.py",
+    # They run whole studies as local jobs.
+    "tests/studies/jobs/test_lifetime.py",
+    "tests/studies/jobs/test_local.py",
+    "tests/studies/report/test_mlflow.py",
+    "tests/studies/stored/",
+    "tests/studies/test_budgets.py",
+    "tests/studies/tuning/test_tuned_study.py",
+)
 
 fork_server.start_local_jobs_warm()
 

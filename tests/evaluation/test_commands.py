@@ -66,9 +66,9 @@ def expected(commands):
 
 
 def assert_same(outcomes, expected):
-    for (code, out, _), result in zip(outcomes, expected, strict=True):
+    for (code, out, err), result in zip(outcomes, expected, strict=True):
+        assert code == 0, err
         found = json.loads(out)
-        assert code == 0
         assert found["metrics"] == pytest.approx(result["metrics"], rel=1e-4)
         for metric in result["higher_is_better"]:
             ours, theirs = unpack(found, metric), unpack(result, metric)
