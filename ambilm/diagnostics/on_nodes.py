@@ -1,6 +1,7 @@
 """What each rank of `doctor --cluster` runs: `python -m ambilm.diagnostics.on_nodes SETTINGS.yaml RUN`.
 
-It leaves its findings beside the settings, as `checks-RANK.json`, and then trains.
+It leaves its findings beside the settings, as JSON in `rank-RANK.checks`, and then trains. A `.json`
+file there would be taken for the record of a job.
 """
 
 import json
@@ -28,7 +29,7 @@ def _examine(file: Path, run: Path) -> None:
     os.environ.setdefault("NCCL_DEBUG_FILE", str(file.with_name(f"nccl-{rank}.log")).replace("%", "%%"))
     checks = doctor(settings["paths"], settings["tracking_uri"])
     if rank == min(min(check.ranks) for check in checks):  # ranks that could not meet each write their own
-        write_atomically(file.with_name(f"checks-{rank}.json"), json.dumps(list(map(asdict, checks))))
+        write_atomically(file.with_name(f"rank-{rank}.checks"), json.dumps(list(map(asdict, checks))))
     if failed := [check.name for check in checks if not check.ok and check.name in _NEEDED_TO_TRAIN]:
         raise AmbilmError(f"Nothing was trained, because the check `{failed[0]}` failed.")
 

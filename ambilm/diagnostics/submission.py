@@ -82,7 +82,7 @@ def examine_cluster(
     ending = _run(job, script, f"{size} on {nodes} node(s)")
     for bulky in (folder / "data", _run_of(job).checkpoints):
         shutil.rmtree(bulky, ignore_errors=True)
-    files = sorted(job.log.parent.glob("checks-*.json"))
+    files = sorted(job.log.parent.glob("rank-*.checks"))
     checks = merged(Check(**each) for file in files for each in json.loads(file.read_text()))
     if not _succeeded(job):
         return [*checks, _failure(job, ending)]
