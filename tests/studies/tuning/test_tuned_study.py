@@ -83,8 +83,10 @@ def test_a_study_that_is_killed_half_way_makes_the_same_choices(study, corpus, t
 
 def test_one_submit_takes_a_cluster_through_the_trials_a_wider_grid_and_the_runs(slurm, corpus, tmp_path):
     """In a container that has none of SLURM's commands, and with a limit on queued jobs."""
+    gate = tmp_path / "go"  # so that the trials cannot end before the second `submit`
     profile = {
         "max_jobs": 5,
+        "setup": [f"until [ -e {gate} ]; do sleep 0.2; done"],
         "python": AMBILM[0],
         "container": {"runtime": "command", "arguments": ["env", "PATH=/none"]},
     }
@@ -92,6 +94,7 @@ def test_one_submit_takes_a_cluster_through_the_trials_a_wider_grid_and_the_runs
     user = User(slurm, tmp_path, corpus, profile, sizes=KEYS["sizes"], tune=tune)
     assert [bool(each["slurm_id"]) for each in user.json("submit")] == [True, True, False]
     assert user.states()[-1] == ("waiting", "for the trials") and user.json("submit") == []
+    gate.touch()
     slurm.drain()
     assert user.states() == [("done", None), ("done", None), ("done", "chosen"), ("done", None)]
     assert Run(tmp_path / "runs/s-nxtuni-s0").record().optimizer.lr == 4e-3
