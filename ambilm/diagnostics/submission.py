@@ -28,6 +28,7 @@ from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config
 from ambilm.studies.config import AssumedCorpus
 from ambilm.studies.graph import Study
+from ambilm.studies.job_record import JobRecord
 from ambilm.studies.planning.plan import PlannedRun, plan_run
 from ambilm.studies.planning.resolve import resolve
 from ambilm.studies.planning.workload import Workloads
@@ -75,7 +76,7 @@ def examine_cluster(
         "paths": list(map(str, paths)),
         "tracking_uri": uri,
     }
-    job.settings.parent.mkdir(parents=True)
+    JobRecord().write(job)  # the folder is a study's, so that `plan` reads it
     job.settings.write_text(dump_yaml(settings))
     job.script.write_text(script)
 
