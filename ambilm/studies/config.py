@@ -12,6 +12,8 @@ from ambilm.runs.config import DataSource
 from ambilm.settings import Settings, flatten
 
 FORMAT = 1
+TRIAL_SEED = 2**32 - 1
+"""The seed of every trial. No reported run may have it, since it would share the luck that won the trials."""
 _MOST_RUNS = 10_000
 _NOT_TUNED = re.compile(
     r"[^.]*|(parallel|checkpoint|tracking)\..*|objective\.name|data\.(sources|workers|prefetch)"
@@ -176,6 +178,8 @@ class StudyConfig(Settings):
             raise ValueError(f"it has {runs:,} runs, and the limit is {_MOST_RUNS:,}")
         if len(self.seeds) != len({*self.seeds}):
             raise ValueError("a seed is there twice")
+        if TRIAL_SEED in self.seeds:
+            raise ValueError(f"the seed {TRIAL_SEED} is kept for tuning trials, so choose another")
         if strays := self.endings.keys() - self.objectives.keys():
             raise ValueError(f"endings fork from '{min(strays)}', which is not among the objectives")
         if self.tune and any(f"{size}-".startswith("trial-") for size in self.sizes):

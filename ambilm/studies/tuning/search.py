@@ -9,7 +9,7 @@ from ambilm.errors import UserError, error_prefix, suggest
 from ambilm.runs.config import RunConfig, TrainConfig
 from ambilm.runs.presets import undotted
 from ambilm.settings import flatten
-from ambilm.studies.config import Layer, StudyConfig, TuneConfig
+from ambilm.studies.config import TRIAL_SEED, Layer, StudyConfig, TuneConfig
 from ambilm.studies.evaluations import Entry
 from ambilm.studies.layers import Layers
 from ambilm.studies.tuning.choices import Choice
@@ -89,9 +89,9 @@ def with_effort_of(searches: Mapping[str, Search], choices: Mapping[str, Choice]
 def _search_of(
     objective: str, study: StudyConfig, tune: TuneConfig, layers: Layers, by: Entry | None
 ) -> Search:
-    seed = study.seeds[0]
-    own = [*layers.of(str(tune.size), objective, max(study.budgets, default=None)), {"train": {"seed": seed}}]
-    short = _trial_settings(layers.merge(own).train, tune.share, seed)
+    budget = max(study.budgets, default=None)
+    own = [*layers.of(str(tune.size), objective, budget), {"train": {"seed": TRIAL_SEED}}]
+    short = _trial_settings(layers.merge(own).train, tune.share, TRIAL_SEED)
     own += [{"train": short}, {"checkpoint": {"milestones": []}}]
     base = layers.merge(own)
     grid = grid_for(tune.search, base, layers.written_by_user(study.objectives[objective]))
