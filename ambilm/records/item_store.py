@@ -39,10 +39,11 @@ class IndexEntry:
     accuracy: bool
     pseudo: bool = False
     clusters: int | None = None
+    baseline: int | None = None
 
     @property
     def places(self) -> list[int]:
-        optional = [] if self.clusters is None else [self.clusters]
+        optional = [place for place in (self.clusters, self.baseline) if place is not None]
         return [self.totals, self.counts, self.ids, *optional]
 
 
@@ -75,6 +76,7 @@ class ItemStore:
                 counts=place_of(items.counts),
                 ids=place_of(items.ids),
                 clusters=None if items.clusters is None else place_of(items.clusters),
+                baseline=None if items.baseline is None else place_of(items.baseline),
                 exponential=items.exponential,
                 accuracy=items.accuracy,
                 pseudo=items.pseudo,
@@ -83,14 +85,15 @@ class ItemStore:
 
     def load(self, metric: str) -> ItemScores:
         entry = self.index[metric]
-        totals, counts, ids, *clusters = self.read_arrays(entry.places)
-        if any(array.shape != counts.shape for array in (ids, *clusters)):
+        totals, counts, ids, *optional = self.read_arrays(entry.places)
+        if any(array.shape != counts.shape for array in (ids, *optional)):
             raise ValueError("their arrays differ in length")
         return ItemScores(
             totals=totals.astype(float).reshape(-1, len(counts)),
             counts=counts.astype(float),
             ids=ids,
-            clusters=clusters[0] if clusters else None,
+            clusters=None if entry.clusters is None else optional[0],
+            baseline=None if entry.baseline is None else optional[-1].astype(float),
             exponential=entry.exponential,
             accuracy=entry.accuracy,
             pseudo=entry.pseudo,

@@ -33,6 +33,8 @@ class ItemScores:
     """Whether it judges answers and not likelihoods, so that it compares however the answers were found."""
     pseudo: bool = False
     """Whether the totals are pseudo-values. The mean of only some is then just near the metric on those."""
+    baseline: Array | None = None
+    """[items]: the totals of the metric's baseline, over the same `counts`, if it scores each item."""
 
     @classmethod
     def of(cls, totals: ArrayLike, counts: ArrayLike = 1) -> Self:
@@ -79,7 +81,19 @@ class ItemScores:
             counts=np.delete(self.counts, dropped),
             ids=None if self.ids is None else np.delete(self.ids, dropped),
             clusters=None if self.clusters is None else np.delete(self.clusters, dropped),
+            baseline=None if self.baseline is None else np.delete(self.baseline, dropped),
         )
+
+    def with_baseline(self, totals: ArrayLike) -> Self:
+        """Return these scores with the baseline's `totals` [items], so that the two can be paired."""
+        baseline = np.broadcast_to(np.asarray(totals, float), self.counts.shape)
+        return dataclasses.replace(self, baseline=baseline.copy())
+
+    def of_baseline(self) -> Self | None:
+        """Return the baseline's scores on these items, if it has any."""
+        if self.baseline is None:
+            return None
+        return dataclasses.replace(self, totals=self.baseline[None], baseline=None)
 
     def adds_up_to(self, value: float) -> bool:
         return math.isfinite(value) and math.isclose(self.values.mean(), value, rel_tol=1e-6, abs_tol=1e-9)
@@ -90,6 +104,9 @@ def mean_of_tasks(tasks: Sequence[ItemScores], weights: Sequence[float]) -> Item
     parts = [(weight / sum(weights), task) for weight, task in zip(weights, tasks, strict=True)]
     shares = np.concatenate([weight * task.shares()[0] for weight, task in parts])
     mean = ItemScores.linearised(sum(weight * task.values[0] for weight, task in parts), shares * len(shares))
+    baselines = [baseline for task in tasks if (baseline := task.of_baseline())]
+    if len(baselines) == len(tasks):
+        mean = mean.with_baseline(mean_of_tasks(baselines, weights).totals[0])
     # By content, so a question that two tasks share is one cluster.
     clusters = np.hstack([np.asarray(task.ids if task.clusters is None else task.clusters) for task in tasks])
     ids = np.hstack([np.asarray(task.ids) for task in tasks])
