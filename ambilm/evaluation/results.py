@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ambilm.errors import UserError
 from ambilm.records.item_store import ItemStore
-from ambilm.records.result import Baseline, BaselineName, StoredMetric, is_accuracy
+from ambilm.records.result import Baseline, BaselineName, StoredMetric, Told, is_accuracy
 from ambilm.stats.items import Array, ItemScores
 
 
@@ -108,6 +108,8 @@ class Scores:
     """What the standard errors are taken over, in the singular."""
     kind: str = "none"
     """The kind of likelihood that the metrics rest on, if any. `LikelihoodEvaluation` fills it in."""
+    told: tuple[Told, ...] = ()
+    """What the model was shown beside the questions. `LikelihoodEvaluation` fills it in."""
 
     def __post_init__(self) -> None:
         for name, metric in self.metrics.items():

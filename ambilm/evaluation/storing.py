@@ -28,6 +28,7 @@ def make_result(
         model=model.name,
         step=model.checkpoint.step if model.checkpoint else None,
         kind=scores.kind,
+        told=scores.told,
         metrics=metrics,
         stderr_by=scores.stderr_by,
         settings=config.settings(),

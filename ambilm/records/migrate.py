@@ -60,6 +60,8 @@ _LOWER_IS_BETTER = re.compile("perplexity|bits_per|loss|rmse|brier|(^|/)ter$")
 def result(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Bring a result up to format 2."""
     values = dict(stored)
+    if "scorer_revision" not in values:
+        values["told"] = _told_by_kind(values)
     if values["format"] > 1:
         return values
     values |= {"format": 2, "ambilm_version": _RELEASED_VERSION}
@@ -79,6 +81,17 @@ def result(stored: Mapping[str, Any]) -> dict[str, Any]:
     values.setdefault("stderr_by", "item")
     values.setdefault("settings", {})
     return values
+
+
+def _told_by_kind(result: Mapping[str, Any]) -> list[str]:
+    """Work out what a model was shown, for a result that is older than the record of that."""
+    kind = result.get("kind")
+    if result.get("evaluation") == "infill":
+        wrote_a_span = kind == "exact" and result.get("settings", {}).get("span", 1) != 1
+        return [] if wrote_a_span else ["length"]
+    if kind == "pseudo":
+        return ["length", "rest_of_answer"]
+    return ["length"] if kind in ("bound", "given_length", "within_word") else []
 
 
 def _provenance_from_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:

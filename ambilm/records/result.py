@@ -15,12 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from ambilm import __version__
 from ambilm.errors import UserError
 from ambilm.io.atomic import sync, write_atomically
 from ambilm.records import migrate
+from ambilm.records.corrections import CORRECTIONS, fault_of
 from ambilm.records.item_store import (
     READ_ERRORS,
     IndexEntry,
@@ -38,6 +39,9 @@ ITEMS_KEY = "packed_scores"
 """The key under which a result's dictionary has its item scores."""
 
 BaselineName = Literal["unigram", "chance", "majority"]
+Told = Literal["length", "rest_of_answer"]
+"""What a scorer may show a model beside the question: how many tokens the answer has, or some of them."""
+TOLD: dict[Told, str] = {"length": "told the answer's length", "rest_of_answer": "shown part of the answer"}
 ResultDict = dict[str, Any]
 """A result as public functions return it and `--json` prints it."""
 
@@ -92,10 +96,43 @@ class Result:
     version: str = __version__
     items: ItemStore | None = field(default=None, compare=False, repr=False)
     """None if it was made before results kept their item scores."""
+    told: tuple[Told, ...] = ()
+    """What the model was shown beside the questions."""
+    scorer_revision: int = len(CORRECTIONS)
+    """How many of the `CORRECTIONS` it was made with."""
 
     @property
     def headline(self) -> str:
         return next(iter(self.metrics))
+
+    @property
+    def outdated(self) -> str | None:
+        """The fault of the scorer that made it, if that has since been corrected.
+
+        It ends the sentence "Its result was made with ...".
+        """
+        return fault_of(self)
+
+    @property
+    def information(self) -> tuple[str, ...]:
+        """Labels for what the model was given beyond the whole questions, or short of them.
+
+        Two results share a verdict only if these are equal.
+        """
+        labels = [TOLD[each] for each in self.told]
+        window = self.details.get("window")
+        if self.details.get("truncated") and window:
+            labels.append(f"given texts cut to {window} tokens")
+        return tuple(labels)
+
+    @property
+    def why_no_verdict(self) -> str | None:
+        """Say why no verdict at all may rest on this result, as a clause that has no subject."""
+        if self.outdated:
+            return f"is outdated, as it was made with {self.outdated}"
+        if "rest_of_answer" in self.told:
+            return "was made by showing the model part of the answer"
+        return None
 
     def item_scores(self, metric: str) -> ItemScores | None:
         """Read the item scores of a metric, or return None if it has none. Nothing is cached."""
@@ -124,6 +161,8 @@ class Result:
         difference = self.provenance.difference(wanted.provenance)
         if difference:
             return difference
+        if self.outdated:
+            return Stale("method", self.outdated)
         if not self.provenance.by_content and migrate.had_another_prompt(self.details, wanted.layout):
             return Stale("method", "a prompt that has since been corrected")
         return None
@@ -190,6 +229,8 @@ class Result:
             "model": self.model,
             "step": self.step,
             "kind": self.kind,
+            "told": list(self.told),
+            "scorer_revision": self.scorer_revision,
             "metrics": self.numbers(),
             "higher_is_better": {name: metric.higher_is_better for name, metric in metrics},
             "log_scale": [name for name, metric in metrics if metric.log_scale],
@@ -235,6 +276,8 @@ class Result:
             details=header.model_extra or {},
             version=header.ambilm_version,
             items=ItemStore(index, read_arrays) if header.packed_scores else None,
+            told=header.told,
+            scorer_revision=header.scorer_revision,
         )
 
 
@@ -277,6 +320,8 @@ class _Header(BaseModel, extra="allow", defer_build=True):
     model: str
     step: int | None
     kind: str
+    told: tuple[Told, ...]
+    scorer_revision: NonNegativeInt = 0
     metrics: dict[str, float | None]
     higher_is_better: dict[str, bool | None]
     """It names every metric, in order."""

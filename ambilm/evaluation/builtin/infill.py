@@ -25,7 +25,7 @@ from ambilm.inference.methods import abilities_of, next_token_method, refuse_fil
 from ambilm.inference.scoring import Passage, Scorer, choose_window
 from ambilm.io.progress import Progress, say
 from ambilm.objectives import Abilities
-from ambilm.records.result import ResultDict
+from ambilm.records.result import ResultDict, Told
 from ambilm.stats.items import Array, ItemScores
 
 if TYPE_CHECKING:
@@ -182,7 +182,9 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
         if full:
             metrics["candidate_recall"] = mean(recalled[0], 1, unigram.hit_rate(right, allowed, self.top_k))
         details = {"items": len(owners), "documents": count, "window": window}
-        return Scores(metrics, details, stderr_by="document" if count > 1 else "gap", kind=kind)
+        # Masks tell the gap's length, and so do candidates of one token. A prompt does not.
+        told: tuple[Told, ...] = () if prompted else ("length",)
+        return Scores(metrics, details, stderr_by="document" if count > 1 else "gap", kind=kind, told=told)
 
 
 def infill(model: "str | Path | LanguageModel", config: InfillConfig, *, nproc: int = 1) -> ResultDict:

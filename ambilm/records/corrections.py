@@ -1,0 +1,35 @@
+"""The faults that ambilm's scorers have had, and which stored results each of them moved.
+
+A result records as its `scorer_revision` how many of these corrections it was made with. One that a later
+correction would have moved is outdated: it can be read, but a study makes it again and no verdict rests on
+it. Every other result stays valid.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ambilm.records.result import Result
+
+
+@dataclass(frozen=True)
+class Correction:
+    """One change to a scorer, after which some of its earlier results are wrong."""
+
+    fault: str
+    """The end of the sentence "Its result was made with ..."."""
+    moves: Callable[["Result"], bool]
+    """Tells from the header of an earlier result whether it may have the fault."""
+
+
+# Results store their place in this list, so only ever add to its end.
+CORRECTIONS: list[Correction] = []
+
+
+def fault_of(result: "Result") -> str | None:
+    """Name the first fault that `result` may have and that has since been corrected."""
+    for correction in CORRECTIONS[result.scorer_revision :]:
+        if correction.moves(result):
+            return correction.fault
+    return None
