@@ -2,7 +2,7 @@
 
 from ambilm.inference.methods import KINDS
 from ambilm.records.result import Result
-from ambilm.stats.paired import item_mismatch
+from ambilm.stats.samples import item_mismatch
 
 _DECIDE_THE_ITEMS = {
     "perplexity": "text, --limit and --suffix, and except for bits per byte the same tokenizer",

@@ -103,7 +103,12 @@ def mean_of_tasks(tasks: Sequence[ItemScores], weights: Sequence[float]) -> Item
     """Return the weighted mean of several tasks' metrics, on all their items together."""
     parts = [(weight / sum(weights), task) for weight, task in zip(weights, tasks, strict=True)]
     shares = np.concatenate([weight * task.shares()[0] for weight, task in parts])
-    mean = ItemScores.linearised(sum(weight * task.values[0] for weight, task in parts), shares * len(shares))
+    value = sum(weight * task.values[0] for weight, task in parts)
+    # An item counts for as much as it weighs in the mean, so that a small task leaves few degrees of freedom.
+    counts = np.concatenate([weight * task.counts / task.counts.sum() for weight, task in parts]) * len(
+        shares
+    )
+    mean = ItemScores((value * counts + shares * len(shares))[None], counts, pseudo=True)
     baselines = [baseline for task in tasks if (baseline := task.of_baseline())]
     if len(baselines) == len(tasks):
         mean = mean.with_baseline(mean_of_tasks(baselines, weights).totals[0])

@@ -9,7 +9,8 @@ from scipy import stats
 
 from ambilm.errors import UserError
 from ambilm.stats.items import ItemScores
-from ambilm.stats.paired import against_baseline, compare_objectives, estimate, holm
+from ambilm.stats.multiplicity import correct_rankings, holm
+from ambilm.stats.paired import against_baseline, compare_objectives, contrasts, estimate
 
 ITEMS = 60
 # The standard errors that a run's mean owes to its seed, to items that suit its objective, and to noise.
@@ -161,3 +162,77 @@ def test_other_items_are_refused():
         versus([run([1, 2, 3])], [replace(run([1, 2, 3]), ids=np.array([0, 1, 9]))])
     with pytest.raises(UserError, match=r"\(3 and 2, with 2 in common\)"):
         versus([replace(run([1, 2, 1]), ids=np.array([0, 1, 0]))], [run([1, 2])])
+
+
+def test_uneven_documents_are_left_out_one_at_a_time():
+    rng = np.random.default_rng(0)
+    tokens = np.ceil(500 * np.exp(1.5 * rng.normal(size=20)))
+    a, b = tokens * rng.normal(3, 0.3, size=(2, 20))
+    left_out = np.array([np.delete(a - b, i).sum() / np.delete(tokens, i).sum() for i in range(20)])
+    gap = (a - b).sum() / tokens.sum()
+    stderr = math.sqrt(19 / 20 * np.square(left_out - gap).sum())
+    odds = tokens / (tokens.sum() - tokens)
+    expected = stats.t.interval(0.95, odds.sum() ** 2 / np.square(odds).sum() - 1, gap, stderr)
+    found, bar = versus([run(a, tokens)], [run(b, tokens)]), estimate([run(a - b, tokens)])
+    assert (found.low, found.high) == pytest.approx(expected)
+    assert (bar.low, bar.high) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("clusters", [None, np.arange(120)])
+def test_copies_of_an_item_count_once_whatever_their_clusters(clusters):
+    a, b = np.random.default_rng(0).normal(size=(2, 30))
+    copied = [replace(run(each.repeat(4)), ids=np.arange(30).repeat(4), clusters=clusters) for each in (a, b)]
+    assert versus(copied[:1], copied[1:]).p_value == pytest.approx(stats.ttest_rel(a, b).pvalue)
+
+
+def test_a_baseline_with_item_scores_is_the_paired_t_test():
+    majority = np.arange(200) < 85  # the commonest label in training is the rarer one here
+    other_label = run(~majority)
+    assert against_baseline([other_label], 0.425, higher_is_better=True).verdict == "a"
+
+    expected = stats.ttest_rel(1.0 * ~majority, 1.0 * majority)
+    paired = against_baseline([other_label.with_baseline(majority)], 0.425, higher_is_better=True)
+    at_its_worst = against_baseline([other_label], 0.425, higher_is_better=True, varies=True)
+    assert paired.p_value == pytest.approx(expected.pvalue) == at_its_worst.p_value
+
+
+def test_an_error_bar_with_few_hits_reaches_wilsons():
+    for hits in (0, 2):
+        bar = estimate([run(np.arange(80) < hits)])
+        assert bar.high == pytest.approx(stats.binomtest(hits, 80).proportion_ci(method="wilson").high, 1e-4)
+
+
+def test_a_winner_is_one_claim_and_every_other_pair_is_one_of_all():
+    three = {("a", "b"): 0.02, ("a", "c"): 0.001, ("b", "c"): 0.03}
+    first, second = correct_rankings([three, {("b", "a"): 0.5}])
+    assert first == pytest.approx({("a", "b"): 0.04, ("a", "c"): 0.004, ("b", "c"): 0.06})
+    assert second == {("b", "a"): 0.5}
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_best_of_several_sizes_pays_for_its_choice_and_must_beat_every_size(sign):
+    def seeds(*shifts):
+        return [run(sign * (np.arange(50.0) + shift)) for shift in shifts]
+
+    best, steady, erratic = (5.0, 5.2, 5.5), (4.0, 4.1, 4.3), (2.0, 3.5, 5.1)
+    sizes = {"a": [seeds(1, 2, 3), seeds(*best), seeds(0, 1, 2)], "b": [seeds(*steady), seeds(*erratic)]}
+    [found] = contrasts(sizes, higher_is_better=sign > 0).values()
+    weakest = stats.ttest_ind(best, erratic, equal_var=False)
+    assert sign * found.difference == pytest.approx(np.mean(best) - np.mean(steady))
+    assert found.p_value == pytest.approx(3 * weakest.pvalue)
+    assert min(sign * found.low, sign * found.high) == pytest.approx(
+        weakest.confidence_interval(1 - 0.05 / 3).low
+    )
+
+
+def test_the_seeds_that_a_gap_needs_are_those_of_the_t_tests_power():
+    items, shifts = np.random.default_rng(0).normal(size=50), np.array([-1.0, 0.0, 1.0])
+    sides = {"a": [[run(items + shift + 1) for shift in shifts]], "b": [[run(items + s) for s in shifts]]}
+    [found] = contrasts(sides, higher_is_better=True).values()
+
+    def power(seeds):
+        freedom = 2 * seeds - 2
+        return stats.nct.sf(stats.t.ppf(0.975, freedom), freedom, math.sqrt(seeds / 2))
+
+    needed = found.seeds_needed(1)
+    assert power(needed - 1) < 0.8 <= power(needed) and found.seeds_needed(10) > needed
