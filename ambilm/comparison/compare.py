@@ -2,35 +2,49 @@
 
 import itertools
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ambilm.comparison.results import refusal
+from ambilm.comparison.results import beats_baseline, describe_information, refusal
 from ambilm.errors import UserError, error_prefix
 from ambilm.io.progress import say
 from ambilm.records.result import Result
 from ambilm.runs.checkpoints import RECORD, CheckpointRecord, last_saved
 from ambilm.runs.folder import Run
 from ambilm.settings import read_json
-from ambilm.stats.items import ItemScores
-from ambilm.stats.paired import against_baseline, compare_objectives
+from ambilm.stats.multiplicity import holm
+from ambilm.stats.paired import Contrast, contrasts
+
+
+@dataclass(frozen=True)
+class _Tested:
+    """One metric of two results, before the correction for the other metrics."""
+
+    a: Result
+    b: Result
+    metric: str
+    contrast: Contrast
+    items: int
 
 
 def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
     """Return A minus B on each metric that both have on the same items, with its 95% interval and a verdict.
 
     Each is a run, a checkpoint, a fine-tuning folder, or a file that holds a result. What cannot be compared
-    gets a warning with the reason, and if that is everything, a `UserError`. A verdict ranks these two
-    models. It does not rank their objectives, which takes several seeds of each.
+    gets a warning with the reason, and if that is everything, a `UserError`. The verdicts are corrected for
+    their number. They rank these two models, and not their objectives, which takes several seeds of each.
     """
     ours, theirs = _results(a), _results(b)
     pairs = _pairs(ours, theirs)
-    entries = []
+    tests = []
     refused = {}
     for x, y in pairs:
         with error_prefix(f"Comparing {a} with {b}"):
             compared, refused[x.name, y.name] = _compare_pair(x, y)
-        entries += compared
+        tests += compared
+    corrected = holm([each.contrast.p_value for each in tests])
+    entries = [_entry(each, p_holm, len(tests)) for each, p_holm in zip(tests, corrected, strict=True)]
 
     # Results of other names were tried in every pairing. Those that found a mate need no warning.
     mates = {(entry["evaluation"], entry["evaluation_b"]) for entry in entries}
@@ -50,31 +64,39 @@ def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
     return entries
 
 
-def _compare_pair(a: Result, b: Result) -> tuple[list[dict[str, Any]], list[str]]:
-    """Return an entry for each metric that compares, and a note for each reason why the others do not."""
-    entries = []
+def _compare_pair(a: Result, b: Result) -> tuple[list[_Tested], list[str]]:
+    """Return a test of each metric that compares, and a note for each reason why the others do not."""
+    tests = []
     refused: dict[str, list[str]] = {}
     for metric in {**a.metrics, **b.metrics}:
         reason = refusal(a, b, metric)
         if reason:
             refused.setdefault(reason, []).append(metric)
         else:
-            entries.append(_entry(a, b, metric))
+            tests.append(_test(a, b, metric))
     title = a.name if a.name == b.name else f"{a.name} and {b.name}"
-    return entries, [f"{title} ({', '.join(metrics)}): {reason}." for reason, metrics in refused.items()]
+    return tests, [f"{title} ({', '.join(metrics)}): {reason}." for reason, metrics in refused.items()]
 
 
-def _entry(a: Result, b: Result, metric: str) -> dict[str, Any]:
+def _test(a: Result, b: Result, metric: str) -> _Tested:
     ours, theirs = a.item_scores(metric), b.item_scores(metric)
-    direction = bool(a.metrics[metric].higher_is_better)
     assert ours and theirs, "`refusal` has checked that"
-    [found] = compare_objectives({"a": [ours], "b": [theirs]}, higher_is_better=direction).values()
-    numbers = {key: getattr(found, key) for key in ("difference", "low", "high", "p_value", "detectable")}
-    reason = None
-    if found.verdict != "undecided":
-        winner = ours if found.verdict == "a" else theirs
-        if unbeaten := _unbeaten_baseline(winner, (a, b), metric):
-            reason = f"{found.verdict.upper()} is ahead, but does not clearly beat {unbeaten}"
+    direction = bool(a.metrics[metric].higher_is_better)
+    [contrast] = contrasts({"a": [[ours]], "b": [[theirs]]}, higher_is_better=direction).values()
+    return _Tested(a, b, metric, contrast, len(ours.counts))
+
+
+def _entry(test: _Tested, p_holm: float, comparisons: int) -> dict[str, Any]:
+    a, b, metric = test.a, test.b, test.metric
+    direction = bool(a.metrics[metric].higher_is_better)
+    found = test.contrast.judged(p_holm, comparisons, direction)
+    reason = _why_unfair(a, b)
+    if reason is None and found.verdict != "undecided":
+        reason = _unbeaten_baseline(test, found.verdict)
+    elif reason is None and (found.low > 0 or found.high < 0):
+        reason = f"too small a gap for one of {comparisons} comparisons"
+    keys = ("difference", "low", "high", "p_value", "p_holm", "detectable")
+    numbers = {key: getattr(found, key) for key in keys}
     return {
         "evaluation": a.name,
         "metric": metric,
@@ -84,19 +106,32 @@ def _entry(a: Result, b: Result, metric: str) -> dict[str, Any]:
         "a": a.metrics[metric].value,
         "b": b.metrics[metric].value,
         "higher_is_better": direction,
-        "items": len(ours.counts),
+        "items": test.items,
         "evaluation_b": b.name,
         "kind_a": a.kind,
         "kind_b": b.kind,
     }
 
 
-def _unbeaten_baseline(scores: ItemScores, results: tuple[Result, Result], metric: str) -> str | None:
-    """Name a baseline that `scores` do not clearly beat. Both results' count, since one may be a guess."""
-    direction = bool(results[0].metrics[metric].higher_is_better)
-    for value, name in filter(None, (result.metrics[metric].baseline for result in results)):
-        if against_baseline([scores], value, higher_is_better=direction).verdict != "a":
-            return f"the {name} baseline of {value:.4f}"
+def _why_unfair(a: Result, b: Result) -> str | None:
+    """Say why the way in which the two were scored allows no verdict, whatever the gap."""
+    for side, result in (("A", a), ("B", b)):
+        if result.why_no_verdict:
+            return f"the result of {side} {result.why_no_verdict}"
+    if a.information != b.information:
+        return f"A was {describe_information(a)}, and B was {describe_information(b)}"
+    return None
+
+
+def _unbeaten_baseline(test: _Tested, ahead: str) -> str | None:
+    """Name a baseline that the side `ahead` does not clearly beat. Both count, since one may be a guess."""
+    scores = (test.a if ahead == "a" else test.b).item_scores(test.metric)
+    assert scores, "it has been tested on them"
+    for result in (test.a, test.b):
+        metric = result.metrics[test.metric]
+        if metric.baseline and not beats_baseline([scores], metric):
+            baseline = f"the {metric.baseline.name} baseline of {metric.baseline.value:.4f}"
+            return f"{ahead.upper()} is ahead, but does not clearly beat {baseline}"
     return None
 
 

@@ -1,8 +1,9 @@
-"""Which metrics of two stored results compare, and why the others do not."""
+"""Which metrics of two stored results compare, and when a difference between them is no verdict."""
 
 from ambilm.inference.methods import KINDS
-from ambilm.records.result import Result
-from ambilm.stats.samples import item_mismatch
+from ambilm.records.result import Result, StoredMetric
+from ambilm.stats.paired import against_baseline
+from ambilm.stats.samples import Seeds, item_mismatch
 
 _DECIDE_THE_ITEMS = {
     "perplexity": "text, --limit and --suffix, and except for bits per byte the same tokenizer",
@@ -25,6 +26,24 @@ def refusal(a: Result, b: Result, metric: str) -> str | None:
     if mismatch is None:
         return None
     return f"{mismatch}. Both need the same {_DECIDE_THE_ITEMS.get(a.evaluation, 'data and settings')}"
+
+
+def describe_information(result: Result) -> str:
+    """Say what a model was given beside the questions, as the end of "The model was ..."."""
+    return " and ".join(result.information) or "given only the questions, whole"
+
+
+def beats_baseline(seeds: Seeds, metric: StoredMetric) -> bool:
+    """Tell whether these scores are clearly better than the baseline of `metric`, or it has none."""
+    if metric.baseline is None:
+        return True
+    difference = against_baseline(
+        seeds,
+        metric.baseline.value,
+        higher_is_better=bool(metric.higher_is_better),
+        varies=metric.baseline.name == "majority",
+    )
+    return difference.verdict == "a"
 
 
 def _header_refusal(a: Result, b: Result, metric: str) -> str | None:

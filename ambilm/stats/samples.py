@@ -112,7 +112,7 @@ def _sample(runs: Seeds, first: ItemScores, clusters_in_order_of_ids: Array) -> 
         values=np.array(values),
         shares=rows.mean(0),
         freedom=freedom,
-        noise=float(rows.var(0, ddof=1).sum()) / len(rows) if len(rows) > 1 else 0.0,
+        noise=float((rows - rows[0]).var(0, ddof=1).sum()) / len(rows) if len(rows) > 1 else 0.0,
         totals=np.mean(totals, 0),
         counts=sizes,
         runs=len(runs),

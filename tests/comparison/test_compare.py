@@ -7,7 +7,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import ambilm
 from tests.corpora import WORDS, make_texts, make_tokenizer, write_jsonl
@@ -15,6 +14,7 @@ from tests.evaluation.test_commands import ambilm as command
 from tests.finetuning.samples import write
 from tests.records.samples import unpack
 from tests.runs.stored import checkpoint
+from tests.stats.reference import jackknife_interval
 from tests.training.runs import small, trained
 
 LEARNS = {"optimizer__lr": 5e-3, "model__init_std": 0.1}  # enough to leave the unigram loss behind
@@ -93,11 +93,10 @@ def test_perplexities_are_compared_by_document_in_any_order(model_of, saved, fil
         result = ambilm.perplexity(model, ambilm.PerplexityConfig(data=file))
         return result["metrics"]["loss"], result["tokens"]
 
-    # The textbook interval of a ratio estimator, from each document's own evaluation.
+    # The jackknife's interval, from each document's own evaluation.
     each = np.array([[alone(m, line) for line in files["texts"].read_text().splitlines()] for m in models])
     gaps, tokens = each[0, :, 0] - each[1, :, 0], each[0, :, 1]
-    mean = np.average(gaps, weights=tokens)
-    expected = stats.t.interval(0.95, 11, mean, stats.sem(tokens * (gaps - mean)) / tokens.mean())
+    expected = jackknife_interval(gaps * tokens, tokens)
     assert (found["loss"]["low"], found["loss"]["high"]) == pytest.approx(expected, abs=1e-5)
 
 

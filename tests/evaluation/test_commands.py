@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-from scipy import stats
 
 from ambilm.cli.main import main
 from ambilm.evaluation.builtin.perplexity import PerplexityConfig, perplexity
@@ -17,6 +16,7 @@ from ambilm.runs import tracking
 from tests.corpora import WORDS, make_corpus
 from tests.distributed.ranks import run_ranks
 from tests.records.samples import unpack
+from tests.stats.reference import jackknife_interval
 from tests.training.runs import small, trained
 
 
@@ -130,8 +130,9 @@ def test_the_table_names_the_kind_and_the_error(model_of, data):
         1
     ].splitlines()
     assert title.endswith(f"{result['tokens']} tokens, by a pseudo-likelihood")
-    value, error = (result["metrics"][key] for key in ("pseudo_perplexity", "pseudo_perplexity_stderr"))
-    half = stats.t.ppf(0.975, result["documents"] - 1) * error
+    value, items = result["metrics"]["pseudo_perplexity"], unpack(result, "pseudo_perplexity")
+    low, high = jackknife_interval(items.totals[0], items.counts)
+    half = value * (high - low) / 2
     assert line.split()[:4] == ["pseudo_perplexity", f"{value:.4f}", "±", f"{half:.4f}"]
     assert line.endswith("(chance baseline 301.0000)")
     assert legend == "± is half of the 95% interval over documents."

@@ -11,6 +11,7 @@ from ambilm.errors import UserError
 from ambilm.stats.items import ItemScores
 from ambilm.stats.multiplicity import correct_rankings, holm
 from ambilm.stats.paired import against_baseline, compare_objectives, contrasts, estimate
+from tests.stats.reference import jackknife_interval
 
 ITEMS = 60
 # The standard errors that a run's mean owes to its seed, to items that suit its objective, and to noise.
@@ -168,11 +169,7 @@ def test_uneven_documents_are_left_out_one_at_a_time():
     rng = np.random.default_rng(0)
     tokens = np.ceil(500 * np.exp(1.5 * rng.normal(size=20)))
     a, b = tokens * rng.normal(3, 0.3, size=(2, 20))
-    left_out = np.array([np.delete(a - b, i).sum() / np.delete(tokens, i).sum() for i in range(20)])
-    gap = (a - b).sum() / tokens.sum()
-    stderr = math.sqrt(19 / 20 * np.square(left_out - gap).sum())
-    odds = tokens / (tokens.sum() - tokens)
-    expected = stats.t.interval(0.95, odds.sum() ** 2 / np.square(odds).sum() - 1, gap, stderr)
+    expected = jackknife_interval(a - b, tokens)
     found, bar = versus([run(a, tokens)], [run(b, tokens)]), estimate([run(a - b, tokens)])
     assert (found.low, found.high) == pytest.approx(expected)
     assert (bar.low, bar.high) == pytest.approx(expected)

@@ -53,7 +53,7 @@ def _report(entries: Sequence[Mapping[str, Any]]) -> Iterator[str]:
             elif each["verdict"] == "undecided" and each["detectable"]:
                 verdict += f" (could detect {each['detectable']:.2g})"
             yield f"  {each['metric']:{width}} {numbers}  {interval:22}  {verdict}"
-    yield "\nEach metric is tested by itself, on the items that both models were scored on."
+    yield "\nEach interval stands by itself. The verdicts are corrected for the number of metrics."
 
 
 def _title(entry: Mapping[str, Any]) -> str:
