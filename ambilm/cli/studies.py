@@ -39,7 +39,7 @@ Processes = Annotated[
 
 @commands.command()
 def plan(file: StudyFile, profile: Profile = None, nproc: Processes = None, as_json: AsJson = False) -> None:
-    """Work out each run's FLOPs, hours, disk, memory and layout, and what differs between the runs."""
+    """Work out each run's FLOPs, hours, disk, memory and layout, and which verdicts cannot be earned."""
     result = ambilm.plan(*_load(file, profile), nproc=nproc)
     print(json.dumps(asdict(result)) if as_json else describe_plan(result))
 
@@ -56,7 +56,7 @@ def submit(
         Option(
             metavar="PATTERN",
             help="A run, size, objective or task (`train`, an evaluation, or any other kind of job), and "
-            "what it needs; or `tune`. Repeat it for more.",
+            "what it needs; or `tune` or `controls`. Repeat it for more.",
         ),
     ] = None,
     as_json: AsJson = False,

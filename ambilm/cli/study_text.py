@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 from ambilm.io.units import duration, in_bytes, short
 
 if TYPE_CHECKING:
+    from ambilm.studies.design import Unearned
     from ambilm.studies.graph import Study
     from ambilm.studies.jobs.status import JobStatus
     from ambilm.studies.planning.plan import Plan, PlannedRun
     from ambilm.studies.report.report import Report
     from ambilm.studies.report.tables import Table
 
-_PROBLEMS = ("failed", "stale", "changed")
+_PROBLEMS = ("failed", "stale", "outdated", "changed")
 """The states whose reasons are listed below the table."""
 
 
@@ -23,7 +24,7 @@ def describe_plan(plan: "Plan") -> str:
     def hours(value: float | None) -> str:
         return "-" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.2g}"
 
-    sizes, runs = ["parameters", "w/o embeddings"], [*plan.trials, *plan.runs]
+    sizes, runs = ["parameters", "w/o embeddings"], [*plan.trials, *plan.runs, *plan.controls]
     rows = [
         ["run", *sizes, "steps", "tokens", "passes", "FLOPs", "GPU-hours", "disk", "memory/rank", "layout"]
     ]
@@ -43,6 +44,9 @@ def describe_plan(plan: "Plan") -> str:
         share = sum(run.flops for run in plan.trials) / flops
         more = f" Widening the grids may add up to {plan.further_trials} more." if plan.further_trials else ""
         lines.append(f"The {len(plan.trials)} trials take {share:.0%} of the FLOPs.{more}")
+    if plan.controls:
+        labels = ", ".join(dict.fromkeys(label for run in plan.controls for label in run.evaluations))
+        lines.append(f"The {len(plan.controls)} control(s) learn nothing, and are scored on {labels}.")
     if plan.peak_tflops:
         shares = [run.utilisation for run in runs if run.utilisation]
         least, most = f"{min(shares):.0%}", f"{max(shares):.0%}"
@@ -67,7 +71,38 @@ def describe_plan(plan: "Plan") -> str:
         lines.append(
             f"  {objective}: {'  '.join(f'{key}={json.dumps(each)}' for key, each in values.items())}"
         )
+    for size, keys in plan.carried.items():
+        lines.append(f"  {size} takes {', '.join(keys)} from the trials at tune.size.")
+    lines += _unearned_verdicts(plan) + _unchecked_laws(plan)
     return "\n".join([*lines, *(f"\nwarning: {warning}" for warning in plan.warnings)])
+
+
+def _unearned_verdicts(plan: "Plan") -> list[str]:
+    """Give each reason once, with all the scales at which it holds, and then its remedy."""
+    by_remedy: dict[str, dict[str, list[Unearned]]] = {}
+    for each in plan.unearned:
+        obstacle = each.obstacle
+        # The other remedies are edits, which cost nothing before the study has begun.
+        remedy = obstacle.remedy if obstacle.cause == "tuning" else f"{obstacle.remedy} {obstacle.price}"
+        by_remedy.setdefault(remedy, {}).setdefault(obstacle.reason, []).append(each)
+    lines = ["\nVerdicts that this design cannot earn:"] if by_remedy else []
+    for remedy, by_reason in by_remedy.items():
+        for reason, unearned in by_reason.items():
+            scales = ", ".join(dict.fromkeys(each.scale for each in unearned))
+            labels = ", ".join(dict.fromkeys(label for each in unearned for label in each.evaluations))
+            lines.append(f"  At {scales}, on {labels}: {reason}")
+        lines.append(f"    {remedy}")
+    return lines
+
+
+def _unchecked_laws(plan: "Plan") -> list[str]:
+    by_count: dict[int, list[str]] = {}
+    for label, sizes in plan.unchecked_laws.items():
+        by_count.setdefault(sizes, []).append(label)
+    lines = ["\nLaws that cannot be extrapolated, since it takes four sizes to check their form:"]
+    for sizes, labels in by_count.items():
+        lines.append(f"  With {sizes} size(s): {', '.join(labels)}")
+    return lines if by_count else []
 
 
 def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:

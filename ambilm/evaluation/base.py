@@ -49,6 +49,8 @@ class ResultSettings(Settings):
     """The fields that each hold one path or URL to read. A study checks that it exists, and mounts it."""
     second_model_key: ClassVar[str | None] = None
     """The field that names a second model, if any. In a study it may name one of the study's objectives."""
+    needs_control: ClassVar[bool] = False
+    """Whether an untrained model can score above the metrics' baselines. A study then scores one too."""
 
     method_revision: ClassVar[int] = 1
     """Raised when a change to the method moves its scores, so that a study makes its results again."""

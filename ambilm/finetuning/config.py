@@ -48,6 +48,7 @@ class FinetuneConfig(ResultSettings):
     """A task and a grid: every `attention` × `lr` × `batch` × `seed` is one trial."""
 
     input_files: ClassVar[tuple[str, ...]] = ("data", "dev", "test")
+    needs_control: ClassVar[bool] = True
 
     task: str
     """cola, sst2, mrpc, qqp, stsb, mnli, qnli, rte or wnli; or for your own data classification, regression,

@@ -300,7 +300,7 @@ def job(
     values = {key: value for key, value in receipt.items() if key != "after_tuning"}
     budgets = [{"steps": each["train"]["steps"], "matched": matched_budget(each)} for each in configs]
     spec = {"deferred": receipt.get("after_tuning", False), "settings": settings, "budgets": budgets}
-    return values | spec | {"format": 2, "ambilm_version": _RELEASED_VERSION}
+    return values | spec | {"earlier_rules": True, "format": 2, "ambilm_version": _RELEASED_VERSION}
 
 
 def matched_budget(config: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -1,12 +1,13 @@
 """The runs of a study, each with its settings: sizes × objectives × budgets × seeds, endings and trials."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Literal
 
 from ambilm.cluster.job import JobId
 from ambilm.errors import UserError, error_prefix
+from ambilm.objectives import Objective
 from ambilm.objectives.validation import built_in
 from ambilm.runs.checkpoints import CheckpointRecord
 from ambilm.runs.config import BUDGETS, RunConfig
@@ -19,15 +20,15 @@ from ambilm.studies.evaluations import Entry
 from ambilm.studies.job_record import TRAIN, MatchedBudget
 from ambilm.studies.layers import Layers
 from ambilm.studies.spec import StudySpec
-from ambilm.studies.tuning.choices import Choice
 from ambilm.studies.tuning.grid import TRIAL, Point, label_of, settings_at
 from ambilm.studies.tuning.search import Search
+from ambilm.studies.tuning.tuner import Tuned, Tuner
 
 _SHARE = "share"  # the key in an ending's settings
 _HAIR = 1e-7  # of a budget, so that a share which ends a phase belongs to that phase
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Cell:
     """One run of a study."""
 
@@ -35,6 +36,8 @@ class Cell:
     objective: str
     seed: int
     config: RunConfig
+    untuned: RunConfig
+    """Its config without any value that trials choose."""
     run: Run
     match: Literal["tokens", "flops", "none"]
     """What it must spend as much of as its `reference` does."""
@@ -47,9 +50,19 @@ class Cell:
     begun: CheckpointRecord | None = None
     """With `budgets`, the last checkpoint that it has saved. It then keeps its fork, whatever is added."""
     trial_of: str | None = None
-    """For a trial, the objective that it tunes. Its `objective` then names its values too."""
+    """For a trial, the label of its search. Its `objective` then names its values too."""
     by_own_loss: bool = False
     """Whether it is a trial that needs no evaluation."""
+    tuning: Tuned = field(default_factory=Tuned)
+    control: Literal["an untrained model", "the starting model"] | None = None
+    """For a control, what it is."""
+    beside: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """For a control, the names of the runs that it is set beside, by evaluation."""
+    earlier_rules: bool = False
+    """Whether it, or the run that it is an ending of, began under release 0.1.0. For a control, whether all
+    the runs beside it did."""
+    earlier_recipe: bool = False
+    """Whether its presets and defaults gave it other settings in that release than they would today."""
 
     @property
     def name(self) -> str:
@@ -68,11 +81,6 @@ class Cell:
     @property
     def is_ending(self) -> bool:
         return self.trunk is not None and self.trunk.objective != self.objective
-
-    @property
-    def own_objective(self) -> str:
-        """The entry of the study's `objectives` that it comes from."""
-        return self.trunk.objective if self.trunk else self.objective
 
     @property
     def share_of_trunk(self) -> float | None:
@@ -125,6 +133,10 @@ class Cell:
             return first_step + max(round(own_share * (steps - first_step)), 1)
         return max(round(share * steps), first_step + 1)
 
+    def objective_at(self, share: float, tuned: bool = True) -> Objective:
+        """Return the objective that it trains with just before `share` of its budget is spent."""
+        return (self.config if tuned else self.untuned).objective.at(share - _HAIR)
+
     def refusal(self, entry: Entry) -> str | None:
         """Say why an evaluation makes no sense for this run, if it does not."""
         if self.by_own_loss:
@@ -133,98 +145,158 @@ class Cell:
             return f"The study makes it only at {', '.join(entry.sizes)}."
         if self.inherited and entry.share <= self.inherited + _HAIR:
             return "That part of its training is done by the run that it forks from."
-        objective = self.config.objective
-        in_force = objective.at(entry.share - _HAIR) if entry.share < 1 else objective
+        in_force = self.objective_at(entry.share) if entry.share < 1 else self.config.objective
         return entry.config.refusal(in_force.abilities())
 
 
-def cells_of(spec: StudySpec, tuned: Mapping[str, Choice], saved: Mapping[str, SavedWork]) -> list[Cell]:
-    """List the study's own runs, with each trunk before the runs that fork from it."""
-    study, cells = spec.config, []
+def cells_of(
+    spec: StudySpec, tuner: Tuner, saved: Mapping[str, SavedWork], earlier: Collection[str]
+) -> list[Cell]:
+    """List the study's own runs, with each trunk before the runs that fork from it.
+
+    `earlier` has the names of the runs that began under release 0.1.0.
+    """
+    study, maker = spec.config, _CellMaker(spec, tuner, saved, earlier)
     budgets: Sequence[float | None] = sorted(study.budgets) or [None]
-    references: dict[tuple[str, float | None], Cell] = {}
-
-    def begun(name: str) -> CheckpointRecord | None:
-        return saved[name].last if study.budgets and name in saved else None
-
-    for size, objective, seed in product(study.sizes, study.objectives, study.seeds):
-        smaller: list[Cell] = []
-        for budget in budgets:
-            name = run_name(size, objective, budget, seed)
-            with error_prefix(f"In the run {name}"):
-                layers = [*spec.layers.of(size, objective, budget), {"train": {"seed": seed}}]
-                untuned = spec.layers.merge(layers)
-                if objective in tuned:
-                    layers += undotted(settings_at(tuned[objective].values, untuned))
-                config = spec.layers.merge(layers)
-            cell = Cell(
-                size=size,
-                objective=objective,
-                seed=seed,
-                config=config,
-                run=Run(spec.folder / name),
-                match=study.match,
-                reference=references.get((size, budget)),
-                trunk=_trunk_among(smaller, config, begun(name), saved),
-                budget=budget,
-                begun=begun(name),
-            )
-            references.setdefault((size, budget), cell)
-            smaller.append(cell)
-            cells.append(cell)
-            for ending, own_layers in study.endings.get(objective, {}).items():
-                label = f"{objective}-then-{ending}"
-                name = run_name(size, label, budget, seed)
-                with error_prefix(f"In the run {name}"):
-                    more = _ending_layers(spec.layers, own_layers, untuned, config)
-                    ended = spec.layers.merge([*layers, *more])
-                    if ended.train.flops and not config.train.flops:
-                        raise UserError("Its trunk's budget is not in FLOPs. Give its own as a `share`.")
-                ending_cell = Cell(
-                    size=size,
-                    objective=label,
-                    seed=seed,
-                    config=ended,
-                    run=Run(spec.folder / name),
-                    match=study.match,
-                    reference=references[size, budget],
-                    trunk=cell,
-                    budget=budget,
-                    begun=begun(name),
-                )
-                cells.append(ending_cell)
+    cells = []
+    for size, objective in product(study.sizes, study.objectives):
+        for seed in study.seeds_at(size):
+            smaller: list[Cell] = []
+            for budget in budgets:
+                cell = maker.run(size, objective, budget, seed, smaller)
+                smaller.append(cell)
+                cells.append(cell)
+                cells += [maker.ending(cell, ending) for ending in study.endings.get(objective, {})]
     return cells
 
 
-def trial_cells(
-    spec: StudySpec, searches: Mapping[str, Search], objective: str, points: Sequence[Point]
-) -> list[Cell]:
-    """List one objective's trials. Matched FLOPs are those of the first objective as it is before tuning."""
-    search = searches[objective]
-    size, first = str(search.tune.size), next(iter(searches))
+@dataclass
+class _CellMaker:
+    """Merges the settings of a study's own runs, each under the rules that it began with."""
+
+    spec: StudySpec
+    tuner: Tuner
+    saved: Mapping[str, SavedWork]
+    earlier: Collection[str]
+    _references: dict[tuple[str, float | None, bool], Cell] = field(default_factory=dict)
+    """The first run of each size and budget, for today's recipe and for release 0.1.0's."""
+
+    def run(
+        self, size: str, objective: str, budget: float | None, seed: int, smaller: Sequence[Cell]
+    ) -> Cell:
+        """Make the run of an objective. `smaller` has its runs at the smaller budgets."""
+        name, merge = run_name(size, objective, budget, seed), self.spec.layers.merge
+        is_earlier = name in self.earlier
+        tuning = self.tuner.of_objective(size, objective, is_earlier)
+        with error_prefix(f"In the run {name}"):
+            layers = self._layers(size, objective, budget, seed, is_earlier)
+            untuned, config = merge(layers), merge(self._with_choices(layers, tuning))
+            earlier_recipe = is_earlier and untuned != merge(
+                self._layers(size, objective, budget, seed, False)
+            )
+        begun = self._begun(name)
+        if not begun:  # a new run goes on only from a plateau that it would have trained itself
+            smaller = [
+                cell for cell in smaller if (cell.earlier_recipe, cell.tuning) == (earlier_recipe, tuning)
+            ]
+        cell = Cell(
+            size=size,
+            objective=objective,
+            seed=seed,
+            config=config,
+            untuned=untuned,
+            run=Run(self.spec.folder / name),
+            match=self.spec.config.match,
+            reference=self._references.get((size, budget, earlier_recipe)),
+            trunk=_trunk_among(smaller, config, begun, self.saved),
+            budget=budget,
+            begun=begun,
+            tuning=tuning,
+            earlier_rules=is_earlier,
+            earlier_recipe=earlier_recipe,
+        )
+        self._references.setdefault((size, budget, earlier_recipe), cell)
+        return cell
+
+    def ending(self, trunk: Cell, ending: str) -> Cell:
+        label, layers = f"{trunk.objective}-then-{ending}", self.spec.layers
+        name = run_name(trunk.size, label, trunk.budget, trunk.seed)
+        own, is_earlier = self.spec.config.endings[trunk.objective][ending], name in self.earlier
+        of_trunk = self._layers(trunk.size, trunk.objective, trunk.budget, trunk.seed, trunk.earlier_rules)
+        with error_prefix(f"In the run {name}"):
+            untuned = layers.merge([*of_trunk, *_ending_layers(layers, own, trunk.untuned, trunk.untuned)])
+            tuning = self.tuner.of_ending(
+                trunk.size,
+                trunk.objective,
+                ending,
+                untuned,
+                trunk_is_earlier=trunk.earlier_rules,
+                is_earlier=is_earlier,
+            )
+            ended = self._with_choices(of_trunk, trunk.tuning)
+            ended += _ending_layers(layers, own, trunk.untuned, trunk.config)
+            config = layers.merge(ended if is_earlier else self._with_choices(ended, tuning))
+            if config.train.flops and not trunk.config.train.flops:
+                raise UserError("Its trunk's budget is not in FLOPs. Give its own as a `share`.")
+        return Cell(
+            size=trunk.size,
+            objective=label,
+            seed=trunk.seed,
+            config=config,
+            untuned=untuned,
+            run=Run(self.spec.folder / name),
+            match=trunk.match,
+            reference=trunk.reference or trunk,
+            trunk=trunk,
+            budget=trunk.budget,
+            begun=self._begun(name),
+            tuning=tuning,
+            earlier_rules=trunk.earlier_rules,
+            earlier_recipe=trunk.earlier_recipe,
+        )
+
+    def _layers(
+        self, size: str, objective: str, budget: float | None, seed: int, is_earlier: bool
+    ) -> list[Layer]:
+        return [*self.spec.layers.of(size, objective, budget, is_earlier), {"train": {"seed": seed}}]
+
+    def _with_choices(self, layers: Sequence[Layer], tuning: Tuned) -> list[Layer]:
+        values = self.tuner.values(tuning.sources)
+        if not values:
+            return list(layers)
+        return [*layers, *undotted(settings_at(values, self.spec.layers.merge(layers)))]
+
+    def _begun(self, name: str) -> CheckpointRecord | None:
+        return self.saved[name].last if self.spec.config.budgets and name in self.saved else None
+
+
+def trial_cells(spec: StudySpec, label: str, search: Search, points: Sequence[Point]) -> list[Cell]:
+    """List the trials of one search. Matched FLOPs are those of its reference as that is before tuning."""
     match: Literal["flops", "none"] = "flops" if spec.config.match == "flops" else "none"
-    base = searches[first].base
+    base, reference_config = search.base, search.merge(search.reference_layers)
     reference = Cell(
-        size=size,
-        objective=first,
+        size=search.size,
+        objective=search.reference,
         seed=base.train.seed,
-        config=base,
+        config=reference_config,
+        untuned=reference_config,
         run=Run(spec.folder / TRIAL),
         match=match,
     )
     cells = []
     for point in points:
-        label = f"{objective}-{label_of(point)}"
         cell = Cell(
-            size=size,
-            objective=label,
-            seed=search.base.train.seed,
+            size=search.size,
+            objective=f"{search.objective}-{label_of(point)}",
+            seed=base.train.seed,
             config=search.config_at(point),
-            run=Run(spec.folder / f"{TRIAL}{size}-{label}"),
+            untuned=base,
+            run=Run(spec.folder / search.trial_name(point)),
             match=match,
             reference=reference,
-            trial_of=objective,
+            trial_of=label,
             by_own_loss=search.by is None,
+            tuning=Tuned(sources=search.given_by),
         )
         cells.append(cell)
     return cells

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
+from ambilm.errors import suggest
 from ambilm.runs.config import DataSource
 from ambilm.settings import Settings, flatten
 
@@ -62,6 +63,12 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _as_seeds(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(size): _as_list(seeds) for size, seeds in value.items()}
+    return _as_list(value)
+
+
 def _as_method(value: Any) -> Any:
     return {"method": value} if isinstance(value, str) else value
 
@@ -87,7 +94,8 @@ class TuneConfig(Settings):
     """Short runs that choose some settings for each objective, before the study's own runs start."""
 
     size: Label | None = None
-    """The trials' size: one of `sizes`, or a preset. Unset, the first of `sizes`."""
+    """One of `sizes`, or a preset. Every other size takes from its trials what a rule carries, and has
+    trials of its own for the rest. Unset, the first of `sizes`."""
     search: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] = Field(min_length=1)
     """Run settings, each with the values to try. Every combination is a trial."""
     by: Label | dict[str, Any] | None = None
@@ -148,8 +156,9 @@ class StudyConfig(Settings):
     """Written like `sizes`."""
     endings: dict[str, _Axis] = Field(default_factory=dict)
     """For an objective on the `wsd` schedule, more runs that fork from it where their own decay starts."""
-    seeds: Annotated[tuple[int, ...], BeforeValidator(_as_list)] = Field((0,), min_length=1)
-    """Each is one `train.seed`."""
+    seeds: Annotated[tuple[int, ...] | dict[str, tuple[int, ...]], BeforeValidator(_as_seeds)] = (0,)
+    """Each is one `train.seed`, and a verdict needs two. A list, or a list by size, as in `{125m: [0, 1]}`.
+    A size that is left out then has seed 0."""
     budgets: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_as_list)] = ()
     """FLOPs. Each size and objective is trained at each, which gives
     [IsoFLOP curves](../guides/studies.md#budgets)."""
@@ -166,20 +175,28 @@ class StudyConfig(Settings):
     predict: PredictionTarget | None = None
     """Where the report extends each scaling law to."""
 
+    def seeds_at(self, size: str) -> tuple[int, ...]:
+        return self.seeds.get(size, (0,)) if isinstance(self.seeds, dict) else self.seeds
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        runs = (
-            len(self.sizes) * (len(self.objectives) + sum(map(len, self.endings.values()))) * len(self.seeds)
-        )
-        runs *= len(self.budgets) or 1
+        for size in self.seeds if isinstance(self.seeds, dict) else ():
+            if size not in self.sizes:
+                raise ValueError(f"seeds names the size '{size}'. {suggest(size, self.sizes)}")
+        seeds_by_size = [self.seeds_at(size) for size in self.sizes]
+        objectives = len(self.objectives) + sum(map(len, self.endings.values()))
+        runs = objectives * sum(map(len, seeds_by_size)) * (len(self.budgets) or 1)
         if self.tune:
             runs += len(self.objectives) * math.prod(map(len, self.tune.search.values()))
         if runs > _MOST_RUNS:
             raise ValueError(f"it has {runs:,} runs, and the limit is {_MOST_RUNS:,}")
-        if len(self.seeds) != len({*self.seeds}):
-            raise ValueError("a seed is there twice")
-        if TRIAL_SEED in self.seeds:
-            raise ValueError(f"the seed {TRIAL_SEED} is kept for tuning trials, so choose another")
+        for seeds in seeds_by_size:
+            if not seeds:
+                raise ValueError("seeds needs at least one seed for each size")
+            if len(seeds) != len({*seeds}):
+                raise ValueError("a seed is there twice")
+            if TRIAL_SEED in seeds:
+                raise ValueError(f"the seed {TRIAL_SEED} is kept for tuning trials, so choose another")
         if strays := self.endings.keys() - self.objectives.keys():
             raise ValueError(f"endings fork from '{min(strays)}', which is not among the objectives")
         if self.tune and any(f"{size}-".startswith("trial-") for size in self.sizes):

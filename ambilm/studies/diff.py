@@ -10,6 +10,7 @@ from ambilm.cluster.job import JobId
 from ambilm.errors import UserError
 from ambilm.records.provenance import Wanted
 from ambilm.studies.cells import Cell
+from ambilm.studies.controls import CONTROLS
 from ambilm.studies.graph import Choices, Study, build_study
 from ambilm.studies.job_record import TUNE
 from ambilm.studies.kinds.base import Facts, JobSpec, Output
@@ -17,7 +18,6 @@ from ambilm.studies.outcomes import Outcome, outcome_of, wanted_of
 from ambilm.studies.runs import StudyRuns
 from ambilm.studies.spec import StudySpec
 from ambilm.studies.state import JobState, Snapshot
-from ambilm.studies.tuning.choices import Choice
 from ambilm.studies.tuning.trials import Tuning, review_trials
 
 State = Literal[
@@ -27,6 +27,7 @@ State = Literal[
     "running",
     "done",
     "stale",
+    "outdated",
     "changed",
     "failed",
     "stopped",
@@ -35,6 +36,8 @@ State = Literal[
     "unknown",
 ]
 ACTIVE = frozenset({"waiting", "held", "running"})
+FINISHED = frozenset({"done", "outdated", "not applicable"})
+"""The states of the jobs that a finished study has."""
 _BROKEN = frozenset({"failed", "stopped", "blocked"})
 
 
@@ -74,7 +77,7 @@ class StudyDiff:
     study: Study
     snapshot: Snapshot
     outcomes: Mapping[str, Outcome]
-    """The runs and trials that have finished, by name."""
+    """The runs, trials and controls that have finished, by name."""
     tuning: Tuning
     jobs: Mapping[JobId, JobDiff]
     """In the order of `study.jobs`."""
@@ -95,7 +98,7 @@ class StudyDiff:
             if diff.state == "changed" and is_reported and not self.study.jobs[job].trial_of:
                 raise UserError(f"{self.study.files(job).name} {diff.reason}")
         first_on_corpus: dict[object, Cell] = {}
-        for cell in self.study.cells:
+        for cell in (*self.study.cells, *self.study.controls):
             outcome = self.outcomes.get(cell.name)
             if outcome is None:
                 continue
@@ -111,10 +114,10 @@ class StudyDiff:
 
 def difference(spec: StudySpec, snapshot: Snapshot) -> StudyDiff:
     """Compare what a study asks for with what it has."""
-    tuned = _standing_choices(spec, snapshot)
-    tuning = review_trials(spec, tuned, snapshot)
     saved = {name: run.work for name, run in snapshot.runs.items()}
-    study = build_study(spec, Choices(tuned, tuning.points, saved))
+    study = build_study(spec, Choices(snapshot.choices, saved, snapshot.begun_earlier()))
+    tuning = review_trials(study, snapshot)
+    study = study.with_trials(tuning.points)
     facts = Facts(study, snapshot, _outcomes(study, snapshot))
 
     jobs: dict[JobId, JobDiff] = {}
@@ -126,19 +129,9 @@ def difference(spec: StudySpec, snapshot: Snapshot) -> StudyDiff:
     return StudyDiff(study, snapshot, facts.outcomes, tuning, jobs)
 
 
-def _standing_choices(spec: StudySpec, snapshot: Snapshot) -> dict[str, Choice]:
-    """Keep the recorded choices that were made as the study's file would have them made now."""
-    standing = {}
-    for objective, choice in snapshot.choices.items():
-        search = spec.searches.get(objective)
-        if search and not choice.difference(search.identity(), search.base):
-            standing[objective] = choice
-    return standing
-
-
 def _outcomes(study: Study, snapshot: Snapshot) -> dict[str, Outcome]:
     outcomes = {}
-    for cell in (*study.trials, *study.cells):
+    for cell in (*study.trials, *study.cells, *study.controls):
         entries = study.evaluations_of(cell)
         second_runs = {label: study.second_run(cell, label) for label in entries}
         outcome = outcome_of(cell, entries, second_runs, snapshot)
@@ -180,12 +173,16 @@ def _compare(
     if output.state == "set aside" and diff.state not in (*ACTIVE, "unknown"):
         return JobDiff("changed", f"{output.reason}. `ambilm submit` puts that run back.", Action.RESTORE)
 
+    if job.is_optional and diff.state == "new":
+        reason = f"Its runs began under release 0.1.0. `ambilm submit --only {CONTROLS}` makes it."
+        return JobDiff("not applicable", reason, Action.START)
+
     for needed in job.needs:
         if earlier[needed].state in _BROKEN and diff.state in ("new", "waiting", "stopped", "unknown"):
             diff = replace(diff, state="blocked", reason=f"needs {needed.run}", deferred=False)
-    for objective in sorted(facts.study.tuned_first(job.cell) & obstacles.keys()):
+    for search in sorted(facts.study.tuned_first(job.cell) & obstacles.keys()):
         if diff.state in ("new", "stopped") and not diff.cancelled:
-            diff = replace(diff, state="blocked", reason=obstacles[objective])
+            diff = replace(diff, state="blocked", reason=obstacles[search])
     return replace(diff, action=_action(job, diff, [earlier[needed].action for needed in job.needs]))
 
 
@@ -195,6 +192,8 @@ def _with_output(submission: JobDiff, output: Output) -> JobDiff:
         return JobDiff("done", output.reason)
     if output.state == "stale" and submission.state in ("new", "stopped"):
         return JobDiff("stale", output.reason)
+    if output.state == "outdated" and submission.state in ("new", "stopped"):
+        return JobDiff("outdated", output.reason)
     if output.state == "damaged" and submission.state == "new":
         return JobDiff("failed", output.reason)
     return submission

@@ -3,7 +3,7 @@
 The method is an evaluation or fine-tuning. The rest of `studies` asks an entry, and need not know which.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,12 @@ from typing import Any
 from ambilm.distributed.layout import check_layout
 from ambilm.errors import UserError, suggest
 from ambilm.evaluation.base import EVALUATIONS, Evaluation
+from ambilm.evaluation.embeddings.base import EmbeddingEvaluation
 from ambilm.evaluation.run import evaluate
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.io.progress import say
 from ambilm.models.config import ModelConfig
+from ambilm.objectives import Abilities
 from ambilm.records.location import Location
 from ambilm.records.result import ResultDict
 from ambilm.registry import TRUST
@@ -84,6 +86,14 @@ class Entry:
         ranks = max(given, least) if given else nproc or least
         check_layout(self.config.parallel, model, ranks)
         return ranks
+
+    def reading(self, abilities: Abilities) -> Hashable:
+        """Describe how it reads a model with these abilities, as far as an untrained one's score goes."""
+        if isinstance(self.config, EmbeddingEvaluation):
+            return self.config.attention or abilities.attention, abilities.framing
+        if isinstance(self.config, FinetuneConfig) and self.config.task != "seq2seq":
+            return abilities.framing  # its own settings name the attention
+        return abilities
 
     def second_model(self) -> str | None:
         """The other model that it uses, if any: a path, a Hugging Face name, or an objective of the study."""

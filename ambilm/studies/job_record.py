@@ -88,6 +88,8 @@ class JobRecord(BaseModel, frozen=True, defer_build=True):
     """For training, every budget that it has had, with the latest last."""
     settings: dict[str, Any] | None = None
     """What its settings file was given."""
+    earlier_rules: bool = False
+    """Whether release 0.1.0 first worked those settings out."""
 
     @property
     def is_submitted(self) -> bool:

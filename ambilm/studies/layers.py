@@ -32,8 +32,11 @@ class Layers:
                 if path.is_file() and name not in preset_names():
                     self.files[name] = path.absolute()
 
-    def of(self, size: str, objective: str, budget: float | None) -> list[Layer]:
-        """List a run's layers in the order in which they merge. The first call for a pair reads them."""
+    def of(self, size: str, objective: str, budget: float | None, is_earlier: bool = False) -> list[Layer]:
+        """List a run's layers in the order in which they merge. The first call for a pair reads them.
+
+        For a run that `is_earlier`, they mean what they did in release 0.1.0.
+        """
         last: list[Layer] = [{"train": {"flops": budget}}] if budget else []
         if (size, objective) not in self._shared:
             layers = self._listed(size, objective)

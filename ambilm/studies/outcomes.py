@@ -25,10 +25,16 @@ class Outcome:
     """What is wrong with its last checkpoint, if that is there and cannot be used."""
     results: dict[str, Result]
     """The results that stand, by label."""
+    outdated: dict[str, str]
+    """What is wrong with those of its `results` whose scorer has since been corrected, by label."""
     stale: dict[str, str]
     """Why each of its other results does not stand, by label."""
     unkept: set[str]
     """The labels of the evaluations along training whose checkpoint it does not have."""
+
+    def can_score(self, entry: Entry) -> bool:
+        """Tell whether it has the weights that an evaluation scores."""
+        return self.has_weights if entry.share == 1 else entry.label not in self.unkept
 
 
 def outcome_of(
@@ -39,7 +45,7 @@ def outcome_of(
     record = run.finished
     if record is None or _has_grown(cell, record, snapshot):
         return None
-    results, stale, unkept = {}, {}, set()
+    results, outdated, stale, unkept = {}, {}, {}, set()
     for label, entry in entries.items():
         step, weights = record.step, record.weights_digest if record.files else None
         if entry.share < 1:
@@ -56,16 +62,19 @@ def outcome_of(
         difference = result.why_stale(
             wanted_of(entry, second_runs.get(label), snapshot).with_weights(weights)
         )
-        if difference:
+        if difference and difference.reason != result.outdated:
             stale[label] = f"its result was made with {difference.reason}"
-        else:
-            results[label] = result
+            continue
+        results[label] = result
+        if result.outdated:
+            outdated[label] = f"its result was made with {result.outdated}"
     return Outcome(
         record=record,
         has_weights=run.work.checkpoint_at(record.step) is not None,
         can_resume=any(each.resumable for each in run.work.checkpoints),
         damage=run.work.damage.get(checkpoint_path(cell.run, record.step).name),
         results=results,
+        outdated=outdated,
         stale=stale,
         unkept=unkept,
     )

@@ -17,7 +17,7 @@ from ambilm.studies.tuning.search import Search
 
 @dataclass(frozen=True)
 class StudyRuns(ABC):
-    """A study's runs and trials, with their evaluations."""
+    """A study's runs, trials and controls, with their evaluations."""
 
     spec: StudySpec
     config: StudyConfig
@@ -26,10 +26,13 @@ class StudyRuns(ABC):
     cells: tuple[Cell, ...]
     """Its own runs, with each trunk before its endings. They lack the values that have yet to be chosen."""
     trials: tuple[Cell, ...]
+    controls: tuple[Cell, ...]
     searches: Mapping[str, Search]
-    """By objective, for those that are tuned."""
+    """By label, with each after those whose choices it takes."""
     choices: Mapping[str, Choice]
-    """By objective, for those whose trials have chosen."""
+    """By the label of their search, for those whose trials have chosen."""
+    earlier: frozenset[str]
+    """The names of the runs and trials that began under release 0.1.0."""
 
     @property
     def name(self) -> str:
@@ -49,9 +52,15 @@ class StudyRuns(ABC):
 
     def evaluations_of(self, cell: Cell) -> Mapping[str, Entry]:
         """Return a run's evaluations by label. A trial has only the one that chooses."""
+        if cell.control:
+            return {label: self.evaluations[label] for label in cell.beside}
         if not cell.trial_of:
             return self.evaluations
         return {search.by.label: search.by for search in self.searches.values() if search.by}
+
+    def control_of(self, cell: Cell, label: str) -> Cell | None:
+        """Find the control that is set beside a run on an evaluation, if that needs one."""
+        return next((each for each in self.controls if cell.name in each.beside.get(label, ())), None)
 
     def refusal(self, cell: Cell, label: str) -> str | None:
         """Say why an evaluation makes no sense for a run, if it does not."""
@@ -60,13 +69,19 @@ class StudyRuns(ABC):
     def second_run(self, cell: Cell, label: str) -> Cell | None:
         """Find the run of the same scale and seed whose objective an evaluation names as its second model."""
         second = self.evaluations_of(cell)[label].second_model()
+        if second and cell.control:  # it takes that of the first run beside it
+            cell = next(each for each in self.cells if each.name in cell.beside[label])
         return self._cells_by_place.get((cell.scale, second, cell.seed)) if second else None
 
     def tuned_first(self, cell: Cell | None) -> set[str]:
-        """Name the objectives whose trials must choose before this run can start."""
-        if cell is None or cell.trial_of:
+        """Name the searches that must choose before this run or trial can start."""
+        if cell is None:
             return set()
-        return {cell.own_objective, (cell.matched_to or cell).own_objective} & self.searches.keys()
+        labels = {*cell.tuning.sources.values(), *(cell.matched_to or cell).tuning.sources.values()}
+        for label in reversed(list(self.searches)):
+            if label in labels:
+                labels.update(self.searches[label].given_by.values())
+        return labels
 
     def tags(self, cell: Cell, parent: str | None) -> dict[str, str]:
         """Make a run's tags for MLflow, where `parent` is the study's run. Nothing reads them back."""
@@ -74,7 +89,7 @@ class StudyRuns(ABC):
         more = {
             "budget": cell.budget and budget_label(cell.budget),
             "matched_to": cell.matched and str(cell.matched),
-            "trial_of": cell.trial_of,
+            "trial_of": cell.trial_of and self.searches[cell.trial_of].objective,
             "mlflow.parentRunId": parent,
         }
         return tags | {key: value for key, value in more.items() if value}

@@ -14,7 +14,6 @@ from ambilm.studies.evaluations import Entry
 from ambilm.studies.job_record import TRAIN
 from ambilm.studies.layers import Layers
 from ambilm.studies.tuning.fairness import reported_entry
-from ambilm.studies.tuning.search import Search, searches_of
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,6 @@ class StudySpec:
     layers: Layers
     evaluations: Mapping[str, Entry]
     """By label. An evaluation with `at` has one more entry for each of those shares."""
-    searches: Mapping[str, Search]
-    """By objective, for those that are tuned."""
 
     def files(self, job: JobId) -> JobFiles:
         return JobFiles(self.config.name, self.folder, job)
@@ -50,8 +47,9 @@ def spec_of(config: StudyConfig) -> StudySpec:
         tune = config.tune.model_copy(update={"size": next(iter(config.sizes))})
         config = config.model_copy(update={"tune": tune})
     layers, in_flops = Layers(config), False
-    budget, seed = min(config.budgets, default=None), config.seeds[0]
+    budget = min(config.budgets, default=None)
     for size, objective in product(config.sizes, config.objectives):
+        seed = config.seeds_at(size)[0]
         with error_prefix(f"In the run {run_name(size, objective, budget, seed)}"):
             first_run = layers.merge([*layers.of(size, objective, budget), {"train": {"seed": seed}}])
         in_flops |= bool(first_run.train.flops)
@@ -61,8 +59,11 @@ def spec_of(config: StudyConfig) -> StudySpec:
                 layers.read(ending)
     if in_flops:
         config = _matched_in_flops(config)
-    searches = searches_of(config, layers) if config.tune else {}
-    return StudySpec(config, folder, layers, _evaluations_of(config), searches)
+    if config.tune:
+        for objective in config.objectives:
+            with error_prefix(f"In the trials of {objective}"):
+                layers.of(str(config.tune.size), objective, budget)
+    return StudySpec(config, folder, layers, _evaluations_of(config))
 
 
 def _matched_in_flops(config: StudyConfig) -> StudyConfig:

@@ -21,10 +21,12 @@ from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.records import migrate
 from ambilm.records.provenance import Wanted
 from ambilm.records.result import Result
+from ambilm.records.run import RunRecord
 from ambilm.runs.checkpoints import CheckpointRecord
 from ambilm.runs.folder import Run
 from ambilm.runs.saved import SavedWork
 from ambilm.studies.cells import Cell
+from ambilm.studies.controls import CONTROL
 from ambilm.studies.evaluations import Entry
 from ambilm.studies.job_record import TRAIN, TUNE, JobRecord, recorded_jobs, submitter
 from ambilm.studies.runs import StudyRuns
@@ -102,7 +104,7 @@ class Snapshot:
     """The state of a study at one moment. The default is that of an empty folder."""
 
     choices: Mapping[str, Choice] = field(default_factory=dict)
-    """The recorded choices by objective, whether or not the study's file still leads to them."""
+    """The recorded choices by search, whether or not the study's file still leads to them."""
     runs: Mapping[str, RunState] = field(default_factory=dict)
     jobs: Mapping[JobId, JobState] = field(default_factory=dict)
     backlog: frozenset[JobId] = frozenset()
@@ -117,6 +119,20 @@ class Snapshot:
 
     def job(self, job: JobId) -> JobState:
         return self.jobs.get(job) or JobState()
+
+    def begun_earlier(self) -> dict[str, RunRecord]:
+        """Find the stored settings of the runs that release 0.1.0 began, or left in the queue, by name."""
+        begun = {}
+        for job, state in self.jobs.items():
+            record = state.record
+            if job.task != TRAIN or not record.earlier_rules or record.settings is None:
+                continue
+            is_queued = state.in_queue or job in self.backlog
+            if self.slurm != "answered" and record.slurm_id:
+                is_queued |= not state.attempts
+            if self.run(job.run).exists or (is_queued and not record.cancelled):
+                begun[job.run] = RunRecord.of(record.settings)
+        return begun
 
 
 def read_snapshot(study: StudyRuns, queue: bool = True) -> Snapshot:
@@ -143,7 +159,7 @@ def read_snapshot(study: StudyRuns, queue: bool = True) -> Snapshot:
         holder = None  # `submit` is asking, before it starts anything
     jobs = {job: _with_attempts(spec, job, state) for job, state in jobs.items()}
     lookups = Lookups()
-    choices = read_choices(spec.folder) if spec.searches else {}
+    choices = read_choices(spec.folder) if spec.config.tune else {}
     return Snapshot(choices, _read_runs(study, lookups), jobs, frozenset(waiting), answer, holder, lookups)
 
 
@@ -178,6 +194,9 @@ def _read_runs(study: StudyRuns, lookups: Lookups) -> dict[str, RunState]:
         if cell.run.path.is_dir():
             state = _read_run(cell.run, study.evaluations, is_trial=False)
             runs[cell.name] = state if state.saved else _without_checkpoints(cell, state, lookups)
+    if study.controls:  # which of them count depends on the rules that the runs began under
+        for path in study.folder.glob(f"{CONTROL}*/"):
+            runs.setdefault(path.name, _read_run(Run(path), study.evaluations, is_trial=False))
     if study.trials:  # which of them count depends on their scores, so all are read
         entries = study.evaluations_of(study.trials[0])
         for path in study.folder.glob(f"{TRIAL}*/"):

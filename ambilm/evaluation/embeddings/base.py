@@ -41,6 +41,7 @@ class EmbeddingEvaluation(EmbeddingSettings, Evaluation):
 
     input_files = ("data",)
     needs_token_head = False
+    needs_control = True
 
     def longest_input(self) -> int | None:
         return self.max_length

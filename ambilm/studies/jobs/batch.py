@@ -21,9 +21,10 @@ from ambilm.studies.planning.workload import Workloads
 
 
 def site_for(study: Study, cluster: Cluster | None, nproc: int | None, workloads: Workloads) -> Site:
-    """Work out the steps and layout of the study's runs, and of the trials that have yet to choose."""
+    """Work out the steps and layout of the runs, the controls, and the trials that have yet to choose."""
     trials = [cell for cell in study.trials if cell.trial_of not in study.choices]
-    return Site(study, cluster, nproc, resolve(study, [*trials, *study.cells], cluster, workloads, nproc))
+    cells = [*trials, *study.cells, *study.controls]
+    return Site(study, cluster, nproc, resolve(study, cells, cluster, workloads, nproc))
 
 
 class Batch:

@@ -32,13 +32,14 @@ def check_corpora(diff: StudyDiff, site: Site) -> None:
     for name, run in site.runs.items():
         if run.workload.data is None:
             continue
-        now, objective = run.workload.data.identity(), run.cell.own_objective
-        choice, search = study.choices.get(objective), study.searches.get(objective)
-        reads_as_its_trials = search and run.cell.config.data.sources == search.base.data.sources
-        if reads_as_its_trials and choice and choice.data and choice.data != now:
-            corpora = f"{describe_corpora(choice.data)}, now {describe_corpora(now)}"
-            fix = f"To tune it again, remove {study.folder / FILE} and its trials' folders."
-            raise UserError(f"{objective} was tuned on another corpus: {corpora}. {fix}")
+        now = run.workload.data.identity()
+        for label in run.cell.tuning.sources.values():
+            choice = study.choices.get(label)
+            reads_as_its_trials = run.cell.config.data.sources == study.searches[label].base.data.sources
+            if reads_as_its_trials and choice and choice.data and choice.data != now:
+                corpora = f"{describe_corpora(choice.data)}, now {describe_corpora(now)}"
+                fix = f"To tune it again, remove {study.folder / FILE} and its trials' folders."
+                raise UserError(f"{label} was tuned on another corpus: {corpora}. {fix}")
         saved = diff.snapshot.run(name).saved
         if saved and saved.data and saved.data != now:
             raise UserError(

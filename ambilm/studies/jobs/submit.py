@@ -11,6 +11,7 @@ from ambilm.cluster.local import LocalJob, run_locally
 from ambilm.cluster.profile import Cluster
 from ambilm.errors import UserError
 from ambilm.io.progress import say
+from ambilm.studies.design import mixed_rules
 from ambilm.studies.diff import ACTIVE, Action, StudyDiff
 from ambilm.studies.graph import Study
 from ambilm.studies.job_record import submitting
@@ -127,13 +128,13 @@ def _restore(job: JobSpec, diff: StudyDiff, dry_run: bool) -> None:
 
 
 def _due(diff: StudyDiff, site: Site, patterns: Sequence[str], dry_run: bool) -> tuple[Batch | None, Batch]:
-    """Make the batches of the trials and of the study's own jobs. The first is None if no trial is left."""
+    """Make a batch of the trials that can start, or None if no trial is left, and one of all other jobs."""
     study = diff.study
     selected = study.select(patterns)
     due = [job for job in diff.to(Action.START) if job.id in selected or diff.jobs[job.id].deferred]
-    trials = [job for job in due if job.trial_of]
-    own = [job for job in due if not job.trial_of]
-    for warning in tuning_warnings(study):
+    trials = [job for job in due if job.trial_of and study.is_settled(job)]
+    own = [job for job in due if not (job.trial_of and study.is_settled(job))]
+    for warning in (*tuning_warnings(study), *mixed_rules(study)):
         say(f"warning: {warning}")
     if trials or any(job.trial_of and diff.jobs[job.id].under_way for job in study.jobs.values()):
         own_batch = checked_batch(diff, site, own, dry_run)

@@ -20,7 +20,7 @@ from ambilm.runs.mlflow_store import (
     find_or_create_run,
     remember_server,
 )
-from ambilm.studies.diff import ACTIVE, StudyDiff
+from ambilm.studies.diff import ACTIVE, FINISHED, StudyDiff
 from ambilm.studies.graph import Study
 from ambilm.studies.report.inputs import listing_of
 from ambilm.studies.report.listing import LISTING_FILE
@@ -69,7 +69,7 @@ def _end_if_idle(client: "MlflowClient", diff: StudyDiff, parent: str) -> None:
     if states & {*ACTIVE, "unknown"}:
         return
     unfinished = "FAILED" if "failed" in states else "KILLED"
-    client.set_terminated(parent, unfinished if states - {"done", "not applicable"} else "FINISHED")
+    client.set_terminated(parent, unfinished if states - FINISHED else "FINISHED")
 
 
 def sync(target: Study | str | Path, uri: str | None = None) -> str:
@@ -148,7 +148,7 @@ def _describe(study: Study) -> str:
     axes = {
         "Sizes": config.sizes,
         "Objectives": study.objectives,
-        "Seeds": config.seeds,
+        "Seeds": dict.fromkeys(cell.seed for cell in study.cells),
         "Evaluations": config.evaluations,
     }
     lines = [f"- {name}: {', '.join(map(str, values))}" for name, values in axes.items() if values]

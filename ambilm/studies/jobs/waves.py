@@ -1,4 +1,4 @@
-"""A tuned study runs in waves: the trials, then those that widen a grid, and last the study's own runs.
+"""A tuned study runs in waves: trials, then those that widen a grid or take their choice, and last its runs.
 
 `submit` starts the first wave, and marks the study's own jobs as deferred. Once a wave has ended, `next_wave`
 records the choices and finds the next. On this machine `submit` calls it. Under SLURM a small job does, whose
@@ -29,7 +29,7 @@ from ambilm.studies.kinds.base import JobSpec
 from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.spec import spec_of
 from ambilm.studies.study import read_difference
-from ambilm.studies.tuning.choices import write_choices
+from ambilm.studies.tuning.choices import Choice, write_choices
 from ambilm.studies.tuning.grid import TRIAL
 
 
@@ -40,18 +40,20 @@ def refuse_conflicts(diff: StudyDiff, trials_only: bool = False) -> None:
 
 
 def settle(diff: StudyDiff, dry_run: bool = False) -> StudyDiff:
-    """Record the choice of each objective whose trials are over, and return the difference with those."""
-    if not diff.tuning.choices:
-        return diff
-    refuse_conflicts(diff, trials_only=True)
-    choices = {**diff.snapshot.choices, **diff.tuning.choices}
-    settled = difference(diff.study.spec, replace(diff.snapshot, choices=choices))
-    if not dry_run:
-        refuse_conflicts(settled)  # or a new choice would replace the one that existing runs were made with
-        write_choices(diff.study.folder, choices)
-    for objective, choice in diff.tuning.choices.items():
-        say(f"{objective} takes {choice.describe()}.")
-    return settled
+    """Record the choice of each search whose trials are over, and return the difference with those."""
+    made: dict[str, Choice] = {}
+    while diff.tuning.choices:  # one choice can be what the finished trials of another search were given
+        refuse_conflicts(diff, trials_only=True)
+        made |= diff.tuning.choices
+        snapshot = replace(diff.snapshot, choices={**diff.snapshot.choices, **made})
+        diff = difference(diff.study.spec, snapshot)
+        assert made.keys() <= diff.study.choices.keys(), "a choice stands as soon as it is made"
+    if made and not dry_run:
+        refuse_conflicts(diff)  # or a new choice would replace the one that existing runs were made with
+        write_choices(diff.study.folder, diff.snapshot.choices)
+    for label, choice in made.items():
+        say(f"{label} takes {choice.describe()}.")
+    return diff
 
 
 def forget_unlisted_trials(diff: StudyDiff) -> None:
@@ -77,19 +79,22 @@ def next_wave(study: Study, cluster: Cluster | None, nproc: int | None, workload
     if jobs:
         refuse_conflicts(diff, trials_only=True)
     else:
-        jobs = [job for job in _deferred(diff) if study.is_settled(job)]
+        jobs = [job for job in _deferred(diff) if study.is_settled(job) and not job.trial_of]
     return Batch(diff, site_for(study, cluster, nproc, workloads), jobs)
 
 
 def _further_trials(diff: StudyDiff) -> list[JobSpec]:
-    """List the trials that widening has added, for the objectives that the user asked for."""
+    """List the trials that can now start, of the searches that were submitted or that a job waits for."""
     study, snapshot = diff.study, diff.snapshot
-    begun = {cell.trial_of for cell in study.trials if snapshot.job(cell.training).record.is_submitted}
+    wanted = {cell.trial_of for cell in study.trials if snapshot.job(cell.training).record.is_submitted}
+    for job in _deferred(diff):
+        wanted.update(study.tuned_first(job.cell))
     further: dict[JobId, JobSpec] = {}
     for job in diff.to(Action.START):
+        record = snapshot.job(job.id).record
         is_ready = all(need in further or diff.jobs[need].state == "done" for need in job.needs)
-        has_failed = snapshot.job(job.id).record.is_submitted
-        if job.trial_of in begun and is_ready and not has_failed:
+        has_failed = record.cancelled or (record.is_submitted and not record.deferred)
+        if job.trial_of in wanted and is_ready and study.is_settled(job) and not has_failed:
             further[job.id] = job
     return list(further.values())
 

@@ -11,6 +11,7 @@ from ambilm.cluster.job import JobId, Launch
 from ambilm.cluster.profile import Cluster
 from ambilm.registry import Registry
 from ambilm.studies.cells import Cell
+from ambilm.studies.controls import CONTROLS
 from ambilm.studies.job_record import JobRecord
 from ambilm.studies.outcomes import Outcome
 from ambilm.studies.planning.resolve import Resolved
@@ -46,7 +47,7 @@ class Facts:
 class Output:
     """How what a job has left compares with what it is to make."""
 
-    state: Literal["missing", "partial", "done", "stale", "damaged", "set aside", "impossible"]
+    state: Literal["missing", "partial", "done", "stale", "outdated", "damaged", "set aside", "impossible"]
     """`set aside` is output that can be put back, and `impossible` is output that can no longer be made."""
     reason: str | None = None
 
@@ -123,7 +124,14 @@ class JobSpec(ABC):
     def names(self) -> list[str]:
         """List the names by which `--only` picks it."""
         names = [str(self.id), self.id.run, self.id.task]
-        return [*names, self.cell.size, self.cell.objective] if self.cell else names
+        if self.cell is None:
+            return names
+        return [*names, self.cell.size, CONTROLS if self.cell.control else self.cell.objective]
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it starts only when it is asked for, as the controls of a study of release 0.1.0 do."""
+        return self.cell is not None and self.cell.control is not None and self.cell.earlier_rules
 
     @property
     def role(self) -> str:
@@ -132,7 +140,7 @@ class JobSpec(ABC):
 
     @property
     def trial_of(self) -> str | None:
-        """The objective that it helps to tune, if it belongs to a trial."""
+        """The label of its search, if it belongs to a trial."""
         return self.cell.trial_of if self.cell else None
 
 

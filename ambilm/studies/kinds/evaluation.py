@@ -15,7 +15,7 @@ from ambilm.studies.evaluations import STEP, Entry, stored_entry
 from ambilm.studies.kinds.base import KINDS, Conflict, Facts, JobSpec, Output, Site
 from ambilm.studies.kinds.training import advice_to_tune_anew
 from ambilm.studies.mounts import corpus_mounts, hub_cache, model_mounts
-from ambilm.studies.outcomes import wanted_of
+from ambilm.studies.outcomes import Outcome, wanted_of
 from ambilm.studies.runs import StudyRuns
 
 
@@ -31,7 +31,7 @@ class Scoring(JobSpec):
 
     @classmethod
     def jobs_of(cls, study: StudyRuns) -> Iterator[JobSpec]:
-        for cell in (*study.trials, *study.cells):
+        for cell in (*study.trials, *study.cells, *study.controls):
             for label, entry in study.evaluations_of(cell).items():
                 second = study.second_run(cell, label)
                 needs = [cell.training, second.training] if second else [cell.training]
@@ -84,6 +84,10 @@ class Scoring(JobSpec):
         outcome, label = facts.outcomes.get(self.cell.name), self.entry.label
         if outcome is None:
             return Output("missing")
+        if label in outcome.outdated:
+            if self._has_weights_to_score(outcome, facts):
+                return Output("outdated", outcome.outdated[label])
+            return Output("done", f"outdated, and its weights are gone: {outcome.outdated[label]}")
         if label in outcome.results:
             return Output("done")
         if label in outcome.stale:
@@ -104,6 +108,10 @@ class Scoring(JobSpec):
             gone = f"came from {self.second_run.name}, which is gone."
             return Conflict(f"{gone} Remove its result in {self.cell.run.results} too.", is_edit=False)
         return None
+
+    def _has_weights_to_score(self, outcome: Outcome, facts: Facts) -> bool:
+        second = facts.outcomes.get(self.second_run.name) if self.second_run else None
+        return outcome.can_score(self.entry) and (second is None or second.has_weights)
 
     def _has_result_of_an_earlier_job(self, stored: Mapping[str, Any], facts: Facts) -> bool:
         """Tell whether a result stands that the last submission, with its `stored` settings, did not make.

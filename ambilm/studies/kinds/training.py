@@ -1,4 +1,4 @@
-"""The job that trains a run, and the job that trains a trial."""
+"""The job that trains a run, and those that make a trial and a control."""
 
 import re
 from collections.abc import Iterator
@@ -71,7 +71,8 @@ class Training(JobSpec):
     def record(self, site: Site, earlier: JobRecord) -> JobRecord:
         budget = Budget(site.runs[self.cell.name].steps, self.cell.matched)
         budgets = (*(each for each in earlier.budgets if each != budget), budget)
-        return super().record(site, earlier).updated(budgets=budgets)
+        record = super().record(site, earlier)
+        return record.updated(budgets=budgets, earlier_rules=self.cell.name in site.study.earlier)
 
     def output(self, facts: Facts) -> Output:
         version = self.version_to_restore(facts.snapshot)
@@ -122,15 +123,16 @@ class Training(JobSpec):
 
     def _retuning(self, facts: Facts) -> Conflict | None:
         """An objective cannot be tuned, or tuned anew, once its runs have started."""
-        study, objective = facts.study, self.cell.own_objective
-        search = study.searches.get(objective)
-        if search is None or objective in study.choices or not facts.snapshot.run(self.cell.name).saved:
+        study = facts.study
+        undecided = [label for label in self.cell.tuning.sources.values() if label not in study.choices]
+        if not undecided or not facts.snapshot.run(self.cell.name).saved:
             return None
-        recorded = facts.snapshot.choices.get(objective)
+        label = min(undecided, key=list(study.searches).index)
+        search, recorded = study.searches[label], facts.snapshot.choices.get(label)
         if recorded:
             cause = f"was tuned with {recorded.difference(search.identity(), search.base)}"
         else:
-            cause = f"has trained, and {study.folder / FILE} has no choice for {objective}"
+            cause = f"has trained, and {study.folder / FILE} has no choice for {label}"
         return Conflict(f"{cause}. Change the study back, or give the objective a new label.")
 
     def _changed_settings(self, stored: RunRecord, snapshot: Snapshot) -> list[Change]:
@@ -192,8 +194,10 @@ class Trial(Training):
         for cell in study.trials:
             yield cls(id=cell.training, cell=cell)
 
-    def _retuning(self, facts: Facts) -> None:
-        return None
+    def conflict(self, facts: Facts, under_way: bool) -> Conflict | None:
+        """Its settings are not known until the trials before it have chosen."""
+        is_ready = facts.study.searches[str(self.trial_of)].is_ready
+        return super().conflict(facts, under_way) if is_ready else None
 
     def _free_budget_keys(self) -> set[str]:
         return _BUDGET_KEYS if self.cell.matched else set()
@@ -205,6 +209,25 @@ class Trial(Training):
 
     def _fix(self, facts: Facts) -> str:
         return advice_to_tune_anew(self.cell, facts)
+
+
+@KINDS.register("control")
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Control(Training):
+    """The job that stores a control's weights."""
+
+    @classmethod
+    def jobs_of(cls, study: StudyRuns) -> Iterator[JobSpec]:
+        for cell in study.controls:
+            yield cls(id=cell.training, cell=cell)
+
+    def _changed_settings(self, stored: RunRecord, snapshot: Snapshot) -> list[Change]:
+        """It learns nothing, so how it would have trained is of no account."""
+        changes = super()._changed_settings(stored, snapshot)
+        return [change for change in changes if not change.key.startswith(("train.", "optimizer."))]
+
+    def _fix(self, facts: Facts) -> str:
+        return f"remove {self.cell.run.path}"
 
 
 def advice_to_tune_anew(trial: Cell, facts: Facts) -> str:

@@ -19,6 +19,8 @@ from ambilm.models.parameters import (
 )
 from ambilm.objectives import Objective, objective_from
 from ambilm.settings import flatten
+from ambilm.studies.cells import Cell
+from ambilm.studies.design import Cost, Unearned, mixed_rules, unchecked_laws, unearned_verdicts
 from ambilm.studies.graph import Study
 from ambilm.studies.planning.hours import speed_warnings, utilisation_of
 from ambilm.studies.planning.resolve import Resolved, resolve
@@ -72,7 +74,14 @@ class Plan:
     further_trials: int = 0
     """The most that widening its grids could still add."""
     tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """By objective: each key that is tuned for it, with its chosen value or else the list to try."""
+    """By search: each key that it tunes, with the chosen value or else the list to try."""
+    carried: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By size: the keys whose values a rule carries to it from `tune.size`."""
+    controls: Sequence[PlannedRun] = ()
+    unearned: Sequence[Unearned] = ()
+    """The verdicts that the design cannot earn, whatever the results."""
+    unchecked_laws: Mapping[str, int] = field(default_factory=dict)
+    """The evaluations that have too few sizes for a law to be extrapolated, each with that number."""
     warnings: Sequence[str] = ()
 
 
@@ -89,19 +98,34 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
     }
     by_objective = {run.cell.objective: run for run in runs if run.cell.scale == first.scale}
     planned = [plan_run(study, run, workloads, cluster) for run in runs]
-    tried = resolve(study, study.trials, cluster, workloads, nproc).values()
+
+    def plan_runs(cells: Sequence[Cell]) -> list[PlannedRun]:
+        resolved = resolve(study, cells, cluster, workloads, nproc)
+        return [plan_run(study, run, workloads, cluster) for run in resolved.values()]
+
+    trials = plan_runs(study.trials)
+    costs = {run.name: Cost(run.flops, run.gpu_hours) for run in (*trials, *planned)}
     repeats = unequal_repeats(
         (run.cell.scale, each.objective, each.passes) for run, each in zip(runs, planned, strict=True)
     )
     return Plan(
         runs=planned,
-        trials=[plan_run(study, run, workloads, cluster) for run in tried],
+        trials=trials,
+        carried=_carried(study),
+        controls=plan_runs(study.controls),
+        unearned=unearned_verdicts(study, costs),
+        unchecked_laws=unchecked_laws(study),
         further_trials=diff.tuning.most_to_come,
         tuned={
             name: study.choices[name].values if name in study.choices else search.identity()["search"]
             for name, search in study.searches.items()
         },
-        warnings=[*repeats, *tuning_warnings(study), *speed_warnings(runs, workloads, cluster)],
+        warnings=[
+            *repeats,
+            *tuning_warnings(study),
+            *mixed_rules(study),
+            *speed_warnings(runs, workloads, cluster),
+        ],
         peak_tflops=cluster.peak_tflops if cluster else None,
         utilisation=(cluster.utilisation or _overall_utilisation(planned)) if cluster else None,
         assumed_corpus=not all(run.workload.data for run in runs),
@@ -149,6 +173,16 @@ def plan_run(study: Study, run: Resolved, workloads: Workloads, cluster: Cluster
         passes=workloads.passes(config, run.steps),
         utilisation=utilisation,
     )
+
+
+def _carried(study: Study) -> dict[str, list[str]]:
+    carried: dict[str, list[str]] = {}
+    for cell in study.cells:
+        for key, label in cell.tuning.sources.items():
+            is_carried = study.searches[label].size != cell.size and key not in cell.tuning.inherited
+            if is_carried and key not in carried.setdefault(cell.size, []):
+                carried[cell.size].append(key)
+    return carried
 
 
 def _overall_utilisation(runs: Sequence[PlannedRun]) -> float | None:

@@ -16,6 +16,7 @@ from ambilm.records.provenance import Wanted
 from ambilm.runs.checkpoints import CheckpointRecord
 from ambilm.studies.cells import Cell
 from ambilm.studies.config import StudyConfig
+from ambilm.studies.design import mixed_rules
 from ambilm.studies.diff import StudyDiff
 from ambilm.studies.graph import Study
 from ambilm.studies.jobs.status import JobStatus, statuses
@@ -101,7 +102,7 @@ def read_inputs(diff: StudyDiff) -> StudyInputs:
         histories=histories,
         spending=spending,
         choices={name: study.choices[name] for name in study.searches if name in study.choices},
-        cautions=[*repeats, *tuning_warnings(study)],
+        cautions=[*repeats, *tuning_warnings(study), *mixed_rules(study)],
         glossary=_glossary(study),
         corpora=corpora,
         tracked=study.cells[0].config.tracking.enabled and started,

@@ -15,9 +15,11 @@ from ambilm.records.corpus_id import CorpusId
 from ambilm.records.stamp import stamp
 from ambilm.runs.config import BUDGETS, RunConfig
 from ambilm.settings import read_record
+from ambilm.studies.config import TRIAL_SEED
 
 FORMAT = 2
 FILE = "choices.json"
+_EARLIER = " under 0.1.0"
 _FREE = (*(f"train.{key}" for key in (*BUDGETS, "seed")), "data.sources")
 """A longer study keeps its choices, and a corpus may move."""
 
@@ -55,9 +57,10 @@ class Choice(BaseModel, frozen=True, defer_build=True):
         """Say how it was made otherwise than it would be now, if it was."""
         for key, value in search.items():
             if self.search.get(key) != value:
-                return f"tune.{key}={self.search.get(key)} (now {value})"
+                name = "other trials' choices" if key == "given" else f"tune.{key}"
+                return f"{name}={self.search.get(key)} (now {value})"
         for key, before, now in forbidden_changes(self.config, config, MayChange.ALWAYS):
-            if not key.startswith((*_FREE, *self.values)):
+            if not key.startswith((*_FREE, *self.values, *(search["given"] or ()))):
                 return f"{key}={before} (now {now})"
         return None
 
@@ -67,16 +70,25 @@ def shared_settings(config: RunConfig) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude={"tracking": True, "data": {"sources"}})
 
 
+def earlier_label(objective: str) -> str:
+    """Make the label of the search that release 0.1.0 ran for an objective."""
+    return f"{objective}{_EARLIER}"
+
+
 def read_choices(folder: Path) -> dict[str, Choice]:
-    """Read the recorded choices, by objective."""
+    """Read the recorded choices, by the label of their search."""
     if not (file := folder / FILE).is_file():
         return {}
     fix = "Restore it, or remove it to choose again from the trials."
     stored = read_record(file, FORMAT, ["objectives"], fix)
     try:
-        stored = migrate.choices(stored)["objectives"]
-        return {objective: Choice.model_validate(stored[objective]) for objective in stored}
-    except (ValueError, TypeError, AttributeError):
+        choices = {}
+        for label, values in migrate.choices(stored)["objectives"].items():
+            choice = Choice.model_validate(values)
+            is_earlier = choice.config["train"]["seed"] != TRIAL_SEED
+            choices[earlier_label(label.removesuffix(_EARLIER)) if is_earlier else label] = choice
+        return choices
+    except (ValueError, TypeError, AttributeError, KeyError):
         raise UserError(f"{file} is damaged. {fix}") from None
 
 

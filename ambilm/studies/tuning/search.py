@@ -1,38 +1,68 @@
-"""What a study's `tune` asks of each objective."""
+"""The trials of one objective at one size."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ambilm.errors import UserError, error_prefix, suggest
+from ambilm.errors import UserError
 from ambilm.runs.config import RunConfig, TrainConfig
 from ambilm.runs.presets import undotted
-from ambilm.settings import flatten
-from ambilm.studies.config import TRIAL_SEED, Layer, StudyConfig, TuneConfig
+from ambilm.studies.config import Layer, TuneConfig
 from ambilm.studies.evaluations import Entry
-from ambilm.studies.layers import Layers
-from ambilm.studies.tuning.choices import Choice
-from ambilm.studies.tuning.fairness import choosing_entry
-from ambilm.studies.tuning.grid import Grid, Point, changes_the_task, grid_for, points_of, settings_at
+from ambilm.studies.tuning.grid import TRIAL, Grid, Point, changes_the_task, label_of, points_of, settings_at
+
+Budget = tuple[str, float]
+"""A unit and an amount, as in `TrainConfig.budget`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Search:
-    """The trials that one objective is to run."""
+    """The trials that choose some settings for one objective at one size."""
 
+    objective: str
+    size: str
     tune: TuneConfig
     merge: Callable[[Sequence[Layer]], RunConfig]
     layers: Sequence[Layer]
-    """The objective's settings at the trials' size."""
-    base: RunConfig
-    """The config that those make, with the trials' budget."""
+    """The objective's settings at that size, with the trials' budget and seed."""
     grid: Grid
     by: Entry | None
-    """None if its own validation loss decides."""
+    """The evaluation that chooses. None if the validation loss does."""
+    reference: str
+    """The objective whose FLOPs the trials match, in a study that matches FLOPs."""
+    reference_layers: Sequence[Layer]
+    given_by: Mapping[str, str] = field(default_factory=dict)
+    """The keys that are the same in all its trials, each with the label of the search that chooses it."""
+    given: Point = field(default_factory=dict)
+    """The values of those keys, as far as they have been chosen."""
+    suffix: str = ""
+    """What sets its trials' names apart from those that release 0.1.0 ran."""
+    only: Collection[str] | None = None
+    """For a search of release 0.1.0 that no new run may use, the names of the trials that had begun."""
+
+    @property
+    def base(self) -> RunConfig:
+        """The config that its trials share."""
+        return self.merge(self.layers)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the searches before it have chosen, so that its trials can start."""
+        return self.given.keys() == self.given_by.keys()
 
     def config_at(self, point: Point) -> RunConfig:
-        return self.merge([*self.layers, *undotted(settings_at(point, self.base))])
+        return self.merge([*self.layers, *undotted(settings_at(self.given | point, self.base))])
+
+    def trial_name(self, point: Point) -> str:
+        return f"{TRIAL}{self.size}-{self.objective}-{label_of(point)}{self.suffix}"
+
+    def may_try(self, point: Point) -> bool:
+        return self.only is None or self.trial_name(point) in self.only
+
+    def first_points(self) -> list[Point]:
+        """List the values that it tries before its grid is widened."""
+        return [point for point in points_of(self.grid) if self.may_try(point)]
 
     def identity(self) -> dict[str, Any]:
         """Describe what a recorded choice must have been made with. Input files may move."""
@@ -42,77 +72,47 @@ class Search:
             by = {"method": self.by.method, "show": list(self.by.shown[:1])}
             by |= {key: Path(value).name if key in files else value for key, value in settings.items()}
         grid = {key: list(values) for key, values in self.grid.items()}
-        return self.tune.model_dump(include={"size", "share", "widen"}) | {"search": grid, "by": by}
+        identity = {"size": self.size, "share": self.tune.share, "widen": self.tune.widen}
+        return identity | {"search": grid, "by": by, "given": self.given or None}
+
+    def with_effort(self, had: Budget, would_have: Budget) -> "Search":
+        """Give its trials the budget that another search's `had`, where those now `would_have` another."""
+
+        def scaled(layers: Sequence[Layer]) -> list[Layer]:
+            unit, amount = self.merge(layers).train.budget
+            if unit == would_have[0]:  # in proportion, since another batch takes other steps
+                unit, amount = had[0], max(round(amount / would_have[1] * had[1]), 1)
+            return [*layers, {"train": {unit: amount}}]
+
+        if had == would_have:
+            return self
+        return replace(self, layers=scaled(self.layers), reference_layers=scaled(self.reference_layers))
+
+    def with_usable_measure(self) -> "Search":
+        """Have the validation loss choose, if the objective cannot give the evaluation that `by` names."""
+        configs = [self.config_at(point) for point in points_of(self.grid)]
+        refusal = None
+        if self.by:
+            refusals = [self.by.config.refusal(config.objective.abilities()) for config in configs]
+            refusal = next(filter(None, refusals), None)
+            if refusal is None:
+                return self
+        for key in filter(changes_the_task, self.grid):
+            fix = "Give tune.by an evaluation, such as infill."
+            if self.by:
+                fix = f"Nor can '{self.by.label}', which tune.by names: {refusal}"
+            raise NoMeasure(f"{key} changes the task, so the validation loss cannot choose it. {fix}")
+        return replace(self, by=None)
 
 
-def searches_of(study: StudyConfig, layers: Layers) -> dict[str, Search]:
-    """Make each objective's search. An objective with nothing to try is left out."""
-    assert study.tune
-    tune, by = study.tune, choosing_entry(study)
-    every = {}
-    for objective in study.objectives:
-        with error_prefix(f"In the trials of {objective}"):
-            every[objective] = _search_of(objective, study, tune, layers, by)
-    searches = {objective: search for objective, search in every.items() if search.grid}
-    for key in tune.search:
-        if not any(key in search.grid for search in searches.values()):
-            known = flatten(next(iter(every.values())).base.model_dump(mode="json"))
-            advice = suggest(key, known) if key not in known else "Remove it."
-            if key.startswith("optimizer.") and "optimizer.name" in tune.search:
-                advice = "Name the optimizer that has it under `set`."
-            raise UserError(f"tune.search has {key}, which no objective both uses and leaves open. {advice}")
-    if by and not any(search.by for search in searches.values()):
-        raise UserError(
-            f"No objective can give the evaluation '{by.label}', which tune.by names. Remove that."
-        )
-    return searches
+class NoMeasure(UserError):
+    """Nothing that an objective can be scored on would compare its trials."""
 
 
-def with_effort_of(searches: Mapping[str, Search], choices: Mapping[str, Choice]) -> dict[str, Search]:
-    """Give the trials of every objective the budget and the seed that those of the first choice had."""
-    if not choices:
-        return dict(searches)
-    first = next(iter(choices))
-    before, now = TrainConfig.parse(choices[first].config["train"]), searches[first].base.train
-    if (before.budget, before.seed) == (now.budget, now.seed):
-        return dict(searches)
-    alike = {}
-    for objective, search in searches.items():
-        unit, amount = search.base.train.budget
-        if unit == now.budget[0]:  # in proportion, since another batch takes other steps
-            unit, amount = before.budget[0], max(round(amount / now.budget[1] * before.budget[1]), 1)
-        layers = [*search.layers, {"train": {unit: amount, "seed": before.seed}}]
-        alike[objective] = replace(search, layers=layers, base=search.merge(layers))
-    return alike
-
-
-def _search_of(
-    objective: str, study: StudyConfig, tune: TuneConfig, layers: Layers, by: Entry | None
-) -> Search:
-    budget = max(study.budgets, default=None)
-    own = [*layers.of(str(tune.size), objective, budget), {"train": {"seed": TRIAL_SEED}}]
-    short = _trial_settings(layers.merge(own).train, tune.share, TRIAL_SEED)
-    own += [{"train": short}, {"checkpoint": {"milestones": []}}]
-    base = layers.merge(own)
-    grid = grid_for(tune.search, base, layers.written_by_user(study.objectives[objective]))
-    search = Search(tune, layers.merge, own, base, grid, by)
-    configs = [search.config_at(point) for point in points_of(grid)]
-    refusals = [by.config.refusal(config.objective.abilities()) for config in configs] if by else []
-    return search if by and not any(refusals) else _without_by(search, refusals)
-
-
-def _trial_settings(train: TrainConfig, share: float, seed: int) -> dict[str, Any]:
+def trial_settings(train: TrainConfig, share: float, seed: int) -> list[Layer]:
+    """Make the layers that turn a run, whose `train` section this is, into a trial."""
     unit, amount = train.budget
     rows = train.validate_rows or TrainConfig.model_fields["validate_rows"].default
     budget = max(round(share * amount), 1)
-    return {unit: budget, "seed": seed, "validate_rows": rows, "validate_on": "validation"}
-
-
-def _without_by(search: Search, refusals: Sequence[str | None]) -> Search:
-    """Have the validation loss choose, for an objective that cannot give the evaluation."""
-    for key in filter(changes_the_task, search.grid):
-        fix = "Give tune.by an evaluation, such as infill."
-        if search.by:
-            fix = f"Nor can '{search.by.label}', which tune.by names: {next(filter(None, refusals))}"
-        raise UserError(f"{key} changes the task, so the validation loss cannot choose it. {fix}")
-    return replace(search, by=None)
+    short = {unit: budget, "seed": seed, "validate_rows": rows, "validate_on": "validation"}
+    return [{"train": short}, {"checkpoint": {"milestones": []}}]

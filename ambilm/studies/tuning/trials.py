@@ -9,11 +9,12 @@ from ambilm.errors import Diverged, UserError, suggest
 from ambilm.records.corpus_id import CorpusId
 from ambilm.studies.cells import Cell, trial_cells
 from ambilm.studies.outcomes import Outcome, outcome_of
+from ambilm.studies.runs import StudyRuns
 from ambilm.studies.spec import StudySpec
 from ambilm.studies.state import Snapshot
 from ambilm.studies.tuning.choices import Choice, Trial, shared_settings
-from ambilm.studies.tuning.grid import Point, beyond_edges, numeric_keys, points_of
-from ambilm.studies.tuning.search import Search, with_effort_of
+from ambilm.studies.tuning.grid import Point, beyond_edges, numeric_keys
+from ambilm.studies.tuning.search import Search
 
 _DIVERGED_LOSS = 100.0  # nats. No trained model comes near, and a perplexity would overflow not far above
 _ESCAPE = "Search other values, or set them in its own entry of `objectives`."
@@ -24,13 +25,13 @@ class Tuning:
     """Where the trials of a study stand."""
 
     points: dict[str, list[Point]] = field(default_factory=dict)
-    """The values that each objective tries, for those that have no recorded choice."""
+    """The values that each search tries, for those that have no recorded choice."""
     diverged: set[str] = field(default_factory=set)
     """The names of the trials that have lost by diverging."""
     choices: dict[str, Choice] = field(default_factory=dict)
-    """The choices of the objectives whose trials are over, which the study has yet to record."""
+    """The choices of the searches whose trials are over, which the study has yet to record."""
     obstacles: dict[str, str] = field(default_factory=dict)
-    """Why an objective's trials cannot choose though they have run, by objective."""
+    """Why a search cannot choose though its trials have run, by its label."""
     most_to_come: int = 0
     """How many more trials widening could add."""
 
@@ -44,16 +45,16 @@ class _TrialScore:
     """The corpora that the trial was trained on."""
 
 
-def review_trials(spec: StudySpec, recorded: Mapping[str, Choice], snapshot: Snapshot) -> Tuning:
-    tuning, searches = Tuning(), with_effort_of(spec.searches, recorded)
-    for objective in searches:
-        if objective in recorded:
-            tuning.diverged.update(trial.run for trial in recorded[objective].trials if trial.score is None)
+def review_trials(study: StudyRuns, snapshot: Snapshot) -> Tuning:
+    tuning = Tuning()
+    for label, search in study.searches.items():
+        if label in study.choices:
+            tuning.diverged.update(trial.run for trial in study.choices[label].trials if trial.score is None)
             continue
         try:
-            _review_objective(spec, searches, objective, snapshot, tuning)
+            _review_search(study.spec, label, search, snapshot, tuning)
         except _CannotChoose as error:
-            tuning.obstacles[objective] = str(error)
+            tuning.obstacles[label] = str(error)
     return tuning
 
 
@@ -61,21 +62,20 @@ class _CannotChoose(Exception):
     """The trials have run, and give no choice."""
 
 
-def _review_objective(
-    spec: StudySpec, searches: Mapping[str, Search], objective: str, snapshot: Snapshot, tuning: Tuning
-) -> None:
+def _review_search(spec: StudySpec, label: str, search: Search, snapshot: Snapshot, tuning: Tuning) -> None:
     """Each round scores the trials so far, and adds one beyond each edge at which the best one lies."""
-    search = searches[objective]
     entries = {search.by.label: search.by} if search.by else {}
-    points = tuning.points[objective] = points_of(search.grid)
+    points = tuning.points[label] = search.first_points()
+    if not points:
+        return
     for rounds_left in range(search.tune.widen, -1, -1):
-        cells = trial_cells(spec, searches, objective, points)
-        finished, is_over = [], True
+        cells = trial_cells(spec, label, search, points)
+        finished, is_over = [], search.is_ready
         for cell in cells:
             outcome = outcome_of(cell, entries, {}, snapshot)
             if _has_diverged(cell, outcome, snapshot):
                 tuning.diverged.add(cell.name)
-            elif outcome and entries.keys() <= outcome.results.keys():
+            elif outcome and _is_scored(cell, outcome, search):
                 finished.append((cell, outcome))
             else:
                 is_over = False
@@ -88,10 +88,19 @@ def _review_objective(
         further = _further_points(search, best, points) if rounds_left else []
         if not further:
             if choice is None:
-                raise _CannotChoose(f"every trial of {objective} diverged. {_ESCAPE}")
-            tuning.choices[objective] = choice
+                raise _CannotChoose(f"every trial of {label} diverged. {_ESCAPE}")
+            tuning.choices[label] = choice
             return
         points += further
+
+
+def _is_scored(cell: Cell, outcome: Outcome, search: Search) -> bool:
+    """A score from a scorer that has since been corrected does not count."""
+    if search.by is None:
+        return True
+    if search.by.label in outcome.outdated and not outcome.has_weights:
+        raise _CannotChoose(f"{cell.name} has an outdated score and no weights. Remove its folder.")
+    return search.by.label in outcome.results.keys() - outcome.outdated.keys()
 
 
 def _validation_loss(cell: Cell, snapshot: Snapshot, default: float | None) -> float | None:
@@ -157,7 +166,7 @@ def _further_points(search: Search, best: Point, tried: Sequence[Point]) -> list
     further = []
     for key, value in beyond_edges(best, tried).items():
         point = best | {key: value}
-        if key in _widening_keys(tried) and point not in tried:
+        if key in _widening_keys(tried) and point not in tried and search.may_try(point):
             with suppress(UserError):
                 search.config_at(point)
                 further.append(point)

@@ -16,6 +16,7 @@ from ambilm.errors import UserError
 from ambilm.io import atomic
 from ambilm.runs.folder import Run
 from ambilm.runs.saved import SavedWork
+from ambilm.studies.config import TRIAL_SEED
 from ambilm.studies.job_record import JobRecord, recorded_jobs
 from ambilm.training.restart import restore_version
 from tests.studies.samples import AMBILM
@@ -72,8 +73,10 @@ def test_a_half_way_study_knows_its_queued_jobs_and_its_scores(stored, queue_as_
     found = states(name)
     if commit == "9eeca77":  # it had no word for a job that is held
         found = [[run, task, state.replace("held", "waiting")] for run, task, state in found]
-    assert found == expected["states"]
-    assert ambilm.submit(study(name), dry_run=True) == []
+    # The run of `tuning` has yet to begin, and has its queued trials' seed. So it needs trials of today.
+    anew = ["trial-s-nxtuni-lr0.001-anew", "trial-s-nxtuni-lr0.002-anew"] if name == "tuning" else []
+    assert [each for each in found if each[0] not in anew] == expected["states"]
+    assert [each.run for each in ambilm.submit(study(name), dry_run=True)] == anew
     if "scores" in expected:
         assert_has_scores(name, expected["scores"])
     assert contents(name) == before
@@ -222,16 +225,13 @@ def test_queued_jobs_go_on_and_none_is_queued_twice(slurm, stored, tmp_path, com
     assert {each["state"] for each in run("status")} <= {"done", "not applicable"} and run("submit") == []
     assert {file.read_text() for file in tmp_path.glob(f"{name}/jobs/s-*/*.exits")} == {"0\n"}
     if name == "tuning":
-        assert Run(tmp_path / "tuning/s-nxtuni-s0").record().optimizer.lr == 4e-3
-        assert_has_scores(name, stored_scores_of_the_same_study(tmp_path))
+        choices = json.loads((tmp_path / "tuning/choices.json").read_text())["objectives"]
+        seeds = {label: choice["config"]["train"]["seed"] for label, choice in choices.items()}
+        assert seeds == {"nxtuni under 0.1.0": 0, "nxtuni": TRIAL_SEED}
+        rate = Run(tmp_path / "tuning/s-nxtuni-s0").record().optimizer.lr
+        assert rate == choices["nxtuni"]["values"]["optimizer.lr"] == 4e-3
     else:
         assert_has_scores(name, expected["scores"])
-
-
-def stored_scores_of_the_same_study(root):
-    """`tuned` is `tuning`, run to its end. Another CPU may give other last digits."""
-    scores = json.loads((root / "expected.json").read_text())["tuned"]["scores"]
-    return [[*key, pytest.approx(value, rel=1e-4)] for *key, value in scores]
 
 
 def test_a_stored_backlog_takes_more_jobs_and_can_be_cancelled(slurm, stored, tmp_path):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from ambilm.errors import UserError
+from ambilm.studies.config import TRIAL_SEED
 from ambilm.studies.jobs.submit import submit
 from ambilm.studies.jobs.waves import settle
 from ambilm.studies.planning.plan import plan
@@ -145,10 +146,10 @@ def test_a_diverged_trial_loses_and_only_losers_block_their_objective(tmp_path):
     assert last.state == "blocked" and last.reason.startswith("every trial of nxtuni diverged")
 
 
-def test_later_seeds_sizes_endings_and_budgets_take_the_recorded_choice(tmp_path, corpus):
+def test_later_seeds_equal_sizes_endings_and_budgets_take_the_recorded_choice(tmp_path, corpus):
     keys = {"data": corpus, "tune": {"search": RATES}}
     finish(make_study(tmp_path, **keys, set={"optimizer.schedule": "wsd"}), lambda lr: abs(lr - 2e-3))
-    keys |= {"seeds": [1, 0], "sizes": {"s": size(16), "m": size(24)}, "endings": {"nxtuni": ["mskbi"]}}
+    keys |= {"seeds": [1, 0], "sizes": {"s": size(16), "twin": size(16)}, "endings": {"nxtuni": ["mskbi"]}}
     for trial in (tmp_path / "runs").glob("trial-*"):
         trial.rename(tmp_path / trial.name)
     study = make_study(tmp_path, **keys, set={"optimizer.schedule": "wsd", "train.steps": 20})
@@ -204,7 +205,7 @@ def test_trials_never_stretch_and_a_later_objective_gets_the_same_effort(tmp_pat
     keys = {"data": corpus, "tune": {"search": RATES, "share": 0.5}}
     finish(make_study(tmp_path, **keys), lambda lr: abs(lr - 2e-3))
     later = make_study(tmp_path, **keys, objectives=["nxtuni", "mskbi"], seeds=7, set={"train.steps": 1000})
-    assert {(run.steps, run.seed) for run in plan(later).trials} == {(5, 0)}
+    assert {(run.steps, run.seed) for run in plan(later).trials} == {(5, TRIAL_SEED)}
     with pytest.raises(UserError, match=r"train.steps=5 \(now 10\)"):
         submit(make_study(tmp_path, **keys | {"tune": {"search": RATES}}))
 
@@ -224,8 +225,3 @@ def test_a_tuned_batch_keeps_the_tokens_of_an_ending_too(tmp_path):
     keys = {"endings": {"nxtuni": {"short": {"train.steps": 6}}}, "set": {"optimizer.schedule": "wsd"}}
     study = finish(make_study(tmp_path, tune={"search": {"train.global_batch": [8]}}, **keys), lambda _: 1)
     assert [cell.config.train.steps for cell in study.cells] == [5, 3]
-
-
-def test_a_rate_from_trials_without_mup_is_warned_of(tmp_path):
-    study = make_study(tmp_path, sizes={"base": ["125m", "mup"]}, tune={"search": RATES, "size": "125m"})
-    assert plan(study).warnings[0].startswith("base takes its rate from trials with another model.mup")
