@@ -200,7 +200,7 @@ def _of_tuning(
                 f"The settings of {cell.objective} are chosen by {_named(measures)}, and those of "
                 f"{rival.objective} by {_named(rival_measures)}."
             )
-            return to_redo(seeds, reason, "Give tune.by an evaluation that all can give, or remove it.")
+            return to_redo(seeds, reason, "Give tune.by an evaluation that all can give, or do without it.")
     return []
 
 

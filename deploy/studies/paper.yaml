@@ -19,6 +19,7 @@ sizes: # unconfirmed: that the paper's models had fairseq's initial weights
   - 2.7b: [2.7b, fairseq]
   - 6.7b: [6.7b, fairseq]
 objectives: [nxtuni, nxtpre, mskuni, mskbi, hybuni, hybpre]
+seeds: {125m: [0, 1, 2], 355m: [0, 1, 2]} # the larger sizes have one, and so earn no verdict
 set:
   data.isolate_documents: false # as in Meta's port: a document sees those before it in its row
   model.dropout: 0.1 # unconfirmed: fairseq's default, though its GPT-3 architectures have none

@@ -1,5 +1,7 @@
 """The difference between a plan and a snapshot, as tables. No study here has a folder."""
 
+from dataclasses import replace
+
 import pytest
 
 from ambilm.cluster.backlog import FEEDER
@@ -235,3 +237,23 @@ def test_a_run_goes_back_only_to_a_budget_that_it_has_had(study_with, set_aside,
         assert table(diff)[SCORE][1] == "KEEP"
         with pytest.raises(UserError, match="`ambilm submit` puts that run back"):
             diff.require_unchanged()
+
+
+@pytest.mark.parametrize(
+    ("has_weights", "expected"), [(True, ("outdated", "START")), (False, ("done", "KEEP"))]
+)
+def test_an_outdated_score_stays_readable_and_is_made_anew_if_it_can_be(
+    study_with, monkeypatch, has_weights, expected
+):
+    monkeypatch.setattr("ambilm.records.result.Result.outdated", "a leak")
+    study = study_with()
+    run = run_with(checkpoint(study.cells[0], 10, 10), results=[score()])
+    if not has_weights:
+        run = replace(run, work=replace(run.work, checkpoints=()))
+    diff = diff_of(
+        study, {name: submitted(study, name, exits=[0], **LOCAL) for name in (TRAIN, SCORE)}, {RUN: run}
+    )
+    assert table(diff) == {TRAIN: ("done", "KEEP"), SCORE: expected}
+    assert "a leak" in diff.jobs[JobId(RUN, "perplexity")].reason
+    diff.require_unchanged()
+    assert diff.outcomes[RUN].results.keys() == diff.outcomes[RUN].outdated.keys() == {"perplexity"}

@@ -22,6 +22,7 @@ from ambilm.studies.kinds.evaluation import Scoring
 from ambilm.studies.kinds.training import Training
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.tuning.choices import FILE
+from ambilm.studies.tuning.fairness import require_other_items
 from ambilm.training.preflight import resolve_config
 from ambilm.training.restart import checkpoints_up_to, plateau_step
 
@@ -62,6 +63,8 @@ def checked_batch(diff: StudyDiff, site: Site, jobs: Sequence[JobSpec], dry_run:
             entries.setdefault(job.entry.base, job.entry)
     for entry in entries.values():
         _check_input_files(diff.study, entry, dry_run)
+    if jobs and diff.study.searches and not dry_run:
+        _check_items_apart(diff.study, site, jobs)
     for job in jobs:
         if not job.trains:
             _check_weights_exist(diff, job, due)
@@ -163,6 +166,14 @@ def _check_input_files(study: Study, entry: Entry, dry_run: bool) -> None:
         key = config.second_model_key
         hint = f" `{key}` can also be an objective of the study." if key else ""
         raise UserError(f"In the evaluation '{entry.label}': {error}{hint}") from None
+
+
+def _check_items_apart(study: Study, site: Site, jobs: Sequence[JobSpec]) -> None:
+    by = next((search.by for search in study.searches.values() if search.by), None)
+    reported = {job.entry.base: job.entry for job in jobs if isinstance(job, Scoring) and not job.trial_of}
+    mixes = [run.workload.data for run in site.runs.values() if run.cell.tuning.sources]
+    if reported:
+        require_other_items(by, reported.values(), [corpus for mix in mixes if mix for corpus in mix.corpora])
 
 
 def _check_weights_exist(diff: StudyDiff, job: JobSpec, due: Collection[JobId]) -> None:

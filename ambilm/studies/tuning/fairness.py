@@ -1,17 +1,26 @@
-"""Keeping the items that choose a study's settings apart from those that it reports."""
+"""Keeping the items that choose a study's settings apart from those that it reports.
 
+Their locations are compared when the study's file is read, and their content before a job starts.
+"""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ambilm.document import in_part
 from ambilm.errors import UserError, error_prefix
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig
 from ambilm.evaluation.texts import TextEvaluation
 from ambilm.finetuning.config import FinetuneConfig
+from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.studies.config import StudyConfig
 from ambilm.studies.evaluations import Entry, parse_entry
 
 _Items = set[tuple[object, str | None]]
 """Sources, each with one part of it or, for all of it, None."""
+_MOST_SHARED = 0.05
+"""The share of the smaller set of items that may be in the other. Published splits have a few in common."""
 
 
 def choosing_entry(study: StudyConfig) -> Entry | None:
@@ -47,6 +56,57 @@ def reported_entry(study: StudyConfig, label: str) -> Entry:
             fix = "Remove its `part`."
         raise UserError(f"The trials would choose on the items that '{label}' reports. {fix}")
     return entry
+
+
+def require_other_items(
+    by: Entry | None, reported: Iterable[Entry], validated_on: Collection[Corpus]
+) -> None:
+    """Refuse a reported evaluation whose items, wherever they lie, are those that the trials choose on.
+
+    `validated_on` has the corpora on whose validation part the trials' loss is measured.
+    """
+    corpora = [*validated_on, _corpus_of(by) if by else None]
+    fingerprints = {corpus.fingerprint for corpus in corpora if corpus}
+    chosen = _texts(by) if by else set()
+    for entry in reported:
+        problem = f"The trials would choose on the items that '{entry.label}' reports"
+        corpus = _corpus_of(entry)
+        if corpus and corpus.fingerprint in fingerprints and entry.config.settings().get("part") != "test":
+            raise UserError(f"{problem}, since they read the same corpus. Give it `part: test`.")
+        texts = _texts(entry) if chosen else set()
+        shared = len(texts & chosen)
+        if shared > _MOST_SHARED * min(len(texts), len(chosen)):
+            fix = "Give `by` data that no reported evaluation has."
+            raise UserError(f"{problem}: {shared:,} of its {len(texts):,} are among theirs. {fix}")
+
+
+def _corpus_of(entry: Entry) -> Corpus | None:
+    if isinstance(entry.config, TextEvaluation) and entry.config.data:
+        with suppress(UserError):
+            return Corpus.open(entry.config.data)
+    return None
+
+
+def _texts(entry: Entry) -> set[str]:
+    """Read what an evaluation's headline is measured on, as far as that is in files that can be read."""
+    from ambilm.finetuning.reading.splits import as_test_items, read_splits
+    from ambilm.pipelines.readers.texts import read_texts
+
+    config, texts = entry.config, list[str]()
+    with suppress(UserError):  # the job that needs a bad file is refused by itself
+        if isinstance(config, FinetuneConfig):
+            splits = read_splits(config, lambda note: None)
+            texts = [item.texts[0] for item in as_test_items(splits.test or splits.dev[""])]
+        elif not isinstance(config, TextEvaluation):
+            texts = [" ".join(item.texts) for item in config.test_items() or ()]
+        elif config.data and not _corpus_of(entry):
+            documents = read_texts(
+                config.data, **config.model_dump(include={"text_field", "split", "encoding"})
+            )
+            for number, document in enumerate(documents):
+                if in_part(number, config.part):
+                    texts += document.splitlines()  # since two entries may divide one file differently
+    return {" ".join(text.split()) for text in texts} - {""}
 
 
 def _items(entry: Entry, study: StudyConfig) -> _Items:

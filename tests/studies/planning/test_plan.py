@@ -171,4 +171,11 @@ def test_muon_is_planned_with_one_state_for_a_matrix_and_its_own_products(tmp_pa
 
 def test_the_papers_study_has_fairseqs_initial_weights():
     cells = load_study(PAPER).cells
-    assert len(cells) == 30 and {cell.config.model.init for cell in cells} == {"fairseq"}
+    assert len(cells) == 54 and {cell.config.model.init for cell in cells} == {"fairseq"}
+
+
+def test_the_papers_study_can_earn_verdicts_at_its_two_smallest_sizes():
+    planned = plan(load_study(PAPER))
+    assert [run.seed for run in planned.runs if run.objective == "mskbi"] == [0, 1, 2, 0, 1, 2, 0, 0, 0]
+    assert [each.scale for each in planned.unearned] == ["1.3b", "2.7b", "6.7b"]
+    assert len(planned.controls) == 5 and not planned.unchecked_laws

@@ -1,14 +1,20 @@
 """Which trials a `tune` section asks for, and what it chooses from given scores. Nothing trains."""
 
 import json
+import shutil
+from contextlib import nullcontext
 
 import pytest
 
 from ambilm.errors import UserError
 from ambilm.studies.config import TRIAL_SEED
+from ambilm.studies.diff import Action
+from ambilm.studies.jobs.batch import site_for
+from ambilm.studies.jobs.checks import checked_batch
 from ambilm.studies.jobs.submit import submit
 from ambilm.studies.jobs.waves import settle
 from ambilm.studies.planning.plan import plan
+from ambilm.studies.planning.workload import Workloads
 from ambilm.studies.study import read_difference
 from ambilm.studies.tuning.grid import beyond_edges
 from tests.studies.samples import make_study, pretend_trained, size
@@ -186,6 +192,56 @@ def test_a_choice_does_not_outlive_the_settings_that_it_was_made_under(tmp_path,
 def test_any_overlap_between_choosing_and_reporting_is_refused(tmp_path, by, reported):
     with pytest.raises(UserError, match="would choose on the items that 'mine' reports"):
         make_study(tmp_path, tune={"search": RATES, "by": by}, evaluations={"mine": reported})
+
+
+def rows(first, last):
+    return "sentence\tlabel\n" + "".join(f"text number {i}\t{i % 2}\n" for i in range(first, last))
+
+
+def pairs(first, last):
+    return "sentence1\tsentence2\tscore\n" + "".join(f"a {i}\tb {i}\t{i % 5}\n" for i in range(first, last))
+
+
+LINES = {"method": "perplexity", "split": "line"}
+STS = {"method": "similarity"}
+
+
+@pytest.mark.parametrize(
+    ("by", "reported", "is_refused"),
+    [
+        (TUNING, TUNING | {"test": "glue/dev.tsv"}, True),
+        (TUNING, TUNING | {"test": "test.tsv"}, False),
+        (STS | {"data": "some.tsv"}, STS | {"data": "all.tsv"}, True),
+        (STS | {"data": "some.tsv"}, STS | {"data": "rest.tsv"}, False),
+        (LINES | {"data": "a.txt"}, LINES | {"data": "copy.txt"}, True),
+        (LINES | {"data": "a.txt"}, LINES | {"data": "a.txt", "split": "paragraph"}, True),
+        (LINES | {"data": "a.txt"}, LINES | {"data": "a.txt"}, False),
+        (None, {"method": "perplexity", "data": "copy"}, True),
+        (None, {"method": "perplexity", "data": "copy", "part": "test"}, False),
+    ],
+)
+def test_the_same_items_under_another_name_are_refused(
+    tmp_path, corpus, monkeypatch, by, reported, is_refused
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(corpus, "copy")
+    (tmp_path / "glue").mkdir()
+    text = "".join(f"One {i}.\nTwo {i}.\nThree {i}.\n\n" for i in range(20))
+    files = {"glue/train.tsv": rows(0, 20), "glue/dev.tsv": rows(20, 40), "test.tsv": rows(40, 60)}
+    files |= {"some.tsv": pairs(0, 10), "rest.tsv": pairs(10, 400), "all.tsv": pairs(0, 400)}
+    for name, content in (files | {"a.txt": text, "copy.txt": text}).items():
+        (tmp_path / name).write_text(content)
+    study = make_study(tmp_path, corpus, tune={"search": RATES, "by": by}, evaluations={"mine": reported})
+    diff = read_difference(study)
+    site = site_for(diff.study, None, None, Workloads(study.config, needs_data=True))
+    refused = pytest.raises(UserError, match="would choose on the items that 'mine' reports")
+    with refused if is_refused else nullcontext():
+        checked_batch(diff, site, diff.to(Action.START), dry_run=False)
+
+
+def test_an_evaluation_along_training_reads_the_test_part_too(tmp_path):
+    study = make_study(tmp_path, tune={"search": RATES}, evaluations={"perplexity": {"at": 0.5}})
+    assert study.evaluations["perplexity-at-0.5"].config.part == "test"
 
 
 def test_text_that_cannot_be_divided_is_refused_before_any_trial(tmp_path, corpus):

@@ -65,6 +65,19 @@ def test_the_report_draws_the_trials_and_scores_the_test_part(study):
     assert Run(study.folder / "s-mskbi-s0").evaluation("perplexity", 10).settings["part"] == "test"
 
 
+def test_the_reported_run_is_not_the_trial_that_won_and_a_wider_size_follows(corpus, tmp_path):
+    """Its warm-up is tried at the rate that `mup` carries to it, so those trials are a second wave."""
+    search = {"optimizer.lr": [0.01], "optimizer.warmup": [0.5]}
+    sizes = {"s": size(16, layers=1), "m": size(32, layers=1)}
+    settings = {"model.mup.base_width": 16, "train.steps": 4}
+    study = make_study(tmp_path, corpus, sizes=sizes, set=settings, tune={"search": search})
+    ambilm.submit(study)
+    assert {each.state for each in ambilm.status(study)} == {"done"}
+    trial, run = Run(study.folder / "trial-m-nxtuni-warmup0.5"), Run(study.folder / "m-nxtuni-s0")
+    assert trial.record().values["optimizer"] == run.record().values["optimizer"]
+    assert run.record().optimizer.lr == 0.01 and trial.metrics()[-1]["loss"] != run.metrics()[-1]["loss"]
+
+
 def test_a_study_that_is_killed_half_way_makes_the_same_choices(study, corpus, tmp_path):
     file = write_study(tmp_path, corpus, **KEYS)
     submit = psutil.Popen([*AMBILM, "submit", file], stderr=subprocess.DEVNULL)

@@ -1,0 +1,110 @@
+"""Which verdicts a study's design cannot earn, as `plan` says before anything is spent."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+
+from ambilm.cli.study_text import describe_plan
+from ambilm.errors import UserError
+from ambilm.studies.design import Side, measured_costs, obstacles_between
+from ambilm.studies.planning.plan import plan
+from ambilm.studies.study import read_difference
+from tests.studies.samples import make_cluster, make_study, pretend_trained, size
+
+RATES = {"optimizer.lr": [1e-3, 2e-3]}
+MASKS = {"objective.mask_rate": [0.3, 0.4]}
+SIZES = {"s": size(16), "m": size(32)}
+EXACT = {"method": "perplexity", "kind": "exact"}
+OBJECTIVES = {
+    **{name: name for name in ("nxtuni", "hybuni", "hybpre", "mskbi")},
+    "own-rate": ["hybuni", {"optimizer.lr": 0.01}],
+    "mask20": {"objective": {"name": "hybuni", "mask_rate": 0.2}},
+}
+
+
+def test_one_seed_earns_nothing_and_plan_gives_the_price_of_a_second(tmp_path):
+    def planned(seeds):
+        keys = {"sizes": SIZES, "objectives": ["nxtuni", "mskbi", "hybuni"], "seeds": seeds}
+        study = make_study(tmp_path, **keys, evaluations={"exact": EXACT, "infill": {}})
+        return plan(study, make_cluster(gpus_per_node=1, peak_tflops=1e-6, utilisation=0.5))
+
+    before, after = planned({"s": [0, 1]}), planned([0, 1])
+    (unearned,) = before.unearned
+    assert (unearned.scale, unearned.evaluations) == ("m", ["exact", "infill"])
+    assert unearned.pairs == [("nxtuni", "hybuni"), ("mskbi", "hybuni")]
+    added = [run for run in after.runs if run.name not in {each.name for each in before.runs}]
+    assert unearned.obstacle.runs == len(added) == 3 and not after.unearned
+    assert unearned.obstacle.gpu_hours == pytest.approx(sum(run.gpu_hours for run in added))
+    assert "At m, on exact, infill: With one seed at m" in describe_plan(before)
+    assert "Give m a second seed. That takes 3 more runs, or about" in describe_plan(before)
+    assert json.loads(json.dumps(asdict(before)))["unearned"][0]["obstacle"]["cause"] == "seeds"
+
+
+@pytest.mark.parametrize(
+    ("search", "by", "pair", "reason"),
+    [
+        (RATES, None, ("nxtuni", "hybuni"), None),
+        (RATES, "infill", ("hybpre", "hybuni"), None),
+        (RATES | MASKS, "perplexity", ("nxtuni", "hybuni"), None),
+        (
+            RATES,
+            "infill",
+            ("nxtuni", "hybuni"),
+            "hybuni are chosen by infill, and those of nxtuni by the valid",
+        ),
+        (MASKS, "infill", ("nxtuni", "hybuni"), "hybuni is tuned and nxtuni is not"),
+        (MASKS, "infill", ("nxtuni", "mask20"), None),
+        (RATES, None, ("nxtuni", "own-rate"), "optimizer.lr is tuned for nxtuni and not for own-rate"),
+        (RATES | MASKS, "infill", ("mask20", "mskbi"), "mask_rate is tuned for mskbi and not for mask20"),
+    ],
+)
+def test_sides_must_be_tuned_alike(tmp_path, search, by, pair, reason):
+    study = make_study(tmp_path, objectives=OBJECTIVES, seeds=[0, 1], tune={"search": search, "by": by})
+    first, second = (Side("s", objective) for objective in pair)
+    found = obstacles_between(study, first, second, {})
+    assert [each.cause for each in found] == (["tuning"] if reason else [])
+    assert all(reason in str(each) for each in found)
+    assert found == obstacles_between(study, second, first, {})
+
+
+def test_an_ending_that_nothing_can_tune_does_not_compete(tmp_path):
+    keys = {"objectives": "hybuni", "endings": {"hybuni": ["mskbi"]}, "set": {"optimizer.schedule": "wsd"}}
+    study = make_study(
+        tmp_path, **keys, seeds=[0, 1], evaluations="infill", tune={"search": MASKS, "by": EXACT}
+    )
+    (unearned,) = plan(study).unearned
+    assert unearned.obstacle.reason == "No trial chose objective.mask_rate for hybuni-then-mskbi."
+
+
+def test_the_report_prices_a_seed_by_what_the_first_took(tmp_path):
+    study = make_study(tmp_path, objectives=["nxtuni", "hybuni"])
+    for cell in study.cells:
+        pretend_trained(study, cell)  # ten steps of two seconds
+        cell.run.log("nxtuni\n8 × cuda (tensor 1, pipeline 1, data 8, ZeRO 1), bf16")
+    costs = measured_costs(read_difference(study))
+    (obstacle,) = obstacles_between(study, Side("s", "nxtuni"), Side("s", "hybuni"), costs)
+    assert (obstacle.runs, obstacle.flops) == (2, 2e9)
+    assert obstacle.gpu_hours == pytest.approx(2 * 20 * 8 / 3600) and "0.089 GPU-hours" in obstacle.price
+
+
+def test_a_law_needs_four_sizes(tmp_path):
+    sizes = {f"w{width}": size(width) for width in (8, 16, 24, 32)}
+    evaluations = {"all": EXACT, "some": EXACT | {"sizes": list(sizes)[:3]}}
+    planned = plan(make_study(tmp_path, sizes=sizes, evaluations=evaluations))
+    assert planned.unchecked_laws == {"some": 3} and "With 3 size(s): some" in describe_plan(planned)
+    assert not plan(make_study(tmp_path, evaluations="perplexity")).unchecked_laws
+
+
+@pytest.mark.parametrize(
+    ("seeds", "message"),
+    [
+        ({"n": [0]}, "names the size 'n'"),
+        ({"s": [1, 1]}, "twice"),
+        ({"s": []}, "at least one"),
+        ([], "at least one"),
+    ],
+)
+def test_bad_seeds_are_refused(tmp_path, seeds, message):
+    with pytest.raises(UserError, match=message):
+        make_study(tmp_path, sizes=SIZES, seeds=seeds)
