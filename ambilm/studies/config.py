@@ -91,7 +91,7 @@ class AssumedCorpus(Settings):
 
 
 class TuneConfig(Settings):
-    """Short runs that choose some settings for each objective, before the study's own runs start."""
+    """Short runs that choose some settings for each objective and size, before the study's own runs start."""
 
     size: Label | None = None
     """One of `sizes`, or a preset. Every other size takes from its trials what a rule carries, and has

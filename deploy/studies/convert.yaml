@@ -10,7 +10,7 @@ assume: {seq_len: 64, vocab_size: 50258}
 sizes:
   - distilgpt2: {init_from: distilbert/distilgpt2}
 objectives:
-  - nxtuni # the control: as much further training, but still left to right
+  - nxtuni # as much further training, but still left to right
   - mntp: {objective: {name: mntp, mask_rate: 0.3}}
   - mskbi: {objective: {name: mskbi, mask_rate: 0.3}}
 set:
