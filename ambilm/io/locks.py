@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from ambilm.errors import UserError
 from ambilm.io.atomic import write_atomically
-from ambilm.io.progress import say
 
 _SECONDS_TO_WAIT = 3.0  # the processes of a killed job take a moment to go
 
@@ -33,7 +32,10 @@ def locked(path: Path, refusal: str, wait: float = _SECONDS_TO_WAIT) -> Iterator
         except TimeoutError:
             raise UserError(refusal.replace("{holder}", str(holder(path) or "another process"))) from None
         except NotImplementedError:
-            say(f"warning: {path.parent} cannot be locked, so a second job there would go unnoticed.")
+            raise UserError(
+                f"{path.parent} is on a filesystem without locks, where two jobs could spoil each other's "
+                "work. Choose a folder on another one, or have it mounted with locks (for Lustre, `flock`)."
+            ) from None
         write_atomically(_note(path), f"{socket.gethostname()} {os.getpid()}")
         stack.callback(_note(path).unlink, missing_ok=True)
         yield

@@ -36,10 +36,11 @@ def test_a_lock_names_its_holder_and_ends_with_it(tmp_path):
         assert holder(lock).pid == os.getpid()
 
 
-def test_a_filesystem_without_locks_warns_and_never_blocks(tmp_path, monkeypatch, capsys):
+def test_a_filesystem_without_locks_is_refused(tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    with locked(tmp_path / "lock", "", wait=0), locked(tmp_path / "lock", "", wait=0):
-        assert capsys.readouterr().err.count("cannot be locked") == 2
+    with pytest.raises(UserError, match="filesystem without locks"), locked(tmp_path / "lock", "", wait=0):
+        pytest.fail("the work began without a lock")
+    assert holder(tmp_path / "lock") is None
