@@ -78,16 +78,17 @@ class Masker:
     ) -> list[Example]:
         """One replica's part of the first `rows` held-out rows. `share` is (its index, how many there are).
 
-        Masks depend only on the row. Under a mixture, an example holds the row once for each part, masked
-        as that part alone would mask it, so that no term depends on the luck of the draw. Under a schedule,
-        only the terms of the phase at `progress` have targets. A row keeps only the documents of `part`.
+        Masks depend only on the row: a mask rate that moves is taken at its middle, so that the loss moves
+        only with the weights. Under a mixture, an example holds the row once for each part, masked as that
+        part alone would mask it, so that no term depends on the luck of the draw. Under a schedule, only the
+        terms of the phase at `progress` have targets. A row keeps only the documents of `part`.
         """
         tasks = self._objective.tasks(progress)
         examples = []
         for row, context, seed in islice(self._held_out_rows(rows, part), share[0], None, share[1]):
             parts = []
             for task in tasks:
-                within, rng = replace(context, progress=task.progress), np.random.default_rng(seed)
+                within, rng = replace(context, progress=0.5), np.random.default_rng(seed)
                 parts.append(prefixed(task.prefix, self._mask(task.objective, row, within, rng)))
             examples.append(pack(parts))
         return examples

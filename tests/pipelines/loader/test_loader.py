@@ -192,6 +192,14 @@ def test_held_out_rows_come_once_with_fixed_masks(corpus):
         assert contents([part]) == contents([whole[:5][rank::7]])
 
 
+def test_held_out_masks_do_not_follow_a_mask_rate_that_moves(corpus):
+    moving = loader(corpus, {"name": "mskbi", "mask_rate": 0.5, "final_mask_rate": 0.0})
+    steady = loader(corpus, {"name": "mskbi", "mask_rate": 0.25}).holdout(4, (0, 1))
+    for progress in (0.0, 0.3, 1.0):
+        for row, expected in zip(moving.holdout(4, (0, 1), progress), steady, strict=True):
+            assert np.array_equal(row.tokens, expected.tokens)
+
+
 def test_each_part_of_a_mixture_is_held_out_as_it_would_be_alone(corpus):
     parts = {"a": {"objective": "mskbi", "weight": 0.001}, "b": {"objective": "spanbert"}}
     mixed = loader(corpus, {"name": "mixture", "parts": parts}).holdout(3, (0, 1))
