@@ -122,6 +122,9 @@ class ModelConfig(Settings):
     """Dropout of the attention weights. Unset, `dropout`. At 0, a GPU can use FlexAttention."""
     init_std: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 0.02
     """The standard deviation of initial weights. Pre-norm residual projections get 1/√(2 × layers) of it."""
+    embedding_std: Annotated[PositiveFloat | None, MayChange.WITH_INIT_FROM] = None
+    """That of the token embeddings. Unset, `init_std`; but beside sinusoids and without `mup`, 0.02 × √(768 /
+    `width`), which [keeps their balance](../guides/tuning.md#initial-weights) at every width."""
     init: Annotated[Literal["normal", "fairseq"], MayChange.WITH_INIT_FROM] = "normal"
     """`normal` draws with `init_std`. `fairseq` is
     [that library's](../guides/tuning.md#fairseqs-initialisation)."""
@@ -189,7 +192,10 @@ class ModelConfig(Settings):
         if self.heads % self.kv_groups:
             raise ValueError(f"heads {self.heads} must be a multiple of kv_heads {self.kv_groups}")
         if self.positions == "rotary" and self.head_width % 2:
-            raise ValueError(f"rotary positions need an even width per head, not {self.head_width}")
+            raise ValueError(
+                f"rotary positions need an even width per head, not {self.head_width}. Change width or "
+                "heads, or set positions to learned"
+            )
         if self.positions in ("sinusoidal", "relative") and self.width % 2:
             raise ValueError(f"{self.positions} positions need an even width, not {self.width}")
         if self.positions != "rotary" and self.rotary_base != type(self).model_fields["rotary_base"].default:
@@ -215,8 +221,8 @@ class ModelConfig(Settings):
                 raise ValueError(f"{key} has no effect without {needs[key][1]}")
         if self.init == "fairseq" and self.mup:
             raise ValueError("mup and init: fairseq each decide the initial weights; keep one")
-        if self.init == "fairseq" and non_default(self, "init_std"):
-            raise ValueError("init_std has no effect on fairseq's initial weights")
+        if self.init == "fairseq" and (keys := non_default(self, "init_std", "embedding_std")):
+            raise ValueError(f"{keys[0]} has no effect on fairseq's initial weights")
         return self
 
 

@@ -12,6 +12,8 @@ from ambilm.models.config import ModelConfig
 from ambilm.models.shapes import ParameterSpec, ParameterSpecs
 
 RESIDUAL_PROJECTIONS = ("self_attention.linear_proj.", "mlp.linear_fc2.")
+# GPT-2 small's, at which the scaled words are 0.55 beside sinusoids of 0.71.
+_BALANCED_STD, _BALANCED_WIDTH = 0.02, 768
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,23 @@ def initial_draw(name: str, specs: ParameterSpecs, config: ModelConfig) -> Draw 
         return _fairseq_draw(name, specs, config)
     if name.endswith(".bias"):
         return None
+    if name == "words.weight":
+        return Draw("normal", _embedding_std(config))
     std = config.init_std
     if config.mup:
         std /= math.sqrt(config.widening) if specs[name].linear else 1
     elif config.norm_placement == "pre" and any(part in name for part in RESIDUAL_PROJECTIONS):
         std /= math.sqrt(2 * config.layers)
     return Draw("normal", std)
+
+
+def _embedding_std(config: ModelConfig) -> float:
+    """Beside sinusoids, words are scaled by √width. With one std, they would outgrow the sinusoids."""
+    if config.embedding_std:
+        return config.embedding_std
+    if config.positions == "sinusoidal" and not config.mup:
+        return _BALANCED_STD * math.sqrt(_BALANCED_WIDTH / config.width)
+    return config.init_std
 
 
 def _fairseq_draw(name: str, specs: ParameterSpecs, config: ModelConfig) -> Draw | None:

@@ -119,3 +119,16 @@ def test_fine_tuning_takes_its_rates_as_given():
         assert {
             group["lr_scale"] for group in build_optimizer(model, config, math.inf).param_groups
         } == scales
+
+
+@pytest.mark.parametrize("size", ["125m", "355m", "1.3b", "2.7b", "6.7b"])
+def test_words_keep_their_balance_with_sinusoids_at_every_size(size):
+    spec = load_config(size, overrides={"model.layers": 1}).model_spec(64, 8)
+    words = initial_weights(spec, seed=0)["words.weight"] * spec.config.width**0.5
+    assert words.std().item() == pytest.approx(0.02 * 768**0.5, rel=0.02)
+
+
+@pytest.mark.parametrize("key", [{"model.embedding_std": 0.02}, {"model.positions": "learned"}])
+def test_words_are_otherwise_drawn_as_they_are_asked_to_be(key):
+    spec = load_config("6.7b", overrides={"model.layers": 1} | key).model_spec(64, 8)
+    assert initial_weights(spec, seed=0)["words.weight"].std().item() == pytest.approx(0.02, rel=0.02)
