@@ -22,7 +22,7 @@ from ambilm.training.engine.engine import Engine
 from ambilm.training.metrics import Meter, loss_fields
 from ambilm.training.preflight import ResolvedConfig
 from ambilm.training.saver import Saver
-from ambilm.training.unigram_watch import UnigramWatch
+from ambilm.training.unigram_watch import JUDGED_STEPS, UnigramWatch
 
 
 class Loop:
@@ -93,7 +93,9 @@ class Loop:
                     line = meter.line(step, outcome, grad_norm, lr) | (
                         self._validate(step) if validate else {}
                     )
-                    if stuck := self.watch.stuck_for(outcome.terms):
+                    is_judged = step == steps >= JUDGED_STEPS
+                    stuck_for = self.watch.stuck_at_end if is_judged else self.watch.stuck_for
+                    if stuck := stuck_for(outcome.terms):
                         line["steps_at_unigram_loss"] = stuck
                     note = self._record(line)
                     heartbeat()
