@@ -9,7 +9,7 @@ from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.models.heads.base import predicts_tokens, pretraining_heads
 from ambilm.models.heads.kinds.embedding import EMBEDDING
 from ambilm.models.heads.kinds.tag import TAG
-from ambilm.objectives import Abilities
+from ambilm.objectives import Abilities, Objective
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,15 @@ def export_target(spec: ModelSpec, abilities: Abilities) -> ExportTarget:
         update={"config": hf_config, "query_stream": hf_config.positions == "relative"}
     )
     return ExportTarget(family, abilities, source, converted, task, tuple(left_out))
+
+
+def export_caution(spec: ModelSpec, objective: Objective) -> str | None:
+    """Say why a model that is about to be trained could not be exported afterwards, if it could not."""
+    try:
+        export_target(spec, objective.abilities())
+    except UserError as error:
+        return f"This model cannot be exported to transformers. {error}"
+    return None
 
 
 def reads_masks(abilities: Abilities) -> bool:

@@ -171,6 +171,24 @@ MODEL_KEYS = frozenset(
 """The keys of `model` that every release has stored. Older runs lack the keys that came later."""
 
 
+RELEASED_PRESETS: Mapping[str, Mapping[str, Any]] = {
+    "tiny": {
+        "model": {"layers": 4, "width": 64, "heads": 4, "init_std": 0.07},
+        "train": {"steps": 600, "global_batch": 16},
+        "optimizer": {"lr": 3e-3, "warmup": 0.1},
+    }
+}
+"""What the presets that have changed stood for in 0.1.0. The command that began a run then resumes it."""
+
+RELEASED_DEMOS = frozenset(
+    {
+        "52255ec9a106a7217bff7b384a08f7170940369b541f34f6aa10ccd56f0db945",
+        "c30cbdec527d657952c4173e162ffacb0825a16ad98f059c1da230f1a78eef94",
+    }
+)
+"""The SHA-256 of each study file that 0.1.0's demo went on with, less the lines that hold its paths."""
+
+
 def value_of_later_setting(field: FieldInfo) -> Any:
     """Return, as JSON, the value that a setting had in the releases before it was added: its default."""
     if field.is_required():

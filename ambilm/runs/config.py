@@ -1,10 +1,11 @@
 """A run's settings. Nothing here imports torch."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 
 from ambilm.changes import Change, MayChange, forbidden_changes
 from ambilm.distributed.layout import ParallelConfig, check_layout
@@ -122,6 +123,14 @@ class TrackingConfig(Settings):
     """Tags for the MLflow run."""
 
 
+@dataclass(frozen=True)
+class _EarlierMeaning:
+    """The sections of a config that the same command gave other values in release 0.1.0."""
+
+    sections: Mapping[str, tuple[Settings, Settings]] = field(default_factory=dict, compare=False)
+    """Each as it is now and as it was then. Two configs are equal whatever this holds."""
+
+
 class RunConfig(Settings):
     """Everything that decides a run."""
 
@@ -144,6 +153,7 @@ class RunConfig(Settings):
     parallel: Annotated[ParallelConfig, MayChange.ALWAYS] = Field(default_factory=ParallelConfig)
     checkpoint: Annotated[CheckpointConfig, MayChange.ALWAYS] = Field(default_factory=CheckpointConfig)
     tracking: Annotated[TrackingConfig, MayChange.ALWAYS] = Field(default_factory=TrackingConfig)
+    _earlier: _EarlierMeaning = PrivateAttr(default_factory=_EarlierMeaning)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -160,6 +170,34 @@ class RunConfig(Settings):
             raise ValueError(f"the objective needs a head '{min(unknown)}', and there is none of that name")
         check_layout(self.parallel, self.model)
         return self
+
+    def with_earlier_meaning(self, earlier: "RunConfig") -> Self:
+        """Note the config that the same presets, files and overrides made in release 0.1.0."""
+        sections = {
+            name: (now, getattr(earlier, name)) for name, now in self if now != getattr(earlier, name)
+        }
+        noted = self.model_copy()
+        noted._earlier = _EarlierMeaning(sections)
+        return noted
+
+    @property
+    def has_earlier_meaning(self) -> bool:
+        return bool(self._earlier.sections)
+
+    def as_begun(self, stored: Mapping[str, Any], occasion: MayChange) -> Self:
+        """Give each section its earlier meaning, where only that can go on from the `stored` settings."""
+
+        def conflicts(config: Self, section: str) -> bool:
+            changes = forbidden_changes(stored, config, occasion)
+            return any(change.key.startswith(f"{section}.") for change in changes)
+
+        chosen = self
+        for section, (now, then) in self._earlier.sections.items():
+            earlier = chosen.model_copy(update={section: then})
+            is_as_loaded = getattr(self, section) == now
+            if is_as_loaded and conflicts(chosen, section) and not conflicts(earlier, section):
+                chosen = earlier
+        return chosen
 
     def changes_in_a_fork(self, parent: Mapping[str, Any]) -> list[Change]:
         """What this config changes of a stored one, and a fork may not."""

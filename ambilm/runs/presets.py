@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,18 @@ from ambilm.optimizers.config import inherited_keys
 from ambilm.records import migrate
 from ambilm.records.run import FORMAT
 from ambilm.runs.config import BUDGETS, RunConfig
-from ambilm.settings import read_yaml, require_format
+from ambilm.runs.dependent_keys import without_outdone_keys
+from ambilm.settings import flatten, read_yaml, require_format
 
 _PRESETS = Path(__file__).parent.parent / "presets"
+
+
+class Preset(dict[str, Any]):
+    """The settings of one of ambilm's presets. Unlike a user's own, they give way to keys that undo them."""
+
+    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.name = name
 
 
 def load_config(
@@ -24,13 +34,35 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
 ) -> RunConfig:
     """Merge presets, YAML files and mappings from left to right, then `data`, then dotted `overrides`."""
-    values: dict[str, Any] = {}
-    for layer in layers:
-        values = _merge(values, layer if isinstance(layer, Mapping) else read_layer(layer))
+    mappings = [layer if isinstance(layer, Mapping) else read_layer(layer) for layer in layers]
     if data:
         paths = [data] if isinstance(data, str | Path) else data
-        values = _merge(values, {"data": {"sources": [str(path) for path in paths]}})
-    values = functools.reduce(_merge, undotted(overrides or {}), values)
+        mappings.append({"data": {"sources": [str(path) for path in paths]}})
+    mappings += undotted(overrides or {})
+    config = _config_of(mappings)
+
+    earlier = [as_released(layer) for layer in mappings]
+    if earlier != mappings:
+        with suppress(UserError):  # then these layers began no run under that release
+            config = config.with_earlier_meaning(_config_of(earlier))
+    return config
+
+
+def as_released(layer: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the settings that a layer stood for in release 0.1.0. Only a preset's can have changed."""
+    if isinstance(layer, Preset) and layer.name in migrate.RELEASED_PRESETS:
+        return Preset(layer.name, migrate.RELEASED_PRESETS[layer.name])
+    return layer
+
+
+def _config_of(layers: Sequence[Mapping[str, Any]]) -> RunConfig:
+    values: dict[str, Any] = {}
+    from_presets: set[str] = set()
+    for layer in layers:
+        values = _merge(values, layer)
+        keys = set(flatten(layer))
+        from_presets = from_presets | keys if isinstance(layer, Preset) else from_presets - keys
+    values = without_outdone_keys(values, from_presets)
     if isinstance(values.get("init_from"), str) and not _is_whole(values.get("model", {})):
         from ambilm.runs.stored_model import open_model  # slow to import, and seldom needed
 
@@ -91,9 +123,9 @@ def _is_whole(model: object) -> bool:
 
 
 @functools.cache
-def _preset_file(name: str) -> Mapping[str, Any] | None:
+def _preset_file(name: str) -> Preset | None:
     path = _PRESETS / f"{Path(name).name}.yaml"
-    return read_yaml(path) if name == path.stem and path.is_file() else None
+    return Preset(name, read_yaml(path)) if name == path.stem and path.is_file() else None
 
 
 def read_layer(layer: str | Path) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """The six variants as a study that needs no network and a few minutes of a laptop."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from ambilm.io.progress import say
 from ambilm.pipelines.corpus.manifest import MANIFEST
 from ambilm.pipelines.prepare.preparation import prepare
 from ambilm.processes.children import usable_cores
+from ambilm.records import migrate
 from ambilm.studies.jobs.status import status
 from ambilm.studies.jobs.submit import submit
 from ambilm.studies.jobs.tracking import tracking_uri
@@ -21,17 +23,14 @@ CREDIT = "Peters, Gerhard, and John T. Woolley, The American Presidency Project,
 _MOST_JOBS = 3  # each takes about 0.7 GiB
 _STUDY = """\
 # Written by `ambilm demo`. To build on it, edit it and use `ambilm submit` and `ambilm report`.
-name: demo-muon
+name: demo
 out: {runs}
 data: {data}
-sizes:
-  - mini: {{model: {{layers: 2, width: 64, heads: 4}}}}
+sizes: [tiny]
 objectives: [nxtuni, nxtpre, mskuni, mskbi, hybuni, hybpre]
+seeds: [0]  # a verdict needs two or more, which show how much of a lead is luck
 set:
-  # A masked model predicts token frequencies until it finds a mask's neighbours. These settings hasten that.
-  model: {{positions: rotary, rotary_base: 100, init_std: 0.07}}
-  train: {{steps: 600, global_batch: 16, precision: fp32, log_every: 5, validate_rows: 0}}
-  optimizer: {{name: muon, lr: 8e-3, schedule: wsd, warmup: 0.03, decay: 0.3}}
+  train: {{precision: fp32, log_every: 5, validate_rows: 0}}
   data.workers: 0
 evaluations:
   - perplexity: {{kind: exact}}
@@ -51,7 +50,7 @@ def demo(out: str | Path = "demo") -> Demo:
     folder = Path(out).expanduser().absolute()
     file, data = folder / "study.yaml", folder / "data"
     paths = {name: json.dumps(str(folder / name), ensure_ascii=False) for name in ("runs", "data")}
-    _claim(file, _STUDY.format(**paths))
+    _claim(file, _STUDY.format(**paths), f"out: {paths['runs']}\ndata: {paths['data']}\n")
     if not (data / MANIFEST).is_file():
         say(f"Preparing the State of the Union addresses ({CREDIT}).")
         text = _write_paragraphs(folder / "sotu.jsonl")
@@ -65,17 +64,21 @@ def demo(out: str | Path = "demo") -> Demo:
     return Demo(file, report(study), tracking_uri(study))
 
 
-def _claim(file: Path, study: str) -> None:
-    """Write the study's file, unless that would mix the demo with someone's own work."""
+def _claim(file: Path, study: str, paths: str) -> None:
+    """Write the study's file, unless that would mix the demo with someone's own work.
+
+    `paths` are its lines that name the folder. A demo that an earlier release began goes on as it is.
+    """
     folder = file.parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not any(folder.iterdir()):
             write_atomically(file, study)
-        ours = file.is_file() and file.read_bytes() == study.encode()
+        found = file.read_bytes() if file.is_file() else b""
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
-    if not ours:
+    is_earlier = hashlib.sha256(found.replace(paths.encode(), b"")).hexdigest() in migrate.RELEASED_DEMOS
+    if found != study.encode() and not is_earlier:
         fix = f"Run it with `ambilm submit {file}`, or choose" if file.is_file() else "Choose"
         raise UserError(f"{folder} holds something other than this demo. {fix} another --out.")
 

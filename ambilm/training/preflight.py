@@ -35,6 +35,8 @@ class ResolvedConfig:
     fork: Checkpoint | None = None
     plateau: int | None = None
     """The step that the run goes back to, because its budget has grown."""
+    keeps_earlier_preset: bool = False
+    """Whether a preset has changed since this run, or its starting point, began with it."""
 
     @property
     def steps(self) -> int:
@@ -111,6 +113,8 @@ def resolve_config(
         )
     _check_folder(run)
     work = work or SavedWork.read(run)
+    given, config = config, _as_begun(config, work, parent_is_due)
+    keeps_earlier_preset = config != given
     data = data or CorpusMix((Corpus.open(source.path), source.weight) for source in config.data.sources)
     check_compatible(data, config.objective, config.data.isolate_documents)
     config = _resolve(config, data)
@@ -130,7 +134,7 @@ def resolve_config(
         say(
             "warning: the objective's tokens make the mask token predictable, which moves its tied embedding."
         )
-    resolved = ResolvedConfig(config, data, spec, start, fork, plateau)
+    resolved = ResolvedConfig(config, data, spec, start, fork, plateau, keeps_earlier_preset)
     if latest:
         resolved.check_resumes(latest)
     elif plateau == 0 and (record := work.last):
@@ -145,6 +149,20 @@ def resolve_config(
 def sources_of(data: CorpusMix) -> tuple[DataSource, ...]:
     """As a run's config stores them."""
     return tuple(DataSource(path=corpus.name, weight=weight) for corpus, weight in data.weighted)
+
+
+def _as_begun(config: RunConfig, work: SavedWork, parent_is_due: bool) -> RunConfig:
+    """A command goes on meaning what it did when it began the run, or the one that it starts from."""
+    if not config.has_earlier_meaning:
+        return config
+    if begun := work.last.config if work.last else work.config:
+        return config.as_begun(begun.values, MayChange.ON_RESUME)
+    if config.fork_from and not parent_is_due:
+        return config.as_begun(_find_fork(config.fork_from).record.config.values, MayChange.IN_A_FORK)
+    if config.init_from:
+        model = open_model(config.init_from).spec.config.model_dump(mode="json")
+        return config.as_begun({"model": model}, MayChange.WITH_INIT_FROM)
+    return config
 
 
 def _resolve(config: RunConfig, data: CorpusMix) -> RunConfig:

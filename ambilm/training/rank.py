@@ -12,6 +12,7 @@ import torch
 from ambilm.changes import MayChange, forbidden_changes
 from ambilm.distributed.world import World
 from ambilm.errors import AmbilmError, Interrupted, UserError
+from ambilm.exporting.target import export_caution
 from ambilm.io.progress import say
 from ambilm.models.fast.paths import describe
 from ambilm.models.parameters import count_parameters
@@ -203,6 +204,10 @@ def _introduction(resolved: ResolvedConfig, world: World, latest: Checkpoint | N
         lines.append(f"{'Resuming' if latest else 'Forking'} from {origin.path}")
     elif resolved.start:
         lines.append(f"Starting from the weights of {resolved.start.name}")
+    if resolved.keeps_earlier_preset:
+        lines.append("A preset has changed since this model began, so it keeps the settings that it had.")
+    if not latest and (caution := export_caution(resolved.spec, config.objective)):
+        lines.append(f"note: {caution}")
     return "\n".join(lines)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 import ambilm
+from ambilm.runs.presets import as_released, read_layer
 from tests.compatibility.interface import PRESETS, describe, incompatibilities, preset_values
 from tests.compatibility.snapshots import expected
 
@@ -32,7 +33,8 @@ def test_the_interface_is_compatible_with_the_release():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_sets_what_it_set_in_the_release(name):
-    presets, values = expected("presets"), preset_values(name)
+    # A preset that has changed is known by what it was, so that the command which began a run resumes it.
+    presets, values = expected("presets"), preset_values(as_released(read_layer(name)))
     released = presets["defaults"] | presets["changes"][name] | {"data.workers": None}
     assert {key: values.get(key, "gone") for key in released} == released
 

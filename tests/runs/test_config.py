@@ -53,7 +53,7 @@ def test_steps_replace_a_token_budget_and_the_reverse():
         (["tiny", "train.steps=0"], "train.steps: .* greater than 0"),
         (["tiny", "train.steps=true"], "not a switch"),
         (["tiny", "optimizer.lr=.nan"], "optimizer.lr"),
-        (["tiny", "optimizer.decay=0.1"], "no effect"),
+        (["125m", "optimizer.decay=0.1"], "no effect"),
         (["tinny"], "Did you mean 'tiny'"),
         (["hybpre"], "No model size"),
         (["tiny", "model.heads=5"], "multiple of heads"),

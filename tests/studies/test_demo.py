@@ -5,8 +5,26 @@ import pytest
 
 from ambilm.errors import UserError
 from ambilm.pipelines.corpus.corpus import Corpus
-from ambilm.studies.demo import demo
+from ambilm.studies.demo import _claim, demo
 from tests.studies.samples import command
+
+RELEASED_STUDY = """\
+# Written by `ambilm demo`. To build on it, edit it and use `ambilm submit` and `ambilm report`.
+name: NAME
+PATHS
+sizes:
+  - mini: {model: {layers: 2, width: 64, heads: 4}}
+objectives: [nxtuni, nxtpre, mskuni, mskbi, hybuni, hybpre]
+set:
+  # A masked model predicts token frequencies until it finds a mask's neighbours. These settings hasten that.
+  model: {positions: rotary, rotary_base: 100, init_std: 0.07}
+  train: {steps: 600, global_batch: 16, precision: fp32, log_every: 5, validate_rows: 0}
+  optimizer: {OPTIMIZER, schedule: wsd, warmup: 0.03, decay: 0.3}
+  data.workers: 0
+evaluations:
+  - perplexity: {kind: exact}
+  - infill: {gaps: 12}
+"""
 
 
 @pytest.mark.parametrize(("name", "fix"), [("notes.txt", "Choose another"), ("study.yaml", "ambilm submit")])
@@ -28,8 +46,20 @@ def test_every_variant_beats_token_frequencies_and_a_second_run_trains_nothing(t
     commonest = np.mean(tokens == shares.argmax())
     assert perplexity == pytest.approx(np.exp(-np.log(shares[tokens]).mean()), rel=0.01)
     assert accuracy == pytest.approx(commonest, abs=0.01)
-    rows = re.findall(r"^mini +\w+ +(\S+)(?: ± \S+)? +(\S+)(?: ± \S+)?$", first.stdout, re.M)
+    rows = re.findall(r"^tiny +\w+ +(\S+)(?: ± \S+)? +(\S+)(?: ± \S+)?$", first.stdout, re.M)
     assert [float(each) < perplexity / 4 for each, _ in rows if each != "n/a"] == [True] * 4
     assert [float(each) > 2 * commonest for _, each in rows if each != "n/a"] == [True] * 4
-    assert "nxtuni wins" in first.stdout and "ranks these runs and not the objectives" in first.stdout[-200:]
+    assert "nxtuni leads" in first.stdout and " wins" not in first.stdout
     assert (tmp_path / "my demo/runs/report/overview.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("name", "optimizer"), [("demo-muon", "name: muon, lr: 8e-3"), ("demo", "lr: 3e-3")])
+def test_a_demo_that_the_release_began_goes_on_with_its_own_file(tmp_path, name, optimizer):
+    paths = f'out: "{tmp_path}/runs"\ndata: "{tmp_path}/data"\n'
+    released = RELEASED_STUDY.replace("NAME", name).replace("OPTIMIZER", optimizer).replace("PATHS\n", paths)
+    (tmp_path / "study.yaml").write_text(released)
+    _claim(tmp_path / "study.yaml", "today's study", paths)
+    assert (tmp_path / "study.yaml").read_text() == released
+    (tmp_path / "study.yaml").write_text(released.replace("600", "6000"))
+    with pytest.raises(UserError, match="ambilm submit"):
+        _claim(tmp_path / "study.yaml", "today's study", paths)
