@@ -21,7 +21,16 @@ def _config_flags() -> list[Any]:
 
     grid = dict.fromkeys(Trial._fields, "The grid (each takes a value or a list)")
     reading = ("task", "data", "dev", "test", "text_fields", "label_field", "tags", "encoding")
-    keys = (*reading, *grid, "epochs", "max_length", "pooling", "limit", "name")  # the others take --set
+    keys = (
+        *reading,
+        *grid,
+        "widen",
+        "epochs",
+        "max_length",
+        "pooling",
+        "limit",
+        "name",
+    )  # the others take --set
     return flags_of(FinetuneConfig, only=keys, unset=keys, panels=grid)
 
 
@@ -101,8 +110,7 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
 
     headline, top, best = next(iter(result["metrics"])), result["grid"][0], result["best"]
     tested = result["reported"] == "test"
-    if tested:
-        yield f"On {result['dev_items']:,} dev items:"
+    yield f"Each setting on {result['dev_items']:,} dev items. The best owe some of their lead to luck."
     yield f"{'attention':15}{'lr':>8}{'batch':>7}{headline:>10}{'std':>8}{'min':>8}{'max':>8}"
     for row in result["grid"]:
         scores = row["seeds"].values()
@@ -110,9 +118,19 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
         setting = f"{row['attention']:15}{row['lr']:8g}{row['batch']:7}"
         yield f"{setting}{row['metrics'][headline]:10.4f}{deviation:>8}{min(scores):8.4f}{max(scores):8.4f}"
     seeds = "one seed" if len(top["seeds"]) == 1 else f"the mean of {len(top['seeds'])} seeds"
-    setting = "the setting that is best on dev" if tested else "the best setting"
+    setting = (
+        "the setting that is best on dev" if tested else "each half by the setting that is best on the other"
+    )
+    if len(result["grid"]) == 1:
+        setting = "one setting"
     yield f"\n{result['name']}: {result['items']:,} {result['reported']} items; {setting}, by {seeds}"
     stored, also_over = Result.from_dict(result), " and seeds" if len(top["seeds"]) > 1 else ""
     yield from metric_lines(stored.metrics, stored.item_scores, stored.stderr_by, also_over)
+    for split, count in result.get("left_out", {}).items():
+        if count:
+            seen_in = "the training data" if split == "dev" else "the training data or in dev"
+            yield f"{count:,} {split} items are also in {seen_in}, and were not scored."
+    for attention, edge in result.get("at_edge", {}).items():
+        yield f"Under {attention} attention the best rate is still the {edge} that was tried. Raise --widen."
     trial = f"{best['attention']}, lr {best['lr']:g}, batch {best['batch']}, seed {best['seed']}"
-    yield f"The best trial ({trial}) is saved in {result['out']}"
+    yield f"The trial that is best on the whole of dev ({trial}) is saved in {result['out']}"

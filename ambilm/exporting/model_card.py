@@ -18,9 +18,11 @@ def model_card(name: str, stored: StoredModel, target: ExportTarget, difference:
     """`difference` is the largest that the check found between transformers' logits and ambilm's."""
     objective = stored.last_objective
     front = {"library_name": "transformers", "tags": ["ambilm", objective.name]}
+    # transformers' pipeline takes a word's tag from its first token, which a causal tagger never learnt.
+    at_end = stored.finetuned.get("setup", {}).get("at_end", False)
     if pooling := stored.finetuned.get("setup", {}).get("pooling"):
         front |= {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
-    elif pipeline := _pipeline(target):
+    elif (pipeline := _pipeline(target)) and not (at_end and target.task == "tag"):
         front["pipeline_tag"] = pipeline
     jinja = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     jinja.filters["thousands"] = "{:,}".format
@@ -37,7 +39,7 @@ def model_card(name: str, stored: StoredModel, target: ExportTarget, difference:
         generates=target.causal and target.abilities.left_to_right,
         filling=_filling(target),
         left_out=left_out(target),
-        notes=_notes(target),
+        notes=_notes(target, at_end),
         objective=objective.name,
         objective_yaml=dump_yaml(objective.model_dump(mode="json", by_alias=True)),
     )
@@ -88,7 +90,7 @@ def _pipeline(target: ExportTarget) -> str | None:
     return by_task.get(target.task)
 
 
-def _notes(target: ExportTarget) -> list[str]:
+def _notes(target: ExportTarget, at_end: bool) -> list[str]:
     ours, spec, notes = target.source.config, target.spec, []
     if "is_causal" in target.config():
         notes.append(
@@ -102,8 +104,9 @@ def _notes(target: ExportTarget) -> list[str]:
             f"To fill the gap between two texts, prompt it with `{prompt}`, and stop at `{gap.stop}`."
         )
     if target.task == "tag":
+        token = "last" if at_end else "first"
         notes.append(
-            "A word's tag is that of its first token. Give the tokenizer the words joined by spaces: with "
+            f"A word's tag is that of its {token} token. Give the tokenizer the words joined by spaces: with "
             "`is_split_into_words`, a byte-level tokenizer would leave the spaces out."
         )
     if target.identity_transform:

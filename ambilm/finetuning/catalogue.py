@@ -1,5 +1,6 @@
 """The tasks by name: what kind each is, which files and columns hold it, and how it is scored."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,7 +37,9 @@ class TaskSpec:
         return next(iter(self.metrics))
 
     def sort_key(self, headline_value: float) -> float:
-        """Lowest for the best value."""
+        """Return a number that is lowest for the best value, and highest for a diverged trial's NaN."""
+        if math.isnan(headline_value):
+            return math.inf
         return -headline_value if self.metrics[self.headline].higher_is_better else headline_value
 
 

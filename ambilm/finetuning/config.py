@@ -45,7 +45,7 @@ class Trial(NamedTuple):
 
 
 class FinetuneConfig(ResultSettings):
-    """A task and a grid: every `attention` × `lr` × `batch` × `seed` is one trial."""
+    """A task and a grid: every `attention` × `lr` × `batch` × `seed` is one trial, and `widen` adds more."""
 
     input_files: ClassVar[tuple[str, ...]] = ("data", "dev", "test")
     needs_control: ClassVar[bool] = True
@@ -74,7 +74,10 @@ class FinetuneConfig(ResultSettings):
     attention: Axis[Attention] = ("causal", "bidirectional")
     """How the input is read, whatever the pre-training was. A seq2seq target is always causal."""
     lr: Axis[PositiveFloat] = (5e-6, 1e-5, 2e-5, 5e-5)
-    """Peak learning rates."""
+    """Peak learning rates. Several are where the search starts, and a single one stays as it is."""
+    widen: Annotated[int, MayChange.ON_RESUME] = Field(6, ge=0, le=12)
+    """The most rates that a search adds under each attention, while its best is at an edge or all score
+    alike."""
     batch: Axis[PositiveInt] = (16, 32, 64)
     """Items per step, over all ranks. For `qa` and `tagging`, windows."""
     seed: Axis[Annotated[int, Field(ge=0, lt=2**32)]] = (0, 1, 2)
@@ -112,8 +115,12 @@ class FinetuneConfig(ResultSettings):
     """The parallel layout, as in pre-training."""
 
     def trials(self) -> list[Trial]:
-        """Trials of one batch size are adjacent, since they share a DeepSpeed engine."""
+        """List the trials of the grid as it was given, without any added rate."""
         return [Trial(*each) for each in itertools.product(self.batch, self.attention, self.lr, self.seed)]
+
+    @property
+    def most_added_rates(self) -> int:
+        return self.widen if len(self.lr) > 1 else 0
 
     def longest_input(self) -> int | None:
         return self.max_length
@@ -145,6 +152,8 @@ class FinetuneConfig(ResultSettings):
         for key, tasks in _ONLY_FOR.items():
             if self.task not in tasks and non_default(self, key):
                 raise ValueError(f"{key} is for {' or '.join(tasks)}, not for {self.task}. Leave it out.")
+        if len(self.lr) == 1 and self.widen and non_default(self, "widen"):
+            raise ValueError("a single --lr stays as it is. Give two or more, or leave widen out.")
         if self.task == "seq2seq" and len(self.text_fields) > 1:
             raise ValueError("seq2seq reads one text. Name the target's column with --label-field.")
         allowed = {"contrastive": (2, 3), "tagging": (1,)}.get(self.task, (1, 2))

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,14 +29,6 @@ MODEL = "model"
 _MANIFEST = "finetune.json"
 _FIX = "Remove it, and run the command again."
 
-Outcomes = dict[Trial, dict[str, Any]]
-"""Each finished trial's record: at least its `metrics` on dev, and with a test file its `test_metrics`."""
-
-
-def best_trial(outcomes: Outcomes, task: TaskSpec) -> Trial:
-    """The trial with the best headline metric. A tie goes by the settings, not by which ran first."""
-    return min(outcomes, key=lambda trial: (task.sort_key(outcomes[trial]["metrics"][task.headline]), trial))
-
 
 def trial_of(values: Mapping[str, Any]) -> Trial:
     return Trial(*(values[axis] for axis in Trial._fields))
@@ -46,7 +38,6 @@ def trial_of(values: Mapping[str, Any]) -> Trial:
 class Folder:
     path: Path
     task: TaskSpec
-    """Its headline metric decides which trial is the best."""
 
     @property
     def model(self) -> Path:
@@ -68,7 +59,7 @@ class Folder:
     def pause_path(self, trial: Trial, step: int) -> Path:
         return self.path / f"paused-{trial.name}-step-{step:09d}"
 
-    def check(self, identity: Identity, trials: Sequence[Trial]) -> None:
+    def check(self, identity: Identity) -> None:
         """Refuse a folder in which this grid would mix with, or replace, something else."""
         if not (self.path / _MANIFEST).exists():
             if any(not path.name.startswith(".") for path in self.path.glob("*")):
@@ -77,7 +68,12 @@ class Folder:
         conflict = self.conflict(identity)
         if conflict:
             raise UserError(f"{self.path} holds trials with {conflict.reason}. Choose another --out.")
-        left_out = sorted(self.outcomes().keys() - set(trials))
+        config, left_out = identity.config, []
+        given = set(config.trials())
+        for trial, record in sorted(self.records().items()):
+            may_be_added = record.get("added") and config.most_added_rates
+            if (trial._replace(lr=config.lr[0]) if may_be_added else trial) not in given:
+                left_out.append(trial)
         if left_out:
             problem = f"{self.path} holds the trial {left_out[0].name}, which this grid leaves out"
             raise UserError(f"{problem}. A grid can only grow: include it, or choose another --out.")
@@ -96,18 +92,22 @@ class Folder:
                     return replace(self, path=path)
         return replace(self, path=self.path.with_name(f"{self.path.name}-{suffix}"))
 
-    def finished_with_other_items(self, identity: Identity, trials: Sequence[Trial]) -> Result | None:
+    def finished_with_other_items(self, identity: Identity) -> Result | None:
         """Return the grid's result if it is finished, and its files were then parsed otherwise than now.
 
-        Such a result stands, but cannot be worked out again from the trials' predictions.
+        Such a result stands unless it is outdated, but cannot be worked out again from the predictions.
         """
-        if self._has_other_items(identity) and self.result_file.is_file() and not self.pending(trials):
-            return Result.read(self.result_file)
-        return None
+        if not (self._has_other_items(identity) and self.result_file.is_file() and self.saved_trial()):
+            return None
+        result = Result.read(self.result_file)
+        is_whole = self.records().keys() >= set(identity.config.trials())
+        return result if is_whole and not result.outdated else None
 
     def begin(self, identity: Identity) -> None:
         if self._has_other_items(identity):
             self._set_trials_aside()
+        if self.task.kind in ("tagging", "qa"):
+            self._set_unread_trials_aside()
         _write(self.path / _MANIFEST, _MANIFEST_FORMAT, identity.manifest.model_dump())
         (self.path / "trials").mkdir(exist_ok=True)
         shutil.rmtree(self.candidate, ignore_errors=True)
@@ -133,6 +133,30 @@ class Folder:
             f"the grid starts again. Its earlier trials are in {earlier}."
         )
 
+    def _set_unread_trials_aside(self) -> None:
+        """Keep out an earlier release's causal trials, whose heads asked about what they had not read."""
+        paths = []
+        for path in (self.model, *self.path.glob("paused-*")):
+            tuned = _finetuned(path)
+            if tuned and tuned["attention"] == "causal" and not tuned["setup"].get("at_end"):
+                paths.append(path)
+        for trial, record in self.records().items():
+            if trial.attention == "causal" and "parts" not in record:
+                paths += self.path.glob(f"trials/{trial.name}.*.jsonl")
+                paths.append(
+                    self.path / "trials" / f"{trial.name}.json"
+                )  # last, so that a kill loses no file
+        if not paths:
+            return
+        earlier = self.path / "earlier" / "first-token"
+        (earlier / "trials").mkdir(parents=True, exist_ok=True)
+        for path in (*self.path.glob(self.result_file.name), *self.path.glob("predictions*.jsonl"), *paths):
+            path.rename(earlier / path.relative_to(self.path))
+        say(
+            "The causal trials here asked about a word or an answer before they had read it, so they run "
+            f"again. The earlier ones are in {earlier}."
+        )
+
     def _manifest_of_trials(self) -> Manifest | None:
         """Read the manifest, unless no trial has left anything that it describes."""
         file = self.path / _MANIFEST
@@ -145,30 +169,26 @@ class Folder:
         except (ValueError, KeyError):
             raise UserError(f"{file} is damaged: some of its keys are missing. Restore it.") from None
 
-    def outcomes(self) -> Outcomes:
+    def records(self) -> dict[Trial, dict[str, Any]]:
+        """Read the record of each finished trial."""
         records = map(_read_trial, sorted(self.path.glob("trials/*.json")))
         return {trial_of(record): record for record in records}
 
-    def pending(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The trials that have not run; after those, the best one again if its model is not here."""
-        outcomes = self.outcomes()
-        if waiting := [trial for trial in trials if trial not in outcomes]:
-            return waiting
-        try:
-            saved = trial_of(Checkpoint.open(self.model).record.finetuned or {})
-        except DamagedCheckpoint:
-            saved = None
-        best = best_trial(outcomes, self.task)
-        return [] if saved == best else [best]
+    def saved_trial(self) -> Trial | None:
+        """Return the trial whose model is here, if one is."""
+        tuned = _finetuned(self.model)
+        return trial_of(tuned) if tuned else None
 
-    def finish(self, trial: Trial, outcome: dict[str, Any], predictions: dict[str, Predictions]) -> None:
-        """Record a trial, and keep the candidate as the model if it is the best so far."""
+    def finish(
+        self, trial: Trial, record: Mapping[str, Any], predictions: Mapping[str, Predictions], keep: bool
+    ) -> None:
+        """Record a trial. With `keep`, the candidate becomes the model."""
         self.result_file.unlink(missing_ok=True)
         for split, lines in predictions.items():
             text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
             write_atomically(self.path / "trials" / f"{trial.name}.{split}.jsonl", text)
-        _write(self.path / "trials" / f"{trial.name}.json", FORMAT, {**trial._asdict(), **outcome})
-        if best_trial(self.outcomes(), self.task) == trial:
+        _write(self.path / "trials" / f"{trial.name}.json", FORMAT, record)
+        if keep:
             shutil.rmtree(self.model, ignore_errors=True)
             self.candidate.rename(self.model)
         for path in (self.candidate, *self.paused(trial)):
@@ -187,13 +207,21 @@ class Folder:
             f"{file} is missing or damaged. Remove {trial.name}.json beside it, to run that trial again."
         )
 
-    def conclude(self, result: Mapping[str, Any], splits: Sequence[str]) -> None:
+    def conclude(self, result: Mapping[str, Any], splits: Iterable[str]) -> None:
         """Write the best trial's predictions for each of `splits`, and last of all result.json."""
-        best = best_trial(self.outcomes(), self.task)
+        best = trial_of(result["best"])
         for split in splits:
             lines = (self.path / "trials" / f"{best.name}.{split}.jsonl").read_bytes()
             write_atomically(self.path / f"predictions{f'-{split}'.removeprefix('-dev')}.jsonl", lines)
         write_atomically(self.result_file, json.dumps(result, indent=2) + "\n")
+
+
+def _finetuned(checkpoint: Path) -> Mapping[str, Any] | None:
+    """Return what a checkpoint says about its trial and task, or None if it is missing or damaged."""
+    try:
+        return Checkpoint.open(checkpoint).record.finetuned
+    except DamagedCheckpoint:
+        return None
 
 
 def _write(file: Path, format: int, values: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from ambilm.distributed.world import World, join
 from ambilm.errors import UserError
 from ambilm.evaluation.results import Metric, as_numbers
 from ambilm.finetuning.catalogue import TASKS
+from ambilm.finetuning.copies import cluster_name, clusters_of
 from ambilm.finetuning.folder import FORMAT, MODEL, trial_of
 from ambilm.finetuning.items import LETTERS, Item
 from ambilm.finetuning.reading.reader import ItemReader
@@ -72,11 +73,17 @@ class Predictor:
             tags=setup.tags,
         )
         encoded = self._encode(source.read(str(data), labelled=False))
-        predictions, metrics = self._model.evaluate(encoded)
+        task, predictions = TASKS[setup.task], self._model.lines(encoded)
+        clusters, metrics = clusters_of(encoded.items, task.kind), {}
+        if encoded.items[0].answers:
+            predicted = [line["prediction"] for line in predictions]
+            answers = [item.answers for item in encoded.items]
+            for name, metric in task.metrics.items():
+                metrics[name] = metric.measure(predicted, answers, clusters)
         result = {
             "predictions": predictions,
             "metrics": as_numbers(metrics),
-            "stderr_by": encoded.stderr_by,
+            "stderr_by": cluster_name(clusters, task.kind),
             "truncated": encoded.cuts,
         }
         return result, metrics
@@ -120,17 +127,11 @@ class TrialModel:
 
         return self.task.conclude(encoded.rows, map_across_ranks(self.world, encoded.rows, work))
 
-    def evaluate(
-        self, encoded: Encoded[Any], heartbeat: Callable[[], None] = lambda: None
-    ) -> tuple[list[Prediction], dict[str, Metric]]:
-        """A prediction for each item, and the metrics if the items have answers."""
+    def lines(self, encoded: Encoded[Any], heartbeat: Callable[[], None] = lambda: None) -> list[Prediction]:
+        """Return each item's prediction, with its id and any answers."""
         items, lines = encoded.items, []
         for index, (item, prediction) in enumerate(zip(items, self.predict(encoded, heartbeat), strict=True)):
             answers = [float(each) if self.spec.kind == "regression" else each for each in item.answers]
             line = {"id": item.id or str(index), **prediction}
             lines.append(line | {"answers": answers} if answers else line)
-        if not items[0].answers:
-            return lines, {}
-        predicted, right = [line["prediction"] for line in lines], [item.answers for item in items]
-        declared = self.spec.metrics.items()
-        return lines, {name: metric.measure(predicted, right, encoded.passages) for name, metric in declared}
+        return lines

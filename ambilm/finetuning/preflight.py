@@ -1,18 +1,24 @@
 """All that can be worked out, and refused, before torch is imported."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from ambilm.distributed.launch import is_main_rank
 from ambilm.errors import UserError
 from ambilm.evaluation.provenance import provenance_for
 from ambilm.evaluation.storing import check_replaces
-from ambilm.finetuning.config import FinetuneConfig
+from ambilm.finetuning.config import Attention, FinetuneConfig
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.identity import Identity
-from ambilm.finetuning.reading.splits import draw, read_splits
+from ambilm.finetuning.items import Item
+from ambilm.finetuning.reading.splits import TRAIN, draw, read_splits, unseen_items
+from ambilm.finetuning.scoring import ScoredItems
 from ambilm.finetuning.tasks import Encoded, Setup, Task, task_class
+from ambilm.finetuning.tasks.contrastive import Field
 from ambilm.huggingface.sentence_files import Recipe
 from ambilm.inference.embedding import check_pooling
 from ambilm.io.progress import say
@@ -23,6 +29,17 @@ from ambilm.records.provenance import Provenance
 from ambilm.runs.stored_model import StoredModel
 
 
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """How the trials of an attention read the data. Both attentions share one wherever they can."""
+
+    task: Task[Any]
+    spec: ModelSpec
+    """The pre-trained model with the task's heads and dropout."""
+    splits: Mapping[str, Encoded[Any]]
+    """Every split by name, with the training items as `train`."""
+
+
 @dataclass(frozen=True)
 class ResolvedFinetune:
     """A config applied to a model and its data: what every trial of the grid starts from."""
@@ -31,26 +48,21 @@ class ResolvedFinetune:
     start: StoredModel
     """The pre-trained model."""
     objective: Objective
-    spec: ModelSpec
-    """That model with the task's heads and dropout."""
-    task: Task[Any]
-    train: Encoded[Any]
-    dev: Mapping[str, Encoded[Any]]
-    """The dev splits, by the prefix of their metrics' names: "" for the main one."""
-    test: Encoded[Any] | None
+    readings: Mapping[Attention, Reading]
+    scored: Mapping[str, ScoredItems]
+    """The items that count in each dev and test split, by its name."""
     folder: Folder
     identity: Identity
     """The model, data and settings that all the trials in one folder must share."""
     provenance: Provenance
 
-    @property
-    def splits(self) -> dict[str, Encoded[Any]]:
-        dev = {split_name(prefix): dev for prefix, dev in self.dev.items()}
-        return {"train": self.train} | dev | ({"test": self.test} if self.test else {})
-
-
-def split_name(prefix: str) -> str:
-    return f"dev-{prefix.rstrip('/')}" if prefix else "dev"
+    def cuts(self) -> dict[str, dict[str, int]]:
+        """Count the truncated items of each split, under the attention that cuts the most."""
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for reading in self.readings.values():
+            for name, split in reading.splits.items():
+                counts[name] |= Counter(split.cuts)
+        return {name: dict(each) for name, each in counts.items()}
 
 
 def resolve_finetune(
@@ -76,26 +88,42 @@ def resolve_finetune(
             check_pooling(passed_on["pooling"], attention)
     setup = Setup(**passed_on, texts=len(splits.train[0].texts), max_length=length)
     task = task_class(config.task)(setup, start.tokenizer, objective.abilities()).fitted(splits.train)
-    changes = {
-        "config": start.spec.config.model_copy(update={"dropout": config.dropout, "attention_dropout": None}),
-        "heads": task.heads(),
-        "output_size": start.spec.vocab_size,  # an end token that was added to the vocabulary must be learnt
-    }
-    spec = start.spec.model_copy(update=changes)
-    train = task.encode(draw(splits.train, config.limit))
-    dev = {prefix: task.encode(items) for prefix, items in splits.dev.items()}
-    test = task.encode(splits.test) if splits.test else None
+    items = {TRAIN: draw(splits.train, config.limit), **splits.held_out}
+    readings = _readings(start, config, task, items)
+    encoded, scored = readings[config.attention[0]].splits, {}
+    for name, places in unseen_items(config, splits, tell).items():
+        candidates = None
+        if config.task == "contrastive":
+            candidates = np.array(list(Field([row for [row] in encoded[name].rows]).sizes()))
+        scored[name] = ScoredItems.of(folder.task, items[TRAIN], items[name], places, candidates)
     identity = Identity.of(start, config, splits, made)
     if not chosen:
         folder = _free_folder(folder, identity)
-    resolved = ResolvedFinetune(
-        config, start, objective, spec, task, train, dev, test, folder, identity, made
-    )
-    for name, split in resolved.splits.items():
-        for warning in split.warnings(name, task.setup):
-            tell(warning)
-    folder.check(identity, config.trials())
-    return resolved
+    warnings = []
+    for reading in readings.values():
+        for name, split in reading.splits.items():
+            warnings += split.warnings(name, task.setup)
+    for warning in dict.fromkeys(warnings):
+        tell(warning)
+    folder.check(identity)
+    return ResolvedFinetune(config, start, objective, readings, scored, folder, identity, made)
+
+
+def _readings(
+    start: StoredModel, config: FinetuneConfig, task: Task[Any], items: Mapping[str, Sequence[Item]]
+) -> dict[Attention, Reading]:
+    model = start.spec.config.model_copy(update={"dropout": config.dropout, "attention_dropout": None})
+    readings: dict[Attention, Reading] = {}
+    for attention in config.attention:
+        own = task.under(attention)
+        reading = next((each for each in readings.values() if each.task is own), None)
+        if reading is None:
+            # An end token that was added to the vocabulary must be learnt, so every token is an output.
+            changes = {"config": model, "heads": own.heads(), "output_size": start.spec.vocab_size}
+            splits = {name: own.encode(each) for name, each in items.items()}
+            reading = Reading(own, start.spec.model_copy(update=changes), splits)
+        readings[attention] = reading
+    return readings
 
 
 def _free_folder(folder: Folder, identity: Identity) -> Folder:

@@ -1,91 +1,107 @@
-"""From the trials of a grid to its best setting and the spread over seeds."""
+"""From the trials of a grid to its metrics, none of which is scored on the items that chose its setting."""
 
-import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ambilm.evaluation.results import Metric, as_numbers, with_baseline
-from ambilm.finetuning.catalogue import TaskSpec
-from ambilm.finetuning.config import Trial
-from ambilm.finetuning.folder import Outcomes, best_trial
-from ambilm.finetuning.metrics import TaskMetric
-from ambilm.records.result import BaselineName
-from ambilm.stats.items import ItemScores
+import numpy as np
 
-ScoresOf = Callable[[Sequence[Trial], str, bool], ItemScores]
-"""From some trials, a metric's name, and whether it is on test, to its item scores with a repeat for each."""
-BaselineOf = Callable[[str, bool], tuple[float, BaselineName] | None]
-"""From a metric's name, and whether it is on test, to its baseline."""
+from ambilm.evaluation.results import Metric, as_numbers
+from ambilm.finetuning.catalogue import TASKS
+from ambilm.finetuning.choosing import Chooser, Edge, Outcomes, Setting, choosers, kept_trial
+from ambilm.finetuning.config import FinetuneConfig, Trial
+from ambilm.finetuning.reading.splits import DEV, TEST, metric_prefix
+from ambilm.finetuning.scoring import HALVES, ScoredItems, mean_over_seeds
+
+Predicted = Callable[[Trial, str], Sequence[Any]]
+"""From a trial and a split's name to its prediction for each item of that split."""
+
+
+class _Choice(NamedTuple):
+    """The trials that each part of dev chose for one metric."""
+
+    whole: Setting
+    halves: tuple[Setting, ...]
 
 
 def summarise(
-    outcomes: Outcomes,
-    trials: Sequence[Trial],
-    task: TaskSpec,
-    scores_of: ScoresOf | None = None,
-    baseline_of: BaselineOf | None = None,
+    config: FinetuneConfig, outcomes: Outcomes, splits: Mapping[str, ScoredItems], predicted: Predicted
 ) -> tuple[dict[str, Metric], dict[str, Any]]:
-    """The result's metrics, and its `best` trial and `grid`.
+    """Return the metrics of a finished grid, and the details that say what was chosen.
 
-    Settings are ranked by their mean over seeds, so that one lucky seed does not make the headline. Every
-    choice is made on dev. If there are test scores, they take the metrics' names, and dev's get `dev/`.
+    Settings are ranked by their mean over seeds, so that one lucky seed does not make the headline. The whole
+    of dev chooses for any other split. If there is a test file, its scores take the metrics' names, and dev's
+    get `dev/`.
     """
-    seeds: dict[Trial, list[Trial]] = {}  # by setting, which is a trial with its seed left at 0
-    for trial in trials:
-        seeds.setdefault(trial._replace(seed=0), []).append(trial)
-    means = {setting: _mean_over_seeds(group, outcomes, task) for setting, group in seeds.items()}
-    headline, best = task.headline, best_trial(outcomes, task)
-    ranking = sorted(means, key=lambda setting: (task.sort_key(means[setting][headline].value), setting))
+    task, by_part = TASKS[config.task], choosers(config, outcomes)
+    whole, halves = by_part["whole"], [by_part[half] for half in HALVES]
+    kept = kept_trial(config, outcomes)
 
-    # The trials behind each variant of the headline: the best one, and the best setting of each attention.
-    variants = {f"{headline}_best": [best]}
-    leaders = {setting.attention: seeds[setting] for setting in reversed(ranking)}
-    if len(leaders) > 1:
-        variants |= {f"{attention}/{headline}": leaders[attention] for attention in sorted(leaders)}
+    overall = _Choice(whole.ranking()[0], tuple(half.ranking()[0] for half in halves))
+    variants = {f"{task.headline}_best": _Choice((kept,), tuple((half.best_trial(),) for half in halves))}
+    for attention in sorted(config.attention) if len(config.attention) > 1 else ():
+        by_halves = tuple(half.ranking(attention)[0] for half in halves)
+        variants[f"{attention}/{task.headline}"] = _Choice(whole.ranking(attention)[0], by_halves)
 
-    def report(on_test: bool) -> dict[str, Metric]:
-        key, found = "test_metrics" if on_test else "metrics", {}
-        names = _declared(outcomes[best][key], task)
-        for label, group in (dict.fromkeys(names, seeds[ranking[0]]) | variants).items():
-            name = headline if label in variants else label
-            scores = scores_of(group, name, on_test) if scores_of else None
-            metric = replace(_mean_over_seeds(group, outcomes, task, key)[name], item_scores=scores)
-            found[label] = with_baseline(metric, baseline_of(name, on_test) if baseline_of else None)
+    def measure(split: str, name: str, choice: _Choice) -> Metric:
+        if split == DEV:
+            return splits[DEV].metric(name, _cross_fitted(splits[DEV], choice, predicted))
+        return splits[split].metric(name, [predicted(trial, split) for trial in choice.whole])
+
+    def report(names: Sequence[str]) -> dict[str, Metric]:
+        found = {}
+        for split in names:
+            for name in task.metrics:
+                found[metric_prefix(split) + name] = measure(split, name, overall)
+        for label, choice in variants.items():
+            found[label] = measure(names[0], task.headline, choice)
         return found
 
-    metrics = report(on_test=False)
-    if "test_metrics" in outcomes[best]:
-        metrics = report(on_test=True) | {f"dev/{name}": metric for name, metric in metrics.items()}
-    grid = []
-    for setting in ranking:
-        by_seed = {str(trial.seed): outcomes[trial]["metrics"][headline] for trial in seeds[setting]}
-        deviation = statistics.stdev(by_seed.values()) if len(by_seed) > 1 else None
-        axes = {"attention": setting.attention, "lr": setting.lr, "batch": setting.batch}
-        grid.append(axes | {"metrics": as_numbers(means[setting]), "seeds": by_seed, "deviation": deviation})
-    return metrics, {"best": outcomes[best], "grid": grid}
+    metrics = report([name for name in splits if name != TEST])
+    if TEST in splits:
+        metrics = report([TEST]) | {f"dev/{name}": metric for name, metric in metrics.items()}
+    details = {
+        "best": dict(outcomes[kept]),
+        "grid": [_row(setting, outcomes, config) for setting in whole.ranking()],
+        "chosen": {part: _axes(chooser.ranking()[0]) for part, chooser in by_part.items()},
+        "at_edge": _edges([whole] if TEST in splits else halves),
+    }
+    return metrics, details
 
 
-def _declared(numbers: Mapping[str, float], task: TaskSpec) -> dict[str, TaskMetric]:
-    """Find the task's metrics among a trial's numbers, where a second dev file's have a prefix."""
-    found = {}
-    for key in numbers:
-        name = key.rpartition("/")[2]
-        if name in task.metrics:
-            found[key] = task.metrics[name]
-    return found
+def _cross_fitted(dev: ScoredItems, choice: _Choice, predicted: Predicted) -> list[list[Any]]:
+    """Return each seed's predictions for dev, with each half's from the trial that the other half chose."""
+    by_seed = []
+    for by_first, by_second in zip(*choice.halves, strict=True):
+        predictions, of_first_half = list(predicted(by_first, DEV)), predicted(by_second, DEV)
+        for place in dev.halves[0].places.tolist():
+            predictions[place] = of_first_half[place]
+        by_seed.append(predictions)
+    return by_seed
 
 
-def _mean_over_seeds(
-    trials: Sequence[Trial], outcomes: Outcomes, task: TaskSpec, key: str = "metrics"
-) -> dict[str, Metric]:
-    """Each standard error covers the sample of items, which the seeds share, and the sample of seeds."""
-    scores, metrics = [outcomes[trial][key] for trial in trials], {}
-    for name, declared in _declared(scores[0], task).items():
-        values = [each[name] for each in scores]
-        by_items = statistics.fmean(each[f"{name}_stderr"] ** 2 for each in scores)
-        by_seeds = statistics.variance(values) / len(values) if len(values) > 1 else 0.0
-        stderr = math.sqrt(by_items + by_seeds)
-        metrics[name] = Metric(statistics.fmean(values), stderr, higher_is_better=declared.higher_is_better)
-    return metrics
+def _edges(reported: Sequence[Chooser]) -> dict[str, Edge]:
+    """Find the attentions under which the rate behind a reported score is still at an edge."""
+    edges: dict[str, Edge] = {}
+    for chooser in reported:
+        for attention in chooser.config.attention:
+            edge = chooser.edge(attention)
+            if edge:
+                edges[attention] = edge
+    return edges
+
+
+def _axes(setting: Setting) -> dict[str, Any]:
+    return {"attention": setting[0].attention, "lr": setting[0].lr, "batch": setting[0].batch}
+
+
+def _row(setting: Setting, outcomes: Outcomes, config: FinetuneConfig) -> dict[str, Any]:
+    """Describe one setting by its own scores on the whole of dev."""
+    task, scores = TASKS[config.task], [outcomes[trial]["metrics"] for trial in setting]
+    means = {}
+    for key in scores[0]:
+        if not key.endswith("_stderr"):
+            seeds = [Metric(each[key], each[f"{key}_stderr"], higher_is_better=None) for each in scores]
+            means[key] = mean_over_seeds(seeds)
+    by_seed = {str(trial.seed): each[task.headline] for trial, each in zip(setting, scores, strict=True)}
+    deviation = float(np.std(list(by_seed.values()), ddof=1)) if len(by_seed) > 1 else None
+    return _axes(setting) | {"metrics": as_numbers(means), "seeds": by_seed, "deviation": deviation}

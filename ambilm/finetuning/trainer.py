@@ -12,12 +12,13 @@ import torch
 from ambilm.distributed.memory import Footprint
 from ambilm.distributed.world import World
 from ambilm.errors import Interrupted
-from ambilm.evaluation.results import as_numbers
 from ambilm.example import Example, Ints
 from ambilm.finetuning.config import Trial
 from ambilm.finetuning.folder import FORMAT
 from ambilm.finetuning.predictor import TrialModel
-from ambilm.finetuning.preflight import ResolvedFinetune, split_name
+from ambilm.finetuning.preflight import Reading, ResolvedFinetune
+from ambilm.finetuning.reading.splits import TRAIN
+from ambilm.finetuning.tasks.base import Predictions
 from ambilm.finetuning.tasks.contrastive import DEFAULT_SCALE, Contrastive, loss_and_gradient
 from ambilm.finetuning.tasks.labelling import HEAD
 from ambilm.io.progress import Progress
@@ -44,36 +45,42 @@ class _PlainAdamW(AdamW):
 
 
 class Trainer:
-    """Trains the trials of one batch size on one engine, as a new one costs time and process groups."""
+    """Trains the trials of one batch size and reading on one engine, as each engine is costly to build."""
 
     def __init__(
-        self, resolved: ResolvedFinetune, pretrained: Weights, batch: int, world: World, dtype: torch.dtype
+        self,
+        resolved: ResolvedFinetune,
+        reading: Reading,
+        pretrained: Weights,
+        batch: int,
+        world: World,
+        dtype: torch.dtype,
     ) -> None:
         config = resolved.config
-        self.resolved, self.world, self.dtype = resolved, world, dtype
+        self.resolved, self.reading, self.world, self.dtype = resolved, reading, world, dtype
         # Keep the body and the LM head. The head of an earlier fine-tuning would be for other classes.
         kept = [key for key in pretrained if key.startswith("heads.token.") or not key.startswith("heads.")]
         lm_head, tagger = "heads.token.transform.", f"heads.{TAG}.transform."  # for a tagger that has one
         sources = {key: key for key in kept} | {key.replace(lm_head, tagger): key for key in kept}
         self.pretrained = LazyWeights(sources, lambda key: pretrained[sources[key]])
-        self.rows = [row for rows in resolved.train.rows for row in rows]
+        self.rows = [row for rows in reading.splits[TRAIN].rows for row in rows]
         self.per_epoch = math.ceil(len(self.rows) / batch)
         self.steps = config.epochs * self.per_epoch
         self.optimizer = _PlainAdamW(warmup=config.warmup, weight_decay=config.weight_decay, eps=_ADAM_EPS)
         footprint = Footprint(
-            resolved.spec,
+            reading.spec,
             config.parallel,
             world.size,
             gpu=world.device.type == "cuda",
             bf16=dtype == torch.bfloat16,
             global_batch=batch,
-            seq_len=max(map(resolved.task.slots, self.rows)),
+            seq_len=max(map(reading.task.slots, self.rows)),
             optimizer_states=len(self.optimizer.initial_state()),
             fast=config.fast_paths is not False,
         )
         self.engine = Engine(
-            resolved.spec,
-            dict.fromkeys(resolved.spec.heads, 1 / len(resolved.spec.heads)),
+            reading.spec,
+            dict.fromkeys(reading.spec.heads, 1 / len(reading.spec.heads)),
             world,
             parallel=config.parallel,
             optimizer=self.optimizer,
@@ -88,7 +95,7 @@ class Trainer:
         self, trial: Trial, title: str, stop_requested: Callable[[], bool], heartbeat: Callable[[], None]
     ) -> Checkpoint:
         """Take the trial from where it stopped to its end, and save it as the folder's candidate."""
-        engine, task, folder, world = self.engine, self.resolved.task, self.resolved.folder, self.world
+        engine, task, folder, world = self.engine, self.reading.task, self.resolved.folder, self.world
         schedule = self.optimizer.model_copy(update={"lr": trial.lr})
         start, tally = self._restore(trial)
         order = None
@@ -119,7 +126,7 @@ class Trainer:
     def step(self, batch: Ints, examples: Sequence[Example], done: int, lr: float) -> tuple[float, float]:
         """`batch` indexes all of the step's rows, and `examples` are this rank's. Returns the loss and the
         gradient's norm."""
-        if not isinstance(self.resolved.task, Contrastive):
+        if not isinstance(self.reading.task, Contrastive):
             outcome, grad_norm = self.engine.step(examples, done, lr)
             return outcome.loss, grad_norm
         rows, embeddings = [self.rows[i] for i in batch], self.engine.look_ahead(examples, done, EMBEDDING)
@@ -132,21 +139,12 @@ class Trainer:
         ]
         return loss, self.engine.step(labelled, done, lr)[1]
 
-    def score(self, trial: Trial, candidate: Checkpoint, heartbeat: Callable[[], None]) -> dict[str, Any]:
-        """Score a trial's saved checkpoint on dev and test, and record the outcome in the folder."""
-        task, fast_paths = self.resolved.task, self.resolved.config.fast_paths
-        model, predictions = TrialModel(task, candidate, self.world, self.dtype, fast_paths), {}
-        metrics: dict[str, float] = {}
-        for prefix, encoded in self.resolved.dev.items():
-            predictions[split_name(prefix)], scores = model.evaluate(encoded, heartbeat)
-            metrics |= {prefix + name: value for name, value in as_numbers(scores).items()}
-        tally, dtype = candidate.record.tally or {}, str(self.dtype).removeprefix("torch.")
-        outcome = {"metrics": metrics, "steps": candidate.step, **tally, "dtype": dtype}
-        if test := self.resolved.test:  # now, since only the best trial's model is kept
-            predictions["test"], scores = model.evaluate(test, heartbeat)
-            outcome["test_metrics"] = as_numbers(scores)
-        self.world.on_rank0(lambda: self.resolved.folder.finish(trial, outcome, predictions))
-        return outcome
+    def predict(self, candidate: Checkpoint, heartbeat: Callable[[], None]) -> dict[str, Predictions]:
+        """Predict every dev and test split from a trial's checkpoint, which may not be kept for later."""
+        model = TrialModel(
+            self.reading.task, candidate, self.world, self.dtype, self.resolved.config.fast_paths
+        )
+        return {name: model.lines(self.reading.splits[name], heartbeat) for name in self.resolved.scored}
 
     def close(self) -> None:
         self.engine.close()
@@ -156,14 +154,14 @@ class Trainer:
         self.engine.seed = trial.seed
         paused = self.world.on_rank0(lambda: _newest(self.resolved.folder.paused(trial)))
         if paused is None or paused.record.tally is None:
-            load_weights(self.engine, initial_weights(self.resolved.spec, trial.seed, self.pretrained))
+            load_weights(self.engine, initial_weights(self.reading.spec, trial.seed, self.pretrained))
             return 0, {"losses": [0.0] * self.resolved.config.epochs, "skipped": 0}
         load_checkpoint(self.engine, paused, trial.seed)
         return paused.step, paused.record.tally
 
     def _unstandardise_regression_head(self) -> None:
         """Fold the labels' mean and deviation into the head, so that exports too predict in their units."""
-        setup, heads = self.resolved.task.setup, self.resolved.spec.heads
+        setup, heads = self.reading.task.setup, self.reading.spec.heads
         for name, parameter in self.engine.model.named_parameters():
             if name.startswith(f"heads.{HEAD}.output.") and heads[HEAD].kind == "regression":
                 shift = setup.mean if name.endswith("bias") else 0.0
@@ -172,7 +170,7 @@ class Trainer:
     def _save(self, path: Path, trial: Trial, step: int, tally: _Tally, optimizer: bool) -> Checkpoint:
         resolved = self.resolved
         objective = resolved.objective.model_dump(mode="json", by_alias=True)
-        setup = resolved.task.setup
+        setup = self.reading.task.setup
         record = CheckpointRecord(
             step=step,
             seq_len=max(resolved.start.seq_len, setup.max_length),

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ambilm.records import finetuning_faults
+
 if TYPE_CHECKING:
     from ambilm.records.result import Result
 
@@ -24,7 +26,16 @@ class Correction:
 
 
 # Results store their place in this list, so only ever add to its end.
-CORRECTIONS: list[Correction] = []
+CORRECTIONS: list[Correction] = [
+    Correction(
+        "a head that asked about a word or an answer before it had read it",
+        finetuning_faults.asked_before_reading,
+    ),
+    Correction(
+        "a setting that was chosen on the items that it reports", finetuning_faults.chose_on_reported_items
+    ),
+    Correction("learning rates that may have stopped short of the best one", finetuning_faults.stopped_short),
+]
 
 
 def fault_of(result: "Result") -> str | None:

@@ -74,9 +74,9 @@ class Entry:
             unset = {str(self.config.second_model_key): None} if without_second_model else {}
             self.config.model_copy(update=unset).read()
         else:
-            from ambilm.finetuning.reading.splits import read_splits
+            from ambilm.finetuning.reading.splits import read_splits, unseen_items
 
-            read_splits(self.config, say)
+            unseen_items(self.config, read_splits(self.config, say), say)
 
     def ranks(self, model: ModelConfig, given: int | None, nproc: int | None) -> int:
         """How many processes its job gets. `given` is the profile's number, and None without a cluster."""

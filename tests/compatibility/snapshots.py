@@ -35,11 +35,17 @@ def expected(name, root=PLACEHOLDER):
     return json.loads(text.replace(PLACEHOLDER, str(root)))
 
 
-def without_bootstrap_errors(values):
-    """The releases took the error of F1 and MCC from a bootstrap. It is now the jackknife's."""
-    metrics = values["metrics"]
-    kept = {key: metrics[key] for key in metrics if not key.endswith(("macro_f1_stderr", "matthews_stderr"))}
-    return values | {"metrics": kept}
+def without_corrected_errors(values):
+    """A fine-tuning's result without what the changelog lists as changed: macro F1's baseline, and the
+    standard errors, for which the releases counted the copies in the stored data as independent items."""
+    if isinstance(values, list):
+        return [without_corrected_errors(each) for each in values]
+    if not isinstance(values, dict):
+        return values
+    kept = {key: without_corrected_errors(value) for key, value in values.items() if "stderr" not in key}
+    if "baselines" in kept:
+        kept["baselines"] = {key: each for key, each in kept["baselines"].items() if "macro_f1" not in key}
+    return kept
 
 
 def assert_holds(found, released, where="result"):

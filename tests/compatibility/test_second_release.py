@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import ambilm
 from ambilm.evaluation.provenance import wanted_by
@@ -24,8 +23,9 @@ from tests.compatibility.snapshots import (
     assert_holds,
     expected,
     restore,
-    without_bootstrap_errors,
+    without_corrected_errors,
 )
+from tests.stats.reference import jackknife_interval
 
 EXPECTED = expected("second_release")
 
@@ -133,7 +133,7 @@ def test_an_overlap_opens_and_is_found_again(root):
 
 
 def test_a_fine_tuned_model_predicts_as_released(root, in_worker):
-    released = without_bootstrap_errors(EXPECTED["answers"]["predict"])
+    released = without_corrected_errors(EXPECTED["answers"]["predict"])
     assert_holds(in_worker(second_programs.predict, root), released)
 
 
@@ -142,9 +142,11 @@ def test_the_tables_of_finetune_and_predict_show_half_of_the_95_percent_interval
     right = [
         [line["prediction"]] == line["answers"] for line in EXPECTED["answers"]["predict"]["predictions"]
     ]
-    high = stats.ttest_1samp(np.array(right, float), 0).confidence_interval().high
+    texts = [json.loads(line)["text"] for line in (root / "test.jsonl").read_text().splitlines()]
+    clusters = np.unique(texts, return_inverse=True)[1]  # one text is there twice
+    high = jackknife_interval(np.bincount(clusters, right), np.bincount(clusters))[1]
     assert said[-4].split() == ["accuracy", f"{np.mean(right):.4f}", "±", f"{high - np.mean(right):.4f}"]
-    assert said[-1] == "± is half of the 95% interval over items."
+    assert said[-1] == "± is half of the 95% interval over clusters."
 
     flags = [
         "--attention=bidirectional",
@@ -158,7 +160,16 @@ def test_the_tables_of_finetune_and_predict_show_half_of_the_95_percent_interval
     table = command("finetune", root / "finished", *data, *flags, "--out", root / "tuned").stdout
     best = next(line for line in table.splitlines() if line.startswith("  accuracy_best"))
     assert best.split()[1:4] == said[-4].split()[1:] and "(majority baseline" in best
-    assert "± is half of the 95% interval over items and seeds." in table
+    assert "± is half of the 95% interval over clusters and seeds." in table
+
+
+def released_test_scores(root):
+    """The stored fine-tuning without its scores on dev, two of whose ten items are in the training data."""
+    released = without_corrected_errors(released_result(root / "tuned" / "result.json"))
+    for key in ("metrics", "baselines"):
+        released[key] = {name: value for name, value in released[key].items() if not name.startswith("dev/")}
+    del released["best"]["metrics"], released["grid"], released["dev_items"]
+    return released
 
 
 def finetune_with_a_mended_reader(root, folder):
@@ -175,13 +186,17 @@ def finetune_with_a_mended_reader(root, folder):
 
 @pytest.mark.parametrize("finetune", [second_programs.finetune, finetune_with_a_mended_reader])
 def test_a_finished_fine_tuning_is_known_by_its_files_and_not_done_again(root, in_worker, finetune):
-    released = released_result(root / "tuned" / "result.json")
+    released = released_test_scores(root)
     del released["name"]  # it has a digest of the data's path, which was another
     before = contents(root / "tuned", "trials/*") | contents(root / "tuned", "model/*")
     for _ in range(2):
         result = in_worker(finetune, root, "tuned")
         assert_holds(result, released)
-        assert_released_items(Result.from_dict(result), EXPECTED["item scores"]["tuned/result.json"])
+        for metric in released["metrics"]:
+            arrays = EXPECTED["item scores"]["tuned/result.json"][metric]
+            scores = Result.from_dict(result).item_scores(metric)
+            np.testing.assert_array_equal(scores.totals, arrays["totals"])
+            np.testing.assert_array_equal(scores.ids, arrays["ids"])
     assert contents(root / "tuned", "trials/*") | contents(root / "tuned", "model/*") == before
 
 
@@ -189,8 +204,9 @@ def test_a_half_way_fine_tuning_goes_on_to_the_released_result(root, in_worker):
     assert len(list((root / "half-tuned").glob("paused-*"))) == 1
     first_trial = contents(root / "half-tuned", "trials/*")
     result = in_worker(second_programs.finetune, root, "half-tuned")
-    released = without_bootstrap_errors(released_result(root / "tuned" / "result.json"))
+    released = released_test_scores(root)
     assert_holds(result["metrics"], released["metrics"])
+    assert (result["metrics"]["dev/accuracy"], result["left_out"]) == (5 / 8, {"dev": 2, "test": 0})
     assert_holds(result["best"]["losses"], released["best"]["losses"])
     assert first_trial.items() <= contents(root / "half-tuned", "trials/*").items()
 

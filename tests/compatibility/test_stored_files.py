@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import ambilm
+from ambilm.records.result import Result
 from tests.compatibility import programs
 from tests.compatibility.programs import EVALUATIONS, STOPPED_RUNS, STUDY_RUNS
-from tests.compatibility.snapshots import assert_holds, expected, without_bootstrap_errors
+from tests.compatibility.snapshots import assert_holds, expected, without_corrected_errors
 
 PACKINGS = ("documents", "stream")
 MERGED = "zeroshot: acc, by pseudo-likelihood ↑"
@@ -85,7 +86,7 @@ def test_a_run_and_its_export_answer_as_released(root, in_worker, folder):
 @pytest.mark.parametrize("run", STUDY_RUNS)
 def test_a_fine_tuned_model_predicts_as_released(root, in_worker, run):
     released = expected("files")["predictions"][run]
-    released["file"] = without_bootstrap_errors(released["file"])
+    released["file"] = without_corrected_errors(released["file"])
     assert_holds(in_worker(programs.predict, root, run), released)
 
 
@@ -93,8 +94,24 @@ def test_a_fine_tuned_model_predicts_as_released(root, in_worker, run):
 def test_a_finished_search_is_not_done_again(root, in_worker, run):
     folder, released = root / "study" / run / "finetune", programs.stored_result(root, run, "finetune")
     before = written(folder, "trials/*") | written(folder, "model/*")
-    del released["format"]
-    assert_holds(in_worker(programs.finetune, root, run), released)
+    assert "chosen on the items" in Result.read(folder / "finetune" / "result.json").outdated
+    result = in_worker(programs.finetune, root, run)
+    # Two of the ten dev items are in the training data, and they were among the seven that it got right.
+    assert (released["metrics"]["accuracy"], result["metrics"]["accuracy"], result["items"]) == (
+        0.7,
+        5 / 8,
+        8,
+    )
+    assert result["metrics"].keys() == released["metrics"].keys()
+    del (
+        released["format"],
+        released["metrics"],
+        released["grid"],
+        released["items"],
+        released["best"]["metrics"],
+    )
+    assert_holds(result, released)
+    assert Result.read(folder / "finetune" / "result.json").outdated is None
     assert written(folder, "trials/*") | written(folder, "model/*") == before
 
 

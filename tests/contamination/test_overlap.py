@@ -144,9 +144,12 @@ def test_a_study_runs_every_kind_and_reports_it_without_the_items_that_were_foun
         "perplexity": {"data": files["text"], "suffix": 0.5},
         "infill": {"data": files["text"], "gaps": 2},
     }
-    evaluations |= {
-        k: grid | {"task": k, "data": files[k], "dev": files[k]} for k in ("tagging", "contrastive")
+    others = [[text] for text in "abcd"]
+    training = {
+        "tagging": write(tmp_path / "tagged.jsonl", [{"tokens": each, "tags": ["B-x"]} for each in others]),
+        "contrastive": write(tmp_path / "pairs.jsonl", [{"anchor": a, "positive": a * 2} for [a] in others]),
     }
+    evaluations |= {k: grid | {"task": k, "data": str(file), "dev": files[k]} for k, file in training.items()}
     study = make_study(tmp_path, corpus, objectives="hybpre", evaluations=evaluations)
     assert command("submit", tmp_path / "study.yaml", "--jobs", 2)[0] == 0
     found = ambilm.overlap(corpus, tmp_path / "study.yaml", tmp_path / "overlap.json")

@@ -21,10 +21,15 @@ def write(path, rows):
 
 
 def write_task(folder, make, train=48, dev=23):
-    """The dev size is prime, so that no number of ranks divides it."""
+    """The dev size is prime, so that no number of ranks divides it. No dev row is a copy of another row."""
     rng = random.Random(0)
-    for name, count in (("train", train), ("dev", dev)):
-        write(folder / f"{name}.jsonl", [make(rng, ANIMALS[index % 3]) for index in range(count)])
+    rows = [make(rng, ANIMALS[index % 3]) for index in range(train)]
+    while len(rows) < train + dev:
+        row = make(rng, ANIMALS[(len(rows) - train) % 3])
+        if row not in rows:
+            rows.append(row)
+    write(folder / "train.jsonl", rows[:train])
+    write(folder / "dev.jsonl", rows[train:])
     return folder
 
 
@@ -59,7 +64,7 @@ def qa(rng, _):
 
 
 def seq2seq(rng, animal):
-    return {"source": among(rng, animal, 1), "target": PHRASES[animal]}
+    return {"source": among(rng, animal, 2), "target": PHRASES[animal]}
 
 
 def settings(task, data, **changes):

@@ -71,16 +71,18 @@ def whole(barely_trained, data, tmp_path_factory):
         ("regression", 2, {"zero": 3}),
         pytest.param("choice", 2, {"tensor": 2, "sequence": True}, marks=pytest.mark.slow),
         pytest.param("qa", 2, {"pipeline": 2}, marks=pytest.mark.slow),
+        pytest.param("causal qa", 2, {"zero": 3}, marks=pytest.mark.slow),
         ("seq2seq", 4, {"tensor": 2, "pipeline": 2}),
     ],
 )
 def test_every_layout_equals_one_process(barely_trained, tmp_path, task, ranks, parallel):
     """An epoch's last batch has one item, so some ranks have none. The second trial reuses the engine."""
+    attention, _, task = task.rpartition(" ")
     data, model = (
         write_task(tmp_path / "data", getattr(samples, task), train=9, dev=7),
         barely_trained("bert"),
     )
-    changes = {"batch": 4, "epochs": 1, "lr": 1e-3, "seed": [0, 1]}
+    changes = {"batch": 4, "epochs": 1, "lr": 1e-3, "seed": [0, 1], "attention": attention or "bidirectional"}
     one = tuned(model, settings(task, data, **changes), tmp_path / "one")
     many = tuned(
         model, settings(task, data, **changes, parallel=parallel, micro_batch=1), tmp_path / "many", ranks
@@ -96,9 +98,10 @@ def test_the_best_trial_is_the_one_that_is_kept(whole):
     out, result = whole
     trials = [json.loads(file.read_text()) for file in out.glob("trials/*.json")]
     assert len({tuple(trial["losses"]) for trial in trials}) == 4
-    assert result["metrics"]["accuracy_best"] == max(trial["metrics"]["accuracy"] for trial in trials)
+    kept = result["best"]["metrics"]["accuracy"]
+    assert kept == max(trial["metrics"]["accuracy"] for trial in trials)
     right = [[line["prediction"]] == line["answers"] for line in lines(out / "predictions.jsonl")]
-    assert sum(right) / 23 == result["metrics"]["accuracy_best"]
+    assert sum(right) / 23 == kept
     assert Checkpoint.open(out / "model").record.tally["losses"] == result["best"]["losses"]
     assert json.loads((out / "result.json").read_text()) == result
 
@@ -135,6 +138,26 @@ def test_a_grid_can_grow_and_a_lost_model_is_made_again(barely_trained, data, wh
     grown = settings("classification", data, **GRID | {"batch": [8, 17]})
     ((result, steps),) = run_ranks(1, counting_steps, model, grown, out)
     assert steps == 4 * 2 and len(result["grid"]) == 4
+
+
+def test_a_grid_that_is_stopped_at_an_added_rate_goes_on_and_leaves_trained_items_out(
+    barely_trained, tmp_path
+):
+    data = write_task(tmp_path / "data", samples.classification)
+    dev = samples.write(tmp_path / "dev.jsonl", lines(data / "dev.jsonl") + lines(data / "train.jsonl")[:2])
+    config = settings("classification", data, dev=dev, lr=[1e-4, 2e-4], epochs=5, widen=3)
+    arguments = (barely_trained("nxtuni"), config, tmp_path / "out")
+    with pytest.raises(Interrupted, match="trial 3/3"):
+        run_ranks(1, counting_steps, *arguments, 2 * 30 + 4)
+    [(result, steps)] = run_ranks(1, counting_steps, *arguments)
+    accuracy = {row["lr"]: row["metrics"]["accuracy"] for row in result["grid"]}
+    assert steps == 30 * (len(accuracy) - 2) - 4
+    assert result["metrics"]["accuracy"] > max(accuracy[1e-4], accuracy[2e-4]) + 0.2
+    assert (result["items"], result["left_out"]) == (23, {"dev": 2})
+    assert len(lines(tmp_path / "out/predictions.jsonl")) == 25
+    assert run_ranks(1, counting_steps, *arguments) == [(result, 0)]
+    with pytest.raises(UserError, match="which this grid leaves out"):
+        finetune(arguments[0], config.model_copy(update={"widen": 0}), tmp_path / "out")
 
 
 def test_a_folder_is_never_mixed_or_overwritten(barely_trained, data, whole, tmp_path):
@@ -200,6 +223,7 @@ def test_the_commands_with_two_processes(barely_trained, data, tmp_path):
     flags = [
         "--attention=causal",
         "--lr=1e-3,5e-3",
+        "--widen=0",
         "--batch=8",
         "--seed=0",
         "--set=parallel.tensor=2",

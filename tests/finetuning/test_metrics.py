@@ -1,14 +1,9 @@
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ambilm.evaluation.results import as_numbers
 from ambilm.finetuning import metrics
-from ambilm.finetuning.catalogue import TASKS
-from ambilm.finetuning.config import Trial
-from ambilm.finetuning.summary import summarise
 
 
 def noisy_labels(classes, n):
@@ -166,32 +161,3 @@ def test_rouge_equals_googles_without_stemming():
             for metric in (metrics.rouge_1, metrics.rouge_2, metrics.rouge_l)
         ]
         assert ours == pytest.approx([each.fmeasure for each in scorer.score(right, given).values()])
-
-
-def test_the_headline_is_the_best_mean_and_not_the_luckiest_seed():
-    scores = {"causal": [0.5, 0.95, 0.5], "bidirectional": [0.7, 0.8, 0.9]}
-    outcomes = {
-        Trial(16, attention, 1e-5, seed): {"metrics": {"accuracy": value, "accuracy_stderr": 0.02}}
-        for attention, values in scores.items()
-        for seed, value in enumerate(values)
-    }
-    found, summary = summarise(outcomes, list(outcomes), TASKS["sst2"])
-    assert all(metric.higher_is_better for metric in found.values())
-    found = as_numbers(found)
-    assert next(iter(found)) == "accuracy"
-    assert found["accuracy"] == found["bidirectional/accuracy"] == pytest.approx(0.8)
-    assert found["accuracy_stderr"] == pytest.approx(np.hypot(0.02, sem(scores["bidirectional"])))
-    assert (found["accuracy_best"], found["causal/accuracy"]) == pytest.approx((0.95, 0.65))
-    assert summary["grid"][0]["deviation"] == pytest.approx(0.1)
-
-
-def test_a_headline_for_which_lower_is_better_ranks_the_lowest_first():
-    task = replace(TASKS["regression"], metrics={"rmse": metrics.rmse})
-    outcomes = {
-        Trial(16, "causal", lr, 0): {"metrics": {"rmse": value, "rmse_stderr": 0.1}}
-        for lr, value in ((1e-5, 2.0), (2e-5, 1.0), (5e-5, 3.0))
-    }
-    found, summary = summarise(outcomes, list(outcomes), task)
-    assert [row["lr"] for row in summary["grid"]] == [2e-5, 1e-5, 5e-5]
-    assert (found["rmse"].value, found["rmse_best"].value) == (1, 1)
-    assert found["rmse"].higher_is_better is found["rmse_best"].higher_is_better is False

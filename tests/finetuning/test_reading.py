@@ -135,11 +135,9 @@ def test_races_folders_and_flat_rows_give_the_same_items(tmp_path):
         {"context": "p", "question": "r", "choices": ["c", "4"], "label": 0},
     ]
     write(tmp_path / "dev" / "middle" / "1.txt", flat)
-    told = []
-    found = splits("RACE", tmp_path, told)
+    found = splits("RACE", tmp_path)
     assert contents(found.train) == contents(found.dev[""]) == [("p", "q", "B"), ("p", "r", "A")]
     assert [item.options for item in found.train] == [item.options for item in found.dev[""]]
-    assert told == ["warning: 2 of 2 dev items are also in the training data."]
 
 
 def test_squads_nesting_and_flat_rows_give_the_same_items(tmp_path):

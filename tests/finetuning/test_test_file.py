@@ -12,12 +12,10 @@ from ambilm.comparison.compare import compare
 from ambilm.errors import UserError
 from ambilm.evaluation.provenance import wanted_by
 from ambilm.finetuning.catalogue import TASKS
-from ambilm.finetuning.config import Trial
 from ambilm.finetuning.finetune import finetune
 from ambilm.finetuning.folder import Folder
 from ambilm.finetuning.preflight import resolve_finetune
 from ambilm.finetuning.reading.splits import read_splits
-from ambilm.finetuning.summary import summarise
 from ambilm.records.result import Result
 from ambilm.runs.stored_model import open_model
 from tests.finetuning import samples
@@ -39,28 +37,6 @@ def grids(barely_trained, tmp_path_factory):
     data, test = write_task(root / "data", samples.classification, train=17), write_test(root / "test.jsonl")
     plain = tuned(model, settings("classification", data, **GRID), root / "plain")
     return root, plain, tuned(model, settings("classification", data, test=test, **GRID), root / "tested")
-
-
-def test_dev_chooses_even_where_test_disagrees_with_every_choice():
-    scores = {
-        ("causal", 1.0): ([0.9, 0.8], [0.1, 0.2]),
-        ("causal", 2.0): ([0.5, 0.5], [0.9, 0.9]),
-        ("bidirectional", 1.0): ([0.4, 0.4], [1.0, 1.0]),
-        ("bidirectional", 2.0): ([0.3, 0.95], [0.5, 0.3]),
-    }
-    outcomes = {
-        Trial(8, attention, lr, seed): {
-            "metrics": {"accuracy": dev[seed], "accuracy_stderr": 0.0},
-            "test_metrics": {"accuracy": test[seed], "accuracy_stderr": 0.0},
-        }
-        for (attention, lr), (dev, test) in scores.items()
-        for seed in (0, 1)
-    }
-    metrics, _ = summarise(outcomes, list(outcomes), TASKS["sst2"])
-    test = {"accuracy": 0.15, "accuracy_best": 0.3, "bidirectional/accuracy": 0.4, "causal/accuracy": 0.15}
-    dev = dict(zip((f"dev/{name}" for name in test), (0.85, 0.95, 0.625, 0.85), strict=True))
-    assert {name: metric.value for name, metric in metrics.items()} == pytest.approx(test | dev)
-    assert next(iter(metrics)) == "accuracy" and metrics["accuracy"].stderr == pytest.approx(0.05)
 
 
 def test_a_test_file_changes_nothing_on_dev_and_is_reported(grids):
@@ -139,19 +115,6 @@ def test_a_test_file_without_labels_is_refused(tmp_path, task, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=rf"{name} has no labels.*`ambilm predict`"):
         read_splits(settings(task, data, dev=data, test=tmp_path / name), lambda _: None)
-
-
-def test_overlap_with_training_or_dev_is_warned_of(tmp_path):
-    def file(name, texts):
-        return write(tmp_path / f"{name}.jsonl", [{"sentence": text, "label": 1} for text in texts])
-
-    told = []
-    config = settings("sst2", file("train", "abc"), dev=file("dev", "de"), test=file("test", "abdx"))
-    read_splits(config, told.append)
-    assert told == [
-        "warning: 2 of 4 test items are also in the training data.",
-        "warning: 1 of 4 test items are also in the dev data.",
-    ]
 
 
 def test_every_metric_keeps_its_item_scores_by_seed_and_folders_compare(grids):

@@ -197,9 +197,10 @@ def test_two_queries_keep_two_results_and_no_stored_file_holds_a_secret(server, 
     results = [json.loads(file.read_text()) for file in run.glob("evaluations/**/*.json")]
     assert sorted(result["documents"] for result in results) == [2, 3]
     (tmp_path / "labelled.csv").write_text("text,label\n" + "".join(f"text {n},{n % 2}\n" for n in range(8)))
-    data = f"{server.url}/labelled.csv?key=SECRET"
+    (tmp_path / "dev.csv").write_text("text,label\nother,0\nunseen,1\n")
+    data, dev = (f"{server.url}/{name}.csv?key=SECRET" for name in ("labelled", "dev"))
     grid = {"attention": "causal", "lr": 1e-4, "batch": 4, "seed": 0, "epochs": 1}
-    ambilm.finetune(run, ambilm.FinetuneConfig(task="classification", data=data, dev=data, **grid))
+    ambilm.finetune(run, ambilm.FinetuneConfig(task="classification", data=data, dev=dev, **grid))
     assert not [file for file in run.rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()]
 
 

@@ -9,10 +9,12 @@ from ambilm.errors import UserError
 from ambilm.evaluation.base import TestItem
 from ambilm.finetuning.catalogue import TASKS, find_files
 from ambilm.finetuning.config import FinetuneConfig
+from ambilm.finetuning.copies import clusters_of, input_of
 from ambilm.finetuning.entities import entity_type
 from ambilm.finetuning.items import Item, Unlabelled
 from ambilm.finetuning.reading.reader import ItemReader
 
+TRAIN, DEV, TEST = "train", "dev", "test"
 _ONE_HELD_OUT_IN = 10
 
 
@@ -26,6 +28,18 @@ class Splits:
     def digest(self) -> str:
         """Of the items that trials are trained on and chosen by."""
         return digest_of(self.train, *self.dev.values())
+
+    @property
+    def held_out(self) -> dict[str, list[Item]]:
+        """The dev and test splits by name: `dev`, then any such as `dev-mismatched`, then any `test`."""
+        named = {f"{DEV}-{prefix}".rstrip("-/"): items for prefix, items in self.dev.items()}
+        return named | ({TEST: self.test} if self.test else {})
+
+
+def metric_prefix(split: str) -> str:
+    """Return what the names of a split's metrics begin with, which is nothing but for a second dev file."""
+    own_name = split.partition("-")[2]
+    return f"{own_name}/" if own_name else ""
 
 
 def digest_of(*splits: Sequence[Item]) -> str:
@@ -71,16 +85,40 @@ def read_splits(config: FinetuneConfig, tell: Callable[[str], object]) -> Splits
         if not (train and dev[""]):
             raise UserError(f"{config.data} has too few different texts to hold some out. Give --dev a file.")
         tell(f"There is no dev file, so {len(dev['']):,} of {len(held):,} items are held out. See --dev.")
-    test = _read_test(source, config.test) if config.test else None
-    for name, items, other, others in (
-        ("dev", dev[""], "training", train),
-        ("test", test or [], "training", train),
-        ("test", test or [], "dev", dev[""]),
-    ):
-        known = {(item.texts, item.options) for item in others} if items else set()
-        if seen := sum((item.texts, item.options) in known for item in items):
-            tell(f"warning: {seen:,} of {len(items):,} {name} items are also in the {other} data.")
-    return Splits(train, dev, test)
+    return Splits(train, dev, _read_test(source, config.test) if config.test else None)
+
+
+def unseen_items(
+    config: FinetuneConfig, splits: Splits, tell: Callable[[str], object]
+) -> dict[str, list[int]]:
+    """Return, for each dev and test split, the indices of the items that are scored.
+
+    An item that is in the training data is no test, and nor is one of another split that is also in dev,
+    which chooses the setting. The whole training file counts, so that every `limit` is scored alike.
+    """
+    kind = TASKS[config.task].kind
+    seen = {input_of(item, kind) for item in splits.train}
+    unseen = {}
+    for name, items in splits.held_out.items():
+        inputs = [input_of(item, kind) for item in items]
+        unseen[name] = [index for index, each in enumerate(inputs) if each not in seen]
+        where = "the training data" if name == DEV else "the training data or in dev"
+        if not unseen[name]:
+            fix = f"Give --{TEST if name == TEST else DEV} a file of other items."
+            raise UserError(f"Every {name} item is also in {where}, so none is a test of the model. {fix}")
+        left_out = len(items) - len(unseen[name])
+        if left_out:
+            tell(f"{left_out:,} of {len(items):,} {name} items are also in {where}, and are not scored.")
+        if name == DEV:
+            seen.update(inputs)
+
+    dev = [splits.dev[""][index] for index in unseen[DEV]]
+    if len(config.trials()) > 1 and max(clusters_of(dev, kind)) == 0:
+        raise UserError(
+            "Dev has only one distinct item that is not in the training data, so it cannot both choose among "
+            "the trials and score them. Give --dev a larger file."
+        )
+    return unseen
 
 
 def _read_test(source: ItemReader, path: str) -> list[Item]:

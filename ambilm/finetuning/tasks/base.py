@@ -10,7 +10,6 @@ import numpy as np
 
 from ambilm.errors import UserError
 from ambilm.example import Example, Floats, Ints, pack
-from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import Item
 from ambilm.huggingface.sentence_files import Pooling
@@ -53,6 +52,8 @@ class Setup(Settings):
     """Whether a row's `instruction` is read."""
     tags: tuple[str, ...] = ()
     pooling: Pooling | None = None
+    at_end: bool = False
+    """Whether a head asks about a word or a span at its last token, as it must under causal attention."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,6 @@ class Encoded(Generic[Features]):
     rows: Rows[Features]
     cuts: dict[str, int]
     """How many items were truncated, by the keys of `_CUTS`."""
-    passages: Sequence[int] | None
-    """[items]: which passage each question is about, if there are several. Standard errors are over those,
-    since the questions of one passage are not independent."""
-
-    @property
-    def stderr_by(self) -> str:
-        return "passage" if self.passages else "item"
 
     def warnings(self, split: str, setup: Setup) -> Iterator[str]:
         for what, count in self.cuts.items():
@@ -104,6 +98,10 @@ class Task(ABC, Generic[Features]):
         """This task with what it learns from the training data, such as the classes. That data is checked."""
         return self
 
+    def under(self, attention: Attention) -> Self:
+        """Return the task that trials of this attention train. It is this one unless rows or heads differ."""
+        return self
+
     @abstractmethod
     def rows(self, item: Item, cuts: Counter[str]) -> list[Features]:
         """Tokenize and truncate an item, and count in `cuts` what it lost."""
@@ -130,10 +128,7 @@ class Task(ABC, Generic[Features]):
             raise UserError(f"{odd.place}: it has {count} texts, and the training items have {wanted}.")
         cuts = Counter[str]()
         rows = [self.rows(item, cuts) for item in items]
-        ids: dict[str, int] = {}
-        has_passages = TASKS[self.setup.task].kind in ("choice", "qa")
-        passages = [ids.setdefault(item.texts[0] or item.place, len(ids)) for item in items if has_passages]
-        return Encoded(items, rows, dict(+cuts), passages if len(ids) > 1 else None)
+        return Encoded(items, rows, dict(+cuts))
 
     def _with(self, **values: Any) -> Self:
         return type(self)(self.setup.model_copy(update=values), self.tokenizer, self.abilities)

@@ -1,6 +1,7 @@
 """Multiple choice, as XLNet does RACE: each option is read alone with the passage, then one softmax."""
 
 import re
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,13 +34,22 @@ class Choice(HeadTask[_Features]):
         passage, room = self.tokenizer.encode(item.texts[0]), self._room(2)
         before, *after = _BLANK.split(item.texts[1], maxsplit=1)
         lead, tail = (before, after[0]) if after else (f"{before} ", "")
-        statements = [self.tokenizer.encode(f"{lead}{option}{tail}".strip()) for option in item.options]
-        longest = max(map(len, statements))
+        statements = [self._statement(lead, option, tail) for option in item.options]
+        longest = max(len(tokens) for tokens, _ in statements)
         cuts["text"] += len(passage) + longest > room
-        # Every option sees the same part of the passage. A long statement loses its start, never its option.
+        # Every option sees the same part of the passage. A long statement loses its start, and then its end.
         kept, most = share_room(len(passage), longest, room)
+        parts = []
+        for tokens, option_start in statements:
+            start = min(max(len(tokens) - most, 0), option_start)
+            parts.append(tokens[start : start + most])
         label = LETTERS.index(item.answers[0]) if item.answers else 0
-        return [_Features(passage[:kept], [each[-most:] for each in statements], label)]
+        return [_Features(passage[:kept], parts, label)]
+
+    def _statement(self, lead: str, option: str, tail: str) -> tuple[Ints, int]:
+        """Return the tokens of the question with its option, and the index of the option's first one."""
+        tokens, offsets = self.tokenizer.encode_with_offsets(f"{lead}{option}{tail}".strip())
+        return tokens, int(offsets[:, 1].searchsorted(len(lead.lstrip()), "right"))
 
     def example(self, row: _Features, attention: Attention, rng: object = None) -> Example:
         framed = [self._frame(attention, row.passage, statement) for statement in row.statements]
@@ -52,4 +62,8 @@ class Choice(HeadTask[_Features]):
         return sum(len(row.passage) + len(statement) + 3 for statement in row.statements)
 
     def _prediction(self, rows: Sequence[_Features], *logits: Floats) -> Prediction:
-        return chosen(logits[0][0], LETTERS[: len(rows[0].statements)])
+        statements, scores = rows[0].statements, logits[0][0]
+        prediction = chosen(scores, LETTERS[: len(statements)])
+        # A model that ignores its input ties every option. It must not gain where the first is often right.
+        best = max(range(len(statements)), key=lambda i: (scores[i], zlib.crc32(statements[i].tobytes())))
+        return prediction | {"prediction": LETTERS[best]}

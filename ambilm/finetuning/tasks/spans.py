@@ -1,6 +1,9 @@
 """Extractive question answering: a start and an end pointer into each window of a passage.
 
 Each is a softmax over the window's tokens and its `[CLS]` (or final `</s>`), which means "no answer here".
+
+Under causal attention an answer's first token has not read the answer. So only the end is such a pointer, and
+the start is then chosen from the end, among the tokens up to it.
 """
 
 import itertools
@@ -8,17 +11,21 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ambilm.errors import UserError
-from ambilm.example import Example, Floats, Ints, Targets
+from ambilm.example import UNUSED, Example, Floats, Ints, Targets, pack
 from ambilm.finetuning.config import Attention
 from ambilm.finetuning.items import Item
-from ambilm.finetuning.tasks.base import HeadTask, Prediction
+from ambilm.finetuning.tasks.base import HeadTask, Prediction, Predictions, Rows
 from ambilm.models.config import HeadConfig
+from ambilm.models.heads.kinds.span_start import SPAN_START
+
+if TYPE_CHECKING:
+    from ambilm.inference.model import LanguageModel
 
 _HEADS = ("start", "end")
 
@@ -36,7 +43,13 @@ class _Window:
 
 class Spans(HeadTask[_Window]):
     def heads(self) -> dict[str, HeadConfig]:
-        return dict.fromkeys(_HEADS, HeadConfig(kind="pointer"))
+        heads = dict.fromkeys(_HEADS, HeadConfig(kind="pointer"))
+        if self.setup.at_end:
+            heads["start"] = HeadConfig(kind=SPAN_START, classes=self._max_answer)
+        return heads
+
+    def under(self, attention: Attention) -> Self:
+        return self._with(at_end=True) if attention == "causal" else self
 
     def fitted(self, train: Sequence[Item]) -> Self:
         longest = 1
@@ -76,16 +89,39 @@ class Spans(HeadTask[_Window]):
         example, summary, slots = self._frame(attention, row.question, row.tokens)
         at = np.append(summary, slots[len(row.question) :])[None]
         targets = {head: Targets.of(at, [label]) for head, label in zip(_HEADS, row.answer, strict=True)}
+        if self.setup.at_end:
+            first, last = row.answer
+            # A window without the answer has one candidate, and so teaches this head nothing.
+            candidates = self._starts(at[0, 1:])[last - 1 : last] if last else at[:, :1]
+            targets["start"] = Targets.of(candidates, [min(last - first, candidates.shape[1] - 1)])
         return replace(example, targets=targets)
+
+    def predict(self, model: "LanguageModel", attention: Attention, items: Rows[_Window]) -> Predictions:
+        if not self.setup.at_end:
+            return super().predict(model, attention, items)
+        windows, examples = [row for rows in items for row in rows], []
+        for window in windows:  # any token may be the end, so each is asked for its start
+            example = self.example(window, attention)
+            end = example.targets["end"]
+            start = Targets.of(self._starts(end.at[0, 1:]), np.zeros(len(window.tokens), np.int64))
+            examples.append(replace(example, targets={"start": start, "end": end}))
+        logits = model.transformer.logits(pack(examples))
+        edges = np.cumsum([len(window.tokens) for window in windows])[:-1]
+        starts = np.split(logits["start"].log_softmax(1).cpu().numpy(), edges)
+        spans = map(self._best_span_from_end, windows, starts, logits["end"].cpu().numpy())
+        return [self._answer(rows[0].passage, max(itertools.islice(spans, len(rows)))) for rows in items]
 
     def slots(self, row: _Window) -> int:
         return len(row.question) + len(row.tokens) + 3
 
     def _prediction(self, rows: Sequence[_Window], *logits: Floats) -> Prediction:
-        odds, start, end = max(map(self._best_span, rows, *logits))
+        return self._answer(rows[0].passage, max(map(self._best_span, rows, *logits)))
+
+    def _answer(self, passage: str, span: tuple[float, int, int]) -> Prediction:
+        odds, start, end = span
         if odds < 0 and self.setup.abstains:
             return {"prediction": "", "start": None, "log_odds": odds}
-        text = rows[0].passage[start:end]
+        text = passage[start:end]
         start += len(text) - len(text.lstrip())
         return {"prediction": text.strip(), "start": start, "log_odds": odds}
 
@@ -99,10 +135,31 @@ class Spans(HeadTask[_Window]):
         ends = sliding_window_view(np.append(last[1 : n + 1], np.full(reach - 1, -np.inf)), reach)
         scores = first[1 : n + 1, None] + ends  # [first token, length - 1]
         token, more = divmod(int(scores.argmax()), reach)
-        start, end = int(window.offsets[token, 0]), int(window.offsets[token + more, 1])
-        while end < len(window.passage) and unicodedata.combining(window.passage[end]):
-            end += 1  # an accent that the tokenizer stripped belongs to no token
-        return float(scores.max() - first[0] - last[0]), start, end
+        return float(scores.max() - first[0] - last[0]), *_characters(window, token, token + more)
+
+    def _best_span_from_end(self, window: _Window, starts: Floats, last: Floats) -> tuple[float, int, int]:
+        """Return what `_best_span` does, from each end's log-probabilities of `starts` [tokens, length]."""
+        scores = last[1 : len(window.tokens) + 1, None] + starts
+        token, more = divmod(int(scores.argmax()), scores.shape[1])
+        return float(scores.max() - last[0]), *_characters(window, max(token - more, 0), token)
+
+    def _starts(self, slots: Ints) -> Ints:
+        """Return, for each of `slots` as the end, those at which the span may start, nearest first."""
+        indices = np.arange(len(slots))[:, None] - np.arange(min(self._max_answer, len(slots)))
+        return np.where(indices >= 0, slots[indices], UNUSED)
+
+    @property
+    def _max_answer(self) -> int:
+        assert self.setup.max_answer is not None
+        return self.setup.max_answer
+
+
+def _characters(window: _Window, first: int, last: int) -> tuple[int, int]:
+    """Return the range of the passage's characters from a window's `first` token to its `last`."""
+    start, end = int(window.offsets[first, 0]), int(window.offsets[last, 1])
+    while end < len(window.passage) and unicodedata.combining(window.passage[end]):
+        end += 1  # an accent that the tokenizer stripped belongs to no token
+    return start, end
 
 
 def _locate(item: Item, offsets: Ints) -> tuple[int, int] | None:

@@ -1,4 +1,8 @@
-"""A tag for each word, from a new head on its first token. A long sentence is read in windows."""
+"""A tag for each word, from a new head on one of its tokens. A long sentence is read in windows.
+
+That token is the word's first, as in transformers. Under causal attention it is the last, which is the only
+one that has read the whole word.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -28,7 +32,7 @@ class _Window:
     words: Ints
     """[tagged]: the words that are tagged in this window. Each is in exactly one."""
     at: Ints
-    """[tagged]: where in `tokens` each begins."""
+    """[tagged]: the token at which each is tagged."""
     labels: Ints
 
 
@@ -53,6 +57,9 @@ class Tagging(Task[_Window]):
         tags = {tag for item in train for tag in item.answers} - {OUTSIDE}
         return self._with(labels=(OUTSIDE, *sorted(tags, key=lambda tag: (entity_type(tag), tag))))
 
+    def under(self, attention: Attention) -> Self:
+        return self._with(at_end=True) if attention == "causal" else self
+
     def rows(self, item: Item, cuts: Counter[str]) -> list[_Window]:
         words = item.words or item.texts[0].split()
         tokens, offsets = self.tokenizer.encode_with_offsets(" ".join(words))
@@ -66,6 +73,13 @@ class Tagging(Task[_Window]):
         firsts, labels, size = firsts[kept], self._labels(item, len(words))[kept], self._room(1)
 
         last_start, stride = max(len(tokens) - size, 0), self.setup.stride or max(size // 2, 1)
+        if self.setup.at_end:
+            lasts = np.maximum(offsets[:, 0].searchsorted(ends[kept]) - 1, firsts)
+            cuts["text"] += bool((lasts - firsts >= size).any())
+            return [
+                _Window(words, tokens[start : start + size], kept[mine], lasts[mine] - start, labels[mine])
+                for start, mine in _causal_windows(firsts, lasts, size, stride, last_start)
+            ]
         starts = np.append(np.arange(0, last_start, stride), last_start)
         # A word goes to the window whose middle is nearest, where it has the most context on both sides.
         owners = ((starts[:-1] + starts[1:] + size - 1) / 2).searchsorted(firsts)
@@ -102,6 +116,23 @@ class Tagging(Task[_Window]):
             raise UserError(f"{item.place}: {problem}. {suggest(entity_type(unknown[0]), types)}")
         tags = item.answers or [OUTSIDE] * count
         return np.array([labels.index(tag) if tag in labels else 0 for tag in tags], np.int64)
+
+
+def _causal_windows(
+    firsts: Ints, lasts: Ints, size: int, stride: int, last_start: int
+) -> list[tuple[int, slice]]:
+    """Return each window's first token and its words, from the words' `firsts` and `lasts` tokens [words].
+
+    A word goes to the first window that holds it whole, where it has the most context before it. One that is
+    longer than a window loses its start.
+    """
+    windows, start, word = [], 0, 0
+    while word < len(lasts):
+        start = max(min(start, int(firsts[word]), last_start), int(lasts[word]) + 1 - size)
+        stop = int(lasts.searchsorted(start + size))
+        windows.append((start, slice(word, stop)))
+        start, word = start + stride, stop
+    return windows or [(0, slice(0))]
 
 
 def _prediction(words: Sequence[str], tags: list[str]) -> Prediction:

@@ -40,10 +40,11 @@ def first_step(model, config, out):
     """One step on all the items. Adam's first moment is then a tenth of the clipped gradient."""
     resolved, world = resolve_finetune(open_model(model), config, Folder(out, TASKS["contrastive"])), join()
     [trial] = config.trials()
-    trainer = Trainer(resolved, resolved.start.weights(), trial.batch, world, torch.float32)
+    reading = resolved.readings[trial.attention]
+    trainer = Trainer(resolved, reading, resolved.start.weights(), trial.batch, world, torch.float32)
     tally = trainer._restore(trial)[1]
     examples = [
-        resolved.task.example(row, trial.attention)
+        reading.task.example(row, trial.attention)
         for row in trainer.rows[trainer.engine.lanes.start : trainer.engine.lanes.stop]
     ]
     loss, norm = trainer.step(np.arange(len(trainer.rows)), examples, 0, 1e-3)

@@ -147,13 +147,34 @@ def test_each_word_is_tagged_once_at_its_first_token(kind, stride):
     )
     task = task.fitted([item])
     [rows], found = task.encode([item]).rows, []
-    for example in (task.example(row, "causal") for row in rows):
+    for example in (task.example(row, "bidirectional") for row in rows):
         assert len(example) <= 12
         targets = example.targets["tag"]
         found += zip(example.tokens[targets.at[:, 0]].tolist(), targets.label.tolist(), strict=True)
     assert [task.setup.labels[label] for _, label in found] == tags
     whole = tokenizer._backend.encode(item.texts[0], add_special_tokens=False)
     assert [token for token, _ in found] == [whole.ids[whole.word_ids.index(word)] for word in range(40)]
+
+
+@pytest.mark.parametrize("stride", [None, 1, 10])
+@pytest.mark.parametrize("kind", KINDS)
+def test_under_causal_attention_each_word_is_tagged_once_when_it_has_been_read(kind, stride):
+    tokenizer, rng = build(kind), random.Random(0)
+    words = rng.choices(["uncat", "a", "é", "the", "!", "x" * 25], k=40)
+    item = Item("here", (" ".join(words),), tuple(f"B-{index}" for index in range(40)), words=tuple(words))
+    setup = Setup(task="tagging", texts=1, max_length=12, stride=stride)
+    task = task_class("tagging")(setup, tokenizer, Abilities()).fitted([item]).under("causal")
+    whole, tagged = tokenizer._backend.encode(item.texts[0], add_special_tokens=False), []
+    for row in task.encode([item]).rows[0]:
+        example = task.example(row, "causal")
+        assert len(example) <= 12
+        for [slot], label in zip(example.targets["tag"].at, example.targets["tag"].label, strict=True):
+            tagged.append(int(task.setup.labels[label][2:]))
+            pieces = [id for id, word in zip(whole.ids, whole.word_ids, strict=True) if word == tagged[-1]][
+                -10:
+            ]
+            assert example.tokens[: slot + 1][-len(pieces) :].tolist() == pieces
+    assert tagged == list(range(40))
 
 
 def test_a_word_that_the_tokenizer_drops_is_counted():
@@ -181,10 +202,14 @@ def test_it_is_learnt_and_the_export_gives_the_same_tags(barely_trained, tmp_pat
     (data := tmp_path / "data").mkdir()
     (data / "train.txt").write_text(conll([sentence(rng, bio) for _ in range(40)]))
     (data / "dev.txt").write_text(conll(dev := [sentence(rng, bioes) for _ in range(23)]))
+    trained_on = [words for words, _ in read(data / "train.txt")]
     config = settings("tagging", data, attention=attention, epochs=4, max_length=16)
     result = tuned(barely_trained(objective), config, tmp_path / "out", ranks=1 + (objective == "bert"))
     predicted = [line["prediction"] for line in lines(tmp_path / "out/predictions.jsonl")]
-    assert result["metrics"]["f1"] == pytest.approx(seqeval.f1_score([tags for _, tags in dev], predicted))
+    unseen = [
+        (tags, ours) for (words, tags), ours in zip(dev, predicted, strict=True) if words not in trained_on
+    ]
+    assert result["metrics"]["f1"] == pytest.approx(seqeval.f1_score(*map(list, zip(*unseen, strict=True))))
     assert result["metrics"]["f1"] > 0.9
 
     alone = ambilm.Predictor(tmp_path / "out").predict("the river garden sees a dog")
@@ -200,8 +225,10 @@ def test_it_is_learnt_and_the_export_gives_the_same_tags(barely_trained, tmp_pat
     model = transformers.AutoModelForTokenClassification.from_pretrained(exported.path)
     with torch.no_grad():
         chosen = model(**inputs).logits[0].argmax(1).tolist()
-    firsts = [inputs.word_ids().index(word) for word in range(6)]
-    assert [model.config.id2label[chosen[at]] for at in firsts] == alone["prediction"]
+    spans, card = map(inputs.word_to_tokens, range(6)), (exported.path / "README.md").read_text()
+    slots = [span.end - 1 if attention == "causal" else span.start for span in spans]
+    assert [model.config.id2label[chosen[at]] for at in slots] == alone["prediction"]
+    assert ("its last token" in card) == ("pipeline_tag" not in card) == (attention == "causal")
 
 
 @pytest.mark.parametrize(

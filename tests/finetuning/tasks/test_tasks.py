@@ -98,6 +98,31 @@ def test_options_fill_the_blank_survive_a_cut_and_do_not_see_one_another():
     assert task.encode([item]).cuts == {"text": 1}
 
 
+def test_an_option_at_the_start_of_a_long_question_survives_the_cut():
+    item = Item("here", ("the cat sees " * 20, "a _ likes" + " the old river" * 20), ("B",), ("dog", "bird"))
+    [[row]] = task_for("choice", [item]).encode([item]).rows
+    assert [BYTES.decode(tokens).split()[0] for tokens in row.statements] == ["dog", "bird"]
+
+
+def test_options_that_tie_are_not_chosen_by_their_place():
+    items = [Item("here", ("a", "b"), ("A",), options) for options in (("cat", "dog"), ("dog", "cat"))]
+    task = task_for("choice", items)
+    letters = [task._prediction(rows, np.zeros((1, 2)))["prediction"] for rows in task.encode(items).rows]
+    assert sorted(letters) == ["A", "B"]
+
+
+@pytest.mark.parametrize("objective", ["nxtuni", "bert", "xlnet"])
+def test_under_causal_attention_both_ends_of_an_answer_are_judged_after_it_was_read(objective):
+    item = Item("here", (PASSAGE, "who"), ("São Paulo",), start=PASSAGE.index("São"))
+    task = task_for("qa", [item], objective, max_length=100).under("causal")
+    example = example_of(task, item, "causal")
+    start, end = example.targets["start"], example.targets["end"]
+    first, last = start.at[0, start.label[0]], end.at[0, end.label[0]]
+    assert BYTES.decode(example.tokens[first : last + 1]).strip() == "São Paulo"
+    assert start.at[0, 0] == last and example.visible()[last, : last + 1].all()
+    assert "who" in BYTES.decode(example.tokens[:first])
+
+
 @pytest.mark.parametrize("form", ["NFC", "NFD"])
 @pytest.mark.parametrize("tokenizer", [BYTES, word_pieces()], ids=["bytes", "word pieces"])
 def test_every_answer_comes_back_from_every_window_that_holds_it(tokenizer, form):

@@ -33,8 +33,8 @@ KEYS = {
 @pytest.fixture(scope="module")
 def file(tmp_path_factory, corpus):
     (folder := tmp_path_factory.mktemp("local") / "it's 50% $HOME?\n").mkdir()
-    rows = "".join(f"{text}\t{int('cat' in text)}\n" for text in make_texts(16))
-    for name in ("train", "dev"):
+    for seed, name in enumerate(("train", "dev")):
+        rows = "".join(f"{text}\t{int('cat' in text)}\n" for text in make_texts(16, seed))
         (folder.parent / f"{name}.tsv").write_text(f"sentence\tlabel\n{rows}")
     grid = {"attention": "causal", "lr": 1e-3, "batch": 8, "seed": 0, "epochs": 1}
     tuning = {"cats": {"method": "finetune", "task": "sst2", "data": str(folder.parent), **grid}}

@@ -1,0 +1,44 @@
+"""Which fine-tunings of an earlier release have a fault that has since been corrected."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ambilm.records.result import Result
+
+_CLEARLY = 3.0
+"""The standard errors within which a grid counts as flat, as in `finetuning.scoring`."""
+
+
+def chose_on_reported_items(result: "Result") -> bool:
+    """Tell whether it reports dev, on which it also chose among several trials."""
+    trials = sum(len(row["seeds"]) for row in _grid(result))
+    return trials > 1 and result.details.get("reported") != "test"
+
+
+def asked_before_reading(result: "Result") -> bool:
+    """Tell whether it has causal trials whose heads asked about a word or an answer at its first token."""
+    is_causal = any(row["attention"] == "causal" for row in _grid(result))
+    return is_causal and result.details.get("task") in ("tagging", "qa")
+
+
+def stopped_short(result: "Result") -> bool:
+    """Tell whether, under some attention, its best of several rates was at an edge or its grid was flat."""
+    for attention in {row["attention"] for row in _grid(result)}:
+        by_rate: dict[float, dict[str, float]] = {}
+        for row in _grid(result):  # which has the best first
+            if row["attention"] == attention:
+                by_rate.setdefault(row["lr"], row["metrics"])
+        if len(by_rate) == 1:
+            continue
+        rates, values = list(by_rate), [metrics[result.headline] for metrics in by_rate.values()]
+        if rates[0] in (min(rates), max(rates)) and values[0] != values[1]:
+            return True
+        on_dev = result.metrics.get(f"dev/{result.headline}", result.metrics[result.headline])
+        floor = max(values[-1], on_dev.baseline.value) if on_dev.baseline else values[-1]
+        if values[0] - floor <= _CLEARLY * by_rate[rates[0]][f"{result.headline}_stderr"]:
+            return True
+    return False
+
+
+def _grid(result: "Result") -> list[dict[str, Any]]:
+    return list(result.details.get("grid", ())) if result.evaluation == "finetune" else []
