@@ -39,6 +39,7 @@ SYSTEM_FILES = (
     "tests/studies/jobs/test_lifetime.py",
     "tests/studies/jobs/test_local.py",
     "tests/studies/report/test_mlflow.py",
+    "tests/studies/report/test_placebo.py",
     "tests/studies/stored/",
     "tests/studies/test_budgets.py",
     "tests/studies/tuning/test_tuned_study.py",

@@ -135,10 +135,7 @@ def describe_table(table: "Table") -> str:
 
 def describe_answers(report: "Report") -> str:
     """A paragraph for each, with a blank line after it."""
-    from ambilm.studies.report.answers import ONE_SEED
-
     texts = [f"{title}. {answer}" for title, answer in report.answers.items()]
-    texts += [ONE_SEED] if any(each["one_seed"] for each in report.verdicts) else []
     return "".join(
         f"{textwrap.fill(text, 100, subsequent_indent='  ', break_on_hyphens=False)}\n\n" for text in texts
     )

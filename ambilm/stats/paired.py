@@ -18,12 +18,13 @@ from ambilm.stats.uncertainty import Uncertainty
 
 Verdict = Literal["a", "b", "undecided"]
 
+LEVEL = 0.05
+"""The chance of a false verdict, and of an interval that misses the truth."""
 NORMAL_95 = 1.96
 """Half of the 95% interval in standard errors, for a metric of which only the standard error is known."""
 MOST_SEEDS = 100
 """The largest number of seeds that `Contrast.seeds_needed` considers."""
 
-_LEVEL = 0.05
 _POWER = 0.8
 _FEW_HITS = 5
 
@@ -82,7 +83,7 @@ class Contrast:
             high=self.high,
             p_value=self.p_value,
             p_holm=p_holm,
-            verdict=better if p_holm < _LEVEL else "undecided",
+            verdict=better if p_holm < LEVEL else "undecided",
             detectable=self._detectable(self.uncertainty, comparisons),
             one_seed=self.one_seed,
         )
@@ -95,7 +96,7 @@ class Contrast:
         return None
 
     def _detectable(self, uncertainty: Uncertainty, comparisons: int) -> float:
-        level = _LEVEL / comparisons / self.candidates
+        level = LEVEL / comparisons / self.candidates
         if _sign_test(self.clusters) >= level:
             return math.inf
         # With many seeds and items, and one comparison, this is the usual 1.96 + 0.84 standard errors.
@@ -129,7 +130,7 @@ def estimate(seeds: Seeds) -> Estimate:
     """Estimate one objective's mean, for an error bar. Two bars may overlap where the paired test is sure."""
     [sample] = line_up([seeds])
     uncertainty, mean = Uncertainty.of(sample), sample.mean
-    width = uncertainty.half_width(_LEVEL)
+    width = uncertainty.half_width(LEVEL)
     if _counts_hits(seeds[0]) and not seeds[0].pseudo:
         width = max(width, _width_for_few_hits(mean, float(sample.counts.sum())))
     return Estimate(mean, mean - width, mean + width, uncertainty.stderr, len(seeds))
@@ -192,13 +193,13 @@ def _contrast_of_best(a: Sequence[Sample], b: Sequence[Sample], higher_is_better
 
 def _contrast(a: Sample, b: Sample, candidates: int = 1, by_signs_too: bool = True) -> Contrast:
     gap, uncertainty = a.mean - b.mean, Uncertainty.of(a, b)
-    width = uncertainty.half_width(_LEVEL / candidates)
+    width = uncertainty.half_width(LEVEL / candidates)
     low, high, p_value = gap - width, gap + width, uncertainty.p_value(gap)
     if by_signs_too:
         # The t-test can claim more than the signs allow, as for accuracies that differ on four questions.
         floor = _sign_test(int(np.count_nonzero(~np.isclose(a.totals, b.totals, rtol=1e-12, atol=0))))
         p_value = max(p_value, floor)
-        if floor * candidates >= _LEVEL:
+        if floor * candidates >= LEVEL:
             low, high = min(low, 0.0), max(high, 0.0)
     return Contrast(
         difference=gap,

@@ -17,7 +17,10 @@ FEWEST_SEEDS = 2
 FEWEST_SIZES = 4
 """A law has three values, so a fourth size is the first to check its form."""
 
-_Cause = Literal["seeds", "tuning", "rules"]
+Cause = Literal[
+    "seeds", "tuning", "rules", "incomplete", "scorer", "stuck", "baseline", "control", "unsettled"
+]
+"""The first three can lie in a design. The others show only in results: see `report/obstacles.py`."""
 _LINES_FOR_PACE = 20
 _DEVICES = re.compile(r"^(\d+) × (\w+) \(tensor ", re.MULTILINE)
 _TRAIN_ANEW = "To train all under today's rules, give the study another `out`."
@@ -44,7 +47,7 @@ class Cost:
 class Obstacle:
     """Why two sides can earn no verdict, and what it would take. Costs that are unknown are None."""
 
-    cause: _Cause
+    cause: Cause
     reason: str
     remedy: str
     runs: int
@@ -64,7 +67,7 @@ class Obstacle:
         return f"{runs}, or {self.flops:.2e} FLOPs." if self.flops else f"{runs}."
 
     def __str__(self) -> str:
-        return f"{self.reason} {self.remedy} {self.price}"
+        return f"{self.reason} {self.remedy} {self.price}" if self.runs else f"{self.reason} {self.remedy}"
 
 
 @dataclass(frozen=True)
@@ -238,12 +241,18 @@ def _would_differ_today(cell: Cell) -> bool:
 
 
 def _obstacle(
-    cause: _Cause, reason: str, remedy: str, like: Sequence[Cell], costs: Mapping[str, Cost]
+    cause: Cause, reason: str, remedy: str, like: Sequence[Cell], costs: Mapping[str, Cost]
 ) -> Obstacle:
-    """Make an obstacle whose remedy trains one more run `like` each of these."""
+    return priced_obstacle(cause, reason, remedy, [cell.name for cell in like], costs)
+
+
+def priced_obstacle(
+    cause: Cause, reason: str, remedy: str, like: Sequence[str], costs: Mapping[str, Cost]
+) -> Obstacle:
+    """Make an obstacle whose remedy trains one more run `like` each of those with these names."""
 
     def total(unit: str) -> float | None:
-        amounts = [getattr(costs.get(cell.name), unit, None) for cell in like]
+        amounts = [getattr(costs.get(name), unit, None) for name in like]
         return None if None in amounts else float(sum(filter(None, amounts)))
 
     return Obstacle(cause, reason, remedy, len(like), total("flops"), total("gpu_hours"), total("cpu_hours"))

@@ -24,7 +24,7 @@ from ambilm.studies.diff import ACTIVE, FINISHED, StudyDiff
 from ambilm.studies.graph import Study
 from ambilm.studies.report.inputs import listing_of
 from ambilm.studies.report.listing import LISTING_FILE
-from ambilm.studies.report.mlflow_curves import NOTE_TAG, STUDY_KEY_TAG, log_laws, redraw_curves
+from ambilm.studies.report.mlflow_curves import NOTE_TAG, STUDY_KEY_TAG, log_laws, log_verdicts, redraw_curves
 from ambilm.studies.study import read_difference
 
 if TYPE_CHECKING:
@@ -89,8 +89,9 @@ def publish(
     files: Sequence[Path] = (),
     laws: Mapping[str, float] | None = None,
     uri: str | None = None,
+    verdicts: Mapping[str, str] | None = None,
 ) -> str:
-    """Bring every child and the curves up to date, and put a report's `files` and `laws` on the parent."""
+    """Bring every child and the curves up to date, and put what a report gives on the parent."""
     study, uri = diff.study, uri or tracking_uri(diff.study)
     started = [cell for cell in (*study.trials, *study.cells) if diff.snapshot.run(cell.name).exists]
     if not started:
@@ -113,6 +114,8 @@ def publish(
         redraw_curves(client, study.folder, listing)
         if laws is not None:
             log_laws(client, parent, laws)
+        if verdicts is not None:
+            log_verdicts(client, parent, verdicts)
         for file in files:
             client.log_artifact(parent, str(file))
         _end_if_idle(client, diff, parent)
@@ -153,7 +156,9 @@ def _describe(study: Study) -> str:
     }
     lines = [f"- {name}: {', '.join(map(str, values))}" for name, values in axes.items() if values]
     lines += ["", f"The scaling curves are in the experiment `{study.name} curves`."]
-    lines += ["`ambilm report` puts the figures under Artifacts, and the scaling laws under Metrics."]
+    lines += [
+        "`ambilm report` puts its verdicts under Tags, its figures under Artifacts, and laws under Metrics."
+    ]
     return "\n".join(lines)[:4000]
 
 

@@ -5,6 +5,8 @@
     columns.py    the scores that may be compared with one another
     means.py      their means over seeds, with 95% intervals
     curves.py     those means as curves, and the best size at a budget
+    trend.py      whether a ranking has settled along training
+    obstacles.py  what keeps a gap from being a verdict
     verdicts.py   who wins
     laws.py       the scaling laws
 

@@ -19,7 +19,7 @@ INEXACT = {
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """One metric of one evaluation, for the runs whose scores are of one kind."""
+    """One metric of one evaluation, for the runs whose scores are of one kind and had equal information."""
 
     evaluation: EvaluationLabel
     metric: str
@@ -27,12 +27,26 @@ class Column:
     inexact: str
     """A key of `INEXACT` for the scores that rest on one, and otherwise empty."""
     scores: tuple[Score, ...]
+    qualifier: str = ""
+    """The information that its models had, where another column has this metric with other information."""
+
+    @property
+    def information(self) -> tuple[str, ...]:
+        """What all its models were given beyond the whole questions, or short of them."""
+        return self.scores[0].result.information if self.scores else ()
+
+    @property
+    def measure(self) -> tuple[str, str, str]:
+        """What it measures, whatever the models' information and whether or not along training."""
+        return self.evaluation.name, self.metric, self.inexact
 
     @property
     def title(self) -> str:
         metric = self.metric.replace("_", " ")
         if self._unnamed_kind:
             metric += f", by {INEXACT[self.inexact]}"
+        if self.qualifier:
+            metric += f", {self.qualifier}"
         if self._is_named_after_metric:  # `perplexity: perplexity` would say it twice
             return metric
         return f"{self.evaluation.name}: {metric}" if metric else self.evaluation.name
@@ -41,12 +55,13 @@ class Column:
     def short_title(self) -> str:
         """The name of the column's charts in MLflow, where a slash would start another group of charts."""
         evaluation = "" if self._is_named_after_metric else self.evaluation.name
-        return " ".join(filter(None, (evaluation, self._unnamed_kind, self.metric))).replace("/", " ")
+        parts = filter(None, (evaluation, self._unnamed_kind, self.metric, self.qualifier))
+        return " ".join(parts).replace("/", " ")
 
     @property
     def slug(self) -> str:
         """The name of the column's files, and of its laws in MLflow."""
-        parts = filter(None, (self.evaluation.name, self._unnamed_kind, self.metric))
+        parts = filter(None, (self.evaluation.name, self._unnamed_kind, self.metric, self.qualifier))
         return re.sub(r"[^\w.-]", "_", "-".join(dict.fromkeys(parts)))
 
     @property
@@ -140,9 +155,14 @@ def require_direction(column: Column) -> None:
 
 
 def _columns(evaluation: EvaluationLabel, scores: Sequence[Score]) -> list[Column]:
-    """Make a column of each shown metric and kind, with the exact ones first."""
+    """Make a column of each shown metric, kind and information, with the exact kinds first."""
     groups = group_by(_shown(scores, evaluation.shown), lambda score: (_inexact_kind(score), score.metric))
-    columns = [Column(evaluation, metric, kind, tuple(group)) for (kind, metric), group in groups.items()]
+    columns = []
+    for (kind, metric), group in groups.items():
+        by_information = group_by(group, lambda score: score.result.information)
+        for information, alike in by_information.items():
+            qualifier = " and ".join(information) if len(by_information) > 1 else ""
+            columns.append(Column(evaluation, metric, kind, tuple(alike), qualifier))
     return sorted(columns, key=lambda column: column.inexact)
 
 

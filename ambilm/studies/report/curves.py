@@ -9,6 +9,7 @@ from ambilm.studies.report.scores import Axis, group_by
 
 # The first six are Okabe and Ito's, for the colour-blind.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#7F3C8D", "#8C564B", "#7F7F7F")
+CONTROL_COLOUR = "#333333"
 
 
 @dataclass(frozen=True)

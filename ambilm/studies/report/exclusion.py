@@ -85,8 +85,13 @@ class Exclusion:
 
     def apply(self, table: ScoreTable) -> ScoreTable:
         """Score the items that remain. A score for which that cannot be done is left out, with a note."""
-        remaining = [self._without_found_items(score) for score in table.scores]
-        return replace(table, scores=[score for score in remaining if score])
+        scores = []
+        for score in table.scores:
+            remaining = self._without_found_items(score)
+            if remaining:
+                control = score.control and self._without_found_items(score.control)
+                scores.append(replace(remaining, control=control))
+        return replace(table, scores=scores)
 
     def _without_found_items(self, score: Score) -> Score | None:
         subject = f"'{score.evaluation.name}'"
@@ -109,11 +114,15 @@ class Exclusion:
             return None
         if items.pseudo:
             self._note(f"{metric} is no plain mean, so it is now an estimate, to first order.")
-        if score.measured.baseline:
-            self._note("Baselines are still those of all the items.")
         dropped = np.flatnonzero(found)
-        remaining = estimate([items.without(dropped)])
-        measured = replace(score.measured, value=remaining.mean, stderr=remaining.stderr)
+        kept = items.without(dropped)
+        baseline, of_baseline = score.measured.baseline, kept.of_baseline()
+        if baseline and of_baseline:
+            baseline = baseline._replace(value=float(of_baseline.values[0]))
+        elif baseline:
+            self._note("Baselines that have no score for each item are still those of all the items.")
+        remaining = estimate([kept])
+        measured = replace(score.measured, value=remaining.mean, stderr=remaining.stderr, baseline=baseline)
         return replace(score, measured=measured, dropped_items=dropped)
 
     def _found_among(self, items: ItemScores, subject: str) -> Array | None:

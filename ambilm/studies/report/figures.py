@@ -16,6 +16,7 @@ from ambilm.studies.report.curves import Curve, best_first, colour_of, curves_of
 from ambilm.studies.report.findings import Findings
 from ambilm.studies.report.laws import ColumnLaws
 from ambilm.studies.report.panels import (
+    CONTROL_STYLE,
     add_legend,
     draw_baseline,
     draw_curve,
@@ -69,24 +70,25 @@ def _varying_axes(scores: Sequence[Score]) -> list[Axis]:
 
 
 def _draw_dots(panel: Axes, found: Findings, column: Column) -> None:
-    """Draw the scores of a single scale, with a row for each objective."""
+    """Draw the scores of a single scale, with a row for each objective and then for each control."""
     objectives = found.table.objectives
     means = {mean.run.objective: mean for mean in found.means[column]}
-    for row, objective in enumerate(objectives):
-        if objective not in means:
+    controls = {mean.control.run.objective: mean.control for mean in means.values() if mean.control}
+    rows = [(name, means.get(name), style_of(name, objectives)) for name in objectives]
+    rows += [(name, control, CONTROL_STYLE) for name, control in controls.items()]
+    for row, (_, mean, style) in enumerate(rows):
+        if mean is None:
             x_as_fraction = panel.get_yaxis_transform()
             panel.text(0.02, row, "no score", transform=x_as_fraction, va="center", color="grey")
             continue
-        mean = means[objective]
-        style = style_of(objective, objectives)
-        style["markerfacecolor"] = "white" if mean.at_baseline else None
-        panel.errorbar(mean.value, row, xerr=mean.half_width, capsize=2, **style)
+        face = None if mean.is_sound else "white"
+        panel.errorbar(mean.value, row, xerr=mean.half_width, capsize=2, markerfacecolor=face, **style)
         text = TableCell(mean.value).number
         panel.annotate(text, (mean.value, row), (0, 6), textcoords="offset points", ha="center", size="small")
     panel.margins(x=0.15)
     draw_baseline(panel, column, vertical=True)
-    panel.set_yticks(range(len(objectives)), objectives)
-    panel.set_ylim(len(objectives) - 0.5, -0.7)
+    panel.set_yticks(range(len(rows)), [name for name, _, _ in rows])
+    panel.set_ylim(len(rows) - 0.5, -0.7)
     if len(found.table.scales) > 1:
         panel.set_xlabel(f"At {column.scores[0].run.scale}")
 

@@ -12,8 +12,10 @@ from ambilm.studies.report.columns import (
 )
 from ambilm.studies.report.laws import ColumnLaws, fit_column
 from ambilm.studies.report.means import SeedMean, seed_means, with_interval
+from ambilm.studies.report.obstacles import Rules
 from ambilm.studies.report.scores import Scale, ScoreTable
-from ambilm.studies.report.verdicts import Ranking, rank_each_budget, rank_each_scale
+from ambilm.studies.report.trend import Lead, leads_along
+from ambilm.studies.report.verdicts import Ranking, decide, rank_each_budget, rank_each_scale
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Findings:
     """The columns that have scores along training."""
     means: Mapping[Column, Sequence[SeedMean]]
     """The means of each of those columns, with their intervals."""
+    leads: Mapping[Column, Sequence[Lead]]
+    """For each column along training, the paired lead of the objective that ends best over each other."""
     by_scale: Sequence[Ranking]
     by_budget: Sequence[Ranking]
     """The rankings with every objective at its best size, in a study with `budgets` and several sizes."""
@@ -43,10 +47,6 @@ class Findings:
             if ranking.column is column and ranking.scale == scale:
                 return ranking.winner
         return None
-
-    @property
-    def rests_on_one_seed(self) -> bool:
-        return any(each.one_seed for ranking in self.rankings for each in ranking.differences.values())
 
     @property
     def intervals_over(self) -> str:
@@ -68,18 +68,34 @@ def analyse(table: ScoreTable, target: Mapping[str, float]) -> Findings:
     for column in (*columns, *along):
         require_direction(column)
         means[column] = [with_interval(mean) for mean in seed_means(column)]
+    leads = {column: leads_along(column, means[column]) for column in along}
 
-    several_sizes = len({run.size for run in table.runs}) > 1
-    by_scale: list[Ranking] = []
-    by_budget: list[Ranking] = []
+    rankings = _rank(table, columns, along, means)
+    by_scale = [ranking for ranking in rankings if ranking.scale.size is not None]
+    by_budget = [ranking for ranking in rankings if ranking.scale.size is None]
     laws = []
+    for column in columns:
+        if column.scores and len(table.scales) > 1:
+            laws.append(fit_column(column, means[column], target))
+    return Findings(table, columns, along, means, leads, by_scale, by_budget, laws)
+
+
+def _rank(
+    table: ScoreTable,
+    columns: Sequence[Column],
+    along: Sequence[Column],
+    means: Mapping[Column, Sequence[SeedMean]],
+) -> list[Ranking]:
+    """Rank the objectives under every column, and decide all the verdicts together."""
+    several_sizes = len({run.size for run in table.runs}) > 1
+    means_along = {(column.measure, column.information): means[column] for column in along}
+    rankings: list[Ranking] = []
     for column in columns:
         # A run that is in another column of the evaluation has a score of another kind, and is not missing.
         siblings = [each for each in columns if each.evaluation == column.evaluation]
         scored_runs = {score.run.name for each in siblings for score in each.scores}
-        by_scale += rank_each_scale(table, column, means[column], scored_runs)
+        rules = Rules(table, column, means_along.get((column.measure, column.information), []))
+        rankings += rank_each_scale(rules, means[column], scored_runs)
         if several_sizes:
-            by_budget += rank_each_budget(table, column, means[column], scored_runs)
-        if column.scores and len(table.scales) > 1:
-            laws.append(fit_column(column, means[column], target))
-    return Findings(table, columns, along, means, by_scale, by_budget, laws)
+            rankings += rank_each_budget(rules, means[column], scored_runs)
+    return decide(rankings)

@@ -11,6 +11,7 @@ from ambilm.studies.study import load_study
 _COLUMNS = (
     *("run", "size", "objective", "seed", "budget", "share", "parameters", "tokens", "flops"),
     *("evaluation", "kind", "metric", "value", "stderr", "baseline", "higher_is_better"),
+    *("control", "information", "stuck", "outdated"),
 )
 
 
@@ -21,4 +22,4 @@ def results(study: Study | str | Path) -> DataFrame:
     """
     table = read_scores(study if isinstance(study, Study) else load_study(study))
     frame = DataFrame([score.as_row() for score in table.scores], columns=_COLUMNS)
-    return frame.astype(dict.fromkeys(("budget", "flops", "stderr", "baseline"), float))
+    return frame.astype(dict.fromkeys(("budget", "flops", "stderr", "baseline", "control"), float))

@@ -1,9 +1,10 @@
 """What a report takes from a run's log of metrics: its losses, and what it had spent by some step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from ambilm.runs.folder import Run
 
 LINES_PER_POINT = 5
 _MOST_POINTS = 500
+_STUCK_KEY = "steps_at_unigram_loss"
+_STEPS_TO_NOTICE = 550  # no fewer than training can take to mark a run as stuck
+_STILL_STUCK = 0.97  # of the loss at which it was last marked
 
 
 class Spent(NamedTuple):
@@ -31,6 +35,8 @@ class History:
     """The tokens and the loss of some logged steps: [lines, 2]."""
     switches: Sequence[Spent]
     """The points at which a schedule's phase ends, or an ending takes over."""
+    stuck: bool = False
+    """Whether the run has finished, and was then stuck at the unigram loss."""
 
 
 def read_losses(run: Run) -> Floats:
@@ -50,6 +56,34 @@ def require_spent_by(run: Run, step: int) -> Spent:
     if spent is None:
         raise UserError(f"{run.metrics_file} has no line for step {step}. Restore it.")
     return spent
+
+
+def is_stuck(lines_backwards: Iterable[Mapping[str, Any]], step: int) -> bool:
+    """Tell from a run's metrics, the last line first, whether it was stuck at the unigram loss at `step`.
+
+    Training marks such lines, but counts afresh after a resume or a fork. So a run is also stuck if it was
+    marked shortly before, and its loss has not fallen since.
+    """
+    marked, since = [], []
+    for line in lines_backwards:
+        if line["step"] > step or line.get("loss") is None:
+            continue
+        if line["step"] < step - _STEPS_TO_NOTICE or (marked and not line.get(_STUCK_KEY)):
+            break
+        if line.get(_STUCK_KEY):
+            marked.append(line["loss"])
+            if not since:
+                return True
+        else:
+            since.append(line["loss"])
+    return bool(marked) and fmean(since) >= _STILL_STUCK * fmean(marked)
+
+
+def lines_with_trunk(run: Run, trunk: Run | None, fork_step: int) -> Iterator[Mapping[str, Any]]:
+    """Yield a run's metrics from the last line, and then those of its `trunk` up to the fork."""
+    yield from run.metrics_backwards()
+    if trunk:
+        yield from (line for line in trunk.metrics_backwards() if line["step"] <= fork_step)
 
 
 def phase_ends(run: Run, schedule: Schedule, steps: int) -> list[Spent]:

@@ -5,6 +5,7 @@ Only this module knows how a study holds its runs and their state.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from ambilm.errors import UserError
 from ambilm.io.progress import say
@@ -16,14 +17,23 @@ from ambilm.records.provenance import Wanted
 from ambilm.runs.checkpoints import CheckpointRecord
 from ambilm.studies.cells import Cell
 from ambilm.studies.config import StudyConfig
-from ambilm.studies.design import mixed_rules
+from ambilm.studies.design import measured_costs, mixed_rules, obstacles_between
 from ambilm.studies.diff import StudyDiff
 from ambilm.studies.graph import Study
 from ambilm.studies.jobs.status import JobStatus, statuses
 from ambilm.studies.outcomes import Outcome
 from ambilm.studies.planning.plan import as_written
 from ambilm.studies.planning.workload import Workloads, unequal_repeats
-from ambilm.studies.report.history import History, Spent, phase_ends, read_losses, require_spent_by, spent_by
+from ambilm.studies.report.history import (
+    History,
+    Spent,
+    is_stuck,
+    lines_with_trunk,
+    phase_ends,
+    read_losses,
+    require_spent_by,
+    spent_by,
+)
 from ambilm.studies.report.listing import FinalModel, ListedRun, Listing
 from ambilm.studies.report.scores import (
     Amounts,
@@ -34,6 +44,7 @@ from ambilm.studies.report.scores import (
     ScoreTable,
     group_by,
     scores_in,
+    with_control,
 )
 from ambilm.studies.study import read_difference
 from ambilm.studies.tuning.cautions import tuning_warnings
@@ -91,7 +102,12 @@ def read_inputs(diff: StudyDiff) -> StudyInputs:
     corpora = set()
     for cell in study.cells:
         record = diff.snapshot.run(cell.name).saved
-        histories[cell.name] = History(read_losses(cell.run), _switches(cell, record) if record else [])
+        outcome = diff.outcomes.get(cell.name)
+        histories[cell.name] = History(
+            losses=read_losses(cell.run),
+            switches=_switches(cell, record) if record else [],
+            stuck=outcome is not None and _is_stuck(cell, outcome.record, outcome.record.step),
+        )
         if record and record.data:
             corpora |= {corpus.fingerprint for corpus in record.data}
     started = any(diff.snapshot.run(cell.name).exists for cell in study.cells)
@@ -102,7 +118,7 @@ def read_inputs(diff: StudyDiff) -> StudyInputs:
         histories=histories,
         spending=spending,
         choices={name: study.choices[name] for name in study.searches if name in study.choices},
-        cautions=[*repeats, *tuning_warnings(study), *mixed_rules(study)],
+        cautions=[*_stuck_runs(histories), *repeats, *tuning_warnings(study), *mixed_rules(study)],
         glossary=_glossary(study),
         corpora=corpora,
         tracked=study.cells[0].config.tracking.enabled and started,
@@ -118,19 +134,26 @@ def listing_of(diff: StudyDiff) -> Listing:
     """Describe the study for its evaluations' jobs."""
     study = diff.study
     evaluations = [each for each in _evaluation_labels(study) if each.share == 1]
-    runs = []
-    for cell in study.cells:
-        outcome = diff.outcomes.get(cell.name)
-        saved = diff.snapshot.run(cell.name).saved
-        listed = ListedRun(
-            label=_run_label(cell),
-            wanted={each.name: _wanted(diff, cell, each.name) for each in evaluations},
-            final=FinalModel.of(outcome.record) if outcome else None,
-            saved_step=saved.step if saved else 0,
-        )
-        runs.append(listed)
-    experiment = study.cells[0].config.tracking.experiment
-    return Listing(study=study.name, experiment=experiment, evaluations=evaluations, runs=runs)
+    return Listing(
+        study=study.name,
+        experiment=study.cells[0].config.tracking.experiment,
+        evaluations=evaluations,
+        runs=[_listed(diff, cell, [each.name for each in evaluations]) for cell in study.cells],
+        controls=[_listed(diff, control, list(control.beside)) for control in study.controls],
+    )
+
+
+def _listed(diff: StudyDiff, cell: Cell, labels: Sequence[str]) -> ListedRun:
+    outcome = diff.outcomes.get(cell.name)
+    saved = diff.snapshot.run(cell.name).saved
+    controls = {label: diff.study.control_of(cell, label) for label in labels}
+    return ListedRun(
+        label=_run_label(diff.study, cell),
+        wanted={label: _wanted(diff, cell, label) for label in labels},
+        final=FinalModel.of(outcome.record) if outcome else None,
+        saved_step=saved.step if saved else 0,
+        controls={label: control.name for label, control in controls.items() if control},
+    )
 
 
 def _wanted(diff: StudyDiff, cell: Cell, label: str) -> Wanted:
@@ -147,22 +170,56 @@ def _wanted(diff: StudyDiff, cell: Cell, label: str) -> Wanted:
 def _score_table(diff: StudyDiff) -> ScoreTable:
     diff.require_unchanged()
     study = diff.study
-    runs = [_run_label(cell) for cell in study.cells]
     evaluations = {each.name: each for each in _evaluation_labels(study)}
+    of_controls = {control.name: _scores_of(diff, control, evaluations) for control in study.controls}
     scores = []
-    for cell, run in zip(study.cells, runs, strict=True):
-        outcome = diff.outcomes.get(cell.name)
-        if outcome is None:
-            continue
-        final = FinalModel.of(outcome.record).amounts
-        for name, result in sorted(outcome.results.items()):
-            amounts = final
-            if evaluations[name].share < 1:
-                assert result.step is not None, "a run's results have their step"
-                amounts = Amounts(final.parameters, *require_spent_by(cell.run, result.step))
-            scores += scores_in(result, run, evaluations[name], amounts)
+    for cell in study.cells:
+        for name, own in _scores_of(diff, cell, evaluations).items():
+            base = evaluations[name].base
+            control = study.control_of(cell, base)
+            scores += with_control(own, of_controls[control.name].get(base, [])) if control else own
     _warn_of_mixed_provenance(scores)
-    return ScoreTable(runs, list(evaluations.values()), scores)
+    costs = measured_costs(diff)
+    return ScoreTable(
+        runs=[_run_label(study, cell) for cell in study.cells],
+        evaluations=list(evaluations.values()),
+        scores=scores,
+        design_obstacles=cache(partial(obstacles_between, study, costs=costs)),
+        costs=costs,
+    )
+
+
+def _scores_of(
+    diff: StudyDiff, cell: Cell, evaluations: Mapping[str, EvaluationLabel]
+) -> dict[str, list[Score]]:
+    """Make the scores of one run or control, by evaluation. One that has not finished has none."""
+    outcome = diff.outcomes.get(cell.name)
+    if outcome is None:
+        return {}
+    run = _run_label(diff.study, cell)
+    final = FinalModel.of(outcome.record).amounts
+    stuck_at = cache(partial(_is_stuck, cell, outcome.record))
+    scores = {}
+    for name, result in sorted(outcome.results.items()):
+        assert result.step is not None, "a run's results have their step"
+        amounts = final
+        if evaluations[name].share < 1:
+            amounts = Amounts(final.parameters, *require_spent_by(cell.run, result.step))
+        scores[name] = scores_in(result, run, evaluations[name], amounts, stuck_at(result.step))
+    return scores
+
+
+def _is_stuck(cell: Cell, record: CheckpointRecord, step: int) -> bool:
+    """Tell whether a run was stuck at `step`. Its trunk's lines count too, if that had the same loss."""
+    trunk = cell.trunk if cell.trunk and cell.trunk.config.objective == cell.config.objective else None
+    return is_stuck(lines_with_trunk(cell.run, trunk.run if trunk else None, record.fork_step), step)
+
+
+def _stuck_runs(histories: Mapping[str, History]) -> list[str]:
+    names = ", ".join(name for name, history in histories.items() if history.stuck)
+    if not names:
+        return []
+    return [f"These runs ended stuck at the unigram loss, so no verdict rests on them: {names}."]
 
 
 def _warn_of_mixed_provenance(scores: Sequence[Score]) -> None:
@@ -174,16 +231,24 @@ def _warn_of_mixed_provenance(scores: Sequence[Score]) -> None:
             )
 
 
-def _run_label(cell: Cell) -> RunLabel:
+def _run_label(study: Study, cell: Cell) -> RunLabel:
     return RunLabel(
         name=cell.name,
         size=cell.size,
-        objective=cell.objective,
+        objective=_control_label(study, cell) if cell.control else cell.objective,
         seed=cell.seed,
         budget=cell.budget,
-        competes=cell.competes,
+        competes=cell.competes and not cell.control,
         law=_law_of(cell),
+        earlier_rules=cell.earlier_rules,
     )
+
+
+def _control_label(study: Study, control: Cell) -> str:
+    """Call a control what it is. Where its size has several, add the objective that it is read like."""
+    label = "untrained" if control.control == "an untrained model" else "starting model"
+    is_alone = sum(each.size == control.size for each in study.controls) == 1
+    return label if is_alone else f"{label} as {control.objective}"
 
 
 def _law_of(cell: Cell) -> str:

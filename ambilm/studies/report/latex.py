@@ -1,16 +1,18 @@
 """The table of results, for a paper."""
 
 import re
+from collections.abc import Mapping
 
 from ambilm.studies.report.tables import Table, TableCell
 
 _SYMBOLS = {"±": r"$\pm$", "↓": r"$\downarrow$", "↑": r"$\uparrow$", "^": r"\^{}", "~": r"\~{}"}
 
 
-def table_latex(study_name: str, table: Table) -> str:
-    """Write the table as a float that shrinks to the width of the line if it must."""
+def table_latex(study_name: str, table: Table, answers: Mapping[str, str]) -> str:
+    """Write the table as a float that shrinks to the width of the line, with the verdicts as comments."""
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}.",
+        *(f"% {' '.join(f'{title}. {answer}'.split())}" for title, answer in answers.items()),
         r"\begin{table}[htbp]",
         r"\centering",
         rf"\caption{{{_latex(f'The study {study_name}. {table.caption}')}}}",

@@ -5,7 +5,7 @@ a `Listing` in the study's folder. It is only a copy of what they know, and each
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -19,7 +19,15 @@ from ambilm.records.provenance import Wanted
 from ambilm.runs.checkpoints import CheckpointRecord, last_saved
 from ambilm.runs.folder import Run
 from ambilm.settings import read_record
-from ambilm.studies.report.scores import Amounts, EvaluationLabel, RunLabel, ScoreTable, scores_in
+from ambilm.studies.report.scores import (
+    Amounts,
+    EvaluationLabel,
+    RunLabel,
+    Score,
+    ScoreTable,
+    scores_in,
+    with_control,
+)
 
 FORMAT = 2
 LISTING_FILE = ".curves.json"
@@ -51,6 +59,8 @@ class ListedRun:
     """None if it had yet to finish."""
     saved_step: int
     """The step that it had saved. If it had yet to finish, an end at that step was of a smaller budget."""
+    controls: dict[str, str] = field(default_factory=dict)
+    """The name of its control's run, under each evaluation that needs one."""
 
 
 class Listing(BaseModel, defer_build=True):
@@ -63,6 +73,7 @@ class Listing(BaseModel, defer_build=True):
     evaluations: list[EvaluationLabel]
     """The evaluations at the end of training."""
     runs: list[ListedRun]
+    controls: list[ListedRun] = []
 
     def save(self, folder: Path) -> None:
         with suppress(OSError):  # a folder that is only read has no jobs to tell
@@ -81,18 +92,26 @@ class Listing(BaseModel, defer_build=True):
 
     def read_scores(self, folder: Path) -> ScoreTable:
         """Read the final scores that stand now, from the results' headers alone."""
+        of_controls = {listed.label.name: self._scores_of(listed, folder) for listed in self.controls}
         scores = []
         for listed in self.runs:
-            run = Run(folder / listed.label.name)
-            final = listed.final or _finished_since(run, listed.saved_step)
-            if final is None:
-                continue
-            for evaluation in self.evaluations:
+            for name, own in self._scores_of(listed, folder).items():
+                control = listed.controls.get(name)
+                scores += with_control(own, of_controls[control].get(name, [])) if control else own
+        return ScoreTable([listed.label for listed in self.runs], self.evaluations, scores)
+
+    def _scores_of(self, listed: ListedRun, folder: Path) -> dict[str, list[Score]]:
+        """Read the final scores of one run or control, by evaluation."""
+        run = Run(folder / listed.label.name)
+        final = listed.final or _finished_since(run, listed.saved_step)
+        scores = {}
+        for evaluation in self.evaluations:
+            if final and evaluation.name in listed.wanted:
                 result = run.evaluation(evaluation.name, final.step)
                 wanted = listed.wanted[evaluation.name].with_weights(final.weights)
                 if result and not result.why_stale(wanted):
-                    scores += scores_in(result, listed.label, evaluation, final.amounts)
-        return ScoreTable([listed.label for listed in self.runs], self.evaluations, scores)
+                    scores[evaluation.name] = scores_in(result, listed.label, evaluation, final.amounts)
+        return scores
 
 
 def _finished_since(run: Run, step: int) -> FinalModel | None:

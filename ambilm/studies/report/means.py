@@ -1,17 +1,19 @@
-"""The mean of an objective's seeds, its 95% interval, and whether it is clear of the baseline.
+"""The mean of an objective's seeds, its 95% interval, and whether it is clear of baseline and control.
 
 A mean needs only the results' headers. Its interval reads the item scores of its own seeds, and lets them go.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
+from typing import Literal, overload
 
-from ambilm.comparison.results import refusal
+from ambilm.comparison.results import beats_baseline, refusal
 from ambilm.records.result import StoredMetric
 from ambilm.stats.items import ItemScores
-from ambilm.stats.paired import NORMAL_95, against_baseline, estimate
+from ambilm.stats.paired import NORMAL_95, compare_objectives, estimate
+from ambilm.stats.samples import Seeds
 from ambilm.studies.report.columns import Column
 from ambilm.studies.report.scores import Axis, RunLabel, Score, group_by
 
@@ -23,10 +25,36 @@ class SeedMean:
     scores: Sequence[Score]
     half_width: float | None = None
     """Half of the 95% interval, which is what "±" and an error bar show."""
-    at_baseline: bool = False
-    """Whether it has a baseline, and is not clearly better."""
+    unbeaten: Literal["baseline", "control"] | None = None
+    """The first of the two that it has, and is not clearly better than."""
     unpaired: str | None = None
     """Why the seeds cannot be paired item by item, if they cannot."""
+    control: "SeedMean | None" = None
+    """The score of its control, which its seeds share."""
+
+    @property
+    def at_baseline(self) -> bool:
+        """Whether it is not clearly better than its baseline, or than its control."""
+        return self.unbeaten is not None
+
+    @property
+    def lacks_control(self) -> bool:
+        return self.control is None and any(score.needs_control for score in self.scores)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it is a score of runs that learnt, by a scorer that a verdict may rest on."""
+        faulty = any(score.stuck or score.result.why_no_verdict for score in self.scores)
+        return not (faulty or self.at_baseline)
+
+    @property
+    def share(self) -> float:
+        """The share of the runs' budget that had been spent."""
+        return self.scores[0].evaluation.share
+
+    @property
+    def runs(self) -> list[RunLabel]:
+        return [score.run for score in self.scores]
 
     @property
     def value(self) -> float:
@@ -55,21 +83,38 @@ class SeedMean:
 def seed_means(column: Column) -> list[SeedMean]:
     """Average a column over its seeds. A mean with a score that is not finite is left out."""
     groups = group_by(column.scores, lambda each: (each.run.scale, each.run.objective, each.evaluation.share))
-    means = [SeedMean(scores) for scores in groups.values()]
+    means = []
+    for scores in groups.values():
+        controls = [score.control for score in scores if score.control and math.isfinite(score.control.value)]
+        means.append(SeedMean(scores, control=SeedMean(controls[:1]) if controls else None))
     return [mean for mean in means if mean.is_finite]
 
 
 def with_interval(mean: SeedMean) -> SeedMean:
-    """Measure a mean's interval over seeds and items, and test it against its baseline."""
+    """Measure a mean's interval over seeds and items, and test it against its baseline and its control."""
+    mean = replace(mean, control=mean.control and with_interval(mean.control))
     unpaired = why_unpaired(mean.scores)
     if unpaired:
         return _without_items(replace(mean, unpaired=unpaired))
     seeds = [read_items(score) for score in mean.scores]
     found = estimate(seeds)
-    half_width = found.high - found.mean if math.isfinite(found.high) else None
-    # Two seeds that differ have a vast interval, even where each is far from the baseline.
-    clear = _beats_baseline(mean, seeds) or all(_beats_baseline(mean, [seed]) for seed in seeds)
-    return replace(mean, half_width=half_width, at_baseline=not clear)
+    mean = replace(mean, half_width=found.high - found.mean if math.isfinite(found.high) else None)
+
+    def clearly(beats: Callable[[Seeds], bool]) -> bool:
+        # Two seeds that differ have a vast interval, even where each is far ahead.
+        return beats(seeds) or all(beats([seed]) for seed in seeds)
+
+    if not clearly(lambda some: beats_baseline(some, mean.measured)):
+        return replace(mean, unbeaten="baseline")
+    if not clearly(lambda some: _beats_control(some, mean)):
+        return replace(mean, unbeaten="control")
+    return mean
+
+
+def why_means_unpaired(means: Sequence[SeedMean]) -> str | None:
+    """Say why these means, which have their intervals, cannot be tested against one another."""
+    unpaired = next((mean.unpaired for mean in means if mean.unpaired), None)
+    return unpaired or why_unpaired([mean.scores[0] for mean in means])
 
 
 def why_unpaired(scores: Sequence[Score]) -> str | None:
@@ -92,14 +137,39 @@ def read_items(score: Score) -> ItemScores:
     return items
 
 
-def _beats_baseline(mean: SeedMean, seeds: Sequence[ItemScores]) -> bool:
-    metric = mean.measured
-    if metric.baseline is None:
+class ItemsOnDisk(Sequence[ItemScores]):
+    """The item scores of some seeds, each read when it is asked for, so that few are in memory at once."""
+
+    def __init__(self, scores: Sequence[Score]) -> None:
+        self._scores = scores
+
+    def __len__(self) -> int:
+        return len(self._scores)
+
+    @overload
+    def __getitem__(self, index: int) -> ItemScores: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[ItemScores]: ...
+    def __getitem__(self, index: int | slice) -> ItemScores | Sequence[ItemScores]:
+        if isinstance(index, slice):
+            return ItemsOnDisk(self._scores[index])
+        return read_items(self._scores[index])
+
+
+def _beats_control(seeds: Seeds, mean: SeedMean) -> bool:
+    if mean.control is None:
         return True
-    difference = against_baseline(
-        seeds, metric.baseline.value, higher_is_better=bool(metric.higher_is_better)
-    )
-    return difference.verdict == "a"
+    if why_means_unpaired([mean, mean.control]):
+        return _is_beyond(mean, mean.control.value, mean.control.half_width)
+    sides = {"ours": seeds, "control": ItemsOnDisk(mean.control.scores)}
+    [found] = compare_objectives(sides, higher_is_better=bool(mean.measured.higher_is_better)).values()
+    return found.verdict == "a"
+
+
+def _is_beyond(mean: SeedMean, value: float, half_width: float | None = None) -> bool:
+    """Tell whether a mean's interval lies on the better side of one around `value`."""
+    lead = (mean.value - value) * (1 if mean.measured.higher_is_better else -1)
+    return lead > (mean.half_width or 0) + (half_width or 0)
 
 
 def _without_items(mean: SeedMean) -> SeedMean:
@@ -113,7 +183,9 @@ def _without_items(mean: SeedMean) -> SeedMean:
         half_width = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
     elif metric.stderr:
         half_width = NORMAL_95 * metric.stderr
-    if metric.baseline is None:
-        return replace(mean, half_width=half_width)
-    lead = (mean.value - metric.baseline.value) * (1 if metric.higher_is_better else -1)
-    return replace(mean, half_width=half_width, at_baseline=lead <= (half_width or 0))
+    mean = replace(mean, half_width=half_width)
+    if metric.baseline and not _is_beyond(mean, metric.baseline.value):
+        return replace(mean, unbeaten="baseline")
+    if mean.control and not _is_beyond(mean, mean.control.value, mean.control.half_width):
+        return replace(mean, unbeaten="control")
+    return mean

@@ -1,4 +1,4 @@
-"""A study's scaling curves and laws in MLflow. Each evaluation's job redraws the curves as it ends.
+"""A study's scaling curves, verdicts and laws in MLflow. Each evaluation's job redraws the curves as it ends.
 
 MLflow joins the points of one run's metric along its step. So each curve becomes a run, each chart a metric,
 and the step is the parameter count or the compute. The curves are those of the report's figures. The only
@@ -23,7 +23,7 @@ from ambilm.runs.folder import Run
 from ambilm.runs.mlflow_store import connect, describe_failure, experiment_id, find_or_create_run
 from ambilm.studies.config import budget_label
 from ambilm.studies.report.columns import Column, final_columns
-from ambilm.studies.report.curves import Curve, best_of, colour_of, curves_of
+from ambilm.studies.report.curves import CONTROL_COLOUR, Curve, best_of, colour_of, curves_of
 from ambilm.studies.report.listing import Listing
 from ambilm.studies.report.means import SeedMean, seed_means
 from ambilm.studies.report.scores import Axis, ScoreTable, group_by
@@ -38,13 +38,16 @@ _CURVES_OF_TAG = "ambilm.curves_of"  # on the curves and their experiment: the s
 _CURVES_IN_TAG = "ambilm.curves_in"  # on the study's run: that experiment
 _DRAWN_TAG = "ambilm.drawn"  # on a curve: the digest of what it shows
 _LAWS_GROUP = "fit/"
+_VERDICTS_GROUP = "verdict/"
+_LONGEST_TAG = 5000
 _SECONDS_FOR_LOCK = 120.0
 # MLflow groups the charts by what precedes the slash, and has room for about 20 characters of a name.
 _CHART_GROUPS: dict[Axis, str] = {"parameters": "parameters", "flops": "MFLOPs"}
 _HOW_TO_READ = (
     "In the chart view, Step is what a chart's name begins with: parameters, or MFLOPs (10⁶ FLOPs) of "
-    "training. A point is the mean over the seeds that have finished.\n\nOnly the first ten "
-    "curves are drawn, until you click the eye above the list of runs and Show all runs."
+    "training. A point is the mean over the seeds that have finished. The better curve is not "
+    "therefore a winner: `ambilm report` puts the verdicts in the tags of the study's run.\n\nOnly the first "
+    "ten curves are drawn, until you click the eye above the list of runs and Show all runs."
 )
 
 
@@ -110,6 +113,8 @@ def redraw_curves(client: "MlflowClient", folder: Path, listing: Listing) -> Non
         drawn = client.search_runs(experiments, f"tags.`{_CURVES_OF_TAG}` = '{parent_id}'")
         if used != experiment:
             client.set_tag(parent_id, _CURVES_IN_TAG, experiment)
+        if due.keys() != {run.data.tags.get(_DRAWN_TAG) for run in drawn}:
+            log_verdicts(client, parent_id, {})  # they were given on other scores
         for run in drawn:
             digest = run.data.tags.get(_DRAWN_TAG)
             if run.info.experiment_id == experiment and digest in due:
@@ -118,6 +123,18 @@ def redraw_curves(client: "MlflowClient", folder: Path, listing: Listing) -> Non
                 client.delete_run(run.info.run_id)
         for curve in due.values():
             _draw(client, experiment, parent.info, curve)
+
+
+def log_verdicts(client: "MlflowClient", parent: str, answers: Mapping[str, str]) -> None:
+    """Make a report's sentences the tags `verdict/COLUMN` of the study's run, and remove any others."""
+    tags = client.get_run(parent).data.tags
+    due = {tracking.valid_key(_VERDICTS_GROUP + name): text[:_LONGEST_TAG] for name, text in answers.items()}
+    for name in tags:
+        if name.startswith(_VERDICTS_GROUP) and name not in due:
+            client.delete_tag(parent, name)
+    for name, text in due.items():
+        if tags.get(name) != text:
+            client.set_tag(parent, name, text)
 
 
 def log_laws(client: "MlflowClient", parent: str, laws: Mapping[str, float]) -> None:
@@ -147,13 +164,18 @@ def _curve_runs(table: ScoreTable) -> list[_CurveRun]:
         for axis in _CHART_GROUPS:
             for curve in curves_of(column, means, axis):
                 points.setdefault((curve.objective, curve.budget), []).extend(_points(column, curve, axis))
+                for name, point in _control_points(column, curve, axis):
+                    of_control = points.setdefault((name, None), [])
+                    if not any((each.chart, each.step) == (point.chart, point.step) for each in of_control):
+                        of_control.append(point)
 
-    objectives = table.objectives
+    objectives = list(dict.fromkeys([*table.objectives, *(name for name, _ in points)]))
     budgets = list(dict.fromkeys([None, *(run.budget for run in table.runs)]))
     runs = []
     for (objective, budget), own in points.items():
         name = objective
-        tags = {"objective": objective, "mlflow.runColor": colour_of(objective, objectives)}
+        colour = colour_of(objective, objectives) if objective in table.objectives else CONTROL_COLOUR
+        tags = {"objective": objective, "mlflow.runColor": colour}
         if budget:
             name = f"{objective} at {budget_label(budget)}"
             tags["budget"] = budget_label(budget)
@@ -164,17 +186,30 @@ def _curve_runs(table: ScoreTable) -> list[_CurveRun]:
 
 def _points(column: Column, curve: Curve, axis: Axis) -> list[_Point]:
     """A line has one value at a step, so of two sizes at the same step the better is drawn."""
-
-    def step_of(mean: SeedMean) -> int:
-        return tracking.megaflops(mean.at(axis)) if axis == "flops" else round(mean.at(axis))
-
-    chart = f"{_CHART_GROUPS[axis]}/{column.short_title}"
     points = []
-    for step, means in group_by(curve.points, step_of).items():
+    for step, means in group_by(curve.points, lambda mean: _step_of(mean, axis)).items():
         best = best_of(column, means)
         if best:
-            points.append(_Point(chart, step, best.value))
+            points.append(_Point(_chart_of(column, axis), step, best.value))
     return points
+
+
+def _control_points(column: Column, curve: Curve, axis: Axis) -> list[tuple[str, _Point]]:
+    """Place each control, with its name, at the step of the runs beside it."""
+    points = []
+    for mean in curve.points:
+        if mean.control:
+            point = _Point(_chart_of(column, axis), _step_of(mean, axis), mean.control.value)
+            points.append((mean.control.run.objective, point))
+    return points
+
+
+def _chart_of(column: Column, axis: Axis) -> str:
+    return f"{_CHART_GROUPS[axis]}/{column.short_title}"
+
+
+def _step_of(mean: SeedMean, axis: Axis) -> int:
+    return tracking.megaflops(mean.at(axis)) if axis == "flops" else round(mean.at(axis))
 
 
 def _curves_experiment(client: "MlflowClient", study: str, parent: str) -> str:

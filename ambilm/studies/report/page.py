@@ -12,8 +12,8 @@ from ambilm.io.units import short
 from ambilm.stats.laws import words
 from ambilm.stats.laws.law import Prediction
 from ambilm.stats.laws.runs import Unfit
+from ambilm.studies.diff import FINISHED
 from ambilm.studies.job_record import TRAIN
-from ambilm.studies.report.answers import ONE_SEED
 from ambilm.studies.report.findings import Findings
 from ambilm.studies.report.inputs import StudyInputs
 from ambilm.studies.report.laws import ColumnLaws
@@ -47,14 +47,14 @@ def render_page(
         if job.state == "not applicable":
             if job.run in objective_of:
                 not_applicable.append((job.task, objective_of[job.run], job.detail))
-        elif job.state != "done" and (job.task == TRAIN or job.run in trained):
+        elif job.state not in FINISHED and (job.task == TRAIN or job.run in trained):
             unfinished.append(job)
     return _TEMPLATES.get_template("page.html").render(
         version=__version__,
         study=study,
         found=found,
         answers=answers,
-        cautions=[ONE_SEED, *study.cautions] if found.rests_on_one_seed else study.cautions,
+        cautions=study.cautions,
         results=table,
         images={name: _embedded(png) for name, png in pngs.items()},
         trained=trained & objective_of.keys(),

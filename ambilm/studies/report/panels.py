@@ -14,12 +14,14 @@ from ambilm.io.units import short
 from ambilm.stats.laws.scales import count_scales
 from ambilm.studies.config import budget_label
 from ambilm.studies.report.columns import Column
-from ambilm.studies.report.curves import Curve, colour_of
+from ambilm.studies.report.curves import CONTROL_COLOUR, Curve, colour_of
 from ambilm.studies.report.findings import Findings
 from ambilm.studies.report.scores import Axis
 from ambilm.studies.report.tables import describe_baseline
 
 _AXIS_TITLES = {"parameters": "Parameters", "tokens": "Training tokens", "flops": "Training FLOPs"}
+CONTROL_STYLE: dict[str, Any] = {"color": CONTROL_COLOUR, "marker": "x"}
+_CONTROL = "control"
 _RED = "#B00020"
 _MARKERS = "osD^vPX*"  # one fewer than the colours, so that pairs do not repeat
 _MOST_NAMED = 3
@@ -43,11 +45,12 @@ def add_legend(figure: Figure, found: Findings, failed: Sequence[str] = ()) -> N
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         drawn |= dict(zip(labels, handles, strict=True))
-    labels = sorted(drawn, key=found.table.objectives.index)
+    labels = [label for label in (*found.table.objectives, _CONTROL) if label in drawn]
     if labels:
         figure.legend([drawn[label] for label in labels], labels, loc="outside right upper", frameon=False)
 
-    note = f"Bars: 95% intervals over {found.intervals_over}. Hollow: not clearly better than the baseline."
+    note = f"Bars: 95% intervals over {found.intervals_over}. Hollow: not clearly better than the baseline "
+    note += "or the control, stuck at the unigram loss, or outdated."
     if failed:
         more = f" and {len(failed) - _MOST_NAMED} more" if len(failed) > _MOST_NAMED else ""
         note += f"\nFailed, and not drawn: {', '.join(failed[:_MOST_NAMED])}{more}"
@@ -78,8 +81,15 @@ def draw_curve(panel: Axes, curve: Curve, axis: Axis, objectives: Sequence[str])
     line = "-" if count_scales(x) == len(x) else "none"
     panel.errorbar(x, y, errors, linestyle=line, linewidth=1.2, capsize=2, label=curve.objective, **style)
     for mean in curve.points:
-        if mean.at_baseline:
+        if not mean.is_sound:
             panel.plot(mean.at(axis), mean.value, markerfacecolor="white", zorder=3, **style)
+    # A control has spent nothing, so it is drawn where the runs beside it are.
+    controls = [(mean.at(axis), mean.control) for mean in curve.points if mean.control]
+    if controls:
+        x = [place for place, _ in controls]
+        y = [control.value for _, control in controls]
+        errors = [control.half_width or 0 for _, control in controls]
+        panel.errorbar(x, y, errors, linestyle="-.", linewidth=0.8, label=_CONTROL, **CONTROL_STYLE)
 
 
 def draw_baseline(panel: Axes, column: Column, vertical: bool = False) -> None:

@@ -78,8 +78,10 @@ def report(
         "verdicts.csv": csv_files.verdicts_csv(verdicts),
         "laws.csv": csv_files.laws_csv(laws),
         "table.csv": csv_files.table_csv(table),
-        "table.tex": table_latex(inputs.config.name, table),
+        "table.tex": table_latex(inputs.config.name, table, said),
     }
+    if found.along:
+        contents["along.csv"] = csv_files.along_csv(found)
     for name, figure in figures.items():
         contents[f"{name}.png"] = pngs[name]
         contents[f"{name}.pdf"] = _render(figure, "pdf")
@@ -89,7 +91,8 @@ def report(
 
     if inputs.tracked and not overlaps:
         try:
-            publish(diff, files, dict(law_metrics(found.laws)))
+            by_slug = {column.slug: said[column.title] for column in found.columns if column.title in said}
+            publish(diff, files, dict(law_metrics(found.laws)), verdicts=by_slug)
         except Unreachable as error:
             say(f"warning: {error}\nThe report is on disk. Run it again later to send it.")
     return Report(files[0], files, table, said, verdicts, laws)

@@ -3,13 +3,14 @@
 The table holds only the results' headers. Item scores stay on disk until `Score.item_scores` is called.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeVar, get_args
 
 from ambilm.records.result import Result, StoredMetric
 from ambilm.stats.items import Array, ItemScores
 from ambilm.studies.config import budget_label
+from ambilm.studies.design import Cost, Obstacle, Side
 
 Axis = Literal["parameters", "tokens", "flops"]
 AXES: tuple[Axis, ...] = get_args(Axis)
@@ -46,6 +47,12 @@ class RunLabel:
     """False for an ending with a budget of its own, which is shown and not compared."""
     law: str
     """The objective whose scaling law the run is a point of: its own, or else its trunk's."""
+    earlier_rules: bool = False
+    """Whether it began under release 0.1.0."""
+
+    @property
+    def side(self) -> Side:
+        return Side(self.size, self.objective, self.budget)
 
     @property
     def scale(self) -> Scale:
@@ -88,6 +95,12 @@ class Score:
     result: Result = field(repr=False, compare=False)
     dropped_items: Array | None = field(default=None, repr=False, compare=False)
     """The indices of the result's items that `measured` leaves out, since the corpus holds them."""
+    stuck: bool = False
+    """Whether the run was stuck at the unigram loss when it was scored."""
+    needs_control: bool = False
+    """Whether a model that has learnt nothing could score above the baseline."""
+    control: "Score | None" = field(default=None, repr=False, compare=False)
+    """That model's score, once it has one. Its run's `objective` says what it is, such as `untrained`."""
 
     @property
     def value(self) -> float:
@@ -121,6 +134,10 @@ class Score:
             "stderr": self.measured.stderr,
             "baseline": baseline.value if baseline else None,
             "higher_is_better": self.measured.higher_is_better,
+            "control": self.control.value if self.control else None,
+            "information": "; ".join(self.result.information),
+            "stuck": self.stuck,
+            "outdated": self.result.outdated is not None,
         }
 
 
@@ -132,6 +149,10 @@ class ScoreTable:
     evaluations: Sequence[EvaluationLabel]
     scores: Sequence[Score]
     """The scores of one result follow one another, with its headline first."""
+    design_obstacles: Callable[[Side, Side], Sequence[Obstacle]] = lambda first, second: ()
+    """Lists what in the study's design keeps two sides from a verdict."""
+    costs: Mapping[str, Cost] = field(default_factory=dict)
+    """What each finished run took to train, by its name."""
 
     @property
     def objectives(self) -> list[str]:
@@ -143,9 +164,18 @@ class ScoreTable:
         return list(dict.fromkeys(run.scale for run in self.runs))
 
 
-def scores_in(result: Result, run: RunLabel, evaluation: EvaluationLabel, amounts: Amounts) -> list[Score]:
+def scores_in(
+    result: Result, run: RunLabel, evaluation: EvaluationLabel, amounts: Amounts, stuck: bool = False
+) -> list[Score]:
     """Make a row of each of a result's metrics."""
-    return [Score(run, evaluation, amounts, name, metric, result) for name, metric in result.metrics.items()]
+    metrics = result.metrics.items()
+    return [Score(run, evaluation, amounts, name, metric, result, stuck=stuck) for name, metric in metrics]
+
+
+def with_control(scores: Sequence[Score], of_control: Sequence[Score]) -> list[Score]:
+    """Set beside each of one result's `scores` the same metric of its control, which may have none yet."""
+    usable = {score.metric: score for score in of_control if not score.result.why_no_verdict}
+    return [replace(score, needs_control=True, control=usable.get(score.metric)) for score in scores]
 
 
 def run_fields(run: RunLabel) -> dict[str, object]:

@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ambilm.studies.diff import FINISHED
 from ambilm.studies.job_record import TRAIN
 from ambilm.studies.jobs.status import JobStatus
 from ambilm.studies.report.columns import INEXACT, Column
 from ambilm.studies.report.findings import Findings
-from ambilm.studies.report.scores import RunLabel, group_by
+from ambilm.studies.report.means import SeedMean
+from ambilm.studies.report.scores import RunLabel, Scale, group_by
+from ambilm.studies.report.wording import listed
 
 _Jobs = Mapping[tuple[str, str], JobStatus]
 """Each job's status, by its run and task."""
@@ -21,7 +24,7 @@ class TableCell:
     reach: float | None = None
     """The number after "±", which is half of the 95% interval."""
     best: bool = False
-    """Whether it has been shown to beat every other objective."""
+    """Whether it has earned the verdict over every other objective."""
     note: str = ""
 
     @property
@@ -55,9 +58,10 @@ class Table:
     def caption(self) -> str:
         """The text under a table that can show bold."""
         return (
-            f"{self.legend} Bold marks an objective that beats every other of its size in a paired test, "
-            "corrected for the number of pairs. n/a is a score that the objective cannot give, or that the "
-            "study does not ask of that size."
+            f"{self.legend} Bold marks an objective that beats every other of its size in a paired test over "
+            "seeds and items, corrected for all the report's verdicts, with sides that learnt and were "
+            "treated alike. n/a is a score that the objective cannot give, or that the study does not ask of "
+            "that size."
         )
 
     def texts(self) -> list[list[str]]:
@@ -80,16 +84,46 @@ def make_table(found: Findings, jobs: Sequence[JobStatus]) -> Table:
         for objective, seeds in group_by(of_scale, lambda run: run.objective).items():
             cells = [_cell(found, column, seeds, by_task) for column in found.columns]
             rows.append((str(scale), objective, cells))
+        rows += _control_rows(found, scale)
 
-    seed_count = len({run.seed for run in found.table.runs})
-    over = f"{seed_count} seeds" if seed_count > 1 else "one seed, which ranks only these runs"
     return Table(
         headings=[_heading(column) for column in found.columns],
         rows=rows,
         errors=[_largest_error(column) for column in found.columns],
         baselines=[describe_baseline(column) for column in found.columns],
-        legend=f"Means over {over}. ± is half of the 95% interval over {found.intervals_over}.",
+        legend=_legend(found),
     )
+
+
+def _legend(found: Findings) -> str:
+    sides = group_by(found.table.runs, lambda run: run.side).values()
+    counts = sorted({len(seeds) for seeds in sides})
+    over = f"{counts[0]} to {counts[-1]} seeds" if len(counts) > 1 else f"{counts[0]} seeds"
+    if counts == [1]:
+        over = "one seed, which ranks these runs and not the objectives"
+    sentences = [f"Means over {over}. ± is half of the 95% interval over {found.intervals_over}."]
+    unlabelled = [column for column in found.columns if column.information and not column.qualifier]
+    for information, columns in group_by(unlabelled, lambda column: column.information).items():
+        titles = listed([f"'{column.title}'" for column in columns])
+        sentences.append(f"Under {titles}, every model was {' and '.join(information)}.")
+    return " ".join(sentences)
+
+
+def _control_rows(found: Findings, scale: Scale) -> list[tuple[str, str, list[TableCell]]]:
+    """Make a row of each control that stands beside the objectives of this scale."""
+    cells: dict[str, list[TableCell]] = {}
+    for index, column in enumerate(found.columns):
+        of_scale = [mean for mean in found.means[column] if mean.run.scale == scale]
+        controlled = [mean for mean in of_scale if mean.control]
+        for served in group_by(controlled, lambda mean: mean.control and mean.control.run).values():
+            control = served[0].control
+            assert control
+            note = "control"
+            if len(served) < len(of_scale):
+                note += f" for {listed([mean.run.objective for mean in served])}"
+            row = cells.setdefault(control.run.objective, [TableCell() for _ in found.columns])
+            row[index] = TableCell(control.value, control.half_width, note=note)
+    return [(str(scale), name, row) for name, row in cells.items()]
 
 
 def describe_baseline(column: Column) -> str:
@@ -132,12 +166,29 @@ def _cell(found: Findings, column: Column, seeds: Sequence[RunLabel], jobs: _Job
     kind = mean.scores[0].result.kind
     if kind in INEXACT and not column.inexact:
         notes.append(f"by {INEXACT[kind]}")
-    if mean.at_baseline:
-        notes.append("at baseline")
+    notes += _faults(mean)
+    if any(run.earlier_rules for run in mean.runs) and not all(run.earlier_rules for run in found.table.runs):
+        notes.append("begun under 0.1.0")
     if not mean.run.competes:
         notes.append("own budget")
     wins = found.winner(column, mean.run.scale) == mean.run.objective
     return TableCell(mean.value, mean.half_width, wins, ", ".join(notes))
+
+
+def _faults(mean: SeedMean) -> list[str]:
+    """List in a few words each what keeps a mean from a verdict."""
+    notes = []
+    stuck = sum(score.stuck for score in mean.scores)
+    if stuck:
+        how_many = f"{stuck} of {len(mean.scores)} " if stuck < len(mean.scores) else ""
+        notes.append(f"{how_many}stuck at the unigram loss")
+    if any(score.result.outdated for score in mean.scores):
+        notes.append("outdated")
+    if mean.unbeaten:
+        notes.append("at baseline" if mean.unbeaten == "baseline" else "not above the control")
+    elif mean.lacks_control:
+        notes.append("no control")
+    return notes
 
 
 def _has_failed(run: RunLabel, column: Column, jobs: _Jobs) -> bool:
@@ -151,6 +202,6 @@ def _why_no_mean(column: Column, seeds: Sequence[RunLabel], jobs: _Jobs) -> str:
         return "not finite"
     evaluations = [jobs[run.name, column.evaluation.name] for run in seeds]
     # One that is done and not in this column has a score of another kind.
-    if any(job.state in ("not applicable", "done") for job in evaluations):
+    if any(job.state in FINISHED for job in evaluations):
         return "n/a"
     return "pending" if any(job.active for job in evaluations) else "not run"

@@ -1,18 +1,20 @@
-"""Who wins: the objectives of one column and scale in order, and the paired test of every two.
+"""Who wins: the objectives of each column and scale in order, and the verdict on every two.
 
-`Ranking` holds the rules of a verdict. The terminal, the page, LaTeX and the CSV files only ask it.
+This is the one place that decides. A verdict needs a paired test that holds after the correction for all the
+report's verdicts, and none of the `obstacles.py`. Every output only asks a `Ranking`.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import overload
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from ambilm.stats.items import ItemScores
-from ambilm.stats.paired import Difference, compare_objectives
+from ambilm.stats.multiplicity import Pair, correct_rankings
+from ambilm.stats.paired import Contrast, Difference, contrasts
+from ambilm.studies.design import Obstacle
 from ambilm.studies.report.columns import Column
-from ambilm.studies.report.curves import best_first, best_sizes
-from ambilm.studies.report.means import SeedMean, read_items, why_unpaired
-from ambilm.studies.report.scores import Scale, Score, ScoreTable, group_by
+from ambilm.studies.report.curves import best_first
+from ambilm.studies.report.means import ItemsOnDisk, SeedMean, why_means_unpaired
+from ambilm.studies.report.obstacles import Entrant, Rules
+from ambilm.studies.report.scores import Scale, ScoreTable, group_by
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,29 @@ class Ranking:
 
     column: Column
     scale: Scale
-    means: Mapping[str, SeedMean]
-    """Each objective's mean, the best first."""
-    differences: Mapping[tuple[str, str], Difference]
-    """The paired test of each two objectives, of which the first has the better mean."""
-    unpaired: str | None
-    """Why there are no `differences`, although there are several objectives."""
+    entrants: Mapping[str, Entrant]
+    """By objective, the best first."""
     missing: Sequence[str]
     """A clause for each objective that lacks a finite score in some seed."""
+    unpaired: str | None = None
+    """Why there are no tests, although there are several objectives."""
+    tests: Mapping[Pair, Contrast] = field(default_factory=dict)
+    """The paired test of each two objectives, of which the first has the better mean."""
+    obstacles: Mapping[Pair, Sequence[Obstacle]] = field(default_factory=dict)
+    """What rules out a verdict on each of those pairs, whatever its test says."""
+    differences: Mapping[Pair, Difference] = field(default_factory=dict)
+    """Each pair's corrected test, with the verdict that it has earned."""
+    among: int = 0
+    """The number of rankings in the report that could name a winner, this one included."""
+
+    @property
+    def means(self) -> dict[str, SeedMean]:
+        """Each objective's mean, the best first."""
+        return {name: entrant.best for name, entrant in self.entrants.items()}
 
     @property
     def leader(self) -> str | None:
-        """The objective with the best mean among those that are clear of the baseline."""
+        """The objective with the best mean among those that are clear of the baseline and the control."""
         return next((name for name, mean in self.means.items() if not mean.at_baseline), None)
 
     @property
@@ -40,7 +53,7 @@ class Ranking:
         """The objectives that the leader has not been shown to beat."""
         leader = self.leader
         beaten = {b for (a, b), each in self.differences.items() if a == leader and each.verdict == "a"}
-        return [name for name in self.means if name != leader and name not in beaten]
+        return [name for name in self.entrants if name != leader and name not in beaten]
 
     @property
     def winner(self) -> str | None:
@@ -49,81 +62,77 @@ class Ranking:
         return self.leader if earned else None
 
 
-def rank_each_scale(
-    table: ScoreTable, column: Column, means: Sequence[SeedMean], scored_runs: set[str]
-) -> list[Ranking]:
+def rank_each_scale(rules: Rules, means: Sequence[SeedMean], scored_runs: set[str]) -> Iterator[Ranking]:
     """Rank the objectives at each scale that has any. `scored_runs` have a score of the evaluation."""
     competing = [mean for mean in means if mean.run.competes]
-    rankings = []
     for scale, of_scale in group_by(competing, lambda mean: mean.run.scale).items():
-        rankings.append(_rank(column, scale, of_scale, _missing(table, column, scale, scored_runs)))
-    return rankings
+        yield _rank(rules, scale, of_scale, _missing(rules.table, rules.column, scale, scored_runs))
 
 
-def rank_each_budget(
-    table: ScoreTable, column: Column, means: Sequence[SeedMean], scored_runs: set[str]
-) -> list[Ranking]:
+def rank_each_budget(rules: Rules, means: Sequence[SeedMean], scored_runs: set[str]) -> Iterator[Ranking]:
     """Rank the objectives at each budget, with every one at its own best size."""
-    best = best_sizes(column, [mean for mean in means if mean.run.competes])
-    rankings = []
-    for budget, of_budget in group_by(best, lambda mean: mean.run.budget).items():
+    competing = [mean for mean in means if mean.run.competes and mean.run.budget]
+    for budget, of_budget in group_by(competing, lambda mean: mean.run.budget).items():
         missing = []
-        for scale in table.scales:
+        for scale in rules.table.scales:
             if scale.budget == budget:
-                missing += [f"at {scale}, {clause}" for clause in _missing(table, column, scale, scored_runs)]
-        rankings.append(_rank(column, Scale(None, budget), of_budget, missing))
-    return rankings
+                for objective, clause in _missing(rules.table, rules.column, scale, scored_runs):
+                    missing.append((objective, f"at {scale}, {clause}"))
+        yield _rank(rules, Scale(None, budget), of_budget, missing)
 
 
-def _missing(table: ScoreTable, column: Column, scale: Scale, scored_runs: set[str]) -> list[str]:
+def decide(rankings: Sequence[Ranking]) -> list[Ranking]:
+    """Give the verdicts of all a report's rankings, with each test corrected for all the others."""
+    tested = [ranking for ranking in rankings if ranking.tests]
+    pairs = sum(len(ranking.tests) for ranking in tested)
+    p_values = [{pair: test.p_value for pair, test in ranking.tests.items()} for ranking in tested]
+    corrected = iter(correct_rankings(p_values))
+    decided = []
+    for ranking in rankings:
+        first = next(iter(ranking.entrants))
+        differences = {}
+        for pair, p_holm in (next(corrected) if ranking.tests else {}).items():
+            comparisons = len(tested) if pair[0] == first else pairs
+            found = ranking.tests[pair].judged(p_holm, comparisons, bool(ranking.column.higher_is_better))
+            differences[pair] = replace(found, verdict="undecided") if ranking.obstacles[pair] else found
+        decided.append(replace(ranking, differences=differences, among=len(tested)))
+    return decided
+
+
+def _missing(table: ScoreTable, column: Column, scale: Scale, scored_runs: set[str]) -> list[tuple[str, str]]:
+    """List the objectives that lack a finite score in some seed, each with a clause that says so."""
     due = [run for run in table.runs if run.scale == scale and run.competes]
     due = [run for run in due if run.name in column.evaluation.runs]
     clauses = []
     for objective, seeds in group_by(due, lambda run: run.objective).items():
         lacking = sum(run.name not in scored_runs for run in seeds)
         if lacking and len(seeds) > 1:
-            clauses.append(f"{objective} has no score in {lacking} of {len(seeds)} seeds")
+            clauses.append((objective, f"{objective} has no score in {lacking} of {len(seeds)} seeds"))
         elif lacking:
-            clauses.append(f"{objective} has no score")
+            clauses.append((objective, f"{objective} has no score"))
     of_scale = [score for score in column.scores if score.run.scale == scale]
     for objective, scores in group_by(of_scale, lambda score: score.run.objective).items():
         if not SeedMean(scores).is_finite:
-            clauses.append(f"{objective} has a score that is not finite")
+            clauses.append((objective, f"{objective} has a score that is not finite"))
     return clauses
 
 
-def _rank(column: Column, scale: Scale, means: Sequence[SeedMean], missing: Sequence[str]) -> Ranking:
-    ranked = {mean.run.objective: mean for mean in best_first(column, means)}
-    if len(ranked) == 1:
-        return Ranking(column, scale, ranked, {}, None, missing)
-    unpaired = next((mean.unpaired for mean in ranked.values() if mean.unpaired), None)
-    unpaired = unpaired or why_unpaired([mean.scores[0] for mean in ranked.values()])
+def _rank(
+    rules: Rules, scale: Scale, means: Sequence[SeedMean], missing: Sequence[tuple[str, str]]
+) -> Ranking:
+    """Order the objectives, and test each two. `decide` adds the verdicts."""
+    column = rules.column
+    entrants = {}
+    for name, candidates in group_by(best_first(column, means), lambda mean: mean.run.objective).items():
+        entrants[name] = Entrant(candidates, [clause for objective, clause in missing if objective == name])
+    ranking = Ranking(column, scale, entrants, [clause for _, clause in missing])
+    if len(entrants) == 1:
+        return ranking
+    unpaired = why_means_unpaired(best_first(column, means))
     if unpaired:
-        return Ranking(column, scale, ranked, {}, unpaired, missing)
+        return replace(ranking, unpaired=unpaired)
 
-    items = {objective: _ItemsOnDisk(mean.scores) for objective, mean in ranked.items()}
-    differences = compare_objectives(items, higher_is_better=bool(column.higher_is_better))
-    for (a, b), difference in differences.items():
-        better = b if difference.verdict == "b" else a
-        if ranked[better].at_baseline:
-            differences[a, b] = replace(difference, verdict="undecided")
-    return Ranking(column, scale, ranked, differences, None, missing)
-
-
-class _ItemsOnDisk(Sequence[ItemScores]):
-    """The item scores of some seeds, each read when it is asked for, so that few are in memory at once."""
-
-    def __init__(self, scores: Sequence[Score]) -> None:
-        self._scores = scores
-
-    def __len__(self) -> int:
-        return len(self._scores)
-
-    @overload
-    def __getitem__(self, index: int) -> ItemScores: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[ItemScores]: ...
-    def __getitem__(self, index: int | slice) -> ItemScores | Sequence[ItemScores]:
-        if isinstance(index, slice):
-            return _ItemsOnDisk(self._scores[index])
-        return read_items(self._scores[index])
+    items = {name: [ItemsOnDisk(mean.scores) for mean in each.candidates] for name, each in entrants.items()}
+    tests = contrasts(items, higher_is_better=bool(column.higher_is_better))
+    obstacles = {(a, b): rules.obstacles(entrants[a], entrants[b]) for a, b in tests}
+    return replace(ranking, tests=tests, obstacles=obstacles)

@@ -48,26 +48,25 @@ def quiz(folder, accuracies, seeds=(0, 1, 2), unrun=(), **more):
     for cell in (cell for cell in study.cells if cell.name not in unrun):
         pretend_trained(study, cell)
         hits = DIFFICULTY + noise(cell, 0.05, ITEMS) < accuracies[cell.objective]
-        kind = "pseudo" if cell.objective == "mskbi" else "exact"
-        record(study, cell, "zeroshot", "acc", hits, kind=kind, baseline=0.25, **more.get(cell.objective, {}))
+        record(study, cell, "zeroshot", "acc", hits, baseline=0.25, **more.get(cell.objective, {}))
     return ambilm.report(study)
 
 
 def test_a_clear_winner_is_named_with_its_lead_and_alone_is_bold(tmp_path):
-    report = quiz(tmp_path, {"nxtuni": 0.5, "mskbi": 0.6, "hybuni": 0.25})
+    report = quiz(tmp_path, {"nxtuni": 0.5, "hybpre": 0.6, "hybuni": 0.25})
     answer = report.answers["zeroshot: acc"]
-    assert answer.startswith("mskbi wins with 0.") and " over nxtuni (95% interval 0.08" in answer
+    assert answer.startswith("hybpre wins with 0.") and " over nxtuni (95% interval 0.08" in answer
     assert answer.endswith("hybuni is not clearly better than the chance baseline, 0.25.")
     assert [(cell.best, cell.note) for *_, (cell,) in report.table.rows] == [
         (False, ""),
-        (True, "by pseudo-likelihood"),  # in the same column as the exact ones
+        (True, ""),
         (False, "at baseline"),
     ]
     assert report.verdicts[0]["difference"] == pytest.approx(0.1, abs=0.01)
     header, *lines, baseline = csv.reader(report.page.with_name("table.csv").read_text().splitlines())
     assert [header, *lines] == report.table.texts() and baseline == ["", "baseline", "0.250 (chance)"]
     page, latex = report.page.read_text(), report.page.with_name("table.tex").read_text()
-    assert page.index("mskbi wins") < page.index("<table") and "ranks these runs" not in page
+    assert page.index("hybpre wins") < page.index("<table") and "ranks these runs" not in page
     assert latex.count(r"\textbf") == 1 and r"\caption{" in latex and r"baseline & 0.250 (chance)" in latex
 
 
@@ -75,6 +74,7 @@ def test_equal_objectives_cannot_be_told_apart_and_nothing_is_bold(tmp_path):
     report = quiz(tmp_path, {"nxtuni": 0.5, "nxtpre": 0.5, "hybuni": 0.4})
     answer = report.answers["zeroshot: acc"]
     assert answer.startswith("It cannot be told whether") and "would have been detected" in answer
+    assert "seeds of the two would show it. That takes" in answer or "it takes more items" in answer
     assert answer.endswith("does beat hybuni.") and not any(cell.best for *_, (cell,) in report.table.rows)
 
 
