@@ -24,9 +24,13 @@ def answers(found: Findings) -> dict[str, str]:
         others = [ranking for ranking in rankings if ranking is not main and ranking.differences]
         where = f"At {main.scale}, " if len(rankings) > 1 else ""
         sentences = [where + _verdict(main, opens_sentence=not where)]
-        sentences += [*_unsound(main, found.table), *_what_it_takes(main, found.table), *_beaten(main)]
+        if main.leader is None:  # that is then why nothing wins
+            sentences += _at_baseline(main)
+        sentences += [*_what_it_takes(main, found.table), *_unsound(main, found.table), *_beaten(main)]
         sentences += [*_best_sizes(main), *_scored_otherwise(column, found.columns), *_missing(main)]
-        sentences += [*_at_baseline(main), *_elsewhere(others)]
+        if main.leader is not None:
+            sentences += _at_baseline(main)
+        sentences += _elsewhere(others)
         texts[column.title] = " ".join(sentences)
     return texts
 

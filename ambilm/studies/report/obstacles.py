@@ -16,7 +16,7 @@ from ambilm.studies.report.trend import why_unsettled
 from ambilm.studies.report.wording import listed, listed_briefly, spell
 
 _SUBMIT_AGAIN = "Submit the study again."
-_LEARN = "Train longer, or under settings that learn sooner."
+_LEARN = "Train again, for longer or under settings that learn sooner."
 
 
 @dataclass(frozen=True)
