@@ -10,7 +10,11 @@ from tests.compatibility.programs import EVALUATIONS, STOPPED_RUNS, STUDY_RUNS
 from tests.compatibility.snapshots import assert_holds, expected, without_corrected_errors
 
 PACKINGS = ("documents", "stream")
-MERGED = "zeroshot: acc, by pseudo-likelihood ↑"
+RENAMED = {
+    "zeroshot: acc, by pseudo-likelihood ↑": (
+        "zeroshot: acc, told the answer's length and shown part of the answer ↑"
+    )
+}
 
 
 def written(folder, pattern):
@@ -131,18 +135,15 @@ def test_a_study_reports_its_stored_results_as_released(root):
     assert_holds(report["rows"]["scores.csv"], released["rows"]["scores.csv"])
     assert report["columns"]["table.csv"] == ["size", "objective", *report["table"]["headings"]]
 
-    # The page's table has every released score. But accuracies share a column however they were scored, each
+    # The page's table has every released score. But a column is named after what its models were told, each
     # cell has its own interval, and a result without item scores is not bold.
     table, old = report["table"], released["table"]
-    assert table["headings"] == [heading for heading in old["headings"] if heading != MERGED]
+    assert table["headings"] == [RENAMED.get(heading, heading) for heading in old["headings"]]
     for (*name, cells), (*old_name, old_cells) in zip(table["rows"], old["rows"], strict=True):
-        means = {heading: cell["mean"] for heading, cell in zip(old["headings"], old_cells, strict=True)}
-        means["zeroshot: acc ↑"] = means.pop(MERGED) or means["zeroshot: acc ↑"]
-        assert name == old_name and [cell["mean"] for cell in cells] == pytest.approx(list(means.values()))
+        means = [cell["mean"] for cell in old_cells]
+        assert name == old_name and [cell["mean"] for cell in cells] == pytest.approx(means)
         assert all(cell.keys() >= old_cells[0].keys() and not cell["best"] for cell in cells)
-    errors = dict(zip(old["headings"], old["errors"], strict=True))
-    errors["zeroshot: acc ↑"] = max(errors.pop(MERGED), errors["zeroshot: acc ↑"])
-    assert table["errors"] == pytest.approx(list(errors.values()))
+    assert table["errors"] == pytest.approx(old["errors"])
 
 
 def test_a_custom_objective_trains_and_fills_as_released(root, in_worker):

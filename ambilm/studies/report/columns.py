@@ -163,7 +163,7 @@ def _columns(evaluation: EvaluationLabel, scores: Sequence[Score]) -> list[Colum
         for information, alike in by_information.items():
             qualifier = " and ".join(information) if len(by_information) > 1 else ""
             columns.append(Column(evaluation, metric, kind, tuple(alike), qualifier))
-    return sorted(columns, key=lambda column: column.inexact)
+    return sorted(columns, key=lambda column: (column.inexact, column.qualifier))
 
 
 def _inexact_kind(score: Score) -> str:

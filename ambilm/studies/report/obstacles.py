@@ -48,13 +48,14 @@ class Rules:
 
     def obstacles(self, ahead: Entrant, behind: Entrant) -> list[Obstacle]:
         """List what rules out the verdict that the objective which is `ahead` is the better."""
-        found = []
+        found: list[Obstacle] = []
         for ours, theirs in product(ahead.candidates, behind.candidates):
             found += self.table.design_obstacles(ours.run.side, theirs.run.side)
         for entrant in (ahead, behind):
             found += self._of_scores(entrant)
             if not any(each.cause in ("seeds", "incomplete") for each in found):
                 found += self._of_luck(entrant)
+        found += self._of_provenance([*ahead.scores, *behind.scores])
         found += self._of_winning(ahead.best)
         found += self._of_losing(behind.best)
         found += self._of_trend(ahead.best, behind.best)
@@ -70,6 +71,15 @@ class Rules:
         stuck = [score.run for score in entrant.scores if score.stuck]
         if stuck:
             yield stuck_obstacle(stuck, self.table)
+
+    def _of_provenance(self, scores: Sequence[Score]) -> Iterator[Obstacle]:
+        """A result that does not say what it was made from cannot be known to compare with one that does."""
+        unknown = [score.run.name for score in scores if not score.result.provenance.by_content]
+        if 0 < len(unknown) < len(scores):
+            reason = (
+                f"The result of {unknown[0]} is from a release that did not record what it was made from."
+            )
+            yield self._obstacle("rules", reason, "Remove it, and submit the study again.")
 
     def _of_luck(self, entrant: Entrant) -> Iterator[Obstacle]:
         """The luck between seeds must have been measured, which takes runs that differ."""

@@ -170,7 +170,7 @@ def test_a_seed_that_is_no_number_takes_its_point_away(study_with):
     assert drawn(study)["nxtuni", BY_COMPUTE] == [(10_000, 20.0)]
 
 
-def test_only_accuracies_share_a_chart_across_kinds(study_with):
+def test_scores_of_other_kinds_or_information_share_no_chart(study_with):
     shown = {"method": "perplexity", "show": ["acc", "loss", "bits_per_byte"]}
     study = study_with(objectives=["nxtuni", "mskbi"], evaluations={"perplexity": {}, "quiz": shown})
     for objective, kind, prefix in (("nxtuni", "exact", ""), ("mskbi", "pseudo", "pseudo_")):
@@ -178,9 +178,10 @@ def test_only_accuracies_share_a_chart_across_kinds(study_with):
         metrics = {"hidden": 1.0, "acc": 0.5, "acc_stderr": 0.1, "loss": 2.0, f"{prefix}bits_per_byte": 1.5}
         score(study, f"s-{objective}-s0", metrics, "quiz", kind=kind)
     sync(study)
+    told = "told the answer_s length and shown part of the answer"
     titles = {
         "nxtuni": ["perplexity", "quiz acc", "quiz loss", "quiz bits_per_byte"],
-        "mskbi": ["pseudo_perplexity", "quiz acc", "quiz pseudo loss", "quiz pseudo_bits_per_byte"],
+        "mskbi": ["pseudo_perplexity", f"quiz acc {told}", "quiz pseudo loss", "quiz pseudo_bits_per_byte"],
     }
     assert drawn(study).keys() == {
         (objective, f"{axis}/{title}")

@@ -134,6 +134,15 @@ def test_an_outdated_score_is_shown_and_marked_and_decides_nothing(tmp_path, mon
     assert [row["outdated"] for row in rows(report, "scores.csv")] == ["True"] * 3 + ["False"] * 3
 
 
+def test_a_result_without_provenance_shares_no_verdict_with_one_that_has_it(tmp_path):
+    study = trained(tmp_path)
+    for cell in study.cells:
+        revision = study.evaluations["zeroshot"].config.method_revision if cell.seed else None
+        score(study, cell, provenance=Provenance(cell.name, {}, None, revision))
+    winner, answer = outcome(study)
+    assert winner is None and "s-hybuni-s0 is from a release that did not record" in answer
+
+
 def test_a_model_that_was_told_the_length_meets_only_others_that_were(tmp_path):
     study = trained(tmp_path, ACCURACY)
     for cell in study.cells:
