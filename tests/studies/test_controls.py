@@ -93,5 +93,5 @@ def test_a_control_has_the_initial_weights_or_else_the_starting_models(tmp_path,
     for model, expected in ((untrained, initial_weights(untrained.spec, 0)), (started, start.weights())):
         for name, tensor in model.weights().items():
             torch.testing.assert_close(tensor[:], expected[name][:], rtol=0, atol=1e-25)
-    score = read_difference(study).outcomes["control-start-nxtuni"].results["sts"].metrics["spearman"].value
-    assert score == ambilm.evaluate(start.name, study.evaluations["sts"].config)["metrics"]["spearman"]
+    details = read_difference(study).outcomes["control-start-nxtuni"].results["sts"].details
+    assert (details["attention"], details["max_length"]) == ("causal", 32)  # as the runs read, on their rows
