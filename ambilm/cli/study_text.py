@@ -73,6 +73,7 @@ def describe_plan(plan: "Plan") -> str:
         )
     for size, keys in plan.carried.items():
         lines.append(f"  {size} takes {', '.join(keys)} from the trials at tune.size.")
+    lines += [f"\n{caution}" for caution in plan.unexportable]
     lines += _unearned_verdicts(plan) + _unchecked_laws(plan)
     return "\n".join([*lines, *(f"\nwarning: {warning}" for warning in plan.warnings)])
 

@@ -60,7 +60,7 @@ def initial_draw(name: str, specs: ParameterSpecs, config: ModelConfig) -> Draw 
     if name.endswith(".bias"):
         return None
     if name == "words.weight":
-        return Draw("normal", _embedding_std(config))
+        return Draw("normal", embedding_std_of(config))
     std = config.init_std
     if config.mup:
         std /= math.sqrt(config.widening) if specs[name].linear else 1
@@ -69,7 +69,7 @@ def initial_draw(name: str, specs: ParameterSpecs, config: ModelConfig) -> Draw 
     return Draw("normal", std)
 
 
-def _embedding_std(config: ModelConfig) -> float:
+def embedding_std_of(config: ModelConfig) -> float:
     """Beside sinusoids, words are scaled by √width. With one std, they would outgrow the sinusoids."""
     if config.embedding_std:
         return config.embedding_std

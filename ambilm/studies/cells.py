@@ -191,9 +191,7 @@ class _CellMaker:
         with error_prefix(f"In the run {name}"):
             layers = self._layers(size, objective, budget, seed, is_earlier)
             untuned, config = merge(layers), merge(self._with_choices(layers, tuning))
-            earlier_recipe = is_earlier and untuned != merge(
-                self._layers(size, objective, budget, seed, False)
-            )
+            earlier_recipe = is_earlier and self.spec.layers.has_changed(size, objective, budget)
         begun = self._begun(name)
         if not begun:  # a new run goes on only from a plateau that it would have trained itself
             smaller = [

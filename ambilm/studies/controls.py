@@ -11,6 +11,7 @@ from ambilm.runs.config import BUDGETS, RunConfig
 from ambilm.runs.folder import Run
 from ambilm.studies.cells import Cell
 from ambilm.studies.evaluations import Entry
+from ambilm.studies.layers import has_other_embeddings
 
 CONTROL = "control-"
 """What the name of every control's run starts with."""
@@ -36,7 +37,7 @@ def _kind_of_control(cell: Cell, entry: Entry) -> Hashable:
     config = cell.untuned
     model = config.model.model_dump_json(exclude={"dropout", "attention_dropout"})
     reading = entry.reading(cell.objective_at(1, tuned=False).abilities())
-    return entry.label, cell.size, model, config.init_from, config.data.sources, reading
+    return entry.label, cell.size, model, cell.earlier_recipe, config.init_from, config.data.sources, reading
 
 
 def _control_like(cell: Cell, served: Mapping[str, Sequence[Cell]]) -> Cell:
@@ -46,6 +47,8 @@ def _control_like(cell: Cell, served: Mapping[str, Sequence[Cell]]) -> Cell:
     values["optimizer"] |= {"lr": _NO_RATE, "schedule": "constant", "warmup": 0, "decay": None, "final_lr": 0}
     values["checkpoint"]["milestones"] = []
     values["tracking"]["enabled"] = False
+    if cell.earlier_recipe and has_other_embeddings(cell.untuned):
+        values["model"]["embedding_std"] = cell.untuned.model.init_std
     config = RunConfig.parse(values)
     name = f"{CONTROL}{cell.size}-{cell.objective}"
     control = Cell(

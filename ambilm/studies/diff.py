@@ -116,6 +116,10 @@ def difference(spec: StudySpec, snapshot: Snapshot) -> StudyDiff:
     """Compare what a study asks for with what it has."""
     saved = {name: run.work for name, run in snapshot.runs.items()}
     study = build_study(spec, Choices(snapshot.choices, saved, snapshot.begun_earlier()))
+    for cell in study.cells:
+        error = spec.layers.unsuited.get((cell.size, cell.objective))
+        if error and not cell.earlier_rules:
+            raise UserError(f"In the run {cell.name}: {error}")
     tuning = review_trials(study, snapshot)
     study = study.with_trials(tuning.points)
     facts = Facts(study, snapshot, _outcomes(study, snapshot))

@@ -46,7 +46,7 @@ def spec_of(config: StudyConfig) -> StudySpec:
     if config.tune and not config.tune.size:
         tune = config.tune.model_copy(update={"size": next(iter(config.sizes))})
         config = config.model_copy(update={"tune": tune})
-    layers, in_flops = Layers(config), False
+    layers, in_flops = Layers(config, folder), False
     budget = min(config.budgets, default=None)
     for size, objective in product(config.sizes, config.objectives):
         seed = config.seeds_at(size)[0]

@@ -17,6 +17,7 @@ from ambilm.errors import UserError
 from ambilm.evaluation.provenance import wanted_by
 from ambilm.io.locks import Holder
 from ambilm.io.progress import say
+from ambilm.models.config import ModelConfig
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.records import migrate
 from ambilm.records.provenance import Wanted
@@ -232,7 +233,8 @@ def _without_checkpoints(cell: Cell, state: RunState, lookups: Lookups) -> RunSt
         raise UserError(
             f"{cell.name} has no checkpoint, so only its corpus can tell its size. {location} cannot be read."
         )
-    model = cell.config.model_spec(corpus.vocabulary.size, corpus.seq_len).model_dump()
+    as_stored = cell.config.model_copy(update={"model": ModelConfig.parse(config.values["model"])})
+    model = as_stored.model_spec(corpus.vocabulary.size, corpus.seq_len).model_dump()
     finished = CheckpointRecord.model_validate(values | {"seq_len": corpus.seq_len, "model": model})
     return replace(state, finished=finished)
 

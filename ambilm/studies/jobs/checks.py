@@ -20,6 +20,7 @@ from ambilm.studies.jobs.batch import Batch
 from ambilm.studies.kinds.base import JobSpec, Site
 from ambilm.studies.kinds.evaluation import Scoring
 from ambilm.studies.kinds.training import Training
+from ambilm.studies.planning.exports import export_cautions
 from ambilm.studies.planning.resolve import Resolved
 from ambilm.studies.tuning.choices import FILE
 from ambilm.studies.tuning.fairness import require_other_items
@@ -69,6 +70,11 @@ def checked_batch(diff: StudyDiff, site: Site, jobs: Sequence[JobSpec], dry_run:
         if not job.trains:
             _check_weights_exist(diff, job, due)
     _warn_of_unscored(diff.study, due)
+    starting = [
+        cell for cell in diff.study.cells if cell.training in due and not diff.snapshot.run(cell.name).exists
+    ]
+    for caution in export_cautions(site.runs[cell.name] for cell in starting):
+        say(caution)
     for entry in entries.values():
         with _only_warn(dry_run):
             _check_packages(entry, site.cluster)

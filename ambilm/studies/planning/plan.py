@@ -22,6 +22,7 @@ from ambilm.settings import flatten
 from ambilm.studies.cells import Cell
 from ambilm.studies.design import Cost, Unearned, mixed_rules, unchecked_laws, unearned_verdicts
 from ambilm.studies.graph import Study
+from ambilm.studies.planning.exports import export_cautions
 from ambilm.studies.planning.hours import speed_warnings, utilisation_of
 from ambilm.studies.planning.resolve import Resolved, resolve
 from ambilm.studies.planning.workload import Workloads, unequal_repeats
@@ -82,6 +83,8 @@ class Plan:
     """The verdicts that the design cannot earn, whatever the results."""
     unchecked_laws: Mapping[str, int] = field(default_factory=dict)
     """The evaluations that have too few sizes for a law to be extrapolated, each with that number."""
+    unexportable: Sequence[str] = ()
+    """Which models could not be exported once they are trained, and why."""
     warnings: Sequence[str] = ()
 
 
@@ -115,6 +118,7 @@ def plan(study: Study, cluster: Cluster | None = None, *, nproc: int | None = No
         controls=plan_runs(study.controls),
         unearned=unearned_verdicts(study, costs),
         unchecked_laws=unchecked_laws(study),
+        unexportable=export_cautions(runs),
         further_trials=diff.tuning.most_to_come,
         tuned={
             name: study.choices[name].values if name in study.choices else search.identity()["search"]

@@ -11,6 +11,7 @@ _CARRIED_BY_MUP = (
     "optimizer.weight_decay",
     "optimizer.eps",
     "model.init_std",
+    "model.embedding_std",
     "model.mup.embedding_multiplier",
     "model.mup.logit_multiplier",
 )

@@ -225,8 +225,8 @@ class Tuner:
             return
         self._with_namesakes.add(objective)
         search = self._search(self._home, objective, grid, seed, is_earlier=True)
-        is_same_recipe = self._untuned(self._home, objective, True) == self._untuned(self._home, objective)
-        if not is_same_recipe or self._would_report_a_trial(objective, seed):
+        has_changed = self._layers.has_changed(self._home, objective, max(self._study.budgets, default=None))
+        if has_changed or self._would_report_a_trial(objective, seed):
             search = replace(search, only=begun.keys())
         self._add(label, search)
         has_runs = any(

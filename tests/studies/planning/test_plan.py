@@ -9,6 +9,7 @@ import pytest
 from ambilm.cluster.profile import load_cluster
 from ambilm.io.yaml import dump_yaml
 from ambilm.pipelines.corpus.mix import CorpusMix
+from ambilm.studies.jobs.submit import submit
 from ambilm.studies.planning.plan import plan
 from ambilm.studies.study import load_study
 from tests.paths import ROOT
@@ -179,3 +180,16 @@ def test_the_papers_study_can_earn_verdicts_at_its_two_smallest_sizes():
     assert [run.seed for run in planned.runs if run.objective == "mskbi"] == [0, 1, 2, 0, 1, 2, 0, 0, 0]
     assert [each.scale for each in planned.unearned] == ["1.3b", "2.7b", "6.7b"]
     assert len(planned.controls) == 5 and not planned.unchecked_laws
+
+
+def test_plan_and_submit_name_the_models_that_cannot_be_exported(tmp_path, capsys):
+    sizes = {
+        "tiny": "tiny",
+        "a": ["tiny", {"model.positions": "sinusoidal"}],
+        "b": ["tiny", {"model.positions": "sinusoidal"}],
+    }
+    study = make_study(tmp_path, sizes=sizes, seeds=[0, 1])
+    (caution,) = plan(study).unexportable
+    assert caution.startswith("nxtuni at a, b: This model cannot be exported")
+    submit(study, dry_run=True)
+    assert capsys.readouterr().err.count("cannot be exported") == 1
