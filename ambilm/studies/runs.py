@@ -83,6 +83,11 @@ class StudyRuns(ABC):
                 labels.update(self.searches[label].given_by.values())
         return labels
 
+    def keys_at_edge(self, cell: Cell) -> list[str]:
+        """List a run's tuned keys whose chosen value is the least or the greatest that was tried."""
+        chosen = {key: self.choices.get(label) for key, label in cell.tuning.sources.items()}
+        return [key for key, choice in chosen.items() if choice and key in choice.at_edge]
+
     def tags(self, cell: Cell, parent: str | None) -> dict[str, str]:
         """Make a run's tags for MLflow, where `parent` is the study's run. Nothing reads them back."""
         tags = {"study": self.name, "size": cell.size, "objective": cell.objective, "seed": str(cell.seed)}

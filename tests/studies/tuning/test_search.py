@@ -142,6 +142,7 @@ def test_an_edge_is_widened_twice_and_then_flagged(tmp_path, optimum, chosen, tr
     study = finish(make_study(tmp_path, tune={"search": RATES}), lambda lr: abs(lr - optimum))
     assert study.cells[0].config.optimizer.lr == chosen and len(study.choices["nxtuni"].trials) == trials
     assert any("at the edge" in warning for warning in plan(study).warnings) == at_edge
+    assert study.keys_at_edge(study.cells[0]) == (["optimizer.lr"] if at_edge else [])
 
 
 def test_a_diverged_trial_loses_and_only_losers_block_their_objective(tmp_path):
