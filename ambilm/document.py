@@ -14,7 +14,10 @@ Part = Literal["all", "validation", "test"]
 
 
 def in_part(number: int, part: Part) -> bool:
-    """Documents take turns, by their id in a prepared corpus or their place in a file, so none is in both."""
+    """Documents take turns, by their id in a prepared corpus or their place in a file.
+
+    An evaluation also drops copies from the test part: see `pipelines.corpus.copies`.
+    """
     return part == "all" or number % 2 == (part == "test")
 
 

@@ -35,6 +35,8 @@ SYSTEM_FILES = (
     "tests/training/test_objectives.py",
     "tests/training/test_resume.py",
     "tests/training/test_saver.py",
+    # They train a model of every kind.
+    "tests/evaluation/placebo/",
     # They run whole studies as local jobs.
     "tests/studies/jobs/test_lifetime.py",
     "tests/studies/jobs/test_local.py",

@@ -60,11 +60,18 @@ def _unusable(name: str, problem: str) -> TyperCommand:
 def _report(result: Mapping[str, Any]) -> Iterator[str]:
     from ambilm.evaluation.score_table import metric_lines
     from ambilm.inference.methods import KINDS
-    from ambilm.records.result import Result
+    from ambilm.records.result import TOLD, Result
 
     facts = [f"{result[unit]:,} {unit}" for unit in ("tokens", "items") if isinstance(result.get(unit), int)]
     if result["kind"] in KINDS:
         facts.append(f"by {KINDS[result['kind']]}")
-    yield f"{result['name']}: {', '.join(facts)}".removesuffix(": ")
     stored = Result.from_dict(result)
+    facts += [TOLD[each] for each in stored.told]
+    if stored.cut_to:
+        facts.append(f"{result['truncated']:,} cut to {stored.cut_to} tokens")
+    if result.get("trained_on"):
+        facts.append(f"{result['trained_on']:,} of its documents found in the training data")
+    yield f"{result['name']}: {', '.join(facts)}".removesuffix(": ")
     yield from metric_lines(stored.metrics, stored.item_scores, stored.stderr_by)
+    if stored.why_no_verdict:
+        yield f"No verdict can rest on this result, which {stored.why_no_verdict}."

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ambilm.contamination.layouts import TEXT, recognise
-from ambilm.document import in_part
 from ambilm.errors import UserError
 from ambilm.evaluation.base import ResultSettings, TestItem
 from ambilm.evaluation.builtin.infill import InfillConfig
@@ -13,12 +12,13 @@ from ambilm.evaluation.builtin.perplexity import PerplexityConfig, document_cont
 from ambilm.evaluation.builtin.retrieval import RetrievalConfig
 from ambilm.evaluation.builtin.similarity import SimilarityConfig
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig
+from ambilm.evaluation.texts import corpus_at, raw_texts
 from ambilm.finetuning.config import FinetuneConfig
 from ambilm.finetuning.reading.splits import as_test_items, read_splits, reader_of
 from ambilm.io.progress import say
-from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
+from ambilm.pipelines.corpus.copies import held_out
 from ambilm.pipelines.readers.rows import Unit
-from ambilm.pipelines.readers.texts import read_records, read_texts
+from ambilm.pipelines.readers.texts import read_records
 from ambilm.pipelines.tokenizer import Tokenizer
 from ambilm.records.location import Location
 from ambilm.studies.study import load_study
@@ -123,21 +123,18 @@ def _documents(
     """As `evaluation.texts` reads them for a model that has this tokenizer."""
     items: list[TestItem] = []
     for location in [config.data] if config.data else corpora:
-        try:
-            corpus = Corpus.open(location)
+        corpus = corpus_at(location)
+        if corpus:
             own = corpus.tokenizer()
             same = own.fingerprint == tokenizer.fingerprint
-            held_out = (
-                (each.id, each.tokens, own.decode(each.tokens)) for each in corpus.documents("holdout")
-            )
-            found = ((n, tokens if same else tokenizer.encode(text), text) for n, tokens, text in held_out)
-        except NotACorpus:
-            texts = read_texts(location, **config.model_dump(include={"text_field", "split", "encoding"}))
-            found = ((n, tokenizer.encode(text), text) for n, text in enumerate(texts))
+            held = ((each.id, each.tokens, own.decode(each.tokens)) for each in held_out(corpus, config.part))
+            found = ((n, tokens if same else tokenizer.encode(text), text) for n, tokens, text in held)
+        else:
+            found = ((n, tokenizer.encode(text), text) for n, text in raw_texts(location, config))
         for number, tokens, text in found:
             if len(items) == config.limit:
                 break
-            if len(tokens) and in_part(number, config.part):
+            if len(tokens):
                 contents = document_contents(tokens, getattr(config, "suffix", None), tokenizer)
                 items.append(TestItem(f"{Location(location)}, document {number + 1}", [text], contents))
     if not items:

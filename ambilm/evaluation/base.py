@@ -20,6 +20,7 @@ from ambilm.registry import Registry
 from ambilm.settings import Settings
 
 if TYPE_CHECKING:
+    from ambilm.evaluation.trained_on import TrainedOn
     from ambilm.inference.model import LanguageModel
     from ambilm.runs.stored_model import StoredModel
 
@@ -74,6 +75,10 @@ class ResultSettings(Settings):
     def for_study(self) -> Self:
         (copy := self.model_copy())._in_study = True
         return copy
+
+    def scored_as(self, abilities: Abilities) -> str:
+        """Say how a model is scored. Two models for which this differs may get no verdict between them."""
+        return ""
 
     def longest_input(self) -> int | None:
         """The tokens that the model must be able to read at once, if a setting fixes that."""
@@ -173,6 +178,10 @@ class Evaluation(ResultSettings):
     def read_for(self, model: "StoredModel") -> Any:
         """What the job itself reads: `read`, and anything that needs the model's tokenizer or a download."""
         return self.read()
+
+    def find_trained_on(self, model: "StoredModel", inputs: Any) -> "TrainedOn | None":
+        """Find how much of what `read_for` returned the model was trained on, if that can be told."""
+        return None
 
     def score_sweep(self, model: "LanguageModel", inputs: Any) -> Scores:
         """`score`, once for each value of a setting that can be swept."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ambilm.evaluation.base import Evaluation
 from ambilm.evaluation.item_ids import content_ids
-from ambilm.evaluation.results import Scores, identified
+from ambilm.evaluation.results import Scores, identified, with_copies_as_one
 from ambilm.records.provenance import Provenance
 
 _OF_SCORING = {"kind", "samples", "r_bidir", "precision"}
@@ -27,12 +27,15 @@ def source_of_items(config: Evaluation, made: Provenance, inputs: object) -> int
 
 
 def identify_items(scores: Scores, source: int) -> Scores:
-    """Items that have no identity get one from their `source` and their position."""
+    """Items that have no identity get one from their `source` and their position.
+
+    Items with one identity are copies, which add nothing to a metric's precision.
+    """
     metrics = dict(scores.metrics)
     for name, metric in scores.metrics.items():
         if (items := metric.item_scores) and items.ids is None:
             metrics[name] = identified(metric, content_ids((source, i) for i in range(len(items.counts))))
-    return replace(scores, metrics=metrics)
+    return replace(scores, metrics={name: with_copies_as_one(each) for name, each in metrics.items()})
 
 
 def _content(setting: object) -> object:

@@ -16,6 +16,17 @@ def content_ids(contents: Iterable[object]) -> Array:
     return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u4")
 
 
+def copy_clusters(ids: Array, contents: Iterable[object]) -> Array | None:
+    """Return a cluster for each item: the id of the first item with its content.
+
+    None means that the `ids` already tell which items are copies.
+    """
+    first_ids: dict[int, int] = {}
+    pairs = zip(content_ids(contents).tolist(), ids.tolist(), strict=True)
+    clusters = np.array([first_ids.setdefault(content, own) for content, own in pairs], ids.dtype)
+    return None if np.array_equal(clusters, ids) else clusters
+
+
 def _plain(value: object) -> object:
     """Turn any value into JSON that depends on neither a memory address nor the order of a set."""
     if isinstance(value, str | int | float | None):

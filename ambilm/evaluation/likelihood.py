@@ -1,17 +1,26 @@
 """The base class of evaluations that ask how likely a text is, of a model with any objective."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator, Field, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, PrivateAttr, field_validator
 
 from ambilm.changes import MayChange, non_default
-from ambilm.errors import suggest
+from ambilm.errors import UserError, suggest
 from ambilm.evaluation.base import Evaluation, without_repeats
 from ambilm.evaluation.results import Scores, merge_sweep
 from ambilm.inference.config import Share
-from ambilm.inference.methods import KINDS, Kind, refuse_kind, refuse_prefix, resolve_kind
+from ambilm.inference.exposure import Exposure
+from ambilm.inference.methods import (
+    KINDS,
+    Kind,
+    Purpose,
+    refuse_kind,
+    refuse_prefix,
+    resolve_kind,
+    tells_length,
+)
 from ambilm.inference.prompts import PromptScorer
 from ambilm.inference.scoring import Scorer
 from ambilm.objectives import Abilities
@@ -34,15 +43,19 @@ class BatchedEvaluation(Evaluation):
 class LikelihoodEvaluation(BatchedEvaluation):
     """Subclasses call `log_likelihoods` in their `score`.
 
-    This class picks the kind of likelihood that the model can give, states it in the result, refuses a model
-    that has none, and calls `score` once for each value of `r_bidir`.
+    This class picks the kind of likelihood that the model can give, refuses a model that has none, and calls
+    `score` once for each value of `r_bidir`. In the result it states the kind, what the model was told, and
+    how many prompts were cut.
     """
 
     kind: Kind | Annotated[tuple[Kind, ...], Field(min_length=1)] | None = None
-    """The kind of likelihood: exact, bound, given_length, pseudo or within_word. Of a list, the first that
-    the model can give. Unset, that list."""
+    """The kind of likelihood: exact, bound, given_length, within_word or pseudo. Of a list, the first that
+    the model can give. Unset, its best one that shows it no part of the answer."""
     samples: PositiveInt = 16
     """How many random maskings of each window estimate a diffusion model's bound."""
+
+    _exposure: Exposure | None = PrivateAttr(None)
+    """It is set on the copy whose `score` is being called."""
 
     @field_validator("kind", mode="before")
     @classmethod
@@ -55,30 +68,75 @@ class LikelihoodEvaluation(BatchedEvaluation):
             raise ValueError(f"there is no kind '{unknown[0]}'. {suggest(unknown[0], KINDS)}")
         return names[0] if len(names) == 1 else names
 
-    def log_likelihoods(self, model: "LanguageModel", pairs: Sequence[tuple[str, str]]) -> list[float]:
+    def log_likelihoods(
+        self,
+        model: "LanguageModel",
+        pairs: Sequence[tuple[str, str]],
+        questions: Sequence[Hashable] | None = None,
+    ) -> list[float]:
         """ln p(continuation | context) for each (context, continuation) pair. No space is put between them.
 
-        The ranks divide the pairs, and each rank gets all the results.
+        `questions` names the question that each pair is an option of, as by its number. Unset, each pair is a
+        question by itself. The ranks divide the pairs, and each rank gets all the results.
         """
-        return [-each.loss for each in PromptScorer(self.scorer(model)).score(pairs)]
+        return [-each.loss for each in PromptScorer(self.scorer(model)).score(pairs, questions=questions)]
 
     def refusal(self, abilities: Abilities) -> str | None:
-        if refusal := refuse_kind(abilities, self.kind):
-            return refusal
-        kind = resolve_kind(abilities, self.kind)
+        kind = resolve_kind(abilities, self.kind, self._purpose())
+        if kind is None:
+            return refuse_kind(abilities, self.kind, self._purpose())
         if kind != "bound" and non_default(self, "samples"):
-            return f"--samples is for a diffusion model's bound, but this score is {kind}. Leave it out."
+            fix = "Leave it out, or give --kind bound." if abilities.diffusion else "Leave it out."
+            return f"--samples is for a diffusion model's bound, but this score is {kind}. {fix}"
         if kind != "exact" and self.r_bidir:
             return f"--r-bidir is for left-to-right scores, but this one is {kind}. Leave it out."
         return refuse_prefix(abilities, self.r_bidir) if kind == "exact" else None
 
+    def scored_as(self, abilities: Abilities) -> str:
+        kind = resolve_kind(abilities, self.kind, self._purpose())
+        if kind is None or kind == "exact":
+            return ""
+        is_told = tells_length(abilities, kind)
+        if self._purpose() == "answer":  # accuracies of every kind compare
+            return "told the answer's length, unless all options have the same" if is_told else ""
+        return f"by {KINDS[kind]}" if is_told else "by filling masks from left to right"
+
     def scorer(self, model: "LanguageModel") -> Scorer:
         """For use within `score`, where `r_bidir` has one value at most."""
-        kind, r_bidir = resolve_kind(model.abilities, self.kind), next(iter(self.r_bidir), None)
-        return Scorer(model, model.builder, kind, self.batch_tokens, r_bidir, self.samples, self.seed)
+        purpose = self._purpose()
+        kind = resolve_kind(model.abilities, self.kind, purpose)
+        if kind is None:
+            raise UserError(str(self.refusal(model.abilities)))
+        sentence_kind = resolve_kind(model.abilities, self.kind, "sentence") if purpose == "answer" else None
+        return Scorer(
+            model,
+            model.builder,
+            kind,
+            self.batch_tokens,
+            r_bidir=next(iter(self.r_bidir), None),
+            samples=self.samples,
+            seed=self.seed,
+            sentence_kind=sentence_kind,
+            exposure=self._exposure or Exposure(),
+        )
 
     def score_sweep(self, model: "LanguageModel", inputs: Any) -> Scores:
-        points = [self.model_copy(update={"r_bidir": (share,)}) for share in self.r_bidir] or [self]
-        scores = [Scores.require(point.score(model, inputs)) for point in points]
-        metrics = merge_sweep(self.r_bidir, [each.metrics for each in scores])
-        return replace(scores[0], metrics=metrics, kind=resolve_kind(model.abilities, self.kind))
+        points = [self.model_copy(update={"r_bidir": (share,)}) for share in self.r_bidir]
+        scores = []
+        for point in points or [self.model_copy()]:
+            exposure = Exposure()  # every point asks the same, so the last one's record stands for all
+            point._exposure = exposure
+            scores.append(Scores.require(point.score(model, inputs)))
+        details = dict(scores[0].details)
+        if exposure.window is not None:
+            details |= {"window": exposure.window, "truncated": exposure.truncated}
+        return replace(
+            scores[0],
+            metrics=merge_sweep(self.r_bidir, [each.metrics for each in scores]),
+            details=details,
+            kind=exposure.kinds.pop() if len(exposure.kinds) == 1 else self.scorer(model).kind,
+            told=tuple(sorted({*scores[0].told, *exposure.told})),
+        )
+
+    def _purpose(self) -> Purpose:
+        return "answer"

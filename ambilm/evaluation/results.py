@@ -13,6 +13,7 @@ from ambilm.errors import UserError
 from ambilm.records.item_store import ItemStore
 from ambilm.records.result import Baseline, BaselineName, StoredMetric, Told, is_accuracy
 from ambilm.stats.items import Array, ItemScores
+from ambilm.stats.samples import cluster_of_items
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,23 @@ def identified(metric: Metric, ids: Array, clusters: Array | None = None) -> Met
     """The metric, with the identity and the cluster of each of its items."""
     scores = metric.item_scores and replace(metric.item_scores, ids=ids, clusters=clusters)
     return replace(metric, item_scores=scores)
+
+
+def with_baseline_items(metric: Metric, totals: ArrayLike) -> Metric:
+    """Return the metric with its baseline's score on each item, so that a test can pair the two."""
+    return replace(metric, item_scores=metric.item_scores and metric.item_scores.with_baseline(totals))
+
+
+def with_copies_as_one(metric: Metric) -> Metric:
+    """Return the metric with a standard error in which the copies of an item count as one sample."""
+    items = metric.item_scores
+    if metric.stderr is None or items is None or items.ids is None or not items.adds_up_to(metric.value):
+        return metric
+    if len(np.unique(items.ids)) == len(items.ids):
+        return metric
+    shares = np.bincount(cluster_of_items(items), items.shares().mean(0))
+    n = len(shares)
+    return replace(metric, stderr=float(np.sqrt(np.square(shares).sum() * n / (n - 1))) if n > 1 else None)
 
 
 def with_baseline(metric: Metric, baseline: tuple[float, BaselineName] | None) -> Metric:

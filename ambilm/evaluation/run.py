@@ -52,6 +52,7 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
         from ambilm.inference.model import current_world, load_stored
         from ambilm.models.fast.tf32 import tf32_products
 
+    trained_on = current_world().on_rank0(lambda: config.find_trained_on(stored, inputs))
     tf32 = config.fast_paths is not False and current_world().device.type == "cuda"
     with tf32_products(tf32):  # while loading too, so that the attention that is checked is the one that runs
         if isinstance(model, str | Path):
@@ -61,7 +62,7 @@ def _evaluate_on_rank(model: "str | Path | LanguageModel", config: Evaluation) -
         scores, dtype = config.score_sweep(model, inputs), str(model.dtype).removeprefix("torch.")
     if tf32 and dtype == "float32":
         dtype = "tensorfloat32"
-    scores = identify_items(scores, source)
+    scores = identify_items(trained_on.stated_in(scores) if trained_on else scores, source)
     result = make_result(stored, config, made, scores, dtype=dtype)
     if model.world.is_main:
         result = store_result(result, stored)

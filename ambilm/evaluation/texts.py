@@ -4,19 +4,22 @@ import io
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, PositiveInt
 
-from ambilm.document import Document, Part, in_part
+from ambilm.document import Part
 from ambilm.errors import UserError
 from ambilm.evaluation.base import Evaluation
+from ambilm.evaluation.item_ids import content_ids
 from ambilm.example import Ints
 from ambilm.inference.batching import batches
 from ambilm.io.progress import say
+from ambilm.pipelines.corpus.copies import held_out, plain_text, select_part
 
 if TYPE_CHECKING:
     from ambilm.pipelines.corpus.corpus import Corpus
+    from ambilm.pipelines.tokenizer import Tokenizer
     from ambilm.runs.stored_model import StoredModel
 
 _CHUNK_TOKENS = 2**22
@@ -29,7 +32,8 @@ class TextEvaluation(Evaluation):
     data: str | None = None
     """A prepared corpus, whose held-out split is used, or raw text. Unset, the corpus that the run read."""
     part: Part = "all"
-    """Every other document: `validation` to choose settings on, and `test` to report on."""
+    """Every other document: `validation` to choose settings on, and `test` to report on. The test part has no
+    copy of a validation document."""
     limit: PositiveInt | None = None
     """Use only the first so many documents."""
     window: int | None = Field(None, ge=2)
@@ -53,6 +57,12 @@ class Text:
     tokens: Ints
     size: int | None
     """In bytes of UTF-8. None for a corpus's tokens, which one rank alone then decodes."""
+    content: int | None = None
+    """It is equal for raw texts that are copies, whatever their case and spacing."""
+
+    @classmethod
+    def of(cls, text: str, tokenizer: "Tokenizer") -> Self:
+        return cls(tokenizer.encode(text), len(text.encode()), int(content_ids([plain_text(text)])[0]))
 
 
 Documents = Callable[[], Iterator[list[Text]]]
@@ -67,31 +77,63 @@ def read_documents(model: "StoredModel", config: TextEvaluation) -> Documents:
 
     def texts() -> Iterator[Text]:
         if corpus and corpus.manifest.tokenizer == model.tokenizer.fingerprint:
-            found = (Text(each.tokens, None) for each in _held_out(corpus, config.part))
+            found = (Text(each.tokens, None) for each in held_out(corpus, config.part))
         else:
             strings = _strings(model, config, corpus)
-            found = (Text(model.tokenizer.encode(text), len(text.encode())) for text in strings)
+            found = (Text.of(text, model.tokenizer) for text in strings)
         return itertools.islice((text for text in found if len(text.tokens)), config.limit)
 
-    held = None if (corpus := _corpus(model, config)) else list(texts())
+    def chunks() -> Iterator[list[Text]]:
+        found = batches(held or texts(), lambda text: len(text.tokens), _CHUNK_TOKENS)
+        first = next(found, None)
+        if first is None:
+            raise _no_text(model, config)
+        yield first
+        yield from found
+
+    corpus = _corpus(model, config)
+    held = None if corpus else list(texts())
     if held == []:
-        where = "" if config.part == "all" else f"the {config.part} part of "
-        raise UserError(f"There is no text to evaluate on in {where}{_location(model, config)}.")
-    return lambda: batches(held or texts(), lambda text: len(text.tokens), _CHUNK_TOKENS)
+        raise _no_text(model, config)
+    return chunks
+
+
+def _no_text(model: "StoredModel", config: TextEvaluation) -> UserError:
+    where = "" if config.part == "all" else f"the {config.part} part of "
+    copies = " Copies of validation documents do not count." if config.part == "test" else ""
+    return UserError(f"There is no text to evaluate on in {where}{text_location(model, config)}.{copies}")
 
 
 def require_parts(config: TextEvaluation) -> None:
-    """Refuse raw text in `data` that has no document for one of the two parts."""
+    """Refuse `data` that has no document for one of the two parts."""
+    data = str(config.data)
+    corpus = corpus_at(data)
+    tested = (
+        held_out(corpus, "test") if corpus else raw_texts(data, config.model_copy(update={"part": "test"}))
+    )
+    if next(tested, None) is None:
+        raise UserError(
+            f"{data} is one document, or copies of its validation part, so it has no validation and test "
+            "parts. For plain text, set `split` to line or paragraph."
+        )
+
+
+def corpus_at(location: str) -> "Corpus | None":
+    """Open the prepared corpus at a location. None means that it may hold raw text."""
     from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
-    from ambilm.pipelines.readers.texts import read_texts
 
     try:
-        divides = Corpus.open(data := str(config.data)).has_parts
+        return Corpus.open(location)
     except NotACorpus:
-        divides = len(list(itertools.islice(read_texts(data, **config.model_dump(include=_READING)), 2))) > 1
-    if not divides:
-        fix = "For plain text, set `split` to line or paragraph."
-        raise UserError(f"{data} is one document, so it has no validation and test parts. {fix}")
+        return None
+
+
+def raw_texts(location: str, config: TextEvaluation) -> Iterator[tuple[int, str]]:
+    """Yield the documents in the config's part of some raw text, each with its place in the whole."""
+    from ambilm.pipelines.readers.texts import read_texts
+
+    reading = config.model_dump(include=_READING)
+    return select_part(lambda: enumerate(read_texts(location, **reading)), config.part, str)
 
 
 def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
@@ -104,32 +146,22 @@ def read_stream(model: "StoredModel", config: TextEvaluation) -> Ints:
 
 
 def _strings(model: "StoredModel", config: TextEvaluation, corpus: "Corpus | None") -> Iterator[str]:
-    from ambilm.pipelines.readers.texts import read_texts
-
     if corpus is None:
-        texts = read_texts(_location(model, config), **config.model_dump(include=_READING))
-        return (text for number, text in enumerate(texts) if in_part(number, config.part))
+        return (text for _, text in raw_texts(text_location(model, config), config))
     tokenizer = corpus.tokenizer()
-    return (tokenizer.decode(each.tokens) for each in _held_out(corpus, config.part))
-
-
-def _held_out(corpus: "Corpus", part: Part) -> Iterator[Document]:
-    return (each for each in corpus.documents("holdout") if in_part(each.id, part))
+    return (tokenizer.decode(each.tokens) for each in held_out(corpus, config.part))
 
 
 def _corpus(model: "StoredModel", config: TextEvaluation) -> "Corpus | None":
     """The prepared corpus whose held-out split is meant. None for raw text."""
-    from ambilm.pipelines.corpus.corpus import Corpus, NotACorpus
-
-    location = _location(model, config)
-    try:
-        corpus = Corpus.open(location)
-    except NotACorpus:
+    location = text_location(model, config)
+    corpus = corpus_at(location)
+    if corpus is None:
         if not config.data:
             moved = f"The corpus that this model was trained on is no longer at {location}"
-            raise UserError(f"{moved}. Give --data its new place.") from None
+            raise UserError(f"{moved}. Give --data its new place.")
         return None
-    _refuse_replaced(model, corpus)
+    refuse_replaced(model, corpus)
     shown = corpus.name
     if any(config.model_dump(include=_READING).values()):
         raise UserError(f"{shown} is a prepared corpus, so leave out --text-field, --split and --encoding.")
@@ -143,7 +175,7 @@ def _corpus(model: "StoredModel", config: TextEvaluation) -> "Corpus | None":
     return corpus
 
 
-def _location(model: "StoredModel", config: TextEvaluation) -> str:
+def text_location(model: "StoredModel", config: TextEvaluation) -> str:
     """`data`, or else the one corpus that the model was trained on."""
     if config.data:
         return config.data
@@ -161,27 +193,41 @@ def training_sources(model: "StoredModel") -> list[str]:
     return [source.path for source in record.data.sources]
 
 
-def _refuse_replaced(model: "StoredModel", corpus: "Corpus") -> None:
-    """Another preparation of the same text holds out other documents, perhaps ones that were trained on."""
-    from ambilm.pipelines.corpus.corpus import Corpus
+def training_corpora(model: "StoredModel") -> list["Corpus"]:
+    """Open the corpora that the model was trained on, as far as they are still where they were last seen."""
+    found = [_own_corpus(model, location) for location in training_sources(model)]
+    return [corpus for corpus in found if corpus]
 
-    if not (trained_on := model.checkpoint and model.checkpoint.record.data) or corpus.is_among(trained_on):
+
+def refuse_replaced(model: "StoredModel", corpus: "Corpus") -> None:
+    """Refuse what may be another preparation of the model's text, which holds out documents that it read."""
+    trained_on = model.checkpoint.record.data if model.checkpoint else None
+    if not trained_on or corpus.is_among(trained_on):
         return
     for location in training_sources(model):
-        try:
-            own = Corpus.open(location)
-        except UserError:
-            own = None
-        if location == corpus.name or (own and own.is_among(trained_on) and _size(own) == _size(corpus)):
+        own = _own_corpus(model, location)
+        if location == corpus.name or (own and _size(own) == _size(corpus)):
             raise UserError(
                 f"{corpus.name} is this model's text, prepared again, so what it holds out may have been "
                 "trained on. Give --data the original corpus, or text that the model has not seen."
             )
-        if not (own and own.is_among(trained_on)):
-            say(
-                f"warning: {corpus.name} is not the corpus that this model trained on, which is no longer "
-                f"at {location}. If both come from one text, what it holds out may have been trained on."
+        if own is None:
+            raise UserError(
+                f"The corpus that this model was trained on is no longer at {location}, so nothing can show "
+                f"that {corpus.name} is not its text, prepared again. Put that corpus back, or a link to it: "
+                "`ambilm prepare` makes it anew from the same text and options. Or give --data a file of "
+                "text that the model has not seen."
             )
+
+
+def _own_corpus(model: "StoredModel", location: str) -> "Corpus | None":
+    """Open the corpus at a location, if it is one that the model was trained on."""
+    trained_on = model.checkpoint.record.data if model.checkpoint else None
+    try:
+        corpus = corpus_at(location)
+    except UserError:
+        return None
+    return corpus if corpus and corpus.is_among(trained_on or []) else None
 
 
 def _size(corpus: "Corpus") -> tuple[int, int]:

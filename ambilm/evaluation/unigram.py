@@ -51,12 +51,15 @@ class Unigram:
         markers = self.model.spec.imported is not None
         return self.loss(encode_pair(self.model.tokenizer, context, continuation, markers))
 
-    def hit_rate(self, answers: Ints, allowed: Ints, guesses: int) -> float:
-        """The share of `answers` that are among the commonest `guesses` of the `allowed` tokens."""
+    def hits(self, answers: Ints, allowed: Ints, guesses: int) -> Array:
+        """Tell for each of the `answers` whether it is among the commonest `guesses` of the `allowed` tokens.
+
+        A uniform guess gets its chance of a hit.
+        """
         if self.name == "chance":
-            return float(np.isin(answers, allowed).mean()) * min(guesses / len(allowed), 1)
+            return np.isin(answers, allowed) * min(guesses / len(allowed), 1.0)
         commonest = allowed[np.argsort(-self.shares[allowed], kind="stable")[:guesses]]
-        return float(np.isin(answers, commonest).mean())
+        return np.isin(answers, commonest).astype(float)
 
 
 def _frequencies(model: "StoredModel", data: str | None) -> tuple[Array, float] | None:

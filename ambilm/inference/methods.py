@@ -13,10 +13,14 @@ Kind = Literal["exact", "bound", "given_length", "pseudo", "within_word"]
 """
 - `exact`: the likelihood, left to right.
 - `bound`: a diffusion model's lower bound on the likelihood, given the text's length.
-- `given_length`: its exact likelihood when it unmasks from left to right, also given the length.
-- `pseudo`: each token's probability given all the others.
-- `within_word`: the same, but with the later tokens of its word masked too (Kauf and Ivanova, 2023).
+- `given_length`: the exact likelihood of filling masks from left to right, also given the length.
+- `within_word`: each token's probability given all the others but the rest of its word (Kauf and Ivanova,
+  2023).
+- `pseudo`: the same, but with the rest of its word in view.
 """
+Purpose = Literal["text", "suffix", "answer", "sentence"]
+"""What is scored: a whole text or its suffix for a perplexity, or else an answer after its question or a
+sentence by itself, which are held against their rivals one by one."""
 Wanted = Kind | Sequence[Kind] | None
 """One kind, several in order of preference, or None for the model's best."""
 NextTokenMethod = Literal["next_token", "append_mask", "query"]
@@ -30,6 +34,15 @@ KINDS: dict[Kind, str] = {
     "within_word": "a within-word pseudo-likelihood",
 }
 PSEUDO_KINDS = ("pseudo", "within_word")
+
+# The kinds for each purpose, best first. The first that a model can give must show it no part of what it is
+# to predict. And where rivals are compared it must draw nothing at random, as the bound does.
+_PREFERRED: dict[Purpose, tuple[Kind, ...]] = {
+    "text": ("exact", "bound", "given_length", "within_word", "pseudo"),
+    "suffix": ("exact", "bound", "given_length", "within_word", "pseudo"),
+    "answer": ("exact", "given_length", "within_word", "bound", "pseudo"),
+    "sentence": ("exact", "given_length", "within_word", "bound", "pseudo"),
+}
 
 
 def abilities_of(model: "StoredModel", needs_token_head: bool = True) -> Abilities:
@@ -48,28 +61,46 @@ def next_token_method(abilities: Abilities) -> NextTokenMethod | None:
     return "query" if abilities.filling and abilities.filling.method == "query" else None
 
 
-def kinds(abilities: Abilities) -> list[Kind]:
-    """The kinds of likelihood that the model can give, best first."""
-    able = (next_token_method(abilities), *[abilities.diffusion] * 2, *[abilities.filling] * 2)
-    return [kind for kind, ability in zip(KINDS, able, strict=True) if ability]
+def kinds(abilities: Abilities, purpose: Purpose) -> list[Kind]:
+    """List the kinds of likelihood that the model can give for a purpose, best first."""
+    fills = abilities.filling is not None
+    is_able: dict[Kind, bool] = {
+        "exact": next_token_method(abilities) is not None,
+        "bound": abilities.diffusion,
+        # Only diffusion learns to start from a text that is all masks.
+        "given_length": abilities.diffusion or (fills and purpose in ("suffix", "answer")),
+        "within_word": fills,
+        "pseudo": fills,
+    }
+    return [kind for kind in _PREFERRED[purpose] if is_able[kind]]
 
 
-def resolve_kind(abilities: Abilities, wanted: Wanted) -> Kind:
-    """The first of the `wanted` kinds that the model can give. Ask `refuse_kind` before."""
-    return next(kind for kind in _listed(wanted) if kind in kinds(abilities))
+def resolve_kind(abilities: Abilities, wanted: Wanted, purpose: Purpose) -> Kind | None:
+    """Return the first of the `wanted` kinds that the model can give, if there is any."""
+    possible = kinds(abilities, purpose)
+    return next((kind for kind in _listed(wanted) or possible if kind in possible), None)
+
+
+def tells_length(abilities: Abilities, kind: Kind) -> bool:
+    """Tell whether a model that is scored by `kind` sees how many tokens are still to come."""
+    if kind == "given_length" and abilities.filling and not abilities.diffusion:
+        return abilities.filling.attention != "causal"  # under which no mask sees those after it
+    return kind != "exact"
 
 
 def _listed(wanted: Wanted) -> Sequence[Kind]:
-    return [wanted] if isinstance(wanted, str) else wanted or list(KINDS)
+    return [wanted] if isinstance(wanted, str) else wanted or []
 
 
-def refuse_kind(abilities: Abilities, wanted: Wanted) -> str | None:
-    if not (possible := kinds(abilities)):
+def refuse_kind(abilities: Abilities, wanted: Wanted, purpose: Purpose) -> str | None:
+    """Say why `resolve_kind` finds no kind, or return None if it finds one."""
+    possible = kinds(abilities, purpose)
+    if not possible:
         return (
             "This model's objective states no way to score text: neither left to right nor by filling "
             f"masks. Compare it by {'`ambilm eval infill` or ' if abilities.gap else ''}`ambilm finetune`."
         )
-    if set(possible).isdisjoint(_listed(wanted)):
+    if resolve_kind(abilities, wanted, purpose) is None:
         asked = " or ".join(KINDS[kind] for kind in _listed(wanted))
         return f"This model cannot give {asked}. Use --kind {possible[0]} for {KINDS[possible[0]]}."
     return None

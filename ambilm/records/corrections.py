@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ambilm.records import finetuning_faults
+from ambilm.records import finetuning_faults, scoring_faults
 
 if TYPE_CHECKING:
     from ambilm.records.result import Result
@@ -35,6 +35,8 @@ CORRECTIONS: list[Correction] = [
         "a setting that was chosen on the items that it reports", finetuning_faults.chose_on_reported_items
     ),
     Correction("learning rates that may have stopped short of the best one", finetuning_faults.stopped_short),
+    Correction("a scorer that showed the model part of the answer", scoring_faults.showed_the_answer),
+    Correction("other random masks for each option", scoring_faults.drew_masks_for_each_option),
 ]
 
 

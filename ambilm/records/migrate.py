@@ -85,13 +85,36 @@ def result(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def _told_by_kind(result: Mapping[str, Any]) -> list[str]:
     """Work out what a model was shown, for a result that is older than the record of that."""
-    kind = result.get("kind")
+    kind, settings = result.get("kind"), result.get("settings", {})
     if result.get("evaluation") == "infill":
-        wrote_a_span = kind == "exact" and result.get("settings", {}).get("span", 1) != 1
-        return [] if wrote_a_span else ["length"]
-    if kind == "pseudo":
+        if kind == "exact" and settings.get("span", 1) != 1:  # it wrote the span after a prompt
+            return []
+        return ["candidates", "length"] if "candidates" in settings else ["length"]
+    if kind == "pseudo" or (kind == "within_word" and _scored_answers(result)):
         return ["length", "rest_of_answer"]
     return ["length"] if kind in ("bound", "given_length", "within_word") else []
+
+
+def _scored_answers(result: Mapping[str, Any]) -> bool:
+    """Tell whether a result is of suffixes or answers, and not of whole texts or of BLiMP's sentences."""
+    if result.get("evaluation") == "perplexity":
+        return "suffix" in result.get("settings", {})
+    # Of the layouts of a file of questions, only BLiMP's has neither of these metrics.
+    has_contexts = "acc_norm" in result.get("metrics", {}) or "perplexity" in result.get("metrics", {})
+    return has_contexts or result.get("evaluation") != "zeroshot" or "data" not in result.get("settings", {})
+
+
+_GAP_WRITERS = {"fim", "ul2"}
+_WITHOUT_MASKS = {*_GAP_WRITERS, "nxtuni", "nxtpre", "gpt2", "mixture", "schedule"}
+
+
+def wrote_into_gaps(objective: Mapping[str, Any]) -> bool:
+    """Tell whether a run's stored objective answers infilling after a prompt, and never at a mask.
+
+    An earlier result of one-token gaps does not say which, and only masks told the model the gap's length.
+    """
+    names = set(re.findall(r'"name": "([^"]*)"', json.dumps(objective)))
+    return bool(names & _GAP_WRITERS) and names <= _WITHOUT_MASKS
 
 
 def _provenance_from_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:

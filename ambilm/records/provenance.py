@@ -57,14 +57,14 @@ class Provenance:
         settings = self.other_settings(now)
         if settings:
             return Stale("settings", f"other settings: {settings}")
-        if _differ(self.revision, now.revision):
-            return Stale("method", "another version of its method")
         if _differ(self.weights, now.weights):
             return Stale("weights", "other weights")
         for key, fingerprint in self.inputs.items():
             current = now.inputs.get(key)
             if fingerprint and current and not same_data(fingerprint, current):
                 return Stale("input", f"another `{key}` than is there now")
+        if _differ(self.revision, now.revision):  # last, so that this cause means that all else is the same
+            return Stale("method", "another version of its method")
         return None
 
     def _given_inputs(self) -> dict[str, str]:

@@ -39,9 +39,14 @@ ITEMS_KEY = "packed_scores"
 """The key under which a result's dictionary has its item scores."""
 
 BaselineName = Literal["unigram", "chance", "majority"]
-Told = Literal["length", "rest_of_answer"]
-"""What a scorer may show a model beside the question: how many tokens the answer has, or some of them."""
-TOLD: dict[Told, str] = {"length": "told the answer's length", "rest_of_answer": "shown part of the answer"}
+Told = Literal["length", "candidates", "rest_of_answer", "test_items"]
+"""What a model may have been shown beside the questions."""
+TOLD: dict[Told, str] = {
+    "length": "told the answer's length",
+    "candidates": "given another model's candidates",
+    "rest_of_answer": "shown part of the answer",
+    "test_items": "trained on some of the test items",
+}
 ResultDict = dict[str, Any]
 """A result as public functions return it and `--json` prints it."""
 
@@ -120,10 +125,18 @@ class Result:
         Two results share a verdict only if these are equal.
         """
         labels = [TOLD[each] for each in self.told]
-        window = self.details.get("window")
-        if self.details.get("truncated") and window:
-            labels.append(f"given texts cut to {window} tokens")
+        if self.cut_to:
+            labels.append(f"given texts cut to {self.cut_to} tokens")
         return tuple(labels)
+
+    @property
+    def cut_to(self) -> int | None:
+        """The length to which an evaluation cut its prompts or texts, if it had to cut any."""
+        count = self.details.get("truncated")
+        if not (isinstance(count, int) and count):  # a fine-tuning has a count for each split
+            return None
+        length: int | None = self.details.get("window") or self.details.get("max_length")
+        return length
 
     @property
     def why_no_verdict(self) -> str | None:
@@ -132,6 +145,8 @@ class Result:
             return f"is outdated, as it was made with {self.outdated}"
         if "rest_of_answer" in self.told:
             return "was made by showing the model part of the answer"
+        if "test_items" in self.told:
+            return "was made on documents that the model was trained on"
         return None
 
     def item_scores(self, metric: str) -> ItemScores | None:

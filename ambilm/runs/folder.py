@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from ambilm.io.atomic import write_atomically
 from ambilm.io.lines import lines_backwards, spread_lines
 from ambilm.io.locks import locked
 from ambilm.io.progress import say
+from ambilm.records import migrate
 from ambilm.records.result import Result, move_result
 from ambilm.records.run import RunRecord
 
@@ -131,11 +132,19 @@ class Run:
     def evaluation(self, name: str, step: int) -> Result | None:
         """Read the header of one result, if there is such a result."""
         file = self.result_file(name, step)
-        return Result.read(file) if file.is_file() else None
+        return self.read_result(file) if file.is_file() else None
 
     def evaluations(self) -> list[Result]:
         """Read the headers of all the run's results."""
-        return [Result.read(file) for file in sorted(self.results.glob("*.json"))]
+        return [self.read_result(file) for file in sorted(self.results.glob("*.json"))]
+
+    def read_result(self, file: Path) -> Result:
+        """Read the header of one of the run's results, with what only the run knows of an earlier one."""
+        result = Result.read(file)
+        is_unsure = result.evaluation == "infill" and result.kind == "none" and not result.scorer_revision
+        if is_unsure and self.config_file.is_file() and migrate.wrote_into_gaps(self.record().objective):
+            return replace(result, told=())
+        return result
 
     def move_results(self, after: int, folder: Path, up_to: float = math.inf) -> None:
         """Move the results of the steps `after` this one, whose weights the run no longer leads to."""

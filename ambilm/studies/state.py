@@ -212,7 +212,7 @@ def _read_run(run: Run, entries: Mapping[str, Entry], is_trial: bool) -> RunStat
     for file in run.results.glob("*-step-*.json"):
         label, _, step = file.stem.rpartition("-step-")
         if label in entries and step.isdecimal():
-            results[label, int(step)] = Result.read(file)
+            results[label, int(step)] = run.read_result(file)
     recent: tuple[Mapping[str, Any], ...] = ()
     if work.config and (is_trial or not finished or finished.step != work.config.steps):
         recent = tuple(islice(run.metrics_backwards(), _LINES_FOR_PACE))

@@ -131,8 +131,8 @@ def test_accuracies_compare_across_kinds_and_likelihoods_do_not(model_of, saved)
     causal, masked = model_of("nxtuni"), model_of("mskbi")
     a, b = saved("zeroshot", causal, "questions", "--shots=1"), saved("zeroshot", masked, "questions")
     assert {(name, e["kind_a"], e["kind_b"]) for name, e in by_metric(a, b).items()} == {
-        ("acc", "exact", "pseudo"),
-        ("acc_norm", "exact", "pseudo"),
+        ("acc", "exact", "given_length"),
+        ("acc_norm", "exact", "given_length"),
     }
     full = saved(
         "infill", model_of("hybpre"), "texts", "--gaps=3", "--scoring=full", "--top-k=2", "--window=8"
@@ -140,7 +140,7 @@ def test_accuracies_compare_across_kinds_and_likelihoods_do_not(model_of, saved)
     assert list(by_metric(full, saved("infill", masked, "texts", "--gaps=3"))) == ["accuracy"]
     assert len(set(unpack(json.loads(full.read_text()), "accuracy").clusters)) == 12
     with pytest.raises(
-        ambilm.UserError, match="different kinds, an exact likelihood and a pseudo-likelihood"
+        ambilm.UserError, match="different kinds, an exact likelihood and a within-word pseudo-likelihood"
     ):
         ambilm.compare(*(saved("perplexity", model, "texts", "--limit=2") for model in (causal, masked)))
 

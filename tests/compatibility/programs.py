@@ -79,9 +79,9 @@ def evaluation_settings(root):
     }
 
 
-def evaluate(root, run, method):
-    kind = getattr(ambilm, f"{method.capitalize()}Config")
-    config = kind(name=method, **evaluation_settings(root)[method])
+def evaluate(root, run, method, kind=None):
+    settings = evaluation_settings(root)[method] | ({"kind": kind} if kind else {})
+    config = getattr(ambilm, f"{method.capitalize()}Config")(name=method, **settings)
     return getattr(ambilm, method)(root / "study" / run, config)
 
 

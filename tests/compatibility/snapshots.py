@@ -36,7 +36,7 @@ def expected(name, root=PLACEHOLDER):
 
 
 def without_corrected_errors(values):
-    """A fine-tuning's result without what the changelog lists as changed: macro F1's baseline, and the
+    """A result without what the changelog lists as changed: macro F1's baseline, and the
     standard errors, for which the releases counted the copies in the stored data as independent items."""
     if isinstance(values, list):
         return [without_corrected_errors(each) for each in values]

@@ -52,7 +52,7 @@ def assert_released_items(result, released):
     assert list(result.metrics) == list(released)
     for metric, arrays in released.items():
         for key, value in asdict(result.item_scores(metric)).items():
-            np.testing.assert_array_equal(value, arrays[key], f"{metric}: {key}")
+            np.testing.assert_array_equal(value, arrays.get(key), f"{metric}: {key}")
 
 
 @pytest.mark.parametrize("name", EXPECTED["corpora"])
@@ -105,6 +105,8 @@ def test_an_evaluation_repeats_the_released_result_and_replaces_it(root, in_work
     run = Run(root / "finished")
     released, earlier = released_result(run.result_file(name, 40)), run.evaluation(name, 40)
     items = earlier.item_scores(earlier.headline)
+    if len(set(items.ids)) < len(items.ids):
+        released = without_corrected_errors(released)
     assert_holds(in_worker(ambilm.evaluate, run.path, second_programs.evaluations(root)[name]), released)
     again = run.evaluation(name, 40)
     assert again.version == ambilm.__version__ and not (run.results / "replaced").exists()

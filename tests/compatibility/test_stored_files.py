@@ -74,6 +74,13 @@ def test_a_finished_run_is_not_trained_again(root, in_worker, name):
 @pytest.mark.parametrize("run", STUDY_RUNS)
 def test_an_evaluation_gives_and_stores_the_released_result(root, in_worker, run, method):
     released = programs.stored_result(root, run, method)
+    assert (Result.from_dict(released).outdated is not None) == (released["kind"] == "pseudo")
+    if method != "zeroshot":  # the held-out split has a document twice
+        released = without_corrected_errors(released)
+    if released["kind"] == "pseudo":  # which the changelog lists as no longer the default
+        result = in_worker(programs.evaluate, root, run, method, "pseudo")
+        assert_holds(result["metrics"], released["metrics"])
+        return
     result = in_worker(programs.evaluate, root, run, method)
     del released["format"]  # a later release may write a later format
     released.pop("perplexity", None)  # the changelog lists this break: it repeated the headline
@@ -84,7 +91,8 @@ def test_an_evaluation_gives_and_stores_the_released_result(root, in_worker, run
 
 @pytest.mark.parametrize("folder", [f"study/{STUDY_RUNS[0]}", "export"])
 def test_a_run_and_its_export_answer_as_released(root, in_worker, folder):
-    assert_holds(in_worker(programs.ask, root, folder), expected("files")["answers"][folder])
+    released = without_corrected_errors(expected("files")["answers"][folder])
+    assert_holds(in_worker(programs.ask, root, folder), released)
 
 
 @pytest.mark.parametrize("run", STUDY_RUNS)

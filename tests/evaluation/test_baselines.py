@@ -18,6 +18,7 @@ from tests.corpora import make_corpus, write_jsonl
 from tests.evaluation.references import encode
 from tests.evaluation.test_commands import ambilm as command
 from tests.finetuning.samples import write
+from tests.records.samples import unpack
 from tests.runs.stored import checkpoint, tokenizer
 
 TEXTS = ["The old dog sees a bird and then the river. " * 7 + "Zoë", "A cat likes the small garden."]
@@ -107,7 +108,9 @@ def test_without_its_corpus_a_model_is_scored_beside_a_uniform_guess(corpus, fil
     after = ambilm.evaluate(folder, config)
     assert values(after, "chance")["perplexity"] == pytest.approx(301)
     assert "its baseline is a uniform guess" in capsys.readouterr().err
-    assert after | {"baselines": None} == before | {"baselines": None}
+    of_the_corpus = dict.fromkeys(["baselines", "trained_on", "packed_scores"])
+    assert after | of_the_corpus == before | of_the_corpus
+    assert (unpack(after, "loss").totals == unpack(before, "loss").totals).all()
     assert values(ambilm.evaluate(folder, PerplexityConfig(data=corpus, limit=1)), "unigram")
 
 

@@ -129,17 +129,23 @@ def test_the_table_names_the_kind_and_the_error(model_of, data):
     title, line, *_, legend = ambilm("eval", "perplexity", model_of("mskbi").stored.name, "--data", data)[
         1
     ].splitlines()
-    assert title.endswith(f"{result['tokens']} tokens, by a pseudo-likelihood")
-    value, items = result["metrics"]["pseudo_perplexity"], unpack(result, "pseudo_perplexity")
+    assert title.endswith(
+        f"{result['tokens']} tokens, by a within-word pseudo-likelihood, told the answer's length"
+    )
+    value, items = (
+        result["metrics"]["within_word_pseudo_perplexity"],
+        unpack(result, "within_word_pseudo_perplexity"),
+    )
     low, high = jackknife_interval(items.totals[0], items.counts)
     half = value * (high - low) / 2
-    assert line.split()[:4] == ["pseudo_perplexity", f"{value:.4f}", "±", f"{half:.4f}"]
+    assert line.split()[:4] == ["within_word_pseudo_perplexity", f"{value:.4f}", "±", f"{half:.4f}"]
     assert line.endswith("(chance baseline 301.0000)")
     assert legend == "± is half of the 95% interval over documents."
     assert result["higher_is_better"] == dict.fromkeys(
-        ["pseudo_perplexity", "pseudo_bits_per_byte", "pseudo_loss"], False
+        ["within_word_pseudo_perplexity", "within_word_pseudo_bits_per_byte", "within_word_pseudo_loss"],
+        False,
     )
-    assert result["log_scale"] == ["pseudo_perplexity"]
+    assert result["log_scale"] == ["within_word_pseudo_perplexity"]
 
 
 def test_generate_prints_what_python_returns(model_of):

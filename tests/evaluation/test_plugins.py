@@ -80,7 +80,7 @@ def test_the_base_class_sweeps_and_states_the_kind(package, model_of):
             brier(model, 9, share)["brier"], 1e-4
         )
         assert result["higher_is_better"][f"r_bidir_{share}/brier"] is False
-    assert ambilm.evaluate(model_of("mskbi"), evaluation(data="questions.jsonl"))["kind"] == "pseudo"
+    assert ambilm.evaluate(model_of("mskbi"), evaluation(data="questions.jsonl"))["kind"] == "given_length"
 
 
 def test_a_study_runs_it_and_the_lowest_score_leads(package, corpus):

@@ -14,9 +14,9 @@ from tests.corpora import make_tokenizer
 tokenizer = cache(make_tokenizer)
 
 
-def checkpoint(folder, *layers, heads=None, output_size=None, step=100, seq_len=48, **sections):
+def checkpoint(folder, *layers, heads=None, output_size=None, step=100, seq_len=48, depth=2, **sections):
     """A checkpoint in which no weight is at its initial value, biases and gains included."""
-    size = {"model": {"layers": 2, "width": 32, "heads": 4, "max_positions": 48}, "train": {"steps": 100}}
+    size = {"model": {"layers": depth, "width": 32, "heads": 4, "max_positions": 48}, "train": {"steps": 100}}
     config = load_config(*layers, size)
     if (longest := config.longest_row(seq_len)) > seq_len:
         config = load_config(*layers, size, {"model": {"max_positions": longest}})

@@ -25,18 +25,28 @@ def baseline_of_task(
     samples = [sample for sample in samples if name in sample["metrics"]]
     aggregate = task.aggregation().get(name, metrics.mean)
     is_accuracy = task.OUTPUT_TYPE == "multiple_choice" and name in _ACCURACIES and aggregate is metrics.mean
-    is_loss = task.OUTPUT_TYPE in ("loglikelihood", "loglikelihood_rolling") and aggregate in _OF_LOSSES
-    if not (is_accuracy or is_loss):
+    values = unigram_values(task, samples, name, unigram)
+    if not (is_accuracy or values):
         return None
-    model = unigram() if is_loss else None
     try:
-        if model:
-            value = aggregate([_by_unigram(task, sample, model)[name] for sample in samples])
-        else:
-            value = fmean(_chance(task, sample, name) for sample in samples)
+        value = aggregate(values) if values else fmean(_chance(task, sample, name) for sample in samples)
     except Exception:  # whatever a task's own code raises on made-up answers must not cost the score
         return None
-    return (value, model.name if model else "chance") if math.isfinite(value) else None
+    return (value, unigram().name if values else "chance") if math.isfinite(value) else None
+
+
+def unigram_values(
+    task: Any, samples: Sequence[Sample], name: str, unigram: Callable[[], Unigram]
+) -> list[Any] | None:
+    """Return the unigram's value for each question, if the metric `name` is a perplexity or the like."""
+    aggregate = task.aggregation().get(name, metrics.mean)
+    if task.OUTPUT_TYPE not in ("loglikelihood", "loglikelihood_rolling") or aggregate not in _OF_LOSSES:
+        return None
+    model = unigram()
+    try:
+        return [_by_unigram(task, sample, model)[name] for sample in samples if name in sample["metrics"]]
+    except Exception:  # as above
+        return None
 
 
 def _chance(task: Any, sample: Sample, name: str) -> float:

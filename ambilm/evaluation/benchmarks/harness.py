@@ -12,13 +12,14 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from lm_eval.api.metrics import mean, perplexity, weighted_perplexity
+from lm_eval.api.metrics import perplexity, weighted_perplexity
 from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 from ambilm.errors import UserError, suggest
-from ambilm.evaluation.benchmarks.baselines import baseline_of_task
+from ambilm.evaluation.benchmarks.baselines import baseline_of_task, unigram_values
+from ambilm.evaluation.benchmarks.examples import keep_copies_out_of_examples
 from ambilm.evaluation.benchmarks.means import mean_accuracies
 from ambilm.evaluation.benchmarks.samples import item_scores_of
 from ambilm.evaluation.benchmarks.squad_shim import squad_metrics_importable
@@ -52,7 +53,8 @@ class Adapter(LM):  # type: ignore[misc]
         self._scorer = scorer
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        scores = self._scorer.score([request.args for request in requests], greedy=True)
+        questions = [(request.task_name, request.doc_id) for request in requests]
+        scores = self._scorer.score([request.args for request in requests], questions=questions, greedy=True)
         return [(-score.loss, bool(score.greedy)) for score in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
@@ -62,31 +64,37 @@ class Adapter(LM):  # type: ignore[misc]
         world, prompts = self._scorer.model.world, [request.args for request in requests]
         require_same_prompts(world, prompts)
 
-        def work(mine: Sequence[Any]) -> list[str]:
-            texts = []
+        def work(mine: Sequence[Any]) -> list[tuple[str, bool]]:
+            answers = []
             with Progress("generate", len(mine), quiet=not world.is_main) as progress:
                 for context, options in mine:
-                    texts.append(self._write(context, options))
+                    answers.append(self._write(context, options))
                     progress.advance()
-            return texts
+            return answers
 
-        return map_across_ranks(world, prompts, work)
+        answers = map_across_ranks(world, prompts, work)
+        self._scorer.exposure.truncated += sum(was_cut for _, was_cut in answers)
+        return [text for text, _ in answers]
 
-    def _write(self, context: str, options: Mapping[str, Any]) -> str:
+    def _write(self, context: str, options: Mapping[str, Any]) -> tuple[str, bool]:
+        """Return the model's answer, and whether the window cut either that or the prompt."""
         model, window = self._scorer.model, self._scorer.window
-        count = min(options.get("max_gen_toks", options.get("max_new_tokens", _TOKENS_TO_WRITE)), window // 2)
+        allowed = options.get("max_gen_toks", options.get("max_new_tokens", _TOKENS_TO_WRITE))
+        count = min(allowed, window // 2)
         settings = {"max_tokens": count, "beams": options.get("num_beams", 1)}
         if options.get("do_sample"):
             sampling = {key: options[key] for key in ("temperature", "top_k", "top_p") if key in options}
             settings |= {"temperature": 1.0} | sampling
-        tokens = model.encode(context)[count - window :]
+        prompt = model.encode(context)
+        tokens = prompt[count - window :]
         config = GenerationConfig.parse(settings, "the task's generation_kwargs")
         [written] = model.complete([model.prompt(tokens, self._scorer.r_bidir)], config)
-        text = model.decode_after(tokens, written)
+        text = whole = model.decode_after(tokens, written)
         until = options.get("until") or []
         for stop in filter(None, [until] if isinstance(until, str) else until):
             text = text.partition(stop)[0]
-        return text
+        ran_out = count < allowed and len(written) == count and text == whole
+        return text, ran_out or len(tokens) < len(prompt)
 
 
 @squad_metrics_importable()
@@ -120,6 +128,8 @@ def load_tasks(chosen: Sequence[str], shots: int = 0, seed: int = 0) -> Tasks:
         if "bypass" in task.aggregation():  # lm-eval would report its placeholder, 999
             raise UserError(f"The task '{name}' has the metric `bypass`, which scores nothing. Leave it out.")
         task.set_config(key="num_fewshot", value=shots)
+        if shots:
+            keep_copies_out_of_examples(name, task)
     return loaded
 
 
@@ -185,7 +195,7 @@ def _metrics_of(
             say(f"warning: the task '{task}' does not say whether a higher {name} is better.")
         label = re.sub(r"[^\w./-]", "_", name if filter_name == "none" else f"{filter_name}/{name}")
         stderr = numbers.get(f"{name}_stderr,{filter_name}")
-        scores = _item_scores(task, key, tasks, outcome)
+        scores = _item_scores(task, key, tasks, outcome, unigram)
         metric = Metric(
             value, stderr, higher_is_better=direction, log_scale=name in perplexities, item_scores=scores
         )
@@ -193,15 +203,18 @@ def _metrics_of(
     return metrics
 
 
-def _item_scores(task: str, key: str, tasks: Tasks, outcome: Mapping[str, Any]) -> ItemScores | None:
+def _item_scores(
+    task: str, key: str, tasks: Tasks, outcome: Mapping[str, Any], unigram: Callable[[], Unigram]
+) -> ItemScores | None:
     """Of a task or a group. None unless they add up to lm-eval's own figure."""
     name, _, filter_name = key.partition(",")
     if (group := tasks["groups"].get(task)) is None:
         samples = [each for each in outcome["samples"][task] if each["filter"] == filter_name]
-        scores = item_scores_of(samples, name, tasks["tasks"][task].aggregation().get(name, mean))
+        own = tasks["tasks"][task]
+        scores = item_scores_of(own, samples, name, unigram_values(own, samples, name, unigram))
     else:
         members, by_size = _members(group, key, outcome)
-        parts = [part for member in members if (part := _item_scores(member, key, tasks, outcome))]
+        parts = [part for member in members if (part := _item_scores(member, key, tasks, outcome, unigram))]
         weights = [len(part.counts) if by_size else 1 for part in parts]
         scores = mean_of_tasks(parts, weights) if len(parts) == len(members) else None
     return scores if scores and scores.adds_up_to(outcome["results"][task][key]) else None

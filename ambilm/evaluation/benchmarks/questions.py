@@ -2,14 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from ambilm.errors import UserError
-from ambilm.evaluation.item_ids import content_ids
+from ambilm.evaluation.item_ids import content_ids, copy_clusters
+from ambilm.pipelines.corpus.copies import plain_text
 from ambilm.pipelines.readers.rows import Record
 from ambilm.stats.items import Array
 
@@ -40,6 +41,12 @@ class Question:
         return [(context.removeprefix(self.preamble), rest) for context, rest in self.options], self.right
 
     @property
+    def plain(self) -> list[tuple[str, str]]:
+        """What it shares with its copies, whose options may be in another order, case or spacing."""
+        bare = ((context.removeprefix(self.preamble), rest) for context, rest in self.options)
+        return sorted((plain_text(context), plain_text(rest)) for context, rest in bare)
+
+    @property
     def wordings(self) -> list[str]:
         """The question with each option, as it is prompted and without the words that a prompt adds."""
         prompted = [" ".join(option) for option in self.options]
@@ -58,8 +65,8 @@ class Question:
 
     def _gives_away(self, other: "Question") -> bool:
         """Whether the two share a context, or an option if they have no context."""
-        mine = {context or continuation for context, continuation in self.options}
-        return any((context or continuation) in mine for context, continuation in other.options)
+        mine = {context or continuation for context, continuation in self.plain}
+        return any((context or continuation) in mine for context, continuation in other.plain)
 
 
 def passage_of(get: Callable[[str], object]) -> str:
@@ -68,9 +75,14 @@ def passage_of(get: Callable[[str], object]) -> str:
     return next((value for value in values if isinstance(value, str)), "")
 
 
-def passage_clusters(passages: Sequence[str]) -> Array | None:
-    """[questions]: the cluster of each. None unless all have a passage, and there are several."""
-    return content_ids(passages) if all(passages) and len(set(passages)) > 1 else None
+def question_clusters(ids: Array, passages: Sequence[str], contents: Iterable[object]) -> Array | None:
+    """Return each question's cluster: its passage if all have one and there are several, or else its copies.
+
+    `contents` are equal for copies. None means that the `ids` say all that there is to say.
+    """
+    if all(passages) and len(set(passages)) > 1:
+        return content_ids(map(plain_text, passages))
+    return copy_clusters(ids, contents)
 
 
 def question_of(

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from lm_eval.api import metrics
 
-from ambilm.evaluation.benchmarks.questions import passage_clusters, passage_of
+from ambilm.evaluation.benchmarks.examples import question_in
+from ambilm.evaluation.benchmarks.questions import passage_of, question_clusters
 from ambilm.evaluation.item_ids import content_ids
 from ambilm.stats.items import ItemScores
 
@@ -20,18 +21,25 @@ _MOST_PAIRS = 100
 
 
 def item_scores_of(
-    samples: Sequence[Mapping[str, Any]], name: str, aggregate: Aggregate
+    task: Any, samples: Sequence[Mapping[str, Any]], name: str, unigram_values: list[Any] | None = None
 ) -> ItemScores | None:
-    """For the metric `name`. None if it cannot be taken apart by item, as a median or BLEU cannot."""
+    """For the metric `name`. None if it cannot be taken apart by item, as a median or BLEU cannot.
+
+    `unigram_values` are those that the baseline gets for each question, if it answers them.
+    """
     samples = [sample for sample in samples if name in sample["metrics"]]
-    if not (scores := _take_apart([sample[name] for sample in samples], aggregate)):
+    aggregate = task.aggregation().get(name, metrics.mean)
+    scores = _take_apart([sample[name] for sample in samples], aggregate)
+    if scores is None:
         return None
-    return replace(
-        scores,
-        ids=content_ids((sample["doc_hash"], sample["target_hash"]) for sample in samples),
-        clusters=passage_clusters([passage_of(sample["doc"].get) for sample in samples]),
-        accuracy=scores.accuracy or name in _OF_ANSWERS,
-    )
+    baseline = _take_apart(unigram_values, aggregate) if unigram_values else None
+    if baseline:
+        scores = scores.with_baseline(baseline.totals[0])
+    ids = content_ids((sample["doc_hash"], sample["target_hash"]) for sample in samples)
+    rows = [sample["doc"] for sample in samples]
+    passages = [passage_of(row.get) for row in rows]
+    clusters = question_clusters(ids, passages, (question_in(task, row) for row in rows))
+    return replace(scores, ids=ids, clusters=clusters, accuracy=scores.accuracy or name in _OF_ANSWERS)
 
 
 def _take_apart(values: list[Any], aggregate: Aggregate) -> ItemScores | None:

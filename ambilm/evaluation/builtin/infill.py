@@ -11,11 +11,21 @@ from pydantic import PositiveInt, model_validator
 from ambilm.changes import non_default
 from ambilm.errors import AmbilmError, UserError
 from ambilm.evaluation.base import EVALUATIONS
-from ambilm.evaluation.item_ids import content_ids
+from ambilm.evaluation.item_ids import content_ids, copy_clusters
 from ambilm.evaluation.likelihood import BatchedEvaluation
 from ambilm.evaluation.results import Metric, Scores, identified, merge_sweep, perplexity_of
 from ambilm.evaluation.run import evaluate
-from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents
+from ambilm.evaluation.texts import (
+    Documents,
+    Text,
+    TextEvaluation,
+    corpus_at,
+    read_documents,
+    refuse_replaced,
+    text_location,
+    training_sources,
+)
+from ambilm.evaluation.trained_on import TrainedOn, find_trained_on
 from ambilm.evaluation.unigram import Unigram
 from ambilm.example import Ints, pack
 from ambilm.inference.batching import batches, map_across_ranks, rng_for
@@ -80,6 +90,10 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             return "This model cannot propose candidates. Name a masked model with --candidates MODEL."
         return refuse_prefix(abilities, self.r_bidir)
 
+    def scored_as(self, abilities: Abilities) -> str:
+        is_prompted = self.scoring == "direct" and uses_prompt(abilities, self.span)
+        return "without being told the gap's length" if is_prompted else ""
+
     def second_model_refusal(self, name: str, abilities: Abilities) -> str | None:
         if abilities.filling is None:
             return f"{name} never learnt to fill a mask, so it cannot propose. Name a masked model."
@@ -97,7 +111,18 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             if second.tokenizer.fingerprint != model.tokenizer.fingerprint:
                 problem = f"{second.name} has another tokenizer than the model"
                 raise UserError(f"{problem}, so its candidates cannot be scored.")
+            corpus = corpus_at(text_location(model, self)) if training_sources(second) else None
+            if corpus:
+                refuse_replaced(second, corpus)
         return read_documents(model, self), second
+
+    def find_trained_on(self, model: "StoredModel", inputs: _Inputs) -> TrainedOn | None:
+        """A second model that remembers a document would propose the answers in it."""
+        documents, second = inputs
+        found = [find_trained_on(model, self.data, documents)]
+        if second and training_sources(second):
+            found.append(find_trained_on(second, text_location(model, self), documents))
+        return max(filter(None, found), default=None)
 
     def score(self, model: "LanguageModel", inputs: _Inputs) -> Scores:
         """This sweeps `r_bidir` itself, so that candidates are proposed only once."""
@@ -138,8 +163,10 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
             return found
 
         parts, owners, answers, ids, document_ids = [], list[int](), list[Ints](), [], list[int]()
+        contents = []
         for texts in documents():
             text_ids = content_ids(text.tokens for text in texts).tolist()
+            contents += [text.content or own for text, own in zip(texts, text_ids, strict=True)]
             if gaps := draw_gaps(texts, window, self.gaps, self.seed, self.span):
                 parts.append(outcomes(gaps))
                 owners += [len(document_ids) + gap.document for gap in gaps]
@@ -155,35 +182,41 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
         # The gaps of one document are not independent, so the standard error is over documents, if it can be.
         count, unigram = len(set(owners)), Unigram.of(model, self.data)
         groups = np.unique(owners, return_inverse=True)[1] if count > 1 else np.arange(len(owners))
-        clusters = np.array(document_ids)[owners] if count > 1 else groups
-        right = np.concatenate(answers)
+        copies = copy_clusters(np.array(document_ids), contents)
+        clusters = (np.array(document_ids) if copies is None else copies)[owners] if count > 1 else groups
+        right = np.stack(answers)  # [gaps, span]
 
-        def mean(totals: Array, each: int, baseline: float | None, higher_is_better: bool = True) -> Metric:
-            sums = np.bincount(groups, totals), each * np.bincount(groups)
+        def mean(totals: Array, each: int, guessed: Array | None, higher_is_better: bool = True) -> Metric:
+            """Make a metric of each gap's `totals` over `each` parts. `guessed` are the unigram's totals."""
             metric = Metric.mean(
-                *sums, higher_is_better=higher_is_better, baseline=baseline, baseline_name=unigram.name
+                np.bincount(groups, totals),
+                each * np.bincount(groups),
+                higher_is_better=higher_is_better,
+                baseline=None if guessed is None else float(guessed.mean()) / each,
+                baseline_name=unigram.name,
             )
-            return identified(
-                replace(metric, item_scores=ItemScores.of(totals, each)), np.concatenate(ids), clusters
-            )
+            items = ItemScores.of(totals, each)
+            items = items if guessed is None else items.with_baseline(guessed)
+            return identified(replace(metric, item_scores=items), np.concatenate(ids), clusters)
 
         hits, losses, recalled = np.concatenate(parts).T  # three of [shares, gaps]
         kind = span_kind(model.abilities, self.span) if self.span > 1 else "exact" if full else "none"
-        by_share = [{"accuracy": mean(each, self.span, unigram.hit_rate(right, allowed, 1))} for each in hits]
-        for metrics, own_hits, own_losses in (
-            zip(by_share, hits, losses, strict=True) if self.span > 1 else ()
-        ):
-            metrics["exact_match"] = mean(own_hits == self.span, 1, None)
-            loss = mean(
-                own_losses, self.span, unigram.loss(Passage(right, 0)) / len(right), higher_is_better=False
-            )
-            metrics["perplexity" if kind == "exact" else f"perplexity_{kind}"] = perplexity_of(loss)
+        unigram_hits = unigram.hits(right, allowed, 1).sum(1)
+        by_share = [{"accuracy": mean(each, self.span, unigram_hits)} for each in hits]
+        if self.span > 1:
+            unigram_losses = np.array([unigram.loss(Passage(answer, 0)) for answer in right])
+            for metrics, own_hits, own_losses in zip(by_share, hits, losses, strict=True):
+                metrics["exact_match"] = mean(own_hits == self.span, 1, None)
+                loss = mean(own_losses, self.span, unigram_losses, higher_is_better=False)
+                metrics["perplexity" if kind == "exact" else f"perplexity_{kind}"] = perplexity_of(loss)
         metrics = merge_sweep(self.r_bidir, by_share)
         if full:
-            metrics["candidate_recall"] = mean(recalled[0], 1, unigram.hit_rate(right, allowed, self.top_k))
+            metrics["candidate_recall"] = mean(recalled[0], 1, unigram.hits(right[:, 0], allowed, self.top_k))
         details = {"items": len(owners), "documents": count, "window": window}
         # Masks tell the gap's length, and so do candidates of one token. A prompt does not.
         told: tuple[Told, ...] = () if prompted else ("length",)
+        if second:
+            told = ("candidates", *told)
         return Scores(metrics, details, stderr_by="document" if count > 1 else "gap", kind=kind, told=told)
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -13,15 +12,22 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS
-from ambilm.evaluation.item_ids import content_ids
+from ambilm.evaluation.item_ids import content_ids, copy_clusters
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Scores, identified, perplexity_of
+from ambilm.evaluation.results import Metric, Scores, identified, perplexity_of, with_baseline_items
 from ambilm.evaluation.run import evaluate
-from ambilm.evaluation.texts import Documents, Text, TextEvaluation, read_documents, read_stream
+from ambilm.evaluation.texts import (
+    Documents,
+    Text,
+    TextEvaluation,
+    read_documents,
+    read_stream,
+)
+from ambilm.evaluation.trained_on import TrainedOn, find_trained_on
 from ambilm.evaluation.unigram import Unigram
 from ambilm.example import Floats, Ints
 from ambilm.inference.batching import map_across_ranks
-from ambilm.inference.methods import PSEUDO_KINDS, Kind
+from ambilm.inference.methods import PSEUDO_KINDS, Kind, Purpose
 from ambilm.inference.scoring import Passage, Scorer, choose_window, windows
 from ambilm.io.progress import say
 from ambilm.records.result import BaselineName, ResultDict
@@ -62,6 +68,9 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
 
     def read_for(self, model: "StoredModel") -> Documents | Ints:
         return read_stream(model, self) if self.stream else read_documents(model, self)
+
+    def find_trained_on(self, model: "StoredModel", data: Documents | Ints) -> TrainedOn | None:
+        return find_trained_on(model, self.data, data) if callable(data) else None
 
     def score(self, model: "LanguageModel", data: Documents | Ints) -> Scores:
         scorer, unigram = self.scorer(model), Unigram.of(model, self.data)
@@ -105,6 +114,9 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
         }
         return Scores(metrics, details, stderr_by=unit)
 
+    def _purpose(self) -> Purpose:
+        return "suffix" if self.suffix else "text"
+
     def _stride(self, window: int, default: int) -> int:
         if (stride := self.stride or default) > window:
             fix = f"It can be at most the window, {window}."
@@ -128,6 +140,8 @@ class _Unit:
     """The bytes of text that its scored tokens stand for."""
     ids: Sequence[int]
     """From `_ids`."""
+    content: int | None = None
+    """It is equal for documents that are copies, if they were read as raw text."""
 
     @property
     def scored(self) -> int:
@@ -155,8 +169,11 @@ def _cut_documents(
         return known or _scored_bytes(whole, model.tokenizer), _ids(whole, model.tokenizer)
 
     facts = map_across_ranks(model.world, texts, lambda mine: list(map(size_and_ids, mine)))
-    pairs = zip(texts, facts, strict=True)
-    return [_Unit(windows(text.tokens, first(text), window, stride, ahead), *fact) for text, fact in pairs]
+    units = []
+    for text, (size, ids) in zip(texts, facts, strict=True):
+        passages = windows(text.tokens, first(text), window, stride, ahead, is_answer=suffix is not None)
+        units.append(_Unit(passages, size, ids, text.content))
+    return units
 
 
 def _cut_stream(
@@ -190,7 +207,7 @@ def _ids(passage: Passage, tokenizer: "Tokenizer") -> list[int]:
 
 
 def _tally(scorer: Scorer, unigram: Unigram, units: Sequence[_Unit], part: int) -> Floats:
-    """[units, 6]: the model's nats, the unigram's nats, and the tokens, bytes and two ids of each.
+    """[units, 7]: the model's nats, the unigram's nats, and the tokens, bytes, two ids and content of each.
 
     A long split is scored a `part` at a time.
     """
@@ -206,15 +223,24 @@ def _tally(scorer: Scorer, unigram: Unigram, units: Sequence[_Unit], part: int) 
     rows = []
     for unit in units:
         nats = sum(next(scores).loss for _ in unit.passages)
-        rows.append((nats, sum(map(unigram.loss, unit.passages)), unit.scored, unit.size, *unit.ids))
+        unigram_nats = sum(map(unigram.loss, unit.passages))
+        rows.append((nats, unigram_nats, unit.scored, unit.size, *unit.ids, unit.content or unit.ids[0]))
     return np.array(rows)
 
 
 def _metrics(kind: Kind, tally: Floats, baseline_name: BaselineName) -> dict[str, Metric]:
-    nats, unigram_nats, tokens, sizes, token_ids, text_ids = tally.T
-    mean = partial(Metric.mean, higher_is_better=False, baseline_name=baseline_name)
-    loss = identified(mean(nats, tokens, baseline=unigram_nats.sum() / tokens.sum()), token_ids)
-    unigram_bits = unigram_nats.sum() / math.log(2) / sizes.sum()
-    bits = identified(mean(nats / math.log(2), sizes, baseline=unigram_bits), text_ids)
+    nats, unigram_nats, tokens, sizes, token_ids, text_ids, contents = tally.T
+
+    def mean(totals: Floats, unigram_totals: Floats, counts: Floats, ids: Floats) -> Metric:
+        baseline = unigram_totals.sum() / counts.sum()
+        metric = Metric.mean(
+            totals, counts, higher_is_better=False, baseline=baseline, baseline_name=baseline_name
+        )
+        return identified(
+            with_baseline_items(metric, unigram_totals), ids, copy_clusters(ids, contents.tolist())
+        )
+
+    loss = mean(nats, unigram_nats, tokens, token_ids)
+    bits = mean(nats / math.log(2), unigram_nats / math.log(2), sizes, text_ids)
     metrics = {"perplexity": perplexity_of(loss), "bits_per_byte": bits, "loss": loss}
     return {_NAMES[kind].format(name): metric for name, metric in metrics.items()}

@@ -18,11 +18,12 @@ from ambilm.evaluation.embeddings.base import (
     embed_on_all_ranks,
     how_embedded,
 )
-from ambilm.evaluation.item_ids import content_ids
-from ambilm.evaluation.results import Metric, Scores, identified
+from ambilm.evaluation.item_ids import content_ids, copy_clusters
+from ambilm.evaluation.results import Metric, Scores, identified, with_baseline_items
 from ambilm.inference.batching import batches
 from ambilm.inference.embedding import Embedder, unit_vectors
 from ambilm.io.progress import Progress
+from ambilm.pipelines.corpus.copies import plain_text
 from ambilm.stats.items import Array
 
 if TYPE_CHECKING:
@@ -73,10 +74,12 @@ class RetrievalConfig(EmbeddingEvaluation):
             _chance(query, list(own), collection.size) for query, own in zip(queries, ranks, strict=True)
         ]
         ids, metrics = content_ids(each.content for each in queries), {}
+        clusters = copy_clusters(ids, (plain_text(each.text) for each in queries))
         for name in found[0]:
-            chance = float(np.mean([each[name] for each in guessed]))
+            chances = [each[name] for each in guessed]
+            chance = float(np.mean(chances))
             mean = Metric.mean([each[name] for each in found], higher_is_better=True, baseline=chance)
-            metrics[name] = identified(mean, ids)
+            metrics[name] = identified(with_baseline_items(mean, chances), ids, clusters)
         details = {"items": len(queries), "documents": collection.size, **how_embedded(model, embedder)}
         return Scores(metrics, details, stderr_by="query")
 

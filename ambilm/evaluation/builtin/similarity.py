@@ -9,9 +9,10 @@ from pydantic import Field, PositiveInt, model_validator
 from ambilm.errors import UserError
 from ambilm.evaluation.base import EVALUATIONS, TestItem
 from ambilm.evaluation.embeddings.base import EmbeddingEvaluation, embed_on_all_ranks, how_embedded
-from ambilm.evaluation.item_ids import content_ids
+from ambilm.evaluation.item_ids import content_ids, copy_clusters
 from ambilm.evaluation.results import Metric, Scores
 from ambilm.inference.embedding import Embedder, unit_vectors
+from ambilm.pipelines.corpus.copies import plain_text
 from ambilm.stats import influence
 
 if TYPE_CHECKING:
@@ -61,9 +62,10 @@ class SimilarityConfig(EmbeddingEvaluation):
         vectors = unit_vectors(embed_on_all_ranks(model, embedder, texts, "similarity"))
         cosines = (vectors[::2] * vectors[1::2]).sum(1).astype(np.float32)
         right, ids = np.array([pair.score for pair in pairs]), content_ids(map(_content, pairs))
+        clusters = copy_clusters(ids, (sorted(map(plain_text, pair.texts)) for pair in pairs))
         metrics = {}
         for name, correlate in (("spearman", influence.spearman), ("pearson", influence.pearson)):
-            items = replace(correlate(cosines, right), ids=ids)
+            items = replace(correlate(cosines, right), ids=ids, clusters=clusters)
             mean = Metric.mean(items.totals[0], higher_is_better=True, baseline=0.0)
             metrics[name] = replace(mean, item_scores=items)
         return Scores(metrics, {"items": len(pairs), **how_embedded(model, embedder)}, stderr_by="pair")

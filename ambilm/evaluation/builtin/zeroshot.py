@@ -15,7 +15,14 @@ from ambilm.evaluation.benchmarks.means import mean_accuracies
 from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
 from ambilm.evaluation.item_ids import content_ids
 from ambilm.evaluation.likelihood import LikelihoodEvaluation
-from ambilm.evaluation.results import Metric, Scores, identified, perplexity_of, with_baseline
+from ambilm.evaluation.results import (
+    Metric,
+    Scores,
+    identified,
+    perplexity_of,
+    with_baseline,
+    with_baseline_items,
+)
 from ambilm.evaluation.run import evaluate
 from ambilm.evaluation.unigram import Unigram
 from ambilm.inference.prompts import PromptScorer
@@ -134,8 +141,6 @@ class ZeroshotConfig(LikelihoodEvaluation):
             from ambilm.evaluation.benchmarks.harness import score_tasks
 
             return score_tasks(inputs, PromptScorer(self.scorer(model)), self.limit, self.seed)
-        from ambilm.evaluation.benchmarks.questions import passage_clusters
-
         layout, questions = inputs
         if layout == "blimp":
             return self._minimal_pairs(model, questions)
@@ -143,19 +148,18 @@ class ZeroshotConfig(LikelihoodEvaluation):
         if layout in ("lambada", "last_word"):
             metrics = self._last_words(model, pairs)
         else:
-            metrics = self._choices(questions, self.log_likelihoods(model, pairs))
-        ids = content_ids(each.content for each in questions)
-        clusters = passage_clusters([each.passage for each in questions])
-        metrics = {name: identified(metric, ids, clusters) for name, metric in metrics.items()}
+            metrics = self._choices(questions, self.log_likelihoods(model, pairs, _owners(questions)))
+        metrics = _identified(metrics, questions)
         return Scores(metrics, {"tasks": [layout], "items": len(questions)}, stderr_by="question")
 
     def _minimal_pairs(self, model: "LanguageModel", questions: list["Question"]) -> Scores:
         """Each of BLiMP's paradigms is a task, and several are reported as lm-eval's are."""
-        found = iter(self.log_likelihoods(model, [pair for each in questions for pair in each.options]))
+        pairs = [pair for each in questions for pair in each.options]
+        found = iter(self.log_likelihoods(model, pairs, _owners(questions)))
         tasks = {}
         for name, own in _by_task(questions).items():  # `read` has put each task's questions together
             accuracy = self._choices(own, list(islice(found, 2 * len(own))))["acc"]
-            tasks[name] = {"acc": identified(accuracy, content_ids(each.content for each in own))}
+            tasks[name] = _identified({"acc": accuracy}, own)
         if len(tasks) == 1:
             [metrics] = tasks.values()
         else:
@@ -171,21 +175,40 @@ class ZeroshotConfig(LikelihoodEvaluation):
             characters = [max(len(continuation), 1) for _, continuation in question.options]
             hits["acc"].append(likelihoods.argmax() in question.right)
             hits["acc_norm"].append((likelihoods / characters).argmax() in question.right)
-        chance = fmean(len(question.right) / len(question.options) for question in questions)
-        return {
-            name: Metric.mean(values, higher_is_better=True, baseline=chance) for name, values in hits.items()
-        }
+        chances = [len(question.right) / len(question.options) for question in questions]
+        metrics = {}
+        for name, values in hits.items():
+            accuracy = Metric.mean(values, higher_is_better=True, baseline=fmean(chances))
+            metrics[name] = with_baseline_items(accuracy, chances) if len(set(chances)) > 1 else accuracy
+        return metrics
 
     def _last_words(self, model: "LanguageModel", pairs: list[tuple[str, str]]) -> dict[str, Metric]:
         """As lm-eval scores LAMBADA: whether each token is the first choice, and the perplexity of a word."""
         scores = PromptScorer(self.scorer(model)).score(pairs, greedy=True)
         loss = Metric.mean([each.loss for each in scores], higher_is_better=False)
         unigram = Unigram.of(model)
-        loss = with_baseline(loss, (fmean(unigram.continuation_loss(*pair) for pair in pairs), unigram.name))
+        unigram_losses = [unigram.continuation_loss(*pair) for pair in pairs]
+        loss = with_baseline_items(with_baseline(loss, (fmean(unigram_losses), unigram.name)), unigram_losses)
         return {
             "acc": Metric.mean([bool(each.greedy) for each in scores], higher_is_better=True),
             "perplexity": perplexity_of(loss),
         }
+
+
+def _owners(questions: list["Question"]) -> list[int]:
+    """Return the number of its question for each option in turn."""
+    return [number for number, question in enumerate(questions) for _ in question.options]
+
+
+def _identified(metrics: dict[str, Metric], questions: list["Question"]) -> dict[str, Metric]:
+    """Return the metrics with the identity and the cluster of each question."""
+    from ambilm.evaluation.benchmarks.questions import question_clusters
+
+    ids = content_ids(each.content for each in questions)
+    clusters = question_clusters(
+        ids, [each.passage for each in questions], (each.plain for each in questions)
+    )
+    return {name: identified(metric, ids, clusters) for name, metric in metrics.items()}
 
 
 def _by_task(questions: list["Question"]) -> dict[str, list["Question"]]:

@@ -115,6 +115,8 @@ class Exclusion:
         if items.pseudo:
             self._note(f"{metric} is no plain mean, so it is now an estimate, to first order.")
         dropped = np.flatnonzero(found)
+        told = tuple(each for each in score.result.told if each != "test_items")  # which are now left out
+        score = replace(score, result=replace(score.result, told=told))
         kept = items.without(dropped)
         baseline, of_baseline = score.measured.baseline, kept.of_baseline()
         if baseline and of_baseline:

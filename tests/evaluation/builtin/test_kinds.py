@@ -48,8 +48,8 @@ def test_within_word_masks_the_rest_of_the_word_as_transformers_divides_it(model
     for batch_tokens in (1, 4096):
         scorer = Scorer(model, model.builder, "within_word", batch_tokens)
         assert scorer.score([Passage(np.array(tokens), 0)], "")[0].loss == pytest.approx(expected, abs=1e-3)
-    assert loss(model, tmp_path, None)[:2] == ("pseudo", "pseudo_loss")
-    assert loss(model, tmp_path, "within-word")[:2] == ("within_word", "within_word_pseudo_loss")
+    for kind in (None, "within-word"):
+        assert loss(model, tmp_path, kind)[:2] == ("within_word", "within_word_pseudo_loss")
 
 
 @pytest.mark.parametrize("presets", ["mskbi", "mskuni", "hybpre", "mntp", "diffusion", "xlnet-base"])

@@ -111,7 +111,7 @@ def test_pseudo_likelihood_keeps_context_on_both_sides_in_a_long_document(model_
     for at, token in enumerate(tokens):  # Windows of 8 move by 4, and each scores its middle 4.
         start = min(max((at - 2) // 4 * 4, 0), len(tokens) - 8)
         expected -= moved_mask(model, tokens[start : start + 8], at - start, 1)[token].item()
-    result = measure(model, data=file_of(text), window=8)
+    result = measure(model, data=file_of(text), window=8, kind="pseudo")
     assert (result["tokens"], total(result)) == (len(tokens), pytest.approx(expected, 1e-5))
 
 
@@ -234,7 +234,7 @@ def test_the_diffusion_bound_equals_enumeration_and_is_a_bound(tmp_path, given):
     [
         *((preset, "exact") for preset in ("nxtuni", "nxtpre", "gpt2")),
         *((preset, "exact pseudo") for preset in ("hybuni", "hybpre", "gpt-bert", "unilm", "xlnet")),
-        *((preset, "pseudo") for preset in ("mskuni", "mskbi", "bert", "spanbert", "mntp")),
+        *((preset, "within_word pseudo") for preset in ("mskuni", "mskbi", "bert", "spanbert", "mntp")),
         ("diffusion", "bound pseudo"),
     ],
 )
@@ -254,7 +254,7 @@ def test_a_score_is_named_for_its_kind_or_refused(model_of, file_of, preset, kin
                 measure(model, data=data, kind=kind)
 
 
-@pytest.mark.parametrize(("step", "kind"), [(25, "exact"), (26, "pseudo"), (100, "pseudo")])
+@pytest.mark.parametrize(("step", "kind"), [(25, "exact"), (26, "within_word"), (100, "within_word")])
 def test_a_checkpoint_in_a_schedule_is_scored_as_its_phase_taught(tmp_path, data, step, kind):
     phases = [{"objective": "nxtuni", "share": 0.25}, {"objective": "mskbi", "share": 0.75}]
     source = checkpoint(tmp_path, {"objective": {"name": "schedule", "phases": phases}}, step=step)
@@ -277,7 +277,7 @@ def test_a_corpus_gives_its_held_out_documents_whole_and_once(model_of, tmp_path
     [
         ("nxtuni", {"suffix": 0.2, "r_bidir": 1}, "never read a bidirectional prefix"),
         ("hybpre", {"r_bidir": 1}, "Add --suffix"),
-        ("mskbi", {"suffix": 0.2, "r_bidir": 1}, "this one is pseudo"),
+        ("mskbi", {"suffix": 0.2, "r_bidir": 1}, "this one is given_length"),
         ("nxtuni", {"samples": 4}, "--samples is for"),
         ("nxtuni", {"window": 49}, "at most 48"),
         ("nxtuni", {"window": 8, "stride": 9}, "would skip text"),

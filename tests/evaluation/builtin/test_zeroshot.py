@@ -12,7 +12,7 @@ from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig, zeroshot
 from ambilm.inference.model import load
 from ambilm.inference.prompts import PromptScorer, encode_pair
 from tests.corpora import WORDS
-from tests.evaluation.references import GAPS, encode, next_token_loss
+from tests.evaluation.references import END, GAPS, dense, encode, masked, next_token_loss
 from tests.paths import PUBLIC_DATA
 from tests.runs.stored import tokenizer
 
@@ -39,17 +39,27 @@ def pseudo(model, tokens, first):
     return -sum(GAPS["mskbi"](model, tokens, at)[tokens[at]].item() for at in range(first, len(tokens)))
 
 
+def in_order(model, tokens, first):
+    """The answer's masks are the last tokens already, so moving them to the end changes nothing."""
+    steps = range(first, len(tokens))
+    passes = ((at, dense(model, [END, *masked(tokens, *range(at, len(tokens)))], 99)) for at in steps)
+    return -sum(chances[at + 1, tokens[at]].item() for at, chances in passes)
+
+
 @pytest.mark.parametrize(
     ("preset", "r_bidir", "kind", "loss"),
     [
         ("nxtuni", None, "exact", exact(0)),
         ("nxtpre", 1, "exact", exact(1)),
+        ("mskbi", None, "given_length", in_order),
+        ("diffusion", None, "given_length", in_order),
         ("mskbi", None, "pseudo", pseudo),
     ],
 )
 def test_the_likeliest_option_is_chosen(model_of, tmp_path, preset, r_bidir, kind, loss):
     model, pairs = model_of(preset), [(row["context"], f" {c}") for row in ROWS for c in row["choices"]]
-    config = ZeroshotConfig(data=write(tmp_path / "q.jsonl", *ROWS), r_bidir=r_bidir or ())
+    asked = kind if kind == "pseudo" else None
+    config = ZeroshotConfig(data=write(tmp_path / "q.jsonl", *ROWS), r_bidir=r_bidir or (), kind=asked)
     losses = [loss(model, encode(context + rest), len(encode(context))) for context, rest in pairs]
     assert [s.loss for s in PromptScorer(config.scorer(model)).score(pairs)] == pytest.approx(
         losses, abs=1e-4
@@ -92,7 +102,9 @@ def prompts(model_of, monkeypatch):
     def prompts(**settings):
         seen = []
         monkeypatch.setattr(
-            PromptScorer, "score", lambda self, pairs: seen.extend(pairs) or score(self, pairs)
+            PromptScorer,
+            "score",
+            lambda self, pairs, **more: seen.extend(pairs) or score(self, pairs, **more),
         )
         zeroshot(model_of("nxtuni"), ZeroshotConfig(**settings))
         return [context for context, _ in seen[::3]]

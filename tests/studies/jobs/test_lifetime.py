@@ -189,7 +189,7 @@ def test_an_evaluation_by_hand_cannot_replace_the_studys(scores):
     assert read_scores(study).scores == scores
 
 
-def test_a_corpus_that_was_prepared_again_is_not_taken_for_the_held_out_text(scores, capsys):
+def test_a_corpus_that_was_prepared_again_is_not_taken_for_the_held_out_text(scores):
     ambilm.submit(study := study_here())  # which notes where the copy's corpus lies
     shutil.rmtree("data")
     make_corpus(Path("data"), holdout=0.5)
@@ -198,10 +198,8 @@ def test_a_corpus_that_was_prepared_again_is_not_taken_for_the_held_out_text(sco
             ambilm.perplexity(study.cells[0].run.path, config)
     with pytest.raises(UserError, match="another corpus"):
         due(study)
-    ambilm.perplexity(
-        study.cells[0].run.path, ambilm.PerplexityConfig(data=Path("data").rename("new"), limit=1)
-    )
-    assert "may have been trained on" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no longer at"):
+        ambilm.perplexity(study.cells[0].run.path, ambilm.PerplexityConfig(data=Path("data").rename("new")))
 
 
 def test_the_same_text_with_another_holdout_is_refused_wherever_it_lies(scores):

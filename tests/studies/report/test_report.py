@@ -27,7 +27,7 @@ EXPONENTS = {"nxtuni": -0.1, "diffusion": -0.05, "mskbi": -0.2}
 KINDS = {
     "nxtuni": ("exact", "perplexity"),
     "diffusion": ("bound", "perplexity_bound"),
-    "mskbi": ("pseudo", "pseudo_perplexity"),
+    "mskbi": ("within_word", "within_word_pseudo_perplexity"),
 }
 KEYS = {
     "sizes": {"s_1": size(16), "m": size(32), "l": size(64)},
@@ -89,7 +89,7 @@ def test_laws_recover_the_exponents_and_have_no_term_for_a_single_token_count(wr
 
 
 def test_the_kinds_of_likelihood_share_no_column_and_no_axis(study, written):
-    assert written.table.headings == ["perplexity ↓", "perplexity bound ↓", "pseudo perplexity ↓"]
+    assert written.table.headings == ["perplexity ↓", "perplexity bound ↓", "within word pseudo perplexity ↓"]
     found, expected = findings(study), [["nxtuni"], ["diffusion"], ["mskbi"]]
     panels = overview_figure(found).axes
     assert [panel.get_legend_handles_labels()[1] for panel in panels] == expected
@@ -137,7 +137,9 @@ def test_a_report_can_go_elsewhere_and_then_writes_nothing_in_the_study(study, w
 
 
 def test_a_failed_run_is_shown_as_failed(written):
-    assert rows(written, "table.csv")[8]["pseudo perplexity ↓"].endswith("(1 of 2 seeds, 1 failed)")
+    assert rows(written, "table.csv")[8]["within word pseudo perplexity ↓"].endswith(
+        "(1 of 2 seeds, 1 failed)"
+    )
     assert [row["state"] for row in rows(written, "scores.csv") if row["run"] == BROKEN] == [
         "failed",
         "blocked",
@@ -148,7 +150,7 @@ def test_a_failed_run_is_shown_as_failed(written):
 def test_the_page_needs_no_other_file(written):
     figures = {file.stem for file in written.files if file.suffix == ".png"}
     assert figures == {"overview", "training"} | {
-        f"scaling-perplexity{end}" for end in ("", "-perplexity_bound", "-pseudo_perplexity")
+        f"scaling-perplexity{end}" for end in ("", "-perplexity_bound", "-within_word_pseudo_perplexity")
     }
     assert all(written.page.with_name(f"{name}.pdf").read_bytes().startswith(b"%PDF") for name in figures)
     assert re.findall(r'(?:src|href)="(.{14})', written.page.read_text()) == ["data:image/png"] * 5
