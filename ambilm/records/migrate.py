@@ -212,6 +212,11 @@ RELEASED_DEMOS = frozenset(
 """The SHA-256 of each study file that 0.1.0's demo went on with, less the lines that hold its paths."""
 
 
+def lacks_embedding_std(model_keys: Collection[str]) -> bool:
+    """Tell whether 0.1.0 stored this `model` section. It drew the token embeddings with `init_std`."""
+    return MODEL_KEYS.issubset(model_keys) and "embedding_std" not in model_keys
+
+
 def value_of_later_setting(field: FieldInfo) -> Any:
     """Return, as JSON, the value that a setting had in the releases before it was added: its default."""
     if field.is_required():

@@ -14,6 +14,7 @@ from ambilm.models.config import ModelConfig, ModelSpec
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.pipelines.corpus.mix import CorpusMix
 from ambilm.pipelines.loader.masker import check_compatible
+from ambilm.records import migrate
 from ambilm.records.corpus_id import describe_corpora
 from ambilm.runs.checkpoints import Checkpoint, checkpoint_path
 from ambilm.runs.config import BUDGETS, DataSource, RunConfig
@@ -127,6 +128,9 @@ def resolve_config(
         _check_start(start, config.model, data)
     origin = latest or start or fork
     spec = config.model_spec(data.vocabulary.size, data.seq_len, origin=origin.spec if origin else None)
+    if not origin and _began_with_init_std(config, work):
+        model = spec.config.model_copy(update={"embedding_std": config.model.init_std})
+        spec = spec.model_copy(update={"config": model})
     if spec.added_tokens and (taken := list(filter(data.tokenizer().has, spec.added_tokens))):
         raise UserError(f"The objective asks for the token {taken[0]}, which the tokenizer has. Rename it.")
     was = origin.spec if origin and not (start and start.foreign) else spec
@@ -163,6 +167,17 @@ def _as_begun(config: RunConfig, work: SavedWork, parent_is_due: bool) -> RunCon
         model = open_model(config.init_from).spec.config.model_dump(mode="json")
         return config.as_begun({"model": model}, MayChange.WITH_INIT_FROM)
     return config
+
+
+def _began_with_init_std(config: RunConfig, work: SavedWork) -> bool:
+    """Tell whether release 0.1.0 queued or began this run, which then keeps its initial weights."""
+    if config.model.init != "normal" or config.model.embedding_std:
+        return False
+    if work.config and not forbidden_changes(work.config.values, config, MayChange.ON_RESUME):
+        stored = work.config.values["model"]
+    else:
+        stored = {}
+    return any(map(migrate.lacks_embedding_std, (stored, config.model.model_fields_set)))
 
 
 def _resolve(config: RunConfig, data: CorpusMix) -> RunConfig:

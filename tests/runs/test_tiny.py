@@ -7,6 +7,7 @@ import pytest
 import ambilm
 from ambilm.errors import UserError
 from ambilm.exporting.target import export_caution
+from ambilm.models.parametrisation import embedding_std_of
 from ambilm.objectives import OBJECTIVES
 from ambilm.runs.folder import Run
 from ambilm.runs.presets import load_config, parse_overrides
@@ -111,3 +112,13 @@ def test_a_fork_keeps_the_earlier_preset_and_a_new_run_from_its_weights_only_the
     assert settings(fork_from=str(released.checkpoints / "step-000000002")) == ("sinusoidal", "adamw")
     assert settings(init_from=str(released.path)) == ("sinusoidal", "muon")
     assert settings() == ("rotary", "muon")
+
+
+def test_a_job_that_the_release_queued_draws_the_weights_that_it_would_have(corpus, tmp_path):
+    today = load_config("355m", data=corpus, overrides=QUICK).model_dump(mode="json")
+    queued = today | {
+        "model": {key: value for key, value in today["model"].items() if key != "embedding_std"}
+    }
+    for values, std in ((queued, 0.02), (today, 0.02 * (768 / 1024) ** 0.5)):
+        spec = resolve_config(load_config(values), Run(tmp_path / "run"), 1).spec
+        assert embedding_std_of(spec.config) == pytest.approx(std)
