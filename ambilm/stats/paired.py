@@ -131,8 +131,10 @@ def estimate(seeds: Seeds) -> Estimate:
     [sample] = line_up([seeds])
     uncertainty, mean = Uncertainty.of(sample), sample.mean
     width = uncertainty.half_width(LEVEL)
-    if _counts_hits(seeds[0]) and not seeds[0].pseudo:
-        width = max(width, _width_for_few_hits(mean, float(sample.counts.sum())))
+    items = seeds[0]
+    if _counts_hits(items) and not items.pseudo:
+        without_copies = np.unique(np.asarray(items.ids), return_index=True)[1]
+        width = max(width, _width_for_few_hits(mean, float(items.counts[without_copies].sum())))
     return Estimate(mean, mean - width, mean + width, uncertainty.stderr, len(seeds))
 
 

@@ -196,6 +196,8 @@ def test_a_baseline_with_item_scores_is_the_paired_t_test():
 def test_an_error_bar_with_few_hits_reaches_wilsons():
     for hits in (0, 2):
         bar = estimate([run(np.arange(80) < hits)])
+        thrice = estimate([replace(run(np.arange(80).repeat(3) < hits), ids=np.arange(80).repeat(3))])
+        assert thrice.high == pytest.approx(bar.high)
         assert bar.high == pytest.approx(stats.binomtest(hits, 80).proportion_ci(method="wilson").high, 1e-4)
 
 

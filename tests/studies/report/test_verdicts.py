@@ -148,7 +148,7 @@ def test_a_model_that_was_told_the_length_meets_only_others_that_were(tmp_path):
     for cell in study.cells:
         score(study, cell, told=("length",) if cell.objective == "hybuni" else ())
     found = analyse(read_scores(study), {})
-    assert [list(ranking.differences) for ranking in found.by_scale] == [[], [("nxtuni", "nxtpre")]]
+    assert [list(ranking.differences) for ranking in found.by_scale] == [[("nxtuni", "nxtpre")], []]
     said = answers(found)
     assert said["zeroshot: acc, told the answer's length"].startswith("Only hybuni has this score")
     assert said["zeroshot: acc"].endswith("This leaves out hybuni, which was told the answer's length.")
