@@ -11,8 +11,11 @@ from ambilm.stats.laws import words
 from ambilm.stats.laws.comparison import LawComparison
 from ambilm.stats.laws.law import Prediction
 from ambilm.stats.laws.law_set import LawSet, fit_laws
+from ambilm.stats.laws.repeats import describe_unique_tokens
 from ambilm.stats.laws.resampling import FittedValue
 from ambilm.stats.laws.runs import Unfit
+
+_NO_VERDICT = "a table has no item scores, so the interval holds for these test items alone"
 
 
 def fit(
@@ -21,18 +24,28 @@ def fit(
     parameters: float | str | None = None,
     tokens: float | str | None = None,
     flops: float | str | None = None,
+    unique_tokens: float | str | None = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
     """Fit L(N, D) = E + A / N^alpha + B / D^beta to a table with a row for each run.
 
     `points` is a file, a DataFrame, a dictionary of columns or a list of rows. It has `parameters`, `tokens`
-    and `loss`, and perhaps `flops` and `objective`. Any two of the keywords `parameters`, `tokens` and
-    `flops` ask for a prediction, and `flops` alone for the compute-optimal one.
+    and `loss`, and perhaps `flops`, `objective`, `seed` and `unique_tokens`. Any two of the keywords
+    `parameters`, `tokens` and `flops` ask for a prediction, and `flops` alone for the compute-optimal one.
+    `unique_tokens` is the size of the corpus to predict and compare on, in place of data like the runs'.
 
     Returns what `ambilm fit --json` prints. With one objective, that has `E`, `A`, `B`, `alpha` and `beta`.
     With several, it has such a fit for each in `objectives`, and `comparisons` and `refused`.
     """
-    return fit_table(points, parameters=parameters, tokens=tokens, flops=flops, encoding=encoding).as_dict()
+    fitted = fit_table(
+        points,
+        parameters=parameters,
+        tokens=tokens,
+        flops=flops,
+        unique_tokens=unique_tokens,
+        encoding=encoding,
+    )
+    return fitted.as_dict()
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,7 @@ class TableFit:
         for name, reason in self.fitted.refused.items():
             paragraphs.append(f"Cannot fit {name}: {reason}.")
         for (a, b), comparison in self.fitted.comparisons.items():
-            paragraphs.append("\n".join(words.describe_comparison(a, b, comparison)))
+            paragraphs.append("\n".join(words.describe_comparison(a, b, comparison, _NO_VERDICT)))
         return "\n\n".join([*paragraphs, words.BRACKETS])
 
     def _summary(self, name: str) -> dict[str, Any]:
@@ -68,9 +81,10 @@ class TableFit:
         return _plain(law.values) | {
             "runs": len(law.runs),
             "fixed_tokens": law.fixed_tokens,
-            "optimum": optimum and _plain(vars(optimum)),
-            "prediction": prediction and _plain(vars(prediction)),
+            "optimum": optimum and _plain_prediction(optimum),
+            "prediction": prediction and _plain_prediction(prediction),
             "held_out": law.held_out and asdict(law.held_out),
+            "form": {"rejected": law.form.rejection, "unchecked": list(law.form.unchecked)},
             "notes": list(law.notes),
         }
 
@@ -79,7 +93,7 @@ class TableFit:
         lines = [f"{words.formula(law)}, from {len(law.runs)} runs"]
         for key, value in law.values.items():
             if value:
-                lines.append(f"  {key:<6}{words.spell(value)}")
+                lines.append(f"  {key:<5} {words.spell(value)}")
         if law.held_out:
             lines.append(words.describe_held_out(law.held_out))
         asked = {"Compute-optimal": law.optimum_at_largest_budget(), "Predicted": self.predictions.get(name)}
@@ -97,12 +111,18 @@ def fit_table(
     parameters: float | str | None,
     tokens: float | str | None,
     flops: float | str | None,
+    unique_tokens: float | str | None,
     encoding: str | None,
 ) -> TableFit:
     """Read a table and fit its laws. The arguments are those of `fit`."""
     named = {"parameters": parameters, "tokens": tokens, "flops": flops}
     target = {name: read_count(value, f"--{name}") for name, value in named.items() if value is not None}
-    fitted = fit_laws(read_points(points, encoding), target.get("flops"))
+    corpus = None if unique_tokens is None else read_count(unique_tokens, "--unique-tokens")
+    if corpus and not target:
+        raise UserError(
+            "--unique-tokens is the corpus of a prediction. Add --parameters, --tokens or --flops."
+        )
+    fitted = fit_laws(read_points(points, encoding), target.get("flops"), corpus)
     if not fitted.laws:
         reasons = [f"Cannot fit {name or 'a law'}: {reason}." for name, reason in fitted.refused.items()]
         raise UserError("\n".join(reasons))
@@ -111,7 +131,7 @@ def fit_table(
     if target:
         for name, law in fitted.laws.items():
             try:
-                predictions[name] = law.predict(**target)
+                predictions[name] = law.on_corpus(corpus).predict(**target)
             except Unfit as reason:
                 whose = f" for {name}" if name else ""
                 flags = " and ".join(f"--{key}" for key in target)
@@ -119,14 +139,24 @@ def fit_table(
     return TableFit(fitted, predictions)
 
 
+def _plain_prediction(prediction: Prediction) -> dict[str, Any]:
+    fields = _plain(vars(prediction))
+    fields["unique_tokens"] = describe_unique_tokens(fields.pop("corpora"))
+    return fields
+
+
 def _plain_comparison(a: str, b: str, comparison: LawComparison | Unfit) -> dict[str, Any]:
     if isinstance(comparison, Unfit):
         return {"a": a, "b": b, "refused": str(comparison)}
-    crossings = []
+    names = {"a": a, "b": b, None: None}
+    fields = {"a": a, "b": b} | _plain(vars(comparison))
+    fields["leader"] = names[comparison.leader]
+    fields["unique_tokens"] = [describe_unique_tokens(corpora) for corpora in fields.pop("corpora")]
+    fields["searched"] = list(comparison.searched)
+    fields["crossings"] = []
     for crossing in comparison.crossings:
-        crossings.append(asdict(crossing) | {"better_above": a if crossing.better_above == "a" else b})
-    lists = {"crossings": crossings, "searched": list(comparison.searched)}
-    return {"a": a, "b": b} | _plain(vars(comparison)) | lists
+        fields["crossings"].append(asdict(crossing) | {"better_above": names[crossing.better_above]})
+    return fields
 
 
 def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,6 +170,6 @@ def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
     return values | {"intervals": intervals}
 
 
-def _finite(number: float) -> float | None:
-    """JSON has no infinity, so None stands for it."""
-    return number if math.isfinite(number) else None
+def _finite(number: float | None) -> float | None:
+    """JSON has no infinity, so None stands for it, and for the ends of an interval that is withheld."""
+    return number if number is not None and math.isfinite(number) else None

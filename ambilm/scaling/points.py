@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
@@ -12,13 +13,15 @@ from ambilm.io.progress import say
 from ambilm.pipelines.readers import fields
 from ambilm.pipelines.readers.rows import Record
 from ambilm.pipelines.readers.texts import read_records
-from ambilm.stats.laws.law_set import Observations
+from ambilm.stats.laws.repeats import Corpora, Source
+from ambilm.stats.laws.runs import Observations
 
 Points = str | PathLike[str] | Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 
 _REQUIRED = ("parameters", "tokens", "loss")
-_OPTIONAL = ("flops", "objective")
+_OPTIONAL = ("flops", "objective", "seed", "unique_tokens")
 _SMALLEST_COUNT = 1000  # below it, a column is in millions or billions, and 6ND would be wrong
+_PART_OF_A_MIX = re.compile(r"(?P<percent>\d+(\.\d+)?(e-\d+)?) *% +from +(?P<count>.+)")
 
 
 def read_points(points: Points, encoding: str | None) -> dict[str, Observations]:
@@ -29,17 +32,22 @@ def read_points(points: Points, encoding: str | None) -> dict[str, Observations]
         if name not in present:
             _point_out_near_miss(name, records[0])
 
-    columns = {"parameters": _counts(records, "parameters"), "tokens": _counts(records, "tokens")}
+    columns: dict[str, Sequence[Any]] = {name: _counts(records, name) for name in ("parameters", "tokens")}
     columns["loss"] = _losses(records)
     if "flops" in present:
         columns["flops"] = _counts(records, "flops")
+    if "seed" in present:
+        columns["seeds"] = [_filled(record, "seed") for record in records]
+    # `results()` leaves the whole column empty where the corpus cannot be read.
+    if "unique_tokens" in present and not all(_is_empty(record["unique_tokens"]) for record in records):
+        columns["corpora"] = [_corpora(record) for record in records]
     objectives = _objectives(records) if "objective" in present else [""] * len(records)
 
     observed = {}
     for objective in dict.fromkeys(objectives):
         rows = [row for row, owner in enumerate(objectives) if owner == objective]
         own = {name: [values[row] for row in rows] for name, values in columns.items()}
-        observed[objective] = Observations(own["parameters"], own["tokens"], own["loss"], own.get("flops"))
+        observed[objective] = Observations(**own)
     return observed
 
 
@@ -104,6 +112,34 @@ def _losses(records: Sequence[Record]) -> list[float]:
     return losses
 
 
+def _corpora(record: Record) -> Corpora:
+    """Read a run's `unique_tokens`: a count, or a mix such as `90% from 1T and 10% from 2B`."""
+    place, text = f"{record.place}: unique_tokens", _filled(record, "unique_tokens")
+    if "%" not in text:
+        return (Source(1.0, read_count(text, place)),)
+    sources = []
+    for part in text.split(" and "):
+        found = _PART_OF_A_MIX.fullmatch(part.strip())
+        if found is None:
+            raise UserError(f"{place}: cannot read '{part}'. Write a mix as in 90% from 1T and 10% from 2B.")
+        sources.append(Source(float(found["percent"]) / 100, read_count(found["count"], place)))
+    total = sum(source.share for source in sources)
+    if abs(total - 1) > 0.005:
+        raise UserError(f"{place}: the shares add up to {total:.1%}, and not to 100%.")
+    return tuple(sources)
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()
+
+
+def _filled(record: Record, name: str) -> str:
+    """Return the text of a cell in an optional column, which must then be filled in every row."""
+    if _is_empty(record[name]):
+        raise UserError(f"{record.place}: {name} is empty. Give it in every row, or drop the column.")
+    return str(record[name]).strip()
+
+
 def _text(value: object, place: str) -> str:
     if value is None or not str(value).strip():
         raise UserError(f"{place} is empty.")
@@ -119,11 +155,7 @@ def _objectives(records: Sequence[Record]) -> list[str]:
     names = []
     spellings: dict[str, str] = {}
     for record in records:
-        value = record["objective"]
-        missing = value is None or (isinstance(value, float) and math.isnan(value))
-        name = "" if missing else unicodedata.normalize("NFKC", str(value).strip())
-        if not name:
-            raise UserError(f"{record.place}: objective is empty. Name it in every row, or drop the column.")
+        name = unicodedata.normalize("NFKC", _filled(record, "objective"))
         first = spellings.setdefault(name.casefold(), name)
         if first != name:
             raise UserError(f"{record.place}: objective is '{name}', and '{first}' above. Spell them alike.")

@@ -130,10 +130,13 @@ class PredictionTarget(Settings):
     """The tokens to predict it after."""
     flops: PositiveFloat | None = None
     """The budget to predict it at. Objectives are then compared there too."""
+    unique_tokens: PositiveFloat | None = None
+    """The size of the corpus to predict and compare on. Unset, it is
+    [data like the runs'](../guides/scaling-laws.md#repeated-data)."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not 1 <= len(self.model_dump(exclude_none=True)) <= 2:
+        if not 1 <= len(self.model_dump(exclude_none=True, exclude={"unique_tokens"})) <= 2:
             raise ValueError("give one or two of parameters, tokens and flops")
         return self
 

@@ -49,6 +49,11 @@ def steps_for(flops: float, flops_per_step: float) -> int:
 
 def passes(config: RunConfig, data: CorpusMix, steps: int) -> float:
     """How often a run of `steps` reads the corpus that it repeats most."""
+    return max(passes_over_each(config, data, steps))
+
+
+def passes_over_each(config: RunConfig, data: CorpusMix, steps: int) -> list[float]:
+    """Return how often a run of `steps` reads each corpus of its mix."""
     shapes = Masker(data, config.objective, config.data.isolate_documents).corpus_shapes()
     rows = steps * config.train.global_batch / sum(shape.weight for shape in shapes)
-    return max(rows * shape.weight / (shape.blocks * shape.rows) for shape in shapes)
+    return [rows * shape.weight / (shape.blocks * shape.rows) for shape in shapes]

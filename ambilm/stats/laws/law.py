@@ -1,20 +1,34 @@
-"""L(N, D) = E + A / N^alpha + B / D^beta, for N parameters and D tokens: its fit, and what it predicts."""
+"""L(N, D) = E + A / N^alpha + B / D^beta, for N parameters and D tokens: its fit, and what it predicts.
 
-from dataclasses import dataclass
+D counts a repeated token at its worth, which `repeats.py` gives. `estimation.py` finds the values, and
+`form.py` decides where they earn an interval.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ambilm.io.units import short
-from ambilm.stats.laws import solver
-from ambilm.stats.laws.draws import LawDraws, TokenCost
-from ambilm.stats.laws.resampling import FittedValue, redraw_noise, resample_runs
-from ambilm.stats.laws.runs import FEWEST_SCALES, Runs, Unfit
+from ambilm.stats.laws.draws import LawDraws
+from ambilm.stats.laws.estimation import best_fit, estimate_law
+from ambilm.stats.laws.form import FormCheck
+from ambilm.stats.laws.repeats import (
+    DECAY_BOUNDS,
+    FASTEST_PLAUSIBLE_DECAY,
+    Corpora,
+    Repeats,
+    Source,
+    describe_data,
+)
+from ambilm.stats.laws.resampling import FittedValue
+from ambilm.stats.laws.runs import FEWEST_SCALES, Observations, Runs, Scale, Unfit
 from ambilm.stats.laws.scales import DISTINCT, count_scales, label_scales, same_scale
-from ambilm.stats.laws.solver import EXPONENT_BOUNDS, Floats
+from ambilm.stats.laws.solver import EXPONENT_BOUNDS
 
-VALUE_NAMES = ("E", "A", "B", "alpha", "beta")
-_LEAST_FALL = 1e-4  # as a share of the loss, across all the sizes or all the token counts
+VALUE_NAMES = ("E", "A", "B", "alpha", "beta", "R_star")
+_MARGIN = 1.01  # the factor by which a point may lie outside the runs' range, and count as within it
+_POINTS_PER_UNKNOWN = 10
 
 
 @dataclass(frozen=True)
@@ -25,8 +39,12 @@ class Prediction:
     tokens: FittedValue
     flops: float
     loss: FittedValue
+    corpora: Corpora
+    """The data that the tokens are taken from."""
     extrapolated: bool
-    """Whether the size or the tokens lie outside the runs' range."""
+    """Whether the size, the tokens, the FLOPs or the passes lie outside the runs' range."""
+    no_interval: str | None
+    """Why nothing here has an interval, if nothing does."""
 
 
 @dataclass(frozen=True)
@@ -42,25 +60,51 @@ class HeldOut:
 
 @dataclass(frozen=True, eq=False)
 class ScalingLaw:
-    """A fitted law. Runs at one token count give L(N) = E + A / N^alpha, with that count's cost in E."""
+    """A fitted law. Runs at one token count give L(N) = E + A / N^alpha, with that count's cost in E.
+
+    The values say how the curve goes on beyond the runs, so their intervals are those of an extrapolation.
+    """
 
     E: FittedValue
     A: FittedValue
     B: FittedValue | None
     alpha: FittedValue
     beta: FittedValue | None
+    R_star: FittedValue | None
+    """The repeats after which a token is worth 1/e of a new one. None if the runs need no fit of it."""
     fixed_tokens: float | None
     """The one token count, if there is only one. Then B and beta are None."""
     held_out: HeldOut | None
     notes: tuple[str, ...]
-    """Sentences that a reader of these values should see, such as why `held_out` is None."""
+    """Sentences that a reader of these values should see, such as why some have no interval."""
     runs: Runs
+    form: FormCheck
     draws: LawDraws
+    """The draws for the runs' own range."""
+    far_draws: LawDraws
+    """The draws for an extrapolation."""
 
     @property
     def values(self) -> dict[str, FittedValue | None]:
-        """The five values of the formula, by name."""
+        """The values of the formula, by name."""
         return {name: getattr(self, name) for name in VALUE_NAMES}
+
+    @property
+    def corpora(self) -> Corpora:
+        """The data that its predictions are for, which is like its runs' unless `on` says otherwise.
+
+        If they read a corpus more than twice, it is that corpus. If not, it is text that is never repeated.
+        """
+        return self.draws.corpora
+
+    def on(self, corpora: Corpora) -> Self:
+        """Return the law that predicts for other data."""
+        draws, far_draws = (replace(each, corpora=corpora) for each in (self.draws, self.far_draws))
+        return replace(self, draws=draws, far_draws=far_draws)
+
+    def on_corpus(self, unique_tokens: float | None) -> Self:
+        """Return the law that predicts for a corpus of that many tokens, or with None the law as it is."""
+        return self if unique_tokens is None else self.on((Source(1.0, unique_tokens),))
 
     def optimum_at_largest_budget(self) -> Prediction | None:
         """Predict the best use of the largest run's FLOPs. A law at one token count has no choice to make."""
@@ -85,17 +129,12 @@ class ScalingLaw:
             raise Unfit(f"every run has {short(fixed)} tokens, which says nothing about {short(tokens)}")
         tokens = tokens or fixed
         if tokens and flops and not parameters:
-            parameters = cost.size_at(flops / tokens)
+            parameters = float(cost.size_at(flops / tokens))
         if parameters and tokens:
-            flops = flops or float(cost(parameters)) * tokens
-            loss = self.draws.loss(parameters, tokens)
-            sizes, counts = np.full_like(loss, parameters), np.full_like(loss, tokens)
-        elif flops:
-            sizes, counts, loss = self.draws.optimum(flops)
-        else:
-            raise Unfit(f"a prediction needs a size{'' if fixed else ' and tokens'}, or a FLOP budget")
-        beyond = not self.runs.cover(sizes[0], counts[0])
-        return Prediction(FittedValue.of(sizes), FittedValue.of(counts), flops, FittedValue.of(loss), beyond)
+            return self._predict_at(parameters, tokens, flops or float(cost(parameters)) * tokens)
+        if flops:
+            return self._predict_optimum(flops)
+        raise Unfit(f"a prediction needs a size{'' if fixed else ' and tokens'}, or a FLOP budget")
 
     def isoflop_minimum(self, flops: float) -> Prediction:
         """Predict the optimum of a budget that several sizes were trained at. Raises `Unfit` at the edge.
@@ -115,132 +154,171 @@ class ScalingLaw:
             raise Unfit(f"the minimum is at the grid's edge. It needs a size above {short(largest)}")
         return optimum
 
+    def scales_beyond(self, parameters: float, tokens: float, flops: float) -> set[Scale]:
+        """Return the scales along which a point lies outside the runs' range."""
+        point: dict[Scale, float] = {"size": parameters, "token count": tokens, "FLOP budget": flops}
+        point["number of passes"] = float(Repeats.on(self.corpora, tokens).passes)
+        beyond: set[Scale] = set()
+        for scale, places in self.runs.scales.items():
+            if not places.min() / _MARGIN <= point[scale] <= places.max() * _MARGIN:
+                beyond.add(scale)
+        if self.R_star:  # on a larger corpus, the same tokens are worth more than any run had
+            worths = self.runs.tokens * self.runs.repeats.worth(1 / self.R_star.value)
+            if np.max(self.draws.point.worth(tokens)) > worths.max() * _MARGIN:
+                beyond.add("token count")
+        return beyond
 
-def fit_law(
-    parameters: ArrayLike,
-    tokens: ArrayLike,
-    loss: ArrayLike,
-    flops: ArrayLike | None = None,
-    *,
-    trunks: ArrayLike | None = None,
-) -> ScalingLaw:
-    """Fit the law to one value of each argument for a run. Raises `Unfit`, with what the runs lack.
+    def why_repeats_are_unknown(self, tokens: float) -> str | None:
+        """Say why the runs do not show what so many tokens of `corpora` are worth, if they do not."""
+        repeats = Repeats.on(self.corpora, tokens)
+        if self.R_star or (repeats.are_slight and self.runs.repeats.are_slight):
+            return None
+        worths = self.runs.repeats.worth(FASTEST_PLAUSIBLE_DECAY)
+        if self.fixed_tokens and same_scale(worths, float(repeats.worth(FASTEST_PLAUSIBLE_DECAY))).all():
+            return None
+        return (
+            f"{short(tokens)} tokens are {float(repeats.passes):.3g} passes over "
+            f"{describe_data(self.corpora)}, and the runs do not show what repeats are worth. That needs "
+            "four token counts, with more than two passes at the largest"
+        )
 
-    Give each seed as a run of its own. Without `flops`, a token costs 6N. Runs that share part of their
-    training, as budgets cut from one learning-rate plateau do, need the same label in `trunks`: they are not
-    independent, and counting them so would make the intervals too narrow.
+    def draws_for(self, extrapolated: bool) -> list[LawDraws]:
+        """List the sets of draws that an interval must hold.
+
+        An extrapolation takes both, since a bound on a value can push all the far draws to one side.
+        """
+        return [self.draws, self.far_draws] if extrapolated else [self.draws]
+
+    def _predict_at(self, parameters: float, tokens: float, flops: float) -> Prediction:
+        extrapolated, no_interval = self._place(parameters, tokens, flops)
+        losses = [draws.loss(parameters, tokens) for draws in self.draws_for(extrapolated)]
+        return Prediction(
+            parameters=FittedValue(parameters, parameters, parameters),
+            tokens=FittedValue(tokens, tokens, tokens),
+            flops=flops,
+            loss=FittedValue.of(losses, not no_interval),
+            corpora=self.corpora,
+            extrapolated=extrapolated,
+            no_interval=no_interval,
+        )
+
+    def _predict_optimum(self, flops: float) -> Prediction:
+        budget = np.array([flops])
+        size, count, _ = self.draws.point.optimum(budget)
+        extrapolated, no_interval = self._place(size.item(), count.item(), flops)
+        optima = [draws.optimum(budget) for draws in self.draws_for(extrapolated)]
+        parameters, tokens, loss = (
+            FittedValue.of([each[0] for each in sets], not no_interval) for sets in zip(*optima, strict=True)
+        )
+        return Prediction(parameters, tokens, flops, loss, self.corpora, extrapolated, no_interval)
+
+    def _place(self, parameters: float, tokens: float, flops: float) -> tuple[bool, str | None]:
+        """Tell whether a point is an extrapolation, and why it gets no interval if it gets none."""
+        unknown = self.why_repeats_are_unknown(tokens)
+        if unknown:
+            raise Unfit(unknown)
+        beyond = self.scales_beyond(parameters, tokens, flops)
+        return bool(beyond), self.form.why_no_interval(beyond)
+
+
+def fit_law(observed: Observations, stream: int = 0) -> ScalingLaw:
+    """Fit the law to one objective's runs, with each seed as a run. Raises `Unfit`, with what they lack.
+
+    Laws that are to be compared need different values of `stream`, which picks their random numbers.
     """
-    runs = Runs.of(parameters, tokens, loss, flops, trunks)
+    runs = Runs.of(observed)
     runs.check_spread()
     runs.check_count()
-    x, log_loss = _centred(runs)
-    best = solver.best_fit(x, log_loss)
-    rng = np.random.default_rng(0)  # fixed, so that a report is a function of its runs
-    counts = resample_runs(runs, rng)
-    if counts is not None:
-        others = solver.refit(x, np.broadcast_to(log_loss, counts.shape), counts)
-    else:
-        fitted = np.log(solver.predicted(best[None], x)[0])
-        redrawn = fitted + redraw_noise(runs, log_loss - fitted, rng)
-        others = solver.refit(x, redrawn, np.ones_like(redrawn))
-    draws = _uncentred(runs, np.vstack([best, others]))
-    _check_terms(runs, draws)
+    estimate = estimate_law(runs, stream)
+    form = estimate.form
+    corpora = () if runs.repeats.are_slight else runs.largest_corpora
+    draws, far = (replace(each, corpora=corpora) for each in (estimate.within, estimate.beyond))
 
-    notes = _cautions(runs, draws)
-    if flops is None:
-        notes.append("No FLOPs were given, so a token counts as 6N.")
-    try:
-        held_out = _hold_out_largest(runs)
-    except Unfit as reason:
-        held_out = None
-        notes.append(f"The largest size cannot be held out to check the fit: without it, {reason}.")
-    return ScalingLaw(
-        E=FittedValue.of(draws.E),
-        A=FittedValue.of(draws.A),
-        B=None if draws.fixed_tokens else FittedValue.of(draws.B),
-        alpha=FittedValue.of(draws.alpha),
-        beta=None if draws.fixed_tokens else FittedValue.of(draws.beta),
-        fixed_tokens=draws.fixed_tokens,
-        held_out=held_out,
-        notes=tuple(notes),
+    of_closest_curve = _describes_closest_curve(runs, form)
+    in_size = of_closest_curve or not form.why_no_interval({"size"})
+    in_tokens = of_closest_curve or not form.why_no_interval({"token count", "number of passes"})
+    law = ScalingLaw(
+        E=FittedValue.of([draws.E, far.E], in_size and in_tokens),
+        A=FittedValue.of([draws.A, far.A], in_size),
+        B=None if runs.fixed_tokens else FittedValue.of([draws.B, far.B], in_tokens),
+        alpha=FittedValue.of([draws.alpha, far.alpha], in_size),
+        beta=None if runs.fixed_tokens else FittedValue.of([draws.beta, far.beta], in_tokens),
+        R_star=FittedValue.of([1 / draws.decay, 1 / far.decay], in_tokens) if runs.fits_decay else None,
+        fixed_tokens=runs.fixed_tokens,
+        held_out=_hold_out_largest(runs),
+        notes=(),
         runs=runs,
+        form=form,
         draws=draws,
+        far_draws=far,
     )
+    return replace(law, notes=(*_notes_on_values(law), *_notes_on_runs(law, observed)))
 
 
-def _centred(runs: Runs) -> tuple[Floats, Floats]:
-    """The logarithms of the axes and of the loss, less their means, as the solver takes them."""
-    x, log_loss = np.log(runs.axes), np.log(runs.loss)
-    return x - x.mean(1, keepdims=True), log_loss - log_loss.mean()
+def _describes_closest_curve(runs: Runs, form: FormCheck) -> bool:
+    """Tell whether the values of a rejected form keep intervals, as those of the curve closest to the runs.
+
+    Resampling runs at many different points also varies where the form misses. A few points do not show that.
+    """
+    return bool(form.rejection and runs.cells.max() + 1 >= _POINTS_PER_UNKNOWN * runs.unknowns)
 
 
-def _uncentred(runs: Runs, values: Floats) -> LawDraws:
-    """Undo the centring of the solver's `values`."""
-    unit, centres = np.exp(np.log(runs.loss).mean()), np.log(runs.axes).mean(1, keepdims=True)
-    coefficients, exponents = np.split(values.T[1:], 2)
-    coefficients = unit * coefficients * np.exp(exponents * centres)
-    e, a, alpha, cost = unit * values[:, 0], coefficients[0], exponents[0], TokenCost.of(runs)
-    if len(centres) == 2:
-        return LawDraws(e, a, coefficients[1], alpha, exponents[1], cost, None)
-    return LawDraws(e, a, np.zeros_like(e), alpha, np.zeros_like(e), cost, float(np.median(runs.tokens)))
-
-
-def _check_terms(runs: Runs, draws: LawDraws) -> None:
-    """Raise `Unfit` unless the loss clearly falls along each axis, and as a power does."""
-    terms = ("size", "alpha", draws.A, draws.alpha), ("tokens", "beta", draws.B, draws.beta)
-    for axis, (what, name, coefficient, exponent) in zip(runs.axes, terms, strict=False):
-        fall = FittedValue.of(
-            coefficient * (axis.min() ** -exponent - axis.max() ** -exponent) / runs.loss.mean()
-        )
-        if fall.value < _LEAST_FALL:
-            raise Unfit(f"the loss does not fall with {what}. A law needs one that does")
-        if fall.low < _LEAST_FALL:
-            raise Unfit(
-                f"the loss does not fall with {what} by more than its noise. "
-                "It needs a wider range, or more seeds"
-            )
-        if not EXPONENT_BOUNDS[0] < exponent[0] < EXPONENT_BOUNDS[1]:
-            shape = "drops at once and then stays level" if exponent[0] > 1 else "barely falls"
-            raise Unfit(
-                f"{name} is at its bound of {exponent[0]:g}: with {what}, the loss {shape}. "
-                "It needs runs in a range where the loss falls steadily"
-            )
-
-
-def _cautions(runs: Runs, draws: LawDraws) -> list[str]:
+def _notes_on_values(law: ScalingLaw) -> list[str]:
     notes = []
-    if draws.fixed_tokens:
+    reason = law.form.why_no_interval(law.runs.scales.keys())
+    if law.form.rejection:
+        notes.append(f"The form is rejected: {law.form.rejection}.")
+        if _describes_closest_curve(law.runs, law.form):
+            notes.append(
+                "So the values and their intervals only describe the curve that is closest to the runs."
+            )
+        else:
+            notes.append("So nothing has an interval. A size that was tuned less well can cause that.")
+    elif reason:
+        notes.append(f"Some intervals are withheld, since {reason}.")
+    if law.E.value == 0:
+        notes.append("E is at its bound of 0: the loss does not level off within the runs.")
+    searched = {"alpha": EXPONENT_BOUNDS, "beta": EXPONENT_BOUNDS}
+    searched["R_star"] = (1 / DECAY_BOUNDS[1], 1 / DECAY_BOUNDS[0])
+    for name, bounds in searched.items():
+        fitted = law.values[name]
+        ends = [f"{end:g}" for end in bounds if fitted and end in (fitted.low, fitted.high)]
+        if ends:
+            notes.append(f"The interval of {name} ends at {' and '.join(ends)} only because the search does.")
+    return notes
+
+
+def _notes_on_runs(law: ScalingLaw, observed: Observations) -> list[str]:
+    runs, notes = law.runs, []
+    if law.fixed_tokens:
         notes.append(
-            f"Every run has about {short(draws.fixed_tokens)} tokens, so the law holds for that count "
+            f"Every run has about {short(law.fixed_tokens)} tokens, so the law holds for that count "
             "alone, and E is what an unlimited model would reach with it."
         )
-    if draws.E[0] == 0:
-        notes.append(
-            "E is at its bound of 0: the loss does not level off yet, so far predictions may be low."
-        )
-    for name, exponent in (("alpha", draws.alpha), ("beta", draws.beta)):
-        estimate = FittedValue.of(exponent)
-        bounds = [f"{end:g}" for end in (estimate.low, estimate.high) if end in EXPONENT_BOUNDS]
-        if bounds:
-            notes.append(
-                f"The interval of {name} ends at {' and '.join(bounds)} only because the search does."
-            )
-    off = np.abs(np.log(runs.flops / runs.tokens / draws.cost(runs.parameters))).max()
+    elif observed.corpora is None:
+        notes.append("No unique tokens were given, so the runs are taken not to have repeated their data.")
+    off = np.abs(np.log(runs.flops / runs.tokens / law.draws.cost(runs.parameters))).max()
     if off > np.log(DISTINCT):
         notes.append(
             f"FLOPs a token do not follow from the size: one run is off by a factor of {np.exp(off):.3g}. "
             "Figures in FLOPs are as rough."
         )
+    if observed.flops is None:
+        notes.append("No FLOPs were given, so a token counts as 6N.")
     return notes
 
 
-def _hold_out_largest(runs: Runs) -> HeldOut:
+def _hold_out_largest(runs: Runs) -> HeldOut | None:
+    """Predict the largest size from the others. Returns None if those give no law of the same kind."""
     labels = label_scales(runs.parameters)
     rest, largest = runs[labels < labels.max()], runs[labels == labels.max()]
-    rest.check_spread()
-    if len(rest.axes) < len(runs.axes):
-        raise Unfit("every run has the same token count")
-    curve = _uncentred(rest, solver.best_fit(*_centred(rest))[None])
-    predicted, observed = curve.loss(largest.parameters, largest.tokens), largest.loss
-    error = np.mean(np.abs(predicted - observed) / observed)
-    return HeldOut(*map(float, (largest.parameters.max(), observed.mean(), predicted.mean(), error)))
+    try:
+        rest.check_spread()
+    except Unfit:
+        return None
+    if rest.unknowns < runs.unknowns:
+        return None
+    curve = best_fit(rest)
+    predicted = curve.loss(largest.parameters, largest.tokens * largest.repeats.worth(curve.decay))
+    error = np.mean(np.abs(predicted - largest.loss) / largest.loss)
+    return HeldOut(*map(float, (largest.parameters.max(), largest.loss.mean(), predicted.mean(), error)))

@@ -1,43 +1,51 @@
-"""The runs as they might have come out instead, and the intervals that follow from refitting them."""
+"""The runs and test items as they might have come out instead, and the intervals that follow from that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ambilm.stats.laws.runs import FEWEST_SCALES, Runs
+from ambilm.stats.laws.repeats import Floats
+from ambilm.stats.laws.runs import FEWEST_SCALES, Labels, Runs
 from ambilm.stats.laws.scales import label_scales
-from ambilm.stats.laws.solver import Floats
 
 CONFIDENCE = 0.95
 RESAMPLES = 500
 _RUNS_PER_UNKNOWN = 4  # with fewer, resampling them gives intervals that are too narrow
+_SEED_OF_THE_ITEMS = 0
 
 
 @dataclass(frozen=True)
 class FittedValue:
-    """A value from the fit, and its 95% interval."""
+    """A value from the fit, and its 95% interval. Both ends are None where the runs earn no interval."""
 
     value: float
-    low: float
-    high: float
+    low: float | None = None
+    high: float | None = None
 
     @classmethod
-    def of(cls, draws: Floats) -> Self:
-        """Summarise `draws`, which holds the fit's own value and then each resample's."""
-        low, high = interval(draws)
-        return cls(float(draws[0]), float(low), float(high))
+    def of(cls, sets: Sequence[Floats], with_interval: bool = True) -> Self:
+        """Summarise sets of draws, with an interval that holds the interval of each.
+
+        Each set has the fit's own value, and then each resample's.
+        """
+        value = float(sets[0][0])
+        if not with_interval:
+            return cls(value)
+        low, high = interval(np.array(sets))
+        return cls(value, float(low.min()), float(high.max()))
 
     def transformed(self, monotonic: Callable[[float], float]) -> Self:
         """Apply a function that only rises or only falls to the value and to its interval."""
+        if self.low is None or self.high is None:
+            return type(self)(monotonic(self.value))
         low, high = sorted((monotonic(self.low), monotonic(self.high)))
         return type(self)(monotonic(self.value), low, high)
 
 
 def interval(draws: Floats) -> tuple[Floats, Floats]:
-    """Return the 95% percentile interval over the last axis, which is as in `FittedValue.of`."""
+    """Return the 95% percentile interval over the last axis, which is a set of draws."""
     tail, value = (1 - CONFIDENCE) / 2, draws[..., 0]
     low = np.quantile(draws[..., 1:], tail, axis=-1, method="lower")
     high = np.quantile(draws[..., 1:], 1 - tail, axis=-1, method="higher")
@@ -54,33 +62,25 @@ def resample_runs(runs: Runs, rng: np.random.Generator) -> Floats | None:
         return None
     counts = rng.multinomial(trunks, np.full(trunks, 1 / trunks), RESAMPLES)[:, runs.trunks].astype(float)
 
-    def kept(labels: NDArray[np.intp]) -> NDArray[np.intp]:
+    def kept(labels: Labels) -> Labels:
         return np.array([len(np.unique(labels[row > 0])) for row in counts])
 
     needs = [(label_scales(axis), FEWEST_SCALES) for axis in runs.axes] + [(runs.cells, runs.unknowns)]
+    if runs.fits_decay:
+        needs.append((runs.data_amounts, runs.fewest_data_amounts))
     return counts if all(np.mean(kept(labels) < fewest) < 0.01 for labels, fewest in needs) else None
 
 
-def redraw_noise(runs: Runs, residuals: Floats, rng: np.random.Generator) -> Floats:
-    """Draw new errors in log loss for the same runs, as large as the `residuals` show: [resamples, runs].
+def resample_items(runs: Runs) -> Floats:
+    """Draw how other test items would move each run's log loss: [resamples, runs].
 
-    Few runs tell the noise's size only roughly, so each resample draws that too. For a straight line, this
-    would give Student's intervals.
+    Each resample gives each group of items a random weight. The weights are the same for every run and every
+    law, so what is hard for all objectives alike cancels in a comparison, and what favours one does not.
     """
-
-    def draw(errors: Floats, fitted: int) -> Floats:
-        variance = errors @ errors / rng.chisquare(len(errors) - fitted, (RESAMPLES, 1))
-        return np.asarray(np.sqrt(variance) * rng.standard_normal((RESAMPLES, len(errors))))
-
-    members = np.bincount(runs.trunks)
-    if members.max() == 1:
-        noise = draw(residuals, runs.unknowns)
-    else:
-        # A trunk's luck is common to its runs, and the rest is each run's own. The fit has absorbed three
-        # trunks' worth of the first in E, A and alpha, and two runs' worth of the second in B and beta.
-        luck = np.bincount(runs.trunks, residuals) / members
-        fitted = len(luck) + runs.unknowns - FEWEST_SCALES
-        enough = len(runs) >= fitted + 2  # or else all of the residuals have to stand for the runs' own
-        noise = draw(residuals - luck[runs.trunks], fitted) if enough else draw(residuals, runs.unknowns)
-        noise += draw(luck, FEWEST_SCALES)[:, runs.trunks]
-    return np.clip(noise, -5, 5)  # Student's tails can overflow
+    if runs.items is None:
+        return np.zeros((RESAMPLES, len(runs)))
+    rng = np.random.default_rng(_SEED_OF_THE_ITEMS)
+    shares, freedom = runs.items.shares, runs.items.freedom
+    weights = rng.standard_normal((RESAMPLES, shares.shape[1]))
+    weights *= np.sqrt(freedom / rng.chisquare(freedom, (RESAMPLES, 1)))  # which makes them Student's t
+    return np.asarray(np.clip(weights @ shares.T / runs.loss, -5, 5))

@@ -1,12 +1,13 @@
 """A law, its predictions and its comparisons in words, for the terminal and for the report's page alike."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ambilm.io.units import short
 from ambilm.stats.laws.comparison import Crossing, LawComparison
 from ambilm.stats.laws.law import HeldOut, Prediction, ScalingLaw
+from ambilm.stats.laws.repeats import describe_data
 from ambilm.stats.laws.resampling import FittedValue
 from ambilm.stats.laws.runs import Unfit
 
@@ -19,15 +20,20 @@ def _four_digits(number: float) -> str:
 
 def spell(fitted: FittedValue, number: Callable[[float], str] = _four_digits) -> str:
     """Write a value with its interval, as in `0.3473 [0.3173 to 0.3729]`. A value that was given has none."""
-    texts = []
-    for each in (fitted.value, fitted.low, fitted.high):
-        texts.append("infinity" if math.isinf(each) else number(each))
-    value, low, high = texts
-    return value if fitted.low == fitted.high else f"{value} [{low} to {high}]"
+
+    def text(each: float) -> str:
+        return "infinity" if math.isinf(each) else number(each)
+
+    if fitted.low is None or fitted.high is None or fitted.low == fitted.high:
+        return text(fitted.value)
+    return f"{text(fitted.value)} [{text(fitted.low)} to {text(fitted.high)}]"
 
 
 def formula(law: ScalingLaw) -> str:
-    return "L(N) = E + A / N^alpha" if law.fixed_tokens else "L(N, D) = E + A / N^alpha + B / D^beta"
+    if law.fixed_tokens:
+        return "L(N) = E + A / N^alpha"
+    repeats = " with repeated tokens discounted by R_star" if law.R_star else ""
+    return f"L(N, D) = E + A / N^alpha + B / D^beta{repeats}"
 
 
 def describe_held_out(check: HeldOut) -> str:
@@ -45,17 +51,22 @@ class PredictionText(NamedTuple):
     parameters: str
     tokens: str
     score: str
+    """The score with its interval, or with the reason why it has none."""
 
 
 def describe_prediction(
     title: str, prediction: Prediction, from_loss: Callable[[float], float] = float
 ) -> PredictionText:
     """Put a prediction in words. `from_loss` turns the fitted loss into the score that a reader knows."""
+    score = spell(prediction.loss.transformed(from_loss))
+    if prediction.no_interval:
+        score += f", with no interval, since {prediction.no_interval}"
+    data = describe_data(prediction.corpora)
     return PredictionText(
-        heading=f"{title} at {prediction.flops:.3g} FLOPs{_mark(prediction.extrapolated)}",
+        heading=f"{title} at {prediction.flops:.3g} FLOPs{_mark(prediction.extrapolated)}, on {data}",
         parameters=spell(prediction.parameters, short),
         tokens=spell(prediction.tokens, short),
-        score=spell(prediction.loss.transformed(from_loss)),
+        score=score,
     )
 
 
@@ -63,39 +74,55 @@ def describe_comparison(
     a: str,
     b: str,
     comparison: LawComparison | Unfit,
+    no_verdict: str | None,
     quantity: str = "loss",
     from_loss: Callable[[float], float] = float,
 ) -> list[str]:
-    """Return sentences on how much compute `b` needs to match `a`, and on where their curves cross."""
+    """Return sentences on how much compute `b` needs to match `a`, and on where their curves cross.
+
+    `no_verdict` says why the one that leads may not be called the better, if it may not.
+    """
     if isinstance(comparison, Unfit):
         return [f"Cannot compare {a} and {b}: {comparison}."]
-    multiplier = comparison.multiplier
-    if math.isfinite(multiplier.value):
-        needs = f"needs {spell(multiplier, '{:.3g}'.format)} times as many to get there"
-    elif math.isfinite(multiplier.low):
-        needs = f"levels off short of that, or at best needs {multiplier.low:.3g} times as many"
-    else:
-        needs = "levels off short of that"
-    reached = f"{a} reaches {quantity} {from_loss(comparison.loss):.4g} with {comparison.flops:.3g} FLOPs"
-    sentences = [f"{reached}, and {b} {needs}{_mark(comparison.extrapolated)}."]
-    if multiplier.low <= 1 <= multiplier.high:
+    names = {"a": a, "b": b}
+    data_of_a, data_of_b = (describe_data(corpora) for corpora in comparison.corpora)
+    rival = b if data_of_a == data_of_b else f"{b}, on {data_of_b},"
+    sentences = [
+        f"On {data_of_a}, {a} reaches {quantity} {from_loss(comparison.loss):.4g} with "
+        f"{comparison.flops:.3g} FLOPs, and {rival} {_needs(comparison.multiplier)}"
+        f"{_mark(comparison.extrapolated)}."
+    ]
+    if comparison.leader is None:
         sentences.append("These runs cannot tell which needs fewer.")
+    elif no_verdict:
+        sentences.append(f"That is no verdict: {no_verdict}.")
+    else:
+        sentences.append(f"So {names[comparison.leader]} needs fewer.")
+
     for crossing in comparison.crossings:
-        sentences.append(_describe_crossing(crossing, a if crossing.better_above == "a" else b))
-    if not comparison.crossings:
-        first, last = comparison.searched
-        sentences.append(f"The fitted curves do not cross between {first:.2g} and {last:.2g} FLOPs.")
+        sentences.append(_describe_crossing(crossing, names))
+    first, last = comparison.searched
+    if not comparison.crossings and first < last:
+        doubt = "" if comparison.apart else ", but within the noise they may"
+        sentences.append(f"The fitted curves do not cross between {first:.2g} and {last:.2g} FLOPs{doubt}.")
     return sentences
 
 
-def _describe_crossing(crossing: Crossing, better_above: str) -> str:
-    mark = _mark(crossing.extrapolated)
-    if crossing.low and crossing.high:
-        certainty = f" [{crossing.low:.2g} to {crossing.high:.2g}]{mark}"
-    else:
-        certainty = f"{mark}, but within the noise they may not cross at all"
+def _needs(multiplier: FittedValue) -> str:
+    if math.isfinite(multiplier.value):
+        return f"needs {spell(multiplier, '{:.3g}'.format)} times as many to get there"
+    if multiplier.low is not None and math.isfinite(multiplier.low):
+        return f"levels off short of that, or at best needs {multiplier.low:.3g} times as many"
+    return "levels off short of that"
+
+
+def _describe_crossing(crossing: Crossing, names: Mapping[str, str]) -> str:
+    where, mark = f"The fitted curves cross at {crossing.flops:.2g} FLOPs", _mark(crossing.extrapolated)
+    if not (crossing.low and crossing.high and crossing.better_above):
+        return f"{where}{mark}, but within the noise they may not cross at all."
     return (
-        f"The fitted curves cross at {crossing.flops:.2g} FLOPs{certainty}. Above that, {better_above} leads."
+        f"{where} [{crossing.low:.2g} to {crossing.high:.2g}]{mark}. Above that, "
+        f"{names[crossing.better_above]} leads, which is no verdict: only runs at such a budget can give one."
     )
 
 

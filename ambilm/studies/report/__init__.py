@@ -8,7 +8,7 @@
     trend.py      whether a ranking has settled along training
     obstacles.py  what keeps a gap from being a verdict
     verdicts.py   who wins
-    laws.py       the scaling laws
+    laws.py       the scaling laws, of the runs that law_runs.py admits
 
 The terminal, the page, LaTeX, the CSV files, `results()` and MLflow only show what these work out. Start
 reading at `report.py`.

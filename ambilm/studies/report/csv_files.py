@@ -21,7 +21,7 @@ Row = Mapping[str, Any]
 _SCORE_COLUMNS = (
     *("run", "size", "objective", "seed", "parameters", "tokens", "flops", "evaluation", "kind", "metric"),
     *("value", "stderr", "state", "budget", "baseline", "share", "higher_is_better"),
-    *("control", "information", "stuck", "outdated"),
+    *("control", "information", "stuck", "outdated", "unique_tokens"),
 )
 _VERDICT_COLUMNS = (
     *("evaluation", "metric", "size", "a", "b"),
@@ -47,7 +47,7 @@ _ALONG_COLUMNS = (
 _LAW_COLUMNS = (
     *("evaluation", "y", "objective", "refusal", "runs"),
     *(name + end for name in VALUE_NAMES for end in ("", "_low", "_high")),
-    "held_out_error",
+    *("passes", "held_out_error", "no_interval"),
 )
 
 
@@ -120,7 +120,8 @@ def law_rows(every: Sequence[ColumnLaws]) -> list[Row]:
         subject: dict[str, Any] = dict.fromkeys(_LAW_COLUMNS)
         subject |= {"evaluation": found.column.evaluation.name, "y": found.column.loss_name}
         for objective, law in found.laws.items():
-            rows.append(subject | {"objective": objective} | law_numbers(law))
+            no_interval = law.form.why_no_interval(law.runs.scales.keys())
+            rows.append(subject | {"objective": objective, "no_interval": no_interval} | law_numbers(law))
         for objective, reason in found.refused.items():
             rows.append(subject | {"objective": objective, "refusal": reason})
     return rows

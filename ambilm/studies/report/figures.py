@@ -131,13 +131,14 @@ def _name_budget(panel: Axes, column: Column, curve: Curve, axis: Axis) -> None:
 def _draw_law(panel: Axes, column: Column, law: ScalingLaw, curve: Curve, axis: Axis, colour: str) -> None:
     """Draw the law's optimum against FLOPs. Against size, draw it where the points share tokens or FLOPs."""
     grid = np.geomspace(curve.points[0].at(axis), curve.points[-1].at(axis), 16)
+    draws = law.draws.point
     if axis == "flops":
-        predictions = [law.predict(flops=flops) for flops in grid]
+        losses = draws.optimum(grid)[2][:, 0]
     elif axis == "parameters" and (curve.budget or law.fixed_tokens):
-        predictions = [law.predict(parameters=size, flops=curve.budget) for size in grid]
+        losses = draws.loss(grid, law.fixed_tokens or (curve.budget or 0) / draws.cost(grid))
     else:
         return
-    values = [column.from_loss(prediction.loss.value) for prediction in predictions]
+    values = [column.from_loss(loss) for loss in losses]
     panel.plot(grid, values, ":", color=colour, linewidth=1)
 
 

@@ -76,7 +76,7 @@ def analyse(table: ScoreTable, target: Mapping[str, float]) -> Findings:
     laws = []
     for column in columns:
         if column.scores and len(table.scales) > 1:
-            laws.append(fit_column(column, means[column], target))
+            laws.append(fit_column(column, means[column], target, rankings))
     return Findings(table, columns, along, means, leads, by_scale, by_budget, laws)
 
 

@@ -11,7 +11,7 @@ from ambilm.studies.study import load_study
 _COLUMNS = (
     *("run", "size", "objective", "seed", "budget", "share", "parameters", "tokens", "flops"),
     *("evaluation", "kind", "metric", "value", "stderr", "baseline", "higher_is_better"),
-    *("control", "information", "stuck", "outdated"),
+    *("control", "information", "stuck", "outdated", "unique_tokens"),
 )
 
 

@@ -24,6 +24,7 @@ from ambilm.studies.jobs.status import JobStatus, statuses
 from ambilm.studies.outcomes import Outcome
 from ambilm.studies.planning.plan import as_written
 from ambilm.studies.planning.workload import Workloads, unequal_repeats
+from ambilm.studies.report.corpora import CorpusSizes
 from ambilm.studies.report.history import (
     History,
     Spent,
@@ -171,10 +172,11 @@ def _score_table(diff: StudyDiff) -> ScoreTable:
     diff.require_unchanged()
     study = diff.study
     evaluations = {each.name: each for each in _evaluation_labels(study)}
-    of_controls = {control.name: _scores_of(diff, control, evaluations) for control in study.controls}
+    sizes = CorpusSizes()
+    of_controls = {control.name: _scores_of(diff, control, evaluations, sizes) for control in study.controls}
     scores = []
     for cell in study.cells:
-        for name, own in _scores_of(diff, cell, evaluations).items():
+        for name, own in _scores_of(diff, cell, evaluations, sizes).items():
             base = evaluations[name].base
             control = study.control_of(cell, base)
             scores += with_control(own, of_controls[control.name].get(base, [])) if control else own
@@ -190,21 +192,22 @@ def _score_table(diff: StudyDiff) -> ScoreTable:
 
 
 def _scores_of(
-    diff: StudyDiff, cell: Cell, evaluations: Mapping[str, EvaluationLabel]
+    diff: StudyDiff, cell: Cell, evaluations: Mapping[str, EvaluationLabel], sizes: CorpusSizes
 ) -> dict[str, list[Score]]:
     """Make the scores of one run or control, by evaluation. One that has not finished has none."""
     outcome = diff.outcomes.get(cell.name)
     if outcome is None:
         return {}
     run = _run_label(diff.study, cell)
-    final = FinalModel.of(outcome.record).amounts
+    corpora = () if cell.control else sizes.of_run(cell.config, outcome.record)
+    final = replace(FinalModel.of(outcome.record).amounts, corpora=corpora)
     stuck_at = cache(partial(_is_stuck, cell, outcome.record))
     scores = {}
     for name, result in sorted(outcome.results.items()):
         assert result.step is not None, "a run's results have their step"
         amounts = final
         if evaluations[name].share < 1:
-            amounts = Amounts(final.parameters, *require_spent_by(cell.run, result.step))
+            amounts = Amounts(final.parameters, *require_spent_by(cell.run, result.step), corpora)
         scores[name] = scores_in(result, run, evaluations[name], amounts, stuck_at(result.step))
     return scores
 
@@ -241,6 +244,8 @@ def _run_label(study: Study, cell: Cell) -> RunLabel:
         competes=cell.competes and not cell.control,
         law=_law_of(cell),
         earlier_rules=cell.earlier_rules,
+        superseded=cell.earlier_recipe or cell.tuning.superseded,
+        inherits_tuning=bool(cell.tuning.inherited),
     )
 
 

@@ -75,7 +75,7 @@ def _formulas(found: ColumnLaws) -> list[str]:
 
 
 def _law_rows(found: ColumnLaws) -> Iterator[list[str]]:
-    """Yield each objective with its number of runs, and its five values."""
+    """Yield each objective with its number of runs, and its values."""
     for objective, law in found.laws.items():
         values = [words.spell(value) if value else "" for value in law.values.values()]
         yield [objective, str(len(law.runs)), *values]

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 
 from ambilm.records.result import Result, StoredMetric
 from ambilm.stats.items import Array, ItemScores
+from ambilm.stats.laws.repeats import Corpora, describe_unique_tokens
 from ambilm.studies.config import budget_label
 from ambilm.studies.design import Cost, Obstacle, Side
 
@@ -49,6 +50,10 @@ class RunLabel:
     """The objective whose scaling law the run is a point of: its own, or else its trunk's."""
     earlier_rules: bool = False
     """Whether it began under release 0.1.0."""
+    superseded: bool = False
+    """Whether that gave it other settings than it would get today."""
+    inherits_tuning: bool = False
+    """Whether it took settings from another size's trials, with no rule to carry them."""
 
     @property
     def side(self) -> Side:
@@ -81,6 +86,8 @@ class Amounts:
     parameters: int
     tokens: int
     flops: int
+    corpora: Corpora | None = ()
+    """The data that the tokens were taken from. None if that can no longer be read."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +134,7 @@ class Score:
             "parameters": self.amounts.parameters,
             "tokens": self.amounts.tokens,
             "flops": self.amounts.flops,
+            "unique_tokens": describe_unique_tokens(self.amounts.corpora or ()),
             "evaluation": self.evaluation.name,
             "kind": self.result.kind,
             "metric": self.metric,

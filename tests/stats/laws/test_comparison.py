@@ -1,15 +1,19 @@
 """Multipliers and crossings against searches on the true laws."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.optimize import brentq
 
 from ambilm.stats.laws.comparison import compare_laws
 from ambilm.stats.laws.law import fit_law
+from ambilm.stats.laws.law_set import fit_laws
 from ambilm.stats.laws.runs import Unfit
 from tests.stats.laws.simulation import (
     RIVAL,
     TRUTH,
+    World,
     draw_runs,
     searched_budget,
     searched_optimum,
@@ -19,10 +23,10 @@ from tests.stats.laws.simulation import (
 
 def fitted(law=TRUTH, seed=0, cost=6, noise=0, **design):
     data = draw_runs(np.random.default_rng(seed), law, noise=noise, **design)
-    return fit_law(**data, flops=cost * data["parameters"] * data["tokens"])
+    return fit_law(replace(data, flops=cost * data.parameters * data.tokens), stream=seed)
 
 
-@pytest.mark.parametrize("budgets", [1, 3])
+@pytest.mark.parametrize("budgets", [1, 4])
 def test_an_objective_whose_tokens_cost_twice_as_much_needs_twice_the_compute(budgets):
     cheap, dear = fitted(budgets=budgets), fitted(cost=12, budgets=budgets)
     found = compare_laws(cheap, dear, 1e18)
@@ -43,7 +47,7 @@ def test_a_loss_below_the_others_floor_is_out_of_reach():
     assert found.multiplier.low == np.inf and found.extrapolated
 
 
-@pytest.mark.parametrize(("floor", "beyond"), [(1.6, False), (1.7, True)])
+@pytest.mark.parametrize(("floor", "beyond"), [(1.6, False), (1.72, True)])
 def test_the_crossing_is_where_a_search_finds_it(floor, beyond):
     late = TRUTH | {"E": floor, "B": 2900}
 
@@ -58,10 +62,23 @@ def test_the_crossing_is_where_a_search_finds_it(floor, beyond):
     assert flops / 10 < noisy.low < flops < noisy.high < flops * 10
 
 
-def test_two_fits_noise_does_not_cancel_although_both_use_one_seed():
-    law = fitted(noise=0.005, sizes=5, budgets=1, seeds=1)
-    found = compare_laws(law, law, 1e18).multiplier
+def test_two_laws_luck_in_training_does_not_cancel():
+    runs = draw_runs(np.random.default_rng(0), sizes=5, budgets=1, seeds=1)
+    found = fit_laws({"a": runs, "b": runs}, 1e18).comparisons["a", "b"].multiplier
     assert found.value == pytest.approx(1) and found.low < 0.9 and found.high > 1.1
+
+
+def test_items_that_are_hard_for_both_cancel_and_those_that_favour_one_do_not():
+    def compared(item_noise):
+        rng = np.random.default_rng(0)
+        world = World(sizes=5, budgets=1, noise=1e-4, item_noise=item_noise)
+        difficulty = 0.1 * rng.standard_normal(50)
+        found = fit_laws({name: world.draw(rng, difficulty=difficulty) for name in "ab"}, 1e18)
+        loss, multiplier = found.laws["a"].predict(flops=1e18).loss, found.comparisons["a", "b"].multiplier
+        return loss.high / loss.low, multiplier.high / multiplier.low
+
+    (loss, alike), (_, unlike) = compared(1e-6), compared(0.005)
+    assert loss > 1.04 and alike < 1.03 and unlike > 1.4
 
 
 def test_equal_objectives_that_cross_by_chance_get_no_interval():
@@ -72,7 +89,9 @@ def test_equal_objectives_that_cross_by_chance_get_no_interval():
 
 def test_laws_at_one_token_count_compare_with_each_other_only():
     a, b = fitted(budgets=1), fitted(RIVAL, budgets=1)
-    size = 3e8 * compare_laws(a, b).multiplier.value
-    assert true_loss(RIVAL, size, 1e9) == pytest.approx(true_loss(TRUTH, 3e8, 1e9))
+    found = compare_laws(a, b)
+    size = found.flops / 6e9
+    assert 1.8e8 < size < size * found.multiplier.value < 3.03e8 and not found.extrapolated
+    assert true_loss(RIVAL, size * found.multiplier.value, 1e9) == pytest.approx(true_loss(TRUTH, size, 1e9))
     with pytest.raises(Unfit, match="single token count"):
         compare_laws(a, fitted())

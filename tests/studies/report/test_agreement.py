@@ -24,7 +24,7 @@ TOKENS = 10**6
 
 
 def finished_study(folder, objectives=tuple(FLOPS)):
-    sizes = {f"w{width}": size(width) for width in (16, 32, 64)}
+    sizes = {f"w{width}": size(width) for width in (16, 32, 64, 128)}
     keys = {"sizes": sizes, "objectives": list(objectives), "seeds": [0, 1], "evaluations": ["perplexity"]}
     study = make_study(folder, **keys, set={"tracking.enabled": True})
     for cell in study.cells:
@@ -62,9 +62,9 @@ def test_every_output_has_the_same_exponent(study, written):
         assert low < 0.35 < high < low + 0.2
         assert [returned[name] for name in names] == numbers
         assert [in_mlflow[f"fit/perplexity/{objective}/{name}"] for name in names] == numbers
-        assert [by_hand[objective]["alpha"], *by_hand[objective]["intervals"]["alpha"]] == pytest.approx(
-            numbers
-        )
+        assert by_hand[objective]["alpha"] == pytest.approx(alpha)
+        # Only the report resamples the items, which here move every run alike.
+        assert by_hand[objective]["intervals"]["alpha"] == pytest.approx([low, high], abs=0.005)
         assert re.search(
             rf"<td>{objective}</td>((?!</tr>).)*{alpha:#.4g} \[{low:#.4g} to {high:#.4g}\]", page
         )
@@ -81,7 +81,7 @@ def test_every_output_has_the_same_scores_and_means(study, written):
     found = analyse(read_scores(study), {})
     by_size = scaling_figure(found, found.laws[0]).axes[0]
     plotted = {bars.get_label(): bars.lines[0].get_xydata().tolist() for bars in by_size.containers}
-    assert len(written.table.rows) == 6
+    assert len(written.table.rows) == 8
     for (size_name, objective, [cell]), line in zip(
         written.table.rows, rows(written, "table.csv"), strict=False
     ):
@@ -98,7 +98,7 @@ def test_mlflow_keeps_no_law_that_the_report_has_ceased_to_give(tmp_path):
     study = finished_study(tmp_path, ["nxtuni"])
     ambilm.report(study)
     assert parent_metrics(study)["fit/perplexity/nxtuni/alpha"] > 0
-    for cell in study.cells[-2:]:
+    for cell in study.cells[-4:]:
         store(cell.run, "perplexity", 10, {"kind": "exact", "metrics": {"perplexity": None}})
     [refused] = ambilm.report(study).laws
     assert "it needs 3 sizes" in refused["refusal"]

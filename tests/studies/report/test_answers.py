@@ -103,7 +103,7 @@ def isoflop_study(folder, objectives, **keys):
         "sizes": sizes,
         "objectives": list(objectives),
         "seeds": [0, 1, 2],
-        "budgets": [1e11, 4e11, 16e11],
+        "budgets": [25e9, 1e11, 4e11, 16e11],
     }
     settings = {"train": {"global_batch": 4}} | keys.pop("set", {})
     study = make_study(folder, **keys, evaluations=["perplexity"], set=settings)
@@ -130,19 +130,21 @@ def test_isoflop_runs_give_the_law_its_optima_a_prediction_and_the_multiplier(tm
     assert laws.comparisons["nxtuni", "nxtpre"].multiplier.value == pytest.approx(2, rel=0.05)
     by_size, *_, by_flops = scaling_figure(found, laws).axes
     assert (len(by_size.containers), len(by_flops.containers)) == (
-        2 * 3,
+        2 * 4,
         2,
     )  # a curve a budget; the best sizes
 
     frame = ambilm.results(study)
-    assert len(frame) == 90 and set(frame.baseline) == {600} and set(frame.budget) == {1e11, 4e11, 16e11}
+    assert (
+        len(frame) == 120 and set(frame.baseline) == {600} and set(frame.budget) == {25e9, 1e11, 4e11, 16e11}
+    )
     assert math.log(frame.value[0]) == pytest.approx(law(frame.parameters[0], frame.tokens[0]), rel=0.005)
     report = ambilm.report(study)
     assert (
         float(next(csv.DictReader(report.page.with_name("laws.csv").open()))["alpha"]) == fitted.alpha.value
     )
     predicted = f"<td>10M</td><td>100M</td><td>{math.exp(laws.predictions['nxtuni'].loss.value):#.4g} ["
-    assert predicted in report.page.read_text() and "nxtpre needs 1.99 [" in report.page.read_text()
+    assert predicted in report.page.read_text() and "So nxtuni needs fewer." in report.page.read_text()
     assert report.answers["perplexity"].startswith("At 1.6e12 FLOPs, nxtuni wins")
 
 
@@ -174,7 +176,7 @@ def test_runs_at_the_baseline_are_not_fitted(tmp_path):
 
     fitted, refused = perplexities(tmp_path, perplexity, **keys).laws
     assert (fitted["objective"], fitted["runs"], fitted["refusal"]) == ("nxtuni", 6, None)
-    assert refused["alpha"] is None and "clear of the baseline" in refused["refusal"]
+    assert refused["alpha"] is None and "6 runs not clear of the baseline" in refused["refusal"]
 
 
 def test_at_a_budget_each_objective_has_its_own_best_size(tmp_path):

@@ -82,8 +82,10 @@ def rows(written, name):
 def test_laws_recover_the_exponents_and_have_no_term_for_a_single_token_count(written):
     laws = rows(written, "laws.csv")
     assert [law["objective"] for law in laws] == list(EXPONENTS)
-    for law in laws:
-        assert float(law["alpha_low"]) <= -EXPONENTS[law["objective"]] <= float(law["alpha_high"])
+    fitted = [law for law in laws if "score is outdated" not in law["refusal"]]
+    assert fitted[0]["objective"] == "nxtuni"
+    for law in fitted:
+        assert not law["alpha_low"] and "a fourth size" in law["no_interval"]
         assert float(law["alpha"]) == pytest.approx(-EXPONENTS[law["objective"]], abs=0.01)
         assert not law["beta"]
 
