@@ -84,7 +84,8 @@ def _unearned_verdicts(plan: "Plan") -> list[str]:
     for each in plan.unearned:
         obstacle = each.obstacle
         # The other remedies are edits, which cost nothing before the study has begun.
-        remedy = obstacle.remedy if obstacle.cause == "tuning" else f"{obstacle.remedy} {obstacle.price}"
+        is_priced = obstacle.cause in ("seeds", "rules")
+        remedy = f"{obstacle.remedy} {obstacle.price}" if is_priced else obstacle.remedy
         by_remedy.setdefault(remedy, {}).setdefault(obstacle.reason, []).append(each)
     lines = ["\nVerdicts that this design cannot earn:"] if by_remedy else []
     for remedy, by_reason in by_remedy.items():

@@ -98,7 +98,7 @@ class LikelihoodEvaluation(BatchedEvaluation):
             return ""
         is_told = tells_length(abilities, kind)
         if self._purpose() == "answer":  # accuracies of every kind compare
-            return "told the answer's length, unless all options have the same" if is_told else ""
+            return "with the answer's length told, unless all options have the same" if is_told else ""
         return f"by {KINDS[kind]}" if is_told else "by filling masks from left to right"
 
     def scorer(self, model: "LanguageModel") -> Scorer:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from ambilm.runs.folder import Run
 from ambilm.studies.cells import Cell
 from ambilm.studies.diff import StudyDiff
+from ambilm.studies.evaluations import Entry
 from ambilm.studies.runs import StudyRuns
 
 FEWEST_SEEDS = 2
@@ -20,7 +21,7 @@ FEWEST_SIZES = 4
 Cause = Literal[
     "seeds", "tuning", "rules", "incomplete", "scorer", "stuck", "baseline", "control", "unsettled"
 ]
-"""The first three can lie in a design. The others show only in results: see `report/obstacles.py`."""
+"""The first three, and `scorer`, can lie in a design. For the others see `report/obstacles.py`."""
 _LINES_FOR_PACE = 20
 _DEVICES = re.compile(r"^(\d+) × (\w+) \(tensor ", re.MULTILINE)
 _TRAIN_ANEW = "To train all under today's rules, give the study another `out`."
@@ -115,7 +116,27 @@ def unearned_verdicts(study: StudyRuns, costs: Mapping[str, Cost]) -> list[Unear
                 labels += [label for label in shared if label not in labels]
                 pairs.append((first.objective, second.objective))
         unearned += [Unearned(scale, labels, pairs, obstacle) for obstacle, (labels, pairs) in found.items()]
+        for entry in final:
+            unearned += _scored_apart(
+                scale, entry, [cell for cell in sides.values() if not cell.refusal(entry)]
+            )
     return unearned
+
+
+def _scored_apart(scale: str, entry: Entry, rivals: Sequence[Cell]) -> list[Unearned]:
+    """Find the objectives that an evaluation scores in different ways, so that they share no column."""
+    ways = {cell.objective: entry.config.scored_as(cell.config.objective.abilities()) for cell in rivals}
+    pairs = [(first, second) for first, second in combinations(ways, 2) if ways[first] != ways[second]]
+    if not pairs:
+        return []
+    sentences = []
+    for way in dict.fromkeys(filter(None, ways.values())):
+        alike = ", ".join(objective for objective in ways if ways[objective] == way)
+        sentences.append(f"Unlike the rest, {alike} would be scored {way}.")
+    remedy = "Compare them on an evaluation that scores all alike, such as a fine-tuning."
+    return [
+        Unearned(scale, [entry.label], pairs, priced_obstacle("scorer", " ".join(sentences), remedy, [], {}))
+    ]
 
 
 def unchecked_laws(study: StudyRuns) -> dict[str, int]:

@@ -127,12 +127,26 @@ def test_a_finished_search_is_not_done_again(root, in_worker, run):
     assert written(folder, "trials/*") | written(folder, "model/*") == before
 
 
-def test_a_finished_study_has_nothing_left_to_do(root):
+@pytest.mark.slow
+def test_a_finished_study_has_only_its_outdated_scores_left_to_make(root):
     study = ambilm.load_study(root / "study.yaml")
-    assert {(each.run, each.task): each.state for each in ambilm.status(study)} == {
-        (run, task): "done" for run in STUDY_RUNS for task in ("train", *EVALUATIONS, "finetune")
+
+    def states():
+        found = {(each.run, each.task): each.state for each in ambilm.status(study)}
+        controls = {job: found.pop(job) for job in list(found) if job[0].startswith("control-")}
+        assert set(controls.values()) == {"not applicable"}
+        return found
+
+    done = {(run, task): "done" for run in STUDY_RUNS for task in ("train", *EVALUATIONS, "finetune")}
+    outdated = {(run, "finetune") for run in STUDY_RUNS} | {
+        ("small-bert-s0", task) for task in ("perplexity", "zeroshot")
     }
-    assert ambilm.submit(study) == []
+    assert states() == done | dict.fromkeys(outdated, "outdated")
+    weights = written(root / "study", "checkpoints/*/model*")
+    assert {(each.run, each.task) for each in ambilm.submit(study)} == outdated
+    assert states() == done and ambilm.submit(study) == []
+    assert written(root / "study", "checkpoints/*/model*") == weights
+    assert len(list(root.glob("study/*/evaluations/replaced/**/*.json"))) == len(outdated)
 
 
 def test_a_study_reports_its_stored_results_as_released(root):

@@ -77,6 +77,15 @@ def test_an_ending_that_nothing_can_tune_does_not_compete(tmp_path):
     assert unearned.obstacle.reason == "No trial chose objective.mask_rate for hybuni-then-mskbi."
 
 
+def test_objectives_that_are_scored_in_different_ways_are_named(tmp_path):
+    objectives = ["nxtuni", "mskbi", "hybuni", "fim"]
+    study = make_study(tmp_path, objectives=objectives, seeds=[0, 1], evaluations=["perplexity", "infill"])
+    assert {each.evaluations[0]: each.pairs for each in plan(study).unearned} == {
+        "perplexity": [("nxtuni", "mskbi"), ("mskbi", "hybuni"), ("mskbi", "fim")],
+        "infill": [("mskbi", "fim"), ("hybuni", "fim")],
+    }
+
+
 def test_the_report_prices_a_seed_by_what_the_first_took(tmp_path):
     study = make_study(tmp_path, objectives=["nxtuni", "hybuni"])
     for cell in study.cells:

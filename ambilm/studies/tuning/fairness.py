@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ambilm.document import in_part
 from ambilm.errors import UserError, error_prefix
 from ambilm.evaluation.builtin.zeroshot import ZeroshotConfig
-from ambilm.evaluation.texts import TextEvaluation
+from ambilm.evaluation.texts import TextEvaluation, raw_texts
 from ambilm.finetuning.config import FinetuneConfig
+from ambilm.pipelines.corpus.copies import plain_text
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.studies.config import StudyConfig
 from ambilm.studies.evaluations import Entry, parse_entry
@@ -73,11 +73,19 @@ def require_other_items(
         corpus = _corpus_of(entry)
         if corpus and corpus.fingerprint in fingerprints and entry.config.settings().get("part") != "test":
             raise UserError(f"{problem}, since they read the same corpus. Give it `part: test`.")
-        texts = _texts(entry) if chosen else set()
+        texts = _texts(entry) if by and chosen and not _are_two_parts(by, entry) else set()
         shared = len(texts & chosen)
         if shared > _MOST_SHARED * min(len(texts), len(chosen)):
             fix = "Give `by` data that no reported evaluation has."
             raise UserError(f"{problem}: {shared:,} of its {len(texts):,} are among theirs. {fix}")
+
+
+def _are_two_parts(by: Entry, reported: Entry) -> bool:
+    """Tell whether they divide one text alike. Its parts then share no document, whatever lines recur."""
+    ours, theirs = by.config, reported.config
+    if not (isinstance(ours, TextEvaluation) and isinstance(theirs, TextEvaluation)):
+        return False
+    return theirs.part == "test" and (ours.data, ours.split) == (theirs.data, theirs.split)
 
 
 def _corpus_of(entry: Entry) -> Corpus | None:
@@ -90,7 +98,6 @@ def _corpus_of(entry: Entry) -> Corpus | None:
 def _texts(entry: Entry) -> set[str]:
     """Read what an evaluation's headline is measured on, as far as that is in files that can be read."""
     from ambilm.finetuning.reading.splits import as_test_items, read_splits
-    from ambilm.pipelines.readers.texts import read_texts
 
     config, texts = entry.config, list[str]()
     with suppress(UserError):  # the job that needs a bad file is refused by itself
@@ -100,13 +107,9 @@ def _texts(entry: Entry) -> set[str]:
         elif not isinstance(config, TextEvaluation):
             texts = [" ".join(item.texts) for item in config.test_items() or ()]
         elif config.data and not _corpus_of(entry):
-            documents = read_texts(
-                config.data, **config.model_dump(include={"text_field", "split", "encoding"})
-            )
-            for number, document in enumerate(documents):
-                if in_part(number, config.part):
-                    texts += document.splitlines()  # since two entries may divide one file differently
-    return {" ".join(text.split()) for text in texts} - {""}
+            for _, document in raw_texts(config.data, config):
+                texts += document.splitlines()  # since two entries may divide one file differently
+    return set(map(plain_text, texts)) - {""}
 
 
 def _items(entry: Entry, study: StudyConfig) -> _Items:
