@@ -210,7 +210,7 @@ STS = {"method": "similarity"}
 @pytest.mark.parametrize(
     ("by", "reported", "is_refused"),
     [
-        (TUNING, TUNING | {"test": "glue/dev.tsv"}, True),
+        (TUNING | {"dev": "copy.tsv"}, TUNING | {"test": "test.tsv"}, True),
         (TUNING, TUNING | {"test": "test.tsv"}, False),
         (STS | {"data": "some.tsv"}, STS | {"data": "all.tsv"}, True),
         (STS | {"data": "some.tsv"}, STS | {"data": "rest.tsv"}, False),
@@ -230,7 +230,7 @@ def test_the_same_items_under_another_name_are_refused(
     text = "".join(f"One {i}.\nTwo {i}.\nThree {i}.\n\n" for i in range(20))
     files = {"glue/train.tsv": rows(0, 20), "glue/dev.tsv": rows(20, 40), "test.tsv": rows(40, 60)}
     files |= {"some.tsv": pairs(0, 10), "rest.tsv": pairs(10, 400), "all.tsv": pairs(0, 400)}
-    for name, content in (files | {"a.txt": text, "copy.txt": text}).items():
+    for name, content in (files | {"a.txt": text, "copy.txt": text, "copy.tsv": rows(40, 60)}).items():
         (tmp_path / name).write_text(content)
     study = make_study(tmp_path, corpus, tune={"search": RATES, "by": by}, evaluations={"mine": reported})
     diff = read_difference(study)
