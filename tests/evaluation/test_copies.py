@@ -137,7 +137,7 @@ def test_copies_of_pairs_and_of_queries_are_one_sample(model_of, tmp_path):
     )
 
 
-@pytest.mark.parametrize("config", [PerplexityConfig, InfillConfig])
+@pytest.mark.parametrize("config", [PerplexityConfig, partial(PerplexityConfig, stream=True), InfillConfig])
 def test_documents_that_were_trained_on_are_counted_and_earn_no_verdict(corpus, tmp_path, config):
     model = ambilm.load(trained_on(tmp_path / "model", {corpus: 1}))
     seen = stripped(Corpus.open(corpus).documents("train"))[:3]

@@ -25,7 +25,8 @@ from ambilm.evaluation.texts import (
     text_location,
     training_sources,
 )
-from ambilm.evaluation.trained_on import TrainedOn, find_trained_on
+from ambilm.evaluation.trained_on import TrainedOn
+from ambilm.evaluation.training_search import find_trained_on
 from ambilm.evaluation.unigram import Unigram
 from ambilm.example import Ints, pack
 from ambilm.inference.batching import batches, map_across_ranks, rng_for

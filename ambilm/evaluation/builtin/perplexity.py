@@ -23,7 +23,8 @@ from ambilm.evaluation.texts import (
     read_documents,
     read_stream,
 )
-from ambilm.evaluation.trained_on import TrainedOn, find_trained_on
+from ambilm.evaluation.trained_on import TrainedOn
+from ambilm.evaluation.training_search import find_trained_on
 from ambilm.evaluation.unigram import Unigram
 from ambilm.example import Floats, Ints
 from ambilm.inference.batching import map_across_ranks
@@ -70,7 +71,10 @@ class PerplexityConfig(LikelihoodEvaluation, TextEvaluation):
         return read_stream(model, self) if self.stream else read_documents(model, self)
 
     def find_trained_on(self, model: "StoredModel", data: Documents | Ints) -> TrainedOn | None:
-        return find_trained_on(model, self.data, data) if callable(data) else None
+        if callable(data):
+            return find_trained_on(model, self.data, data)
+        unlimited = self.model_copy(update={"limit": None})  # a stream's limit counts windows
+        return find_trained_on(model, self.data, lambda: read_documents(model, unlimited)())
 
     def score(self, model: "LanguageModel", data: Documents | Ints) -> Scores:
         scorer, unigram = self.scorer(model), Unigram.of(model, self.data)
