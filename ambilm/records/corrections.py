@@ -7,12 +7,9 @@ it. Every other result stays valid.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ambilm.records import finetuning_faults, scoring_faults
-
-if TYPE_CHECKING:
-    from ambilm.records.result import Result
+from ambilm.records.result_facts import ResultFacts
 
 
 @dataclass(frozen=True)
@@ -21,7 +18,7 @@ class Correction:
 
     fault: str
     """The end of the sentence "Its result was made with ..."."""
-    moves: Callable[["Result"], bool]
+    moves: Callable[[ResultFacts], bool]
     """Tells from the header of an earlier result whether it may have the fault."""
 
 
@@ -40,7 +37,7 @@ CORRECTIONS: list[Correction] = [
 ]
 
 
-def fault_of(result: "Result") -> str | None:
+def fault_of(result: ResultFacts) -> str | None:
     """Name the first fault that `result` may have and that has since been corrected."""
     for correction in CORRECTIONS[result.scorer_revision :]:
         if correction.moves(result):

@@ -1,27 +1,26 @@
 """Which fine-tunings of an earlier release have a fault that has since been corrected."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ambilm.records.result import Result
+from ambilm.records.result_facts import ResultFacts
 
 _CLEARLY = 3.0
 """The standard errors within which a grid counts as flat, as in `finetuning.scoring`."""
 
 
-def chose_on_reported_items(result: "Result") -> bool:
+def chose_on_reported_items(result: ResultFacts) -> bool:
     """Tell whether it reports dev, on which it also chose among several trials."""
     trials = sum(len(row["seeds"]) for row in _grid(result))
     return trials > 1 and result.details.get("reported") != "test"
 
 
-def asked_before_reading(result: "Result") -> bool:
+def asked_before_reading(result: ResultFacts) -> bool:
     """Tell whether it has causal trials whose heads asked about a word or an answer at its first token."""
     is_causal = any(row["attention"] == "causal" for row in _grid(result))
     return is_causal and result.details.get("task") in ("tagging", "qa")
 
 
-def stopped_short(result: "Result") -> bool:
+def stopped_short(result: ResultFacts) -> bool:
     """Tell whether, under some attention, its best of several rates was at an edge or its grid was flat."""
     for attention in {row["attention"] for row in _grid(result)}:
         by_rate: dict[float, dict[str, float]] = {}
@@ -40,5 +39,5 @@ def stopped_short(result: "Result") -> bool:
     return False
 
 
-def _grid(result: "Result") -> list[dict[str, Any]]:
+def _grid(result: ResultFacts) -> list[dict[str, Any]]:
     return list(result.details.get("grid", ())) if result.evaluation == "finetune" else []
