@@ -79,7 +79,16 @@ def test_every_result_opens_with_its_item_scores_and_keeps_them_in_the_new_forma
 @pytest.mark.parametrize("other", EXPECTED["comparisons"])
 def test_results_compare_as_released_and_nothing_is_written(root, other):
     before = contents(root)
-    assert_holds(ambilm.compare(root / "finished", root / other), EXPECTED["comparisons"][other])
+    found, released = ambilm.compare(root / "finished", root / other), EXPECTED["comparisons"][other]
+    # The changelog lists two changes: verdicts are corrected for their number, and uneven documents and
+    # copies widen an interval.
+    for entry, old in zip(found, released, strict=True):
+        moved = {"detectable", "verdict", "reason"}
+        if not entry["evaluation"].startswith("retrieval"):
+            moved |= {"low", "high", "p_value"}
+        assert_holds(entry, {key: value for key, value in old.items() if key not in moved})
+        assert entry["verdict"] in (old["verdict"], "undecided")
+        assert entry["high"] - entry["low"] >= 0.999 * (old["high"] - old["low"])
     assert contents(root) == before
 
 

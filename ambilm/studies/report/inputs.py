@@ -246,6 +246,8 @@ def _run_label(study: Study, cell: Cell) -> RunLabel:
         earlier_rules=cell.earlier_rules,
         superseded=cell.earlier_recipe or cell.tuning.superseded,
         inherits_tuning=bool(cell.tuning.inherited),
+        # The batch is never widened: on equal tokens, a smaller one is nearly always better for every side.
+        tuned_to_edge=tuple(key for key in study.keys_at_edge(cell) if key != "train.global_batch"),
     )
 
 

@@ -103,11 +103,15 @@ class Rules:
             yield self._obstacle("control", reason, "`ambilm submit --only controls` scores it.")
 
     def _of_losing(self, mean: SeedMean) -> Iterator[Obstacle]:
-        """A loser must have had its chance: to learn more than frequencies, and to find its learning rate."""
+        """A loser must have had its chance: to learn more than frequencies, and to find its best settings."""
         name, baseline = mean.run.objective, mean.measured.baseline
         if mean.unbeaten == "baseline" and baseline and baseline.name != "chance":
             reason = f"{name} shows no sign of using the context here, so it never had its chance."
             yield self._obstacle("baseline", reason, _LEARN, mean.runs)
+        for key in mean.run.tuned_to_edge:
+            reason = f"The best {key} of {name} is at the edge of those that were tried."
+            remedy = "Give tune.search values beyond it, and the study another `out`."
+            yield self._obstacle("tuning", reason, remedy)
         if any(_fine_tuned_at_edge(score) for score in mean.scores):
             reason = f"The best fine-tuning rate of {name} is at the edge of those that were tried."
             yield self._obstacle(
@@ -130,7 +134,11 @@ def scorer_obstacle(scores: Sequence[Score]) -> Obstacle | None:
     for score in scores:
         if score.result.why_no_verdict:
             reason = f"The result of {score.run.name} {score.result.why_no_verdict}."
-            remedy = _SUBMIT_AGAIN if score.result.outdated else "Evaluate with the default kind of score."
+            remedy = "Evaluate with the default kind of score."
+            if score.result.outdated:
+                remedy = _SUBMIT_AGAIN
+            elif "test_items" in score.result.told:
+                remedy = "Evaluate on other documents."
             return priced_obstacle("scorer", reason, remedy, [], {})
     return None
 

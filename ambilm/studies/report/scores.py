@@ -54,6 +54,8 @@ class RunLabel:
     """Whether that gave it other settings than it would get today."""
     inherits_tuning: bool = False
     """Whether it took settings from another size's trials, with no rule to carry them."""
+    tuned_to_edge: tuple[str, ...] = ()
+    """The tuned keys whose best value may lie beyond those that its trials tried."""
 
     @property
     def side(self) -> Side:

@@ -173,15 +173,19 @@ def test_a_seed_that_is_no_number_takes_its_point_away(study_with):
 def test_scores_of_other_kinds_or_information_share_no_chart(study_with):
     shown = {"method": "perplexity", "show": ["acc", "loss", "bits_per_byte"]}
     study = study_with(objectives=["nxtuni", "mskbi"], evaluations={"perplexity": {}, "quiz": shown})
-    for objective, kind, prefix in (("nxtuni", "exact", ""), ("mskbi", "pseudo", "pseudo_")):
+    for objective, kind, prefix in (("nxtuni", "exact", ""), ("mskbi", "within_word", "within_word_pseudo_")):
         score(study, f"s-{objective}-s0", {f"{prefix}perplexity": 9.0, "hidden": 1.0}, kind=kind)
         metrics = {"hidden": 1.0, "acc": 0.5, "acc_stderr": 0.1, "loss": 2.0, f"{prefix}bits_per_byte": 1.5}
         score(study, f"s-{objective}-s0", metrics, "quiz", kind=kind)
     sync(study)
-    told = "told the answer_s length and shown part of the answer"
     titles = {
         "nxtuni": ["perplexity", "quiz acc", "quiz loss", "quiz bits_per_byte"],
-        "mskbi": ["pseudo_perplexity", f"quiz acc {told}", "quiz pseudo loss", "quiz pseudo_bits_per_byte"],
+        "mskbi": [
+            "within_word_pseudo_perplexity",
+            "quiz acc told the answer_s length",
+            "quiz within_word loss",
+            "quiz within_word_pseudo_bits_per_byte",
+        ],
     }
     assert drawn(study).keys() == {
         (objective, f"{axis}/{title}")

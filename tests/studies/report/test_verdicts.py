@@ -171,6 +171,22 @@ def test_a_side_that_never_had_its_chance_does_not_lose(tmp_path, fields, winner
     assert outcome(study)[0] == winner
 
 
+@pytest.mark.parametrize(
+    ("objective", "key", "winner"),
+    [
+        ("nxtuni", "optimizer.lr", None),
+        ("hybuni", "optimizer.lr", "hybuni"),
+        ("nxtuni", "train.global_batch", "hybuni"),
+    ],
+)
+def test_a_side_whose_tuning_stopped_at_an_edge_does_not_lose(tmp_path, monkeypatch, objective, key, winner):
+    study = trained(tmp_path)
+    for cell in study.cells:
+        score(study, cell)
+    monkeypatch.setattr(type(study), "keys_at_edge", lambda _, cell: [key] * (cell.objective == objective))
+    assert outcome(study)[0] == winner
+
+
 def test_what_the_design_rules_out_is_no_verdict(tmp_path):
     study = trained(tmp_path)
     for cell in study.cells:
