@@ -82,18 +82,17 @@ class LikelihoodEvaluation(BatchedEvaluation):
         return [-each.loss for each in PromptScorer(self.scorer(model)).score(pairs, questions=questions)]
 
     def refusal(self, abilities: Abilities) -> str | None:
-        kind = resolve_kind(abilities, self.kind, self._purpose())
+        kind = self._resolve_kind(abilities, self._purpose())
         if kind is None:
             return refuse_kind(abilities, self.kind, self._purpose())
         if kind != "bound" and non_default(self, "samples"):
-            fix = "Leave it out, or give --kind bound." if abilities.diffusion else "Leave it out."
-            return f"--samples is for a diffusion model's bound, but this score is {kind}. {fix}"
+            return f"--samples is for a diffusion model's bound, but this score is {kind}. Leave it out."
         if kind != "exact" and self.r_bidir:
             return f"--r-bidir is for left-to-right scores, but this one is {kind}. Leave it out."
         return refuse_prefix(abilities, self.r_bidir) if kind == "exact" else None
 
     def scored_as(self, abilities: Abilities) -> str:
-        kind = resolve_kind(abilities, self.kind, self._purpose())
+        kind = self._resolve_kind(abilities, self._purpose())
         if kind is None or kind == "exact":
             return ""
         is_told = tells_length(abilities, kind)
@@ -104,10 +103,10 @@ class LikelihoodEvaluation(BatchedEvaluation):
     def scorer(self, model: "LanguageModel") -> Scorer:
         """For use within `score`, where `r_bidir` has one value at most."""
         purpose = self._purpose()
-        kind = resolve_kind(model.abilities, self.kind, purpose)
+        kind = self._resolve_kind(model.abilities, purpose)
         if kind is None:
             raise UserError(str(self.refusal(model.abilities)))
-        sentence_kind = resolve_kind(model.abilities, self.kind, "sentence") if purpose == "answer" else None
+        sentence_kind = self._resolve_kind(model.abilities, "sentence") if purpose == "answer" else None
         return Scorer(
             model,
             model.builder,
@@ -137,6 +136,11 @@ class LikelihoodEvaluation(BatchedEvaluation):
             kind=exposure.kinds.pop() if len(exposure.kinds) == 1 else self.scorer(model).kind,
             told=tuple(sorted({*scores[0].told, *exposure.told})),
         )
+
+    def _resolve_kind(self, abilities: Abilities, purpose: Purpose) -> Kind | None:
+        """Only the bound has samples, so to set their number is to ask for it."""
+        wants_bound = self.kind is None and abilities.diffusion and bool(non_default(self, "samples"))
+        return resolve_kind(abilities, "bound" if wants_bound else self.kind, purpose)
 
     def _purpose(self) -> Purpose:
         return "answer"
