@@ -98,13 +98,13 @@ def _unearned_verdicts(plan: "Plan") -> list[str]:
 
 
 def _unchecked_laws(plan: "Plan") -> list[str]:
-    by_count: dict[int, list[str]] = {}
-    for label, sizes in plan.unchecked_laws.items():
-        by_count.setdefault(sizes, []).append(label)
-    lines = ["\nLaws that cannot be extrapolated, since it takes four sizes to check their form:"]
-    for sizes, labels in by_count.items():
-        lines.append(f"  With {sizes} size(s): {', '.join(labels)}")
-    return lines if by_count else []
+    by_need: dict[str, list[str]] = {}
+    for label, need in plan.unchecked_laws.items():
+        by_need.setdefault(need, []).append(label)
+    lines = ["\nLaws that cannot be extrapolated, since nothing would check their form:"] if by_need else []
+    for need, labels in by_need.items():
+        lines.append(f"  On {', '.join(labels)}: that takes {need}.")
+    return lines
 
 
 def describe_status(study: "Study", states: Sequence["JobStatus"]) -> str:

@@ -15,8 +15,8 @@ from ambilm.studies.runs import StudyRuns
 
 FEWEST_SEEDS = 2
 """With fewer, nothing measures the luck between seeds."""
-FEWEST_SIZES = 4
-"""A law has three values, so a fourth size is the first to check its form."""
+_SCALES_FOR_A_CHECK = 4
+"""Three sizes, or three budgets, fit a law exactly. A fourth is the first to check its form."""
 
 Cause = Literal[
     "seeds", "tuning", "rules", "incomplete", "scorer", "stuck", "baseline", "control", "unsettled"
@@ -139,15 +139,23 @@ def _scored_apart(scale: str, entry: Entry, rivals: Sequence[Cell]) -> list[Unea
     ]
 
 
-def unchecked_laws(study: StudyRuns) -> dict[str, int]:
-    """Find the evaluations whose laws cannot be extrapolated, each with its number of sizes."""
-    if len({cell.scale for cell in study.cells}) == 1 and not study.config.predict:
+def unchecked_laws(study: StudyRuns) -> dict[str, str]:
+    """Find the evaluations whose laws cannot be extrapolated, each with what it would take."""
+    config = study.config
+    if len({cell.scale for cell in study.cells}) == 1 and not config.predict:
         return {}
     unchecked = {}
     for label, entry in study.evaluations.items():
-        sizes = len(entry.sizes or study.config.sizes)
-        if entry.share == 1 and sizes < FEWEST_SIZES:
-            unchecked[label] = sizes
+        sizes, needs = set(entry.sizes or config.sizes), []
+        has_seeds = any(len(config.seeds_at(size)) >= FEWEST_SEEDS for size in sizes)
+        if len(sizes) < _SCALES_FOR_A_CHECK:
+            needs.append(f"{_SCALES_FOR_A_CHECK} sizes, not {len(sizes)}")
+        elif len(sizes) == _SCALES_FOR_A_CHECK and not has_seeds and len(config.budgets) <= 1:
+            needs.append("one more size or a second seed")
+        if 0 < len(config.budgets) < _SCALES_FOR_A_CHECK:
+            needs.append(f"{_SCALES_FOR_A_CHECK} budgets, not {len(config.budgets)}")
+        if needs and entry.share == 1:
+            unchecked[label] = ", and ".join(needs)
     return unchecked
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from ambilm.cli.study_text import describe_plan
 from ambilm.errors import UserError
-from ambilm.studies.design import Side, measured_costs, obstacles_between
+from ambilm.studies.design import Side, measured_costs, obstacles_between, unchecked_laws
 from ambilm.studies.planning.plan import plan
 from ambilm.studies.study import read_difference
 from tests.studies.samples import make_cluster, make_study, pretend_trained, size
@@ -97,12 +97,16 @@ def test_the_report_prices_a_seed_by_what_the_first_took(tmp_path):
     assert obstacle.gpu_hours == pytest.approx(2 * 20 * 8 / 3600) and "0.089 GPU-hours" in obstacle.price
 
 
-def test_a_law_needs_four_sizes(tmp_path):
+def test_a_law_needs_four_sizes_and_something_to_measure_luck_by(tmp_path):
     sizes = {f"w{width}": size(width) for width in (8, 16, 24, 32)}
-    evaluations = {"all": EXACT, "some": EXACT | {"sizes": list(sizes)[:3]}}
-    planned = plan(make_study(tmp_path, sizes=sizes, evaluations=evaluations))
-    assert planned.unchecked_laws == {"some": 3} and "With 3 size(s): some" in describe_plan(planned)
-    assert not plan(make_study(tmp_path, evaluations="perplexity")).unchecked_laws
+    keys = {"sizes": sizes, "evaluations": {"all": EXACT, "some": EXACT | {"sizes": list(sizes)[:3]}}}
+    planned = plan(make_study(tmp_path, **keys, seeds={"w8": [0, 1]}))
+    assert planned.unchecked_laws == {"some": "4 sizes, not 3"}
+    assert "On some: that takes 4 sizes, not 3." in describe_plan(planned)
+    assert unchecked_laws(make_study(tmp_path, **keys))["all"] == "one more size or a second seed"
+    with_budgets = make_study(tmp_path, **keys, budgets=[1e12, 2e12], set={"train": {"global_batch": 4}})
+    assert unchecked_laws(with_budgets)["all"] == "4 budgets, not 2"
+    assert not unchecked_laws(make_study(tmp_path, evaluations="perplexity"))
 
 
 @pytest.mark.parametrize(

@@ -81,8 +81,8 @@ class Plan:
     controls: Sequence[PlannedRun] = ()
     unearned: Sequence[Unearned] = ()
     """The verdicts that the design cannot earn, whatever the results."""
-    unchecked_laws: Mapping[str, int] = field(default_factory=dict)
-    """The evaluations that have too few sizes for a law to be extrapolated, each with that number."""
+    unchecked_laws: Mapping[str, str] = field(default_factory=dict)
+    """The evaluations whose laws cannot be extrapolated, each with what it would take."""
     unexportable: Sequence[str] = ()
     """Which models could not be exported once they are trained, and why."""
     warnings: Sequence[str] = ()
