@@ -99,7 +99,7 @@ def resolve_finetune(
     identity = Identity.of(start, config, splits, made)
     if not chosen:
         folder = _free_folder(folder, identity)
-    warnings = []
+    warnings: list[str] = []
     for reading in readings.values():
         for name, split in reading.splits.items():
             warnings += split.warnings(name, task.setup)

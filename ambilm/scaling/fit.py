@@ -149,7 +149,7 @@ def _plain_comparison(a: str, b: str, comparison: LawComparison | Unfit) -> dict
     if isinstance(comparison, Unfit):
         return {"a": a, "b": b, "refused": str(comparison)}
     names = {"a": a, "b": b, None: None}
-    fields = {"a": a, "b": b} | _plain(vars(comparison))
+    fields: dict[str, Any] = {"a": a, "b": b} | _plain(vars(comparison))
     fields["leader"] = names[comparison.leader]
     fields["unique_tokens"] = [describe_unique_tokens(corpora) for corpora in fields.pop("corpora")]
     fields["searched"] = list(comparison.searched)

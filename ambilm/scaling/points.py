@@ -46,7 +46,7 @@ def read_points(points: Points, encoding: str | None) -> dict[str, Observations]
     observed = {}
     for objective in dict.fromkeys(objectives):
         rows = [row for row, owner in enumerate(objectives) if owner == objective]
-        own = {name: [values[row] for row in rows] for name, values in columns.items()}
+        own: dict[str, Any] = {name: [values[row] for row in rows] for name, values in columns.items()}
         observed[objective] = Observations(**own)
     return observed
 

@@ -39,10 +39,11 @@ class Predicted(NamedTuple):
 
     @classmethod
     def of(cls, rows: Iterable[Example], term: str) -> Self:
-        labels, inputs = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        labels: list[Ints] = [np.zeros(0, np.int64)]
+        inputs: list[Ints] = [np.zeros(0, np.int64)]
         for row in rows:
             if term in row.targets:
-                labels.append(row.targets[term].label)
+                labels.append(row.targets[term].label.astype(np.int64))
                 inputs.append(row.tokens[row.targets[term].at[:, 0]])
         return cls(np.concatenate(labels), np.concatenate(inputs))
 
@@ -76,7 +77,7 @@ class UnigramLoss:
         # A corpus holds no special tokens, and none of an objective's own, so their share is the labels'.
         ends = self._is_special(labels)
         shares = self._shares[np.where(ends, 0, labels)] * (1 - ends.mean())
-        return np.where(ends, ends.mean(), shares).astype(np.float64)
+        return np.asarray(np.where(ends, ends.mean(), shares), np.float64)
 
     def _is_special(self, tokens: Ints) -> NDArray[np.bool_]:
         is_unknown = (tokens < 0) | (tokens >= len(self._shares))

@@ -145,4 +145,4 @@ def _best_tokens(cost: Callable[[Floats], Floats], shape: tuple[int, ...]) -> Fl
         rises = cost(tokens * 1.0001) > cost(tokens / 1.0001)
         middle += np.where(rises, -step, step)
         step /= 2
-    return np.exp(middle)
+    return np.asarray(np.exp(middle), np.float64)

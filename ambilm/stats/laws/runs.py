@@ -92,7 +92,7 @@ class Runs:
     def __getitem__(self, chosen: NDArray[np.bool_]) -> Self:
         """Return some of the runs, with only what a fit without intervals needs."""
         n, d, loss, flops = (each[chosen] for each in (self.parameters, self.tokens, self.loss, self.flops))
-        corpora = [self.corpora[run] for run in np.flatnonzero(chosen)]
+        corpora = [self.corpora[run] for run in np.flatnonzero(chosen).tolist()]
         return self.of(Observations(n, d, loss, flops, corpora=corpora))
 
     @cached_property

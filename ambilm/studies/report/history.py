@@ -64,7 +64,8 @@ def is_stuck(lines_backwards: Iterable[Mapping[str, Any]], step: int) -> bool:
     Training marks such lines, but counts afresh after a resume or a fork. So a run is also stuck if it was
     marked shortly before, and its loss has not fallen since.
     """
-    marked, since = [], []
+    marked: list[float] = []
+    since: list[float] = []
     for line in lines_backwards:
         if line["step"] > step or line.get("loss") is None:
             continue

@@ -103,7 +103,7 @@ def _item_errors(column: Column, scores: Sequence[Score]) -> ItemErrors:
     for score in scores:
         [sample] = line_up([[read_items(score)]])
         groups = np.arange(len(sample.shares)) % _MOST_GROUPS
-        rows.append(np.bincount(groups, sample.shares) * _loss_slope(column, score))
+        rows.append(np.bincount(groups, sample.shares).astype(np.float64) * _loss_slope(column, score))
         freedom = min(freedom, sample.freedom)
     if not freedom:
         raise Unfit("its test items are all of one document, so their luck cannot be measured. It needs more")
