@@ -21,6 +21,9 @@ def without_outdone_keys(values: Mapping[str, Any], from_presets: Collection[str
 
 
 def _outdone_keys(flat: Mapping[str, Any], from_presets: Collection[str]) -> Iterator[str]:
+    is_sizes_own = {"model.positions", "model.rotary_base"}.issubset(from_presets)  # and not `modern`'s
+    if is_sizes_own and flat.get("model.positions") == "rotary" and _has_odd_heads(flat):
+        yield from ("model.positions", "model.rotary_base", "model.window_rotary_base")
     if flat.get("model.positions") != "rotary":
         yield from ("model.rotary_base", "model.window_rotary_base")
     if flat.get("model.init") == "fairseq":
@@ -44,3 +47,11 @@ def _outdone_keys(flat: Mapping[str, Any], from_presets: Collection[str]) -> Ite
             yield from ("optimizer.schedule", "optimizer.decay")
         else:
             yield "optimizer.warmup"
+
+
+def _has_odd_heads(flat: Mapping[str, Any]) -> bool:
+    """Rotary positions turn pairs of a head's numbers, so they cannot serve a head of odd width."""
+    width, heads, head_width = (flat.get(f"model.{key}") for key in ("width", "heads", "head_dim"))
+    if head_width is None and isinstance(width, int) and isinstance(heads, int) and heads > 0:
+        head_width = width // heads
+    return isinstance(head_width, int) and head_width % 2 == 1

@@ -36,6 +36,7 @@ NAMES = sorted({*OBJECTIVES.names(), "gpt-bert"} - {"mixture", "schedule"})
         {"model.positions": "learned"},
         {"model.positions": "sinusoidal"},
         {"model.positions": "relative"},
+        {"model.width": 60},
         {"model.init": "fairseq"},
         {"model.norm_bias": False},
         {"optimizer.name": "adamw"},

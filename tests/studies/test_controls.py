@@ -32,7 +32,8 @@ def controls(study):
 @pytest.mark.parametrize(
     ("objectives", "evaluations", "expected"),
     [
-        (VARIANTS, {"perplexity": {}, "infill": {}, "zeroshot": {}}, {}),
+        (VARIANTS, {"perplexity": {}, "infill": {}}, {}),
+        (["nxtuni", "mskbi"], {"zeroshot": {}}, {"nxtuni": ["zeroshot"], "mskbi": ["zeroshot"]}),
         (VARIANTS, {"sts": SIMILARITY, "sst2": TUNING}, {"nxtuni": ["sts", "sst2"], "mskbi": ["sts"]}),
         (VARIANTS, {"sts": SIMILARITY | {"attention": "causal", "at": 0.5}}, {"nxtuni": ["sts"]}),
         (["mskbi", "bert"], {"sst2": TUNING}, {"mskbi": ["sst2"], "bert": ["sst2"]}),

@@ -44,6 +44,7 @@ class ZeroshotConfig(LikelihoodEvaluation):
     """Zero-shot and few-shot accuracy."""
 
     input_files = ("data", "shots_from")
+    needs_control = True  # always choosing the shortest option, or always "yes", can beat chance
 
     data: str | None = None
     """A local file of questions, its folder, or BLiMP's archive, instead of lm-eval's tasks."""

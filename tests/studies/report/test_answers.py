@@ -24,7 +24,7 @@ ITEMS = 2000
 DIFFICULTY = np.random.default_rng(0).permutation((np.arange(ITEMS) + 0.5) / ITEMS)
 
 
-def record(study, cell, label, metric, totals, *, kind="exact", baseline=None, ids=range(ITEMS)):
+def record(study, cell, label, metric, totals, *, kind="exact", baseline=None, ids=range(ITEMS), step=10):
     perplexity = metric == "perplexity"
     items = replace(ItemScores.of(totals), ids=content_ids(ids), exponential=perplexity)
     result = {
@@ -36,7 +36,7 @@ def record(study, cell, label, metric, totals, *, kind="exact", baseline=None, i
     result |= {"higher_is_better": {metric: not perplexity}, "log_scale": [metric] * perplexity}
     result |= {"baselines": {metric: {"value": baseline, "name": "chance"}}} if baseline else {}
     pretend_submitted(study, cell, label)
-    store(cell.run, label, 10, result)
+    store(cell.run, label, step, result)
 
 
 def noise(cell, scale, size=None):
@@ -49,6 +49,19 @@ def quiz(folder, accuracies, seeds=(0, 1, 2), unrun=(), **more):
         pretend_trained(study, cell)
         hits = DIFFICULTY + noise(cell, 0.05, ITEMS) < accuracies[cell.objective]
         record(study, cell, "zeroshot", "acc", hits, baseline=0.25, **more.get(cell.objective, {}))
+    for control in study.controls:
+        pretend_trained(study, control, steps=1)
+        guesses = DIFFICULTY < 0.25
+        record(
+            study,
+            control,
+            "zeroshot",
+            "acc",
+            guesses,
+            baseline=0.25,
+            step=1,
+            **more.get(control.objective, {}),
+        )
     return ambilm.report(study)
 
 
@@ -61,6 +74,7 @@ def test_a_clear_winner_is_named_with_its_lead_and_alone_is_bold(tmp_path):
         (False, ""),
         (True, ""),
         (False, "at baseline"),
+        *((False, f"control for {name}") for name in ("nxtuni", "hybpre", "hybuni")),
     ]
     assert report.verdicts[0]["difference"] == pytest.approx(0.1, abs=0.01)
     header, *lines, baseline = csv.reader(report.page.with_name("table.csv").read_text().splitlines())

@@ -39,6 +39,9 @@ def trained(folder, objectives=("hybuni", "nxtuni"), stuck=(), **keys):
         line = {"loss": 3.0, "time": 1.0} | mark
         lines = [line | {"step": step, "tokens": 100 * step, "flops": 10**8 * step} for step in (5, 10)]
         cell.run.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    for control in study.controls if "zeroshot" in study.evaluations else ():
+        pretend_trained(study, control, steps=1)
+        score(study, control, 0.25, step=1)
     return study
 
 
@@ -130,7 +133,12 @@ def test_an_outdated_score_is_shown_and_marked_and_decides_nothing(tmp_path, mon
         score(study, cell, scorer_revision=int(cell.objective == "nxtuni"))
     report = ambilm.report(study)
     assert "s-hybuni-s0 is outdated, as it was made with a leak" in report.answers["zeroshot: acc"]
-    assert [(cell.best, cell.note) for *_, (cell,) in report.table.rows] == [(False, "outdated"), (False, "")]
+    assert [(cell.best, cell.note) for *_, (cell,) in report.table.rows] == [
+        (False, "outdated"),
+        (False, ""),
+        (False, "control for hybuni"),
+        (False, "control for nxtuni"),
+    ]
     assert [row["outdated"] for row in rows(report, "scores.csv")] == ["True"] * 3 + ["False"] * 3
 
 
@@ -192,7 +200,8 @@ def test_what_the_design_rules_out_is_no_verdict(tmp_path):
     for cell in study.cells:
         score(study, cell)
     table = read_scores(study)
-    [one_seed] = read_scores(trained(tmp_path, seeds=[3])).design_obstacles(
+    (tmp_path / "other").mkdir()
+    [one_seed] = read_scores(trained(tmp_path / "other", seeds=[3])).design_obstacles(
         *(r.side for r in table.runs[::3])
     )
     untuned = replace(one_seed, cause="tuning", reason="hybuni is tuned and nxtuni is not.")
