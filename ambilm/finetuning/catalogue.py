@@ -31,6 +31,8 @@ class TaskSpec:
     """The columns of a file that has no header."""
     dev: Mapping[str, str] = field(default_factory=lambda: {"": "dev|val|valid|validation"})
     """For each dev file: the prefix of its metrics' names, and a regex for how the file's name begins."""
+    symmetric: bool = False
+    """Whether a pair has the same answer in either order."""
 
     @property
     def headline(self) -> str:
@@ -66,12 +68,22 @@ TASKS = {
     "cola": TaskSpec("classification", _COLA_METRICS, (_SENTENCE,), classes=_BINARY, columns=_COLA_COLUMNS),
     "sst2": TaskSpec("classification", _ACCURACY, (_SENTENCE,), classes=_BINARY),
     "mrpc": TaskSpec(
-        "classification", _WITH_F1, (("#1 String", "#2 String"), _PAIR), ("Quality", "label"), _BINARY
+        "classification",
+        _WITH_F1,
+        (("#1 String", "#2 String"), _PAIR),
+        ("Quality", "label"),
+        _BINARY,
+        symmetric=True,
     ),
     "qqp": TaskSpec(
-        "classification", _WITH_F1, (("question1", "question2"),), ("is_duplicate", "label"), _BINARY
+        "classification",
+        _WITH_F1,
+        (("question1", "question2"),),
+        ("is_duplicate", "label"),
+        _BINARY,
+        symmetric=True,
     ),
-    "stsb": TaskSpec("regression", _CORRELATIONS, (_PAIR,), ("score", "label")),
+    "stsb": TaskSpec("regression", _CORRELATIONS, (_PAIR,), ("score", "label"), symmetric=True),
     "mnli": TaskSpec(
         "classification",
         _ACCURACY,
@@ -93,7 +105,7 @@ TASKS = {
     "seq2seq": TaskSpec("seq2seq", _WITH_MATCH, _SOURCES, ("target", "output", "response")),
     "tagging": TaskSpec("tagging", _BY_ENTITY, dev={"": "dev|val|valid|validation|devel|testa"}),
     "contrastive": TaskSpec(
-        "contrastive", {"mrr": metrics.reciprocal_rank, "accuracy": metrics.ranked_first}
+        "contrastive", {"mrr": metrics.reciprocal_rank, "accuracy": metrics.ranked_first}, symmetric=True
     ),
 }
 _ALIASES = {"race": "choice", "multiplechoice": "choice", "squad": "qa", "ner": "tagging"}

@@ -9,29 +9,29 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ambilm.example import Ints
-from ambilm.finetuning.catalogue import Kind
+from ambilm.finetuning.catalogue import Kind, TaskSpec
 from ambilm.finetuning.items import Item
 
 
-def input_of(item: Item, kind: Kind) -> tuple[str, ...]:
+def input_of(item: Item, task: TaskSpec) -> tuple[str, ...]:
     """Return what the model is given, in a form that is equal for copies.
 
     Copies may differ in case, in white space, in their labels and in the order of their options. A
-    contrastive pair is a copy in either order, and whatever its hard negative.
+    pair of a symmetric task is a copy in either order, and a contrastive one whatever its hard negative.
     """
     texts = [_plain(text) for text in item.texts]
-    if kind == "contrastive":
+    if task.symmetric:
         return tuple(sorted(texts))
     return (*texts, *sorted(_plain(option) for option in item.options))
 
 
-def clusters_of(items: Sequence[Item], kind: Kind) -> list[int]:
+def clusters_of(items: Sequence[Item], task: TaskSpec) -> list[int]:
     """Number the sets of items that are not independent, from 0 in the order of their first items.
 
     Those are copies, the questions on one passage, and the pairs that share a text.
     """
-    inputs = [input_of(item, kind) for item in items]
-    if kind in ("choice", "qa"):
+    inputs = [input_of(item, task) for item in items]
+    if task.kind in ("choice", "qa"):
         by_passage = _linked([[each[0] or each] for each in inputs])
         if max(by_passage) > 0:
             return by_passage
@@ -52,14 +52,14 @@ def cluster_name(clusters: Sequence[int], kind: Kind) -> str:
     return "passage" if kind in ("choice", "qa") else "cluster"
 
 
-def halves_of(items: Sequence[Item], clusters: Sequence[int], kind: Kind) -> Ints:
+def halves_of(items: Sequence[Item], clusters: Sequence[int], task: TaskSpec) -> Ints:
     """Return 0 or 1 for each item, so that the halves are about equally large and no cluster is divided.
 
     Neither the labels nor the order of the items has a say.
     """
     digests: dict[int, bytes] = {}
     for item, cluster in zip(items, clusters, strict=True):
-        digest = hashlib.blake2b(json.dumps(input_of(item, kind)).encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(json.dumps(input_of(item, task)).encode(), digest_size=8).digest()
         digests[cluster] = min(digest, digests.get(cluster, digest))
     sizes, totals, half_of_cluster = Counter(clusters), [0, 0], {}
     for cluster in sorted(digests, key=lambda cluster: (-sizes[cluster], digests[cluster])):

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +11,9 @@ from typing import Any
 
 from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TaskSpec
-from ambilm.finetuning.config import Trial
+from ambilm.finetuning.config import Attention, Trial
 from ambilm.finetuning.identity import Conflict, Identity, Manifest
-from ambilm.finetuning.tasks.base import Predictions
+from ambilm.finetuning.tasks.base import Predictions, Rows, Task
 from ambilm.io.atomic import write_atomically
 from ambilm.io.progress import say
 from ambilm.records import migrate
@@ -103,11 +103,16 @@ class Folder:
         is_whole = self.records().keys() >= set(identity.config.trials())
         return result if is_whole and not result.outdated else None
 
-    def begin(self, identity: Identity) -> None:
+    def begin(self, identity: Identity, was_cut_otherwise: bool) -> None:
+        """Prepare the folder. With `was_cut_otherwise`, an earlier release cut off options in this data."""
         if self._has_other_items(identity):
             self._set_trials_aside()
         if self.task.kind in ("tagging", "qa"):
-            self._set_unread_trials_aside()
+            fault = "The causal trials here asked about a word or an answer before they had read it"
+            self._set_faulty_trials_aside(["causal"], "at_end", "first-token", fault)
+        if was_cut_otherwise:
+            fault = "The trials here read long questions without the whole of their options"
+            self._set_faulty_trials_aside(["causal", "bidirectional"], "keeps_option", "cut-options", fault)
         _write(self.path / _MANIFEST, _MANIFEST_FORMAT, identity.manifest.model_dump())
         (self.path / "trials").mkdir(exist_ok=True)
         shutil.rmtree(self.candidate, ignore_errors=True)
@@ -133,29 +138,30 @@ class Folder:
             f"the grid starts again. Its earlier trials are in {earlier}."
         )
 
-    def _set_unread_trials_aside(self) -> None:
-        """Keep out an earlier release's causal trials, whose heads asked about what they had not read."""
+    def _set_faulty_trials_aside(
+        self, attentions: Collection[Attention], correction: str, name: str, fault: str
+    ) -> None:
+        """Move an earlier release's trials of these `attentions` to `earlier/NAME`, and say their `fault`.
+
+        A checkpoint is such a trial's if its setup lacks the key `correction`.
+        """
         paths = []
         for path in (self.model, *self.path.glob("paused-*")):
             tuned = _finetuned(path)
-            if tuned and tuned["attention"] == "causal" and not tuned["setup"].get("at_end"):
+            if tuned and tuned["attention"] in attentions and not tuned["setup"].get(correction):
                 paths.append(path)
         for trial, record in self.records().items():
-            if trial.attention == "causal" and "parts" not in record:
+            if trial.attention in attentions and "parts" not in record:
                 paths += self.path.glob(f"trials/{trial.name}.*.jsonl")
-                paths.append(
-                    self.path / "trials" / f"{trial.name}.json"
-                )  # last, so that a kill loses no file
+                # The record goes last, so that a kill loses no file.
+                paths.append(self.path / "trials" / f"{trial.name}.json")
         if not paths:
             return
-        earlier = self.path / "earlier" / "first-token"
+        earlier = self.path / "earlier" / name
         (earlier / "trials").mkdir(parents=True, exist_ok=True)
         for path in (*self.path.glob(self.result_file.name), *self.path.glob("predictions*.jsonl"), *paths):
             path.rename(earlier / path.relative_to(self.path))
-        say(
-            "The causal trials here asked about a word or an answer before they had read it, so they run "
-            f"again. The earlier ones are in {earlier}."
-        )
+        say(f"{fault}, so they run again. The earlier ones are in {earlier}.")
 
     def _manifest_of_trials(self) -> Manifest | None:
         """Read the manifest, unless no trial has left anything that it describes."""
@@ -194,15 +200,12 @@ class Folder:
         for path in (self.candidate, *self.paused(trial)):
             shutil.rmtree(path, ignore_errors=True)
 
-    def predicted(self, trial: Trial, split: str, count: int) -> list[Any]:
-        """What a finished trial predicted for each of the `count` items of a split."""
+    def predicted(self, trial: Trial, split: str, task: Task[Any], items: Rows[Any]) -> list[Any]:
+        """Return what a finished trial answered to each of the `items` of a split."""
         file = self.path / "trials" / f"{trial.name}.{split}.jsonl"
         with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-            if (
-                len(found := [json.loads(line)["prediction"] for line in file.read_bytes().splitlines()])
-                == count
-            ):
-                return found
+            lines = file.read_bytes().splitlines()
+            return [task.answer(rows, json.loads(line)) for rows, line in zip(items, lines, strict=True)]
         raise UserError(
             f"{file} is missing or damaged. Remove {trial.name}.json beside it, to run that trial again."
         )

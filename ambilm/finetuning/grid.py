@@ -34,7 +34,7 @@ def run_grid(resolved: ResolvedFinetune, stop_requested: Callable[[], bool]) -> 
         finished = world.on_rank0(lambda: _finished_result(resolved))
         if finished:
             return _stored(finished, resolved, world.is_main)
-        world.on_rank0(lambda: folder.begin(resolved.identity))
+        world.on_rank0(lambda: folder.begin(resolved.identity, resolved.was_cut_otherwise()))
         world.on_rank0(lambda: say(_introduction(resolved, len(progress.outcomes))))
         tune_allocator(frugal=config.parallel.recompute)
 

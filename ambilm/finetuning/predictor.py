@@ -74,7 +74,7 @@ class Predictor:
         )
         encoded = self._encode(source.read(str(data), labelled=False))
         task, predictions = TASKS[setup.task], self._model.lines(encoded)
-        clusters, metrics = clusters_of(encoded.items, task.kind), {}
+        clusters, metrics = clusters_of(encoded.items, task), {}
         if encoded.items[0].answers:
             predicted = [line["prediction"] for line in predictions]
             answers = [item.answers for item in encoded.items]

@@ -56,6 +56,13 @@ class ResolvedFinetune:
     """The model, data and settings that all the trials in one folder must share."""
     provenance: Provenance
 
+    def was_cut_otherwise(self) -> bool:
+        """Tell whether an earlier release's trials read other tokens of some item."""
+        for reading in self.readings.values():
+            if any(reading.task.was_cut_otherwise(split.rows) for split in reading.splits.values()):
+                return True
+        return False
+
     def cuts(self) -> dict[str, dict[str, int]]:
         """Count the truncated items of each split, under the attention that cuts the most."""
         counts: dict[str, Counter[str]] = defaultdict(Counter)

@@ -16,6 +16,7 @@ class GridProgress:
 
     def __init__(self, resolved: ResolvedFinetune) -> None:
         self.config, self.folder, self.splits = resolved.config, resolved.folder, resolved.scored
+        self.readings = resolved.readings
 
     @cached_property
     def outcomes(self) -> dict[Trial, dict[str, Any]]:
@@ -29,7 +30,8 @@ class GridProgress:
         return records
 
     def predicted(self, trial: Trial, split: str) -> Sequence[Any]:
-        return self.folder.predicted(trial, split, len(self.splits[split].split))
+        reading = self.readings[trial.attention]
+        return self.folder.predicted(trial, split, reading.task, reading.splits[split].rows)
 
     def trials(self) -> list[Trial]:
         """List the trials that the scores so far call for, with those that have run."""

@@ -58,7 +58,7 @@ class ScoredItems:
         places: Sequence[int],
         candidates: Ints | None = None,
     ) -> Self:
-        clusters = clusters_of([split[place] for place in places], task.kind)
+        clusters = clusters_of([split[place] for place in places], task)
         return cls(task, train, split, np.array(places, np.int64), clusters, candidates)
 
     @cached_property
@@ -70,7 +70,7 @@ class ScoredItems:
         """Its two halves. A lone cluster, on which nothing may be chosen, is both of them."""
         if max(self.clusters) == 0:
             return self, self
-        half_of_item = halves_of(self.items, self.clusters, self.task.kind)
+        half_of_item = halves_of(self.items, self.clusters, self.task)
         return self._only(half_of_item == 0), self._only(half_of_item == 1)
 
     def metric(self, name: str, by_seed: Sequence[Sequence[Any]]) -> Metric:

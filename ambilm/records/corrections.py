@@ -34,6 +34,9 @@ CORRECTIONS: list[Correction] = [
     Correction("learning rates that may have stopped short of the best one", finetuning_faults.stopped_short),
     Correction("a scorer that showed the model part of the answer", scoring_faults.showed_the_answer),
     Correction("other random masks for each option", scoring_faults.drew_masks_for_each_option),
+    Correction(
+        "a scorer that did not leave out the items that were trained on", finetuning_faults.kept_copies
+    ),
 ]
 
 

@@ -39,5 +39,14 @@ def stopped_short(result: ResultFacts) -> bool:
     return False
 
 
+def kept_copies(result: ResultFacts) -> bool:
+    """Tell whether it is a fine-tuning that did not look for its items in the training data.
+
+    That is each one of 0.1.0, since a header cannot show whether there were any. The same results have the
+    baselines that guesses beat, and for `choice` the cut options and the ties that went to the first one.
+    """
+    return result.evaluation == "finetune" and "left_out" not in result.details
+
+
 def _grid(result: ResultFacts) -> list[dict[str, Any]]:
     return list(result.details.get("grid", ())) if result.evaluation == "finetune" else []

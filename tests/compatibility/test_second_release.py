@@ -200,8 +200,10 @@ def test_a_finished_fine_tuning_is_known_by_its_files_and_not_done_again(root, i
     released = released_test_scores(root)
     del released["name"]  # it has a digest of the data's path, which was another
     before = contents(root / "tuned", "trials/*") | contents(root / "tuned", "model/*")
-    for _ in range(2):
-        result = in_worker(finetune, root, "tuned")
+    assert "trained on" in Result.read(root / "tuned" / "result.json").outdated
+    for each in (second_programs.finetune, finetune, finetune):  # the first scores it again
+        result = in_worker(each, root, "tuned")
+        assert Result.from_dict(result).outdated is None
         assert_holds(result, released)
         for metric in released["metrics"]:
             arrays = EXPECTED["item scores"]["tuned/result.json"][metric]

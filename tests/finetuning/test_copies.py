@@ -9,7 +9,7 @@ from ambilm.errors import UserError
 from ambilm.finetuning.catalogue import TASKS
 from ambilm.finetuning.copies import clusters_of, halves_of
 from ambilm.finetuning.items import Item
-from ambilm.finetuning.reading.splits import read_splits, unseen_items
+from ambilm.finetuning.reading.splits import Splits, read_splits, unseen_items
 from ambilm.finetuning.scoring import ScoredItems
 from tests.finetuning.samples import settings, write
 
@@ -32,7 +32,7 @@ def items_of(rows):
     ],
 )
 def test_items_that_share_a_text_are_one_cluster(kind, rows, clusters):
-    assert clusters_of(items_of(rows), kind) == clusters
+    assert clusters_of(items_of(rows), TASKS[kind]) == clusters
 
 
 def test_halves_keep_clusters_whole_whatever_the_order_and_the_labels():
@@ -41,7 +41,7 @@ def test_halves_keep_clusters_whole_whatever_the_order_and_the_labels():
     for seed in range(3):
         random.Random(seed).shuffle(rows)
         items = items_of(rows)
-        halves = halves_of(items, clusters_of(items, "qa"), "qa")
+        halves = halves_of(items, clusters_of(items, TASKS["qa"]), TASKS["qa"])
         found |= {(row[0], half) for row, half in zip(rows, halves.tolist(), strict=True)}
         assert 48 <= halves.sum() <= 52
     assert len(found) == 31
@@ -72,6 +72,15 @@ def test_items_that_were_trained_on_or_chosen_by_are_left_out_and_counted(tmp_pa
         "1 of 3 dev items are also in the training data, and are not scored.",
         "3 of 4 test items are also in the training data or in dev, and are not scored.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("task", "scored"),
+    [("qqp", [1]), ("mrpc", [1]), ("stsb", [1]), ("contrastive", [1]), ("rte", [0, 1]), ("qnli", [0, 1])],
+)
+def test_a_swapped_pair_is_a_copy_only_where_the_order_says_nothing(tmp_path, task, scored):
+    splits = Splits(items_of(["ab"]), {"": items_of(["ba", "cd"])}, items_of(["dc", "ef"]))
+    assert unseen_items(settings(task, tmp_path), splits, print) == {"dev": scored, "test": scored}
 
 
 def test_a_split_that_cannot_test_the_model_is_refused(tmp_path):

@@ -96,11 +96,11 @@ def unseen_items(
     An item that is in the training data is no test, and nor is one of another split that is also in dev,
     which chooses the setting. The whole training file counts, so that every `limit` is scored alike.
     """
-    kind = TASKS[config.task].kind
-    seen = {input_of(item, kind) for item in splits.train}
+    task = TASKS[config.task]
+    seen = {input_of(item, task) for item in splits.train}
     unseen = {}
     for name, items in splits.held_out.items():
-        inputs = [input_of(item, kind) for item in items]
+        inputs = [input_of(item, task) for item in items]
         unseen[name] = [index for index, each in enumerate(inputs) if each not in seen]
         where = "the training data" if name == DEV else "the training data or in dev"
         if not unseen[name]:
@@ -113,7 +113,7 @@ def unseen_items(
             seen.update(inputs)
 
     dev = [splits.dev[""][index] for index in unseen[DEV]]
-    if len(config.trials()) > 1 and max(clusters_of(dev, kind)) == 0:
+    if len(config.trials()) > 1 and max(clusters_of(dev, task)) == 0:
         raise UserError(
             "Dev has only one distinct item that is not in the training data, so it cannot both choose among "
             "the trials and score them. Give --dev a larger file."

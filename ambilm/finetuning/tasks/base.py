@@ -54,6 +54,8 @@ class Setup(Settings):
     pooling: Pooling | None = None
     at_end: bool = False
     """Whether a head asks about a word or a span at its last token, as it must under causal attention."""
+    keeps_option: bool = False
+    """Whether the cut of a long `choice` question stops at its option. Otherwise only its end is kept."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,14 @@ class Task(ABC, Generic[Features]):
     def conclude(self, items: Rows[Features], predictions: Predictions) -> Predictions:
         """The predictions of a whole split, for a task in which each depends on the others."""
         return predictions
+
+    def answer(self, rows: Sequence[Features], prediction: Prediction) -> Any:
+        """Return what is scored of an item's stored prediction, which an earlier release may have made."""
+        return prediction["prediction"]
+
+    def was_cut_otherwise(self, items: Rows[Features]) -> bool:
+        """Tell whether an earlier release kept other tokens of any of these items."""
+        return False
 
     def encode(self, items: Sequence[Item]) -> Encoded[Features]:
         if odd := next((item for item in items if len(item.texts) != self.setup.texts), None):

@@ -104,6 +104,14 @@ def test_an_option_at_the_start_of_a_long_question_survives_the_cut():
     assert [BYTES.decode(tokens).split()[0] for tokens in row.statements] == ["dog", "bird"]
 
 
+def test_a_model_that_was_saved_without_that_rule_keeps_the_end_of_a_long_question():
+    item = Item("here", ("the cat sees " * 20, "a _ likes" + " the old river" * 20), ("B",), ("dog", "bird"))
+    task = task_for("choice", [item])
+    stored = Setup(**task.setup.model_dump(exclude={"keeps_option"}))
+    [[row]] = type(task)(stored, task.tokenizer, task.abilities).encode([item]).rows
+    assert all(BYTES.decode(tokens).endswith("old river") for tokens in row.statements)
+
+
 def test_options_that_tie_are_not_chosen_by_their_place():
     items = [Item("here", ("a", "b"), ("A",), options) for options in (("cat", "dog"), ("dog", "cat"))]
     task = task_for("choice", items)
