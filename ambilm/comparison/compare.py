@@ -12,9 +12,19 @@ from ambilm.io.progress import say
 from ambilm.records.result import Result
 from ambilm.runs.checkpoints import RECORD, CheckpointRecord, last_saved
 from ambilm.runs.folder import Run
+from ambilm.runs.stuck import is_stuck
 from ambilm.settings import read_json
 from ambilm.stats.multiplicity import holm
 from ambilm.stats.paired import Contrast, contrasts
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The results of one of the two models."""
+
+    results: list[Result]
+    stuck: bool = False
+    """Whether it was stuck at the unigram loss. Only a run or one of its checkpoints can show that."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,9 @@ def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
     gets a warning with the reason, and if that is everything, a `UserError`. The verdicts are corrected for
     their number. They rank these two models, and not their objectives, which takes several seeds of each.
     """
-    ours, theirs = _results(a), _results(b)
+    sides = {"A": _read_side(a), "B": _read_side(b)}
+    ours, theirs = sides["A"].results, sides["B"].results
+    stuck = [name for name, side in sides.items() if side.stuck]
     pairs = _pairs(ours, theirs)
     tests = []
     refused = {}
@@ -44,7 +56,7 @@ def compare(a: str | Path, b: str | Path) -> list[dict[str, Any]]:
             compared, refused[x.name, y.name] = _compare_pair(x, y)
         tests += compared
     corrected = holm([each.contrast.p_value for each in tests])
-    entries = [_entry(each, p_holm, len(tests)) for each, p_holm in zip(tests, corrected, strict=True)]
+    entries = [_entry(each, p_holm, len(tests), stuck) for each, p_holm in zip(tests, corrected, strict=True)]
 
     # Results of other names were tried in every pairing. Those that found a mate need no warning.
     mates = {(entry["evaluation"], entry["evaluation_b"]) for entry in entries}
@@ -86,11 +98,16 @@ def _test(a: Result, b: Result, metric: str) -> _Tested:
     return _Tested(a, b, metric, contrast, len(ours.counts))
 
 
-def _entry(test: _Tested, p_holm: float, comparisons: int) -> dict[str, Any]:
+def _entry(test: _Tested, p_holm: float, comparisons: int, stuck: list[str]) -> dict[str, Any]:
     a, b, metric = test.a, test.b, test.metric
     direction = bool(a.metrics[metric].higher_is_better)
     found = test.contrast.judged(p_holm, comparisons, direction)
     reason = _why_unfair(a, b)
+    if reason is None and stuck:
+        verb = "were" if len(stuck) > 1 else "was"
+        reason = (
+            f"{' and '.join(stuck)} {verb} stuck at the unigram loss, without learning to use the context"
+        )
     if reason is None and found.verdict != "undecided":
         reason = _unbeaten_baseline(test, found.verdict)
     elif reason is None and (found.low > 0 or found.high < 0):
@@ -148,15 +165,15 @@ def _pairs(ours: list[Result], theirs: list[Result]) -> list[tuple[Result, Resul
     return pairs
 
 
-def _results(name: str | Path) -> list[Result]:
+def _read_side(name: str | Path) -> _Side:
     """Read the results of one side. A run stands for its newest checkpoint, as in `ambilm eval`."""
     path = Path(name).expanduser()
     if path.is_file():
-        return [_read_result(path)]
+        return _Side([_read_result(path)])
     if (path / "finetune.json").is_file():
         if not (path / "result.json").is_file():
             raise UserError(f"The fine-tuning in {name} is unfinished. Run its command again.")
-        return [_read_result(path / "result.json")]
+        return _Side([_read_result(path / "result.json")])
     if (run := Run(path)).exists():
         stored, record = run.evaluations(), last_saved(run)
         step = record.step if record else max((each.step or 0 for each in stored), default=0)
@@ -172,7 +189,7 @@ def _results(name: str | Path) -> list[Result]:
         others = ", ".join(map(str, sorted({each.step or 0 for each in stored})))
         choice = f", or name a checkpoint that has some (step {others})" if others else ""
         raise UserError(f"{name} has no results at step {step}. Run `ambilm eval` on it{choice}.")
-    return results
+    return _Side(results, is_stuck(run.metrics_backwards(), step))
 
 
 def _read_result(file: Path) -> Result:

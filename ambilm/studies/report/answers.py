@@ -24,6 +24,10 @@ def answers(found: Findings) -> dict[str, str]:
         others = [ranking for ranking in rankings if ranking is not main and ranking.differences]
         where = f"At {main.scale}, " if len(rankings) > 1 else ""
         sentences = [where + _verdict(main, opens_sentence=not where)]
+        if main.winner and not main.trend_checked:
+            sentences.append(
+                "That holds at this budget, and nothing checked whether the ranking has settled."
+            )
         if main.leader is None:  # that is then why nothing wins
             sentences += _at_baseline(main)
         sentences += [*_what_it_takes(main, found.table), *_unsound(main, found.table), *_beaten(main)]
@@ -111,12 +115,17 @@ def _seeds_needed(ranking: Ranking, pair: tuple[str, str], table: ScoreTable) ->
     if seeds is None:
         yield f"On these items, not even {MOST_SEEDS} seeds would show one like this, so it takes more items."
         return
+    means = [mean for name in pair for mean in ranking.entrants[name].candidates]
+    sentences = [f"If this one is real, about {seeds} seeds of the two would show it."]
+    anew = any(run.superseded for mean in means for run in mean.runs)
+    if anew:
+        sentences.append(
+            "New seeds would not get the settings of release 0.1.0, so train all in another `out`."
+        )
     more_runs = []
-    for name in pair:
-        for mean in ranking.entrants[name].candidates:
-            more_runs += [mean.run.name] * (seeds - len(mean.scores))
-    price = priced_obstacle("seeds", "", "", more_runs, table.costs).price
-    yield f"If this one is real, about {seeds} seeds of the two would show it. {price}"
+    for mean in means:
+        more_runs += [mean.run.name] * (seeds if anew else seeds - len(mean.scores))
+    yield " ".join([*sentences, priced_obstacle("seeds", "", "", more_runs, table.costs).price])
 
 
 def _beaten(ranking: Ranking) -> Iterator[str]:
@@ -143,7 +152,9 @@ def _scored_otherwise(column: Column, columns: Sequence[Column]) -> Iterator[str
 def _unsound(ranking: Ranking, table: ScoreTable) -> Iterator[str]:
     """Name the runs that are stuck, and a score that is outdated, even where nothing is tested."""
     scores = [score for entrant in ranking.entrants.values() for score in entrant.scores]
-    stuck = [score.run for score in scores if score.stuck]
+    ahead, *behind = ranking.entrants.values()
+    deciding = [*ahead.best.scores, *(score for entrant in behind for score in entrant.scores)]
+    stuck = [score.run for score in deciding if score.stuck]
     if stuck:
         yield str(stuck_obstacle(stuck, table))
     barred = scorer_obstacle(scores)
@@ -175,4 +186,6 @@ def _elsewhere(others: Sequence[Ranking]) -> Iterator[str]:
             how_many = "all" if len(by_winner) == 1 else f"{len(rankings)} of"
             where = f"{how_many} the {len(others)} other scales"
         outcome = f"{winner} wins" if winner else "there is no clear winner"
+        if winner and not all(ranking.trend_checked for ranking in rankings):
+            outcome += ", though nothing checked whether the ranking has settled"
         yield f"At {where}, {outcome}."

@@ -1,9 +1,8 @@
 """What a report takes from a run's log of metrics: its losses, and what it had spent by some step."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +14,6 @@ from ambilm.runs.folder import Run
 
 LINES_PER_POINT = 5
 _MOST_POINTS = 500
-_STUCK_KEY = "steps_at_unigram_loss"
-_STEPS_TO_NOTICE = 550  # no fewer than training can take to mark a run as stuck
-_STILL_STUCK = 0.97  # of the loss at which it was last marked
 
 
 class Spent(NamedTuple):
@@ -56,28 +52,6 @@ def require_spent_by(run: Run, step: int) -> Spent:
     if spent is None:
         raise UserError(f"{run.metrics_file} has no line for step {step}. Restore it.")
     return spent
-
-
-def is_stuck(lines_backwards: Iterable[Mapping[str, Any]], step: int) -> bool:
-    """Tell from a run's metrics, the last line first, whether it was stuck at the unigram loss at `step`.
-
-    Training marks such lines, but counts afresh after a resume or a fork. So a run is also stuck if it was
-    marked shortly before, and its loss has not fallen since.
-    """
-    marked: list[float] = []
-    since: list[float] = []
-    for line in lines_backwards:
-        if line["step"] > step or line.get("loss") is None:
-            continue
-        if line["step"] < step - _STEPS_TO_NOTICE or (marked and not line.get(_STUCK_KEY)):
-            break
-        if line.get(_STUCK_KEY):
-            marked.append(line["loss"])
-            if not since:
-                return True
-        else:
-            since.append(line["loss"])
-    return bool(marked) and fmean(since) >= _STILL_STUCK * fmean(marked)
 
 
 def lines_with_trunk(run: Run, trunk: Run | None, fork_step: int) -> Iterator[Mapping[str, Any]]:

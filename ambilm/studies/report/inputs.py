@@ -15,6 +15,7 @@ from ambilm.objectives.combined.schedule import Schedule
 from ambilm.objectives.combined.variants import Variant
 from ambilm.records.provenance import Wanted
 from ambilm.runs.checkpoints import CheckpointRecord
+from ambilm.runs.stuck import is_stuck
 from ambilm.studies.cells import Cell
 from ambilm.studies.config import StudyConfig
 from ambilm.studies.design import measured_costs, mixed_rules, obstacles_between
@@ -28,7 +29,6 @@ from ambilm.studies.report.corpora import CorpusSizes
 from ambilm.studies.report.history import (
     History,
     Spent,
-    is_stuck,
     lines_with_trunk,
     phase_ends,
     read_losses,
@@ -134,7 +134,7 @@ def read_scores(study: Study) -> ScoreTable:
 def listing_of(diff: StudyDiff) -> Listing:
     """Describe the study for its evaluations' jobs."""
     study = diff.study
-    evaluations = [each for each in _evaluation_labels(study) if each.share == 1]
+    evaluations = [each for each in _evaluation_labels(diff) if each.share == 1]
     return Listing(
         study=study.name,
         experiment=study.cells[0].config.tracking.experiment,
@@ -171,7 +171,7 @@ def _wanted(diff: StudyDiff, cell: Cell, label: str) -> Wanted:
 def _score_table(diff: StudyDiff) -> ScoreTable:
     diff.require_unchanged()
     study = diff.study
-    evaluations = {each.name: each for each in _evaluation_labels(study)}
+    evaluations = {each.name: each for each in _evaluation_labels(diff)}
     sizes = CorpusSizes()
     of_controls = {control.name: _scores_of(diff, control, evaluations, sizes) for control in study.controls}
     scores = []
@@ -267,10 +267,17 @@ def _law_of(cell: Cell) -> str:
     return trunk.objective if same else cell.objective
 
 
-def _evaluation_labels(study: Study) -> list[EvaluationLabel]:
+def _evaluation_labels(diff: StudyDiff) -> list[EvaluationLabel]:
+    """A point along training does not apply to a run that has neither its score nor its checkpoint."""
+
+    def applies(cell: Cell, name: str) -> bool:
+        outcome = diff.outcomes.get(cell.name)
+        is_lost = outcome is not None and name in outcome.unkept and name not in outcome.results
+        return not (is_lost or diff.study.refusal(cell, name))
+
     labels = []
-    for name, entry in study.evaluations.items():
-        runs = frozenset(cell.name for cell in study.cells if not study.refusal(cell, name))
+    for name, entry in diff.study.evaluations.items():
+        runs = frozenset(cell.name for cell in diff.study.cells if applies(cell, name))
         labels.append(EvaluationLabel(name, entry.base, entry.share, entry.shown, runs))
     return labels
 

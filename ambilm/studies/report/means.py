@@ -4,7 +4,7 @@ A mean needs only the results' headers. Its interval reads the item scores of it
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Literal, overload
@@ -40,6 +40,11 @@ class SeedMean:
     @property
     def lacks_control(self) -> bool:
         return self.control is None and any(score.needs_control for score in self.scores)
+
+    @property
+    def mixes_recipes(self) -> bool:
+        """Whether some of its seeds have the settings of release 0.1.0, and others have today's."""
+        return len({run.superseded for run in self.runs}) > 1
 
     @property
     def is_sound(self) -> bool:
@@ -100,13 +105,12 @@ def with_interval(mean: SeedMean) -> SeedMean:
     found = estimate(seeds)
     mean = replace(mean, half_width=found.high - found.mean if math.isfinite(found.high) else None)
 
-    def clearly(beats: Callable[[Seeds], bool]) -> bool:
-        # Two seeds that differ have a vast interval, even where each is far ahead.
-        return beats(seeds) or all(beats([seed]) for seed in seeds)
-
-    if not clearly(lambda some: beats_baseline(some, mean.measured)):
+    # Two seeds that differ have a vast interval, even where each is far ahead. A baseline has no luck of its
+    # own, so each seed may beat it by itself. A control is a run, and may only have been unlucky.
+    beats_together = beats_baseline(seeds, mean.measured)
+    if not (beats_together or all(beats_baseline([seed], mean.measured) for seed in seeds)):
         return replace(mean, unbeaten="baseline")
-    if not clearly(lambda some: _beats_control(some, mean)):
+    if not _beats_control(seeds, mean):
         return replace(mean, unbeaten="control")
     return mean
 
@@ -157,13 +161,35 @@ class ItemsOnDisk(Sequence[ItemScores]):
 
 
 def _beats_control(seeds: Seeds, mean: SeedMean) -> bool:
+    """Test the seeds against their control, whose one run is taken to vary as much as each of them."""
     if mean.control is None:
         return True
     if why_means_unpaired([mean, mean.control]):
-        return _is_beyond(mean, mean.control.value, mean.control.half_width)
-    sides = {"ours": seeds, "control": ItemsOnDisk(mean.control.scores)}
-    [found] = compare_objectives(sides, higher_is_better=bool(mean.measured.higher_is_better)).values()
-    return found.verdict == "a"
+        return _is_beyond_control(mean, mean.control)
+    control = read_items(mean.control.scores[0])
+    readings = [control]
+    if len(seeds) > 1 and len(control.totals) > 1:
+        # Its fine-tuning's repeats would stand in for seeds, though they all start from the same weights.
+        readings.append(replace(control, totals=control.totals.mean(0, keepdims=True)))
+    for reading in readings:
+        sides = {"ours": seeds, "control": [reading]}
+        [found] = compare_objectives(sides, higher_is_better=bool(mean.measured.higher_is_better)).values()
+        if found.verdict != "a":
+            return False
+    return True
+
+
+def _is_beyond_control(mean: SeedMean, control: SeedMean) -> bool:
+    """Compare the two intervals, where the control's is at least as wide as the luck of one of the seeds."""
+    return _is_beyond(mean, control.value, max(control.half_width or 0, _luck_of_one_seed(mean)))
+
+
+def _luck_of_one_seed(mean: SeedMean) -> float:
+    """Return half of Student's 95% interval for a single run, or 0 if there is only one."""
+    from scipy.special import stdtrit  # the quantile of Student's t. scipy is slow to import.
+
+    values = [score.value for score in mean.scores]
+    return float(stdtrit(len(values) - 1, 0.975)) * stdev(values) if len(values) > 1 else 0.0
 
 
 def _is_beyond(mean: SeedMean, value: float, half_width: float | None = None) -> bool:
@@ -174,18 +200,15 @@ def _is_beyond(mean: SeedMean, value: float, half_width: float | None = None) ->
 
 def _without_items(mean: SeedMean) -> SeedMean:
     """Take Student's interval over the seeds, or with one seed the normal one from its standard error."""
-    from scipy.special import stdtrit  # the quantile of Student's t. scipy is slow to import.
-
     metric = mean.measured
-    values = [score.value for score in mean.scores]
     half_width = None
-    if len(values) > 1:
-        half_width = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+    if len(mean.scores) > 1:
+        half_width = _luck_of_one_seed(mean) / math.sqrt(len(mean.scores))
     elif metric.stderr:
         half_width = NORMAL_95 * metric.stderr
     mean = replace(mean, half_width=half_width)
     if metric.baseline and not _is_beyond(mean, metric.baseline.value):
         return replace(mean, unbeaten="baseline")
-    if mean.control and not _is_beyond(mean, mean.control.value, mean.control.half_width):
+    if mean.control and not _is_beyond_control(mean, mean.control):
         return replace(mean, unbeaten="control")
     return mean

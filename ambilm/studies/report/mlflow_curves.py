@@ -160,7 +160,7 @@ def log_laws(client: "MlflowClient", parent: str, laws: Mapping[str, float]) -> 
 def _curve_runs(table: ScoreTable) -> list[_CurveRun]:
     points: dict[tuple[str, float | None], list[_Point]] = {}
     for column in final_columns(table):
-        means = seed_means(column)
+        means = [mean for mean in seed_means(column) if not mean.mixes_recipes]
         for axis in _CHART_GROUPS:
             for curve in curves_of(column, means, axis):
                 points.setdefault((curve.objective, curve.budget), []).extend(_points(column, curve, axis))

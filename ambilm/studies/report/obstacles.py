@@ -48,11 +48,10 @@ class Rules:
 
     def obstacles(self, ahead: Entrant, behind: Entrant) -> list[Obstacle]:
         """List what rules out the verdict that the objective which is `ahead` is the better."""
-        found: list[Obstacle] = []
-        for ours, theirs in product(ahead.candidates, behind.candidates):
-            found += self.table.design_obstacles(ours.run.side, theirs.run.side)
-        for entrant in (ahead, behind):
-            found += self._of_scores(entrant)
+        found = self.of_design(ahead, behind)
+        # A size that is stuck might have been the loser's best. The winner has won without it.
+        for entrant, must_have_learnt in ((ahead, ahead.best.scores), (behind, behind.scores)):
+            found += self._of_scores(entrant, must_have_learnt)
             if not any(each.cause in ("seeds", "incomplete") for each in found):
                 found += self._of_luck(entrant)
         found += self._of_provenance([*ahead.scores, *behind.scores])
@@ -61,14 +60,21 @@ class Rules:
         found += self._of_trend(ahead.best, behind.best)
         return list(dict.fromkeys(found))
 
-    def _of_scores(self, entrant: Entrant) -> Iterator[Obstacle]:
-        """Every run must have learnt, and have a score by today's scorer."""
+    def of_design(self, first: Entrant, second: Entrant) -> list[Obstacle]:
+        """List what rules out a verdict between two objectives, whatever their results."""
+        found: list[Obstacle] = []
+        for ours, theirs in product(first.candidates, second.candidates):
+            found += self.table.design_obstacles(ours.run.side, theirs.run.side)
+        return found
+
+    def _of_scores(self, entrant: Entrant, must_have_learnt: Sequence[Score]) -> Iterator[Obstacle]:
+        """Every run must have a score by today's scorer, and those that decide must not be stuck."""
         if entrant.missing:
             yield self._obstacle("incomplete", f"{'; '.join(entrant.missing)}.", _SUBMIT_AGAIN)
         barred = scorer_obstacle(entrant.scores)
         if barred:
             yield barred
-        stuck = [score.run for score in entrant.scores if score.stuck]
+        stuck = [score.run for score in must_have_learnt if score.stuck]
         if stuck:
             yield stuck_obstacle(stuck, self.table)
 

@@ -167,7 +167,10 @@ def _cell(found: Findings, column: Column, seeds: Sequence[RunLabel], jobs: _Job
     if kind in INEXACT and not column.inexact:
         notes.append(f"by {INEXACT[kind]}")
     notes += _faults(mean)
-    if any(run.earlier_rules for run in mean.runs) and not all(run.earlier_rules for run in found.table.runs):
+    has_new_runs = not all(run.earlier_rules for run in found.table.runs)
+    if mean.mixes_recipes:
+        notes.append("mixes the settings of 0.1.0 and today's")
+    elif has_new_runs and any(run.earlier_rules for run in mean.runs):
         notes.append("begun under 0.1.0")
     if not mean.run.competes:
         notes.append("own budget")

@@ -27,6 +27,12 @@ class Lead:
     """The ends of the paired 95% interval, which is not corrected for the number of leads."""
 
 
+def earlier_points(leader: SeedMean, rival: SeedMean, along: Sequence[SeedMean]) -> list[float]:
+    """List the shares of training, before its end, at which the runs of both final means were scored."""
+    theirs = _by_share(rival, along)
+    return sorted(share for share in _by_share(leader, along) if share in theirs and share < 1)
+
+
 def why_unsettled(column: Column, leader: SeedMean, rival: SeedMean, along: Sequence[SeedMean]) -> str | None:
     """Say how the lead of one final mean over another is still changing, if `along` shows that it is.
 
@@ -34,7 +40,7 @@ def why_unsettled(column: Column, leader: SeedMean, rival: SeedMean, along: Sequ
     doubling of the tokens. Without a point at halfway, the one before it serves.
     """
     ours, theirs = _by_share(leader, along), _by_share(rival, along)
-    shares = sorted(share for share in ours if share in theirs and share < 1)
+    shares = earlier_points(leader, rival, along)
     final = column.to_loss(rival.value) - column.to_loss(leader.value)
     if not shares or final <= 0:
         return None

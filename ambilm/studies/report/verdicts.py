@@ -4,6 +4,7 @@ This is the one place that decides. A verdict needs a paired test that holds aft
 report's verdicts, and none of the `obstacles.py`. Every output only asks a `Ranking`.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +15,8 @@ from ambilm.studies.report.columns import Column
 from ambilm.studies.report.curves import best_first
 from ambilm.studies.report.means import ItemsOnDisk, SeedMean, why_means_unpaired
 from ambilm.studies.report.obstacles import Entrant, Rules
-from ambilm.studies.report.scores import Scale, ScoreTable, group_by
+from ambilm.studies.report.scores import Scale, Score, ScoreTable, group_by
+from ambilm.studies.report.trend import earlier_points
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Ranking:
     entrants: Mapping[str, Entrant]
     """By objective, the best first."""
     missing: Sequence[str]
-    """A clause for each objective that lacks a finite score in some seed."""
+    """A clause for each objective that lacks a finite score in some seed, at the end or along training."""
     unpaired: str | None = None
     """Why there are no tests, although there are several objectives."""
     tests: Mapping[Pair, Contrast] = field(default_factory=dict)
@@ -36,7 +38,11 @@ class Ranking:
     differences: Mapping[Pair, Difference] = field(default_factory=dict)
     """Each pair's corrected test, with the verdict that it has earned."""
     among: int = 0
-    """The number of rankings in the report that could name a winner, this one included."""
+    """The number of rankings that its tests are corrected for, this one included."""
+    barred: bool = False
+    """Whether the study's design alone rules out a verdict on every pair."""
+    trend_checked: bool = False
+    """Whether scores along training show how the best objective's lead over each other has changed."""
 
     @property
     def means(self) -> dict[str, SeedMean]:
@@ -82,7 +88,17 @@ def rank_each_budget(rules: Rules, means: Sequence[SeedMean], scored_runs: set[s
 
 
 def decide(rankings: Sequence[Ranking]) -> list[Ranking]:
-    """Give the verdicts of all a report's rankings, with each test corrected for all the others."""
+    """Give the verdicts of all a report's rankings, with each test corrected for all that could give one.
+
+    A ranking that the design bars can name no false winner, so it costs the others no power. Its own
+    p-values, which only say whether anything leads, are corrected for all the rankings.
+    """
+    among_all = _corrected_together(rankings)
+    among_open = iter(_corrected_together([ranking for ranking in rankings if not ranking.barred]))
+    return [ranking if ranking.barred else next(among_open) for ranking in among_all]
+
+
+def _corrected_together(rankings: Sequence[Ranking]) -> list[Ranking]:
     tested = [ranking for ranking in rankings if ranking.tests]
     pairs = sum(len(ranking.tests) for ranking in tested)
     p_values = [{pair: test.p_value for pair, test in ranking.tests.items()} for ranking in tested]
@@ -106,15 +122,34 @@ def _missing(table: ScoreTable, column: Column, scale: Scale, scored_runs: set[s
     clauses = []
     for objective, seeds in group_by(due, lambda run: run.objective).items():
         lacking = sum(run.name not in scored_runs for run in seeds)
-        if lacking and len(seeds) > 1:
-            clauses.append((objective, f"{objective} has no score in {lacking} of {len(seeds)} seeds"))
-        elif lacking:
-            clauses.append((objective, f"{objective} has no score"))
+        if lacking:
+            clauses.append((objective, f"{objective} has no score{_in_seeds(lacking, len(seeds))}"))
     of_scale = [score for score in column.scores if score.run.scale == scale]
     for objective, scores in group_by(of_scale, lambda score: score.run.objective).items():
         if not SeedMean(scores).is_finite:
             clauses.append((objective, f"{objective} has a score that is not finite"))
+        clauses += [(objective, clause) for clause in _missing_along(table, column, scores)]
     return clauses
+
+
+def _missing_along(table: ScoreTable, column: Column, finals: Sequence[Score]) -> Iterator[str]:
+    """Name the points of `at` that the seeds with these final scores could have a score at, and have not."""
+    for point in table.evaluations:
+        if point.base != column.evaluation.name or point.share == 1:
+            continue
+        scores = [score for score in table.scores if score.evaluation.name == point.name]
+        scored = {score.run.name for score in scores}
+        for score in scores:
+            if score.metric == column.metric and not math.isfinite(score.value):
+                scored.discard(score.run.name)
+        lacking = sum(final.run.name in point.runs and final.run.name not in scored for final in finals)
+        if lacking:
+            where = f"at {point.share:.0%} of training{_in_seeds(lacking, len(finals))}"
+            yield f"{finals[0].run.objective} has no score {where}"
+
+
+def _in_seeds(lacking: int, seeds: int) -> str:
+    return f" in {lacking} of {seeds} seeds" if seeds > 1 else ""
 
 
 def _rank(
@@ -135,4 +170,7 @@ def _rank(
     items = {name: [ItemsOnDisk(mean.scores) for mean in each.candidates] for name, each in entrants.items()}
     tests = contrasts(items, higher_is_better=bool(column.higher_is_better))
     obstacles = {(a, b): rules.obstacles(entrants[a], entrants[b]) for a, b in tests}
-    return replace(ranking, tests=tests, obstacles=obstacles)
+    barred = all(rules.of_design(entrants[a], entrants[b]) for a, b in tests)
+    best, *others = ranking.means.values()
+    trend_checked = all(earlier_points(best, other, rules.along) for other in others)
+    return replace(ranking, tests=tests, obstacles=obstacles, barred=barred, trend_checked=trend_checked)

@@ -11,17 +11,22 @@ import ambilm
 from ambilm.evaluation.results import Metric, identified
 from ambilm.records.corrections import Correction
 from ambilm.records.provenance import Provenance
+from ambilm.runs.checkpoints import RECORD, checkpoint_path
 from ambilm.runs.mlflow_store import connect
+from ambilm.runs.stuck import is_stuck
+from ambilm.studies.design import priced_obstacle
 from ambilm.studies.jobs.tracking import tracking_uri
 from ambilm.studies.report.along import along_figure
 from ambilm.studies.report.answers import answers
 from ambilm.studies.report.figures import overview_figure
 from ambilm.studies.report.findings import analyse
-from ambilm.studies.report.history import is_stuck
 from ambilm.studies.report.inputs import read_inputs, read_scores
+from ambilm.studies.report.means import SeedMean, with_interval
+from ambilm.studies.report.mlflow_curves import _curve_runs
 from ambilm.studies.study import read_difference
 from tests.corpora import write_jsonl
 from tests.records.samples import result_of
+from tests.studies.report.simulation import run_of, table_of
 from tests.studies.report.test_answers import DIFFICULTY, ITEMS, noise
 from tests.studies.report.test_mlflow import drawn
 from tests.studies.report.test_report import rows
@@ -93,6 +98,16 @@ def test_a_stuck_run_is_named_and_bars_the_verdict_in_every_output(tmp_path):
     assert in_mlflow() == {"verdict/zeroshot-acc": answer}
     score(study, study.cells[0], 0.3)
     assert in_mlflow() == {}
+
+
+def test_compare_gives_no_verdict_beside_a_stuck_run(tmp_path):
+    study = trained(tmp_path, ACCURACY, stuck=["s-nxtpre-s0"], seeds=[0])
+    for cell in study.cells:
+        score(study, cell)
+    best, learnt, stuck = (cell.run.path for cell in study.cells)
+    assert [entry["verdict"] for entry in ambilm.compare(best, learnt)] == ["a"]
+    [entry] = ambilm.compare(best, stuck)
+    assert entry["verdict"] == "undecided" and entry["reason"].startswith("B was stuck at the unigram loss")
 
 
 def test_a_lone_objectives_stuck_run_is_named_too(tmp_path):
@@ -251,7 +266,7 @@ def test_a_ranking_that_is_still_changing_is_no_verdict(tmp_path, halfway, chang
         score(study, cell)
         score(study, cell, 0.5 if cell.objective == "hybuni" else halfway, label=earlier, step=5)
     winner, answer = outcome(study)
-    assert winner == (None if change else "hybuni")
+    assert winner == (None if change else "hybuni") and "nothing checked" not in answer
     assert (f"The ranking is still changing: {change}" if change else "hybuni wins") in answer
     if halfway != 0.55:
         return
@@ -267,3 +282,77 @@ def test_a_ranking_that_is_still_changing_is_no_verdict(tmp_path, halfway, chang
     assert bars.lines[0].get_xydata().tolist() == [
         [int(line["tokens"]), float(line["lead"])] for line in lines
     ]
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_win_waits_for_the_scores_along_training_that_can_still_come(tmp_path, kept):
+    study = trained(tmp_path, evaluations={"zeroshot": {"at": [0.5]}})
+    for cell in study.cells:
+        score(study, cell)
+        if kept:
+            record = json.loads((checkpoint_path(cell.run, 10) / RECORD).read_text())
+            checkpoint_path(cell.run, 5).mkdir()
+            (checkpoint_path(cell.run, 5) / RECORD).write_text(json.dumps(record | {"step": 5}))
+    winner, answer = outcome(study)
+    if kept:
+        assert winner is None and "hybuni has no score at 50% of training in 3 of 3 seeds" in answer
+    else:
+        assert winner == "hybuni" and "nothing checked whether the ranking has settled" in answer
+
+
+def losses(rng, level, repeats=1):
+    """One run on 500 items, with a luck of 0.01 and a noise of 0.05 on each item."""
+    totals = level + rng.normal(0, 0.01) + rng.normal(0, 0.05, (repeats, 500))
+    metric = Metric.mean(totals.mean(0), higher_is_better=False)
+    metric = identified(metric, np.arange(500))
+    return replace(metric, item_scores=replace(metric.item_scores, totals=totals))
+
+
+def table_at(levels, stuck=()):
+    rng = np.random.default_rng(0)
+    return table_of({(run, "e"): losses(rng, level) for run, level in levels.items()}, stuck)
+
+
+@pytest.mark.parametrize(("repeats", "paired"), [(1, True), (5, True), (1, False)])
+def test_seeds_that_equal_their_control_seldom_beat_it(repeats, paired):
+    rng = np.random.default_rng(0)
+
+    def beats(gap):
+        metrics = {(run_of("o", seed), "e"): losses(rng, 3 - gap, repeats) for seed in range(3)}
+        control = losses(rng, 3, repeats)
+        metrics[run_of("control", 0), "e"] = (
+            control if paired else Metric(control.value, higher_is_better=False)
+        )
+        *seeds, of_control = table_of(metrics).scores
+        return not with_interval(SeedMean(seeds, control=SeedMean([of_control]))).at_baseline
+
+    assert np.mean([beats(0) for _ in range(200)]) <= 0.025 + 2 * (0.025 * 0.975 / 200) ** 0.5
+    assert np.mean([beats(0.2) for _ in range(20)]) >= 0.9
+
+
+@pytest.mark.parametrize(("stuck", "winner"), [("a", "a"), ("b", None)])
+def test_a_stuck_size_bars_the_verdict_at_a_budget_only_if_it_is_the_losers(stuck, winner):
+    places = {("a", "s"): 2.0, ("a", "m"): 2.5, ("b", "s"): 3.0, ("b", "m"): 3.5}
+    levels = {run_of(o, seed, size, 1e9): level for (o, size), level in places.items() for seed in range(3)}
+    found = analyse(table_at(levels, [run_of(stuck, 0, "m", 1e9)]), {})
+    assert found.by_budget[0].winner == winner
+    assert ("stuck" in answers(found)["e: score"]) == (winner is None)
+
+
+def test_a_ranking_that_the_design_bars_costs_the_others_no_power():
+    levels = {run_of(o, seed): level for o, level in (("a", 2.9), ("b", 3.0)) for seed in range(3)}
+    [alone] = analyse(table_at(levels), {}).by_scale
+    table = table_at(levels | {run_of("a", 0, "m"): 2.0, run_of("b", 0, "m"): 2.5})
+    one_seed = priced_obstacle("seeds", "One seed.", "Add one.", [], {})
+    table = replace(table, design_obstacles=lambda first, second: [one_seed] * (first.size == "m"))
+    small, large = analyse(table, {}).by_scale
+    assert (small.among, small.differences, small.winner) == (1, alone.differences, "a")
+    assert large.winner is None and large.differences
+
+
+def test_mlflow_has_no_point_for_seeds_with_different_recipes():
+    def old(run):
+        return replace(run, earlier_rules=True, superseded=True)
+
+    runs = [old(run_of("mixed", 0)), run_of("mixed", 1), old(run_of("old", 0)), run_of("new", 0)]
+    assert [curve.name for curve in _curve_runs(table_at(dict.fromkeys(runs, 3.0)))] == ["old", "new"]
