@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 from scipy.special import huber, logsumexp
 
 from ambilm.stats.laws.law import fit_law
+from ambilm.stats.laws.luck import draw_luck
 from ambilm.stats.laws.runs import Observations, Unfit
 from ambilm.stats.laws.solver import Solver
 from tests.paths import PUBLIC_DATA
@@ -133,7 +134,19 @@ def test_the_order_of_the_runs_changes_nothing():
     assert (a.E, a.beta) == (b.E, b.beta)
 
 
-def test_copies_of_a_run_from_one_trunk_do_not_narrow_the_intervals():
+def test_copies_of_a_run_from_one_trunk_do_not_narrow_the_intervals(monkeypatch):
+    class SameDraws:
+        """Equal requests get equal numbers, so that the two widths do not differ by their 500 draws."""
+
+        def chisquare(self, degrees, shape):
+            return np.random.default_rng([0, degrees]).chisquare(degrees, shape)
+
+        def standard_normal(self, shape):
+            return np.random.default_rng([1, *shape]).standard_normal(shape)
+
+    monkeypatch.setattr(
+        "ambilm.stats.laws.estimation.draw_luck", lambda *of: draw_luck(*of[:-1], SameDraws())
+    )
     data = runs(sizes=5, budgets=1, knows_seeds=True)
     n, d, loss, seeds = (np.tile(each, 4) for each in (data.parameters, data.tokens, data.loss, data.seeds))
 
@@ -141,8 +154,9 @@ def test_copies_of_a_run_from_one_trunk_do_not_narrow_the_intervals():
         return width(fit_law(observed).predict(1e8).loss)
 
     alone = within(data)
-    assert within(Observations(n, d, loss, seeds=seeds)) == pytest.approx(alone, rel=0.3)
-    assert within(Observations(n, d, loss)) < 0.8 * alone
+    assert within(Observations(n, d, loss, seeds=seeds)) == pytest.approx(alone, rel=1e-3)
+    monkeypatch.undo()
+    assert within(Observations(n, d, loss)) < 0.8 * within(data)
 
 
 def test_a_seed_for_every_run_is_as_good_as_none():

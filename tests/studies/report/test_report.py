@@ -82,9 +82,7 @@ def rows(written, name):
 def test_laws_recover_the_exponents_and_have_no_term_for_a_single_token_count(written):
     laws = rows(written, "laws.csv")
     assert [law["objective"] for law in laws] == list(EXPONENTS)
-    fitted = [law for law in laws if "score is outdated" not in law["refusal"]]
-    assert fitted[0]["objective"] == "nxtuni"
-    for law in fitted:
+    for law in laws:
         assert not law["alpha_low"] and "a fourth size" in law["no_interval"]
         assert float(law["alpha"]) == pytest.approx(-EXPONENTS[law["objective"]], abs=0.01)
         assert not law["beta"]
