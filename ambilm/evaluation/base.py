@@ -80,6 +80,10 @@ class ResultSettings(Settings):
         """Say how a model is scored. Two models for which this differs may get no verdict between them."""
         return ""
 
+    def shows_answer(self, abilities: Abilities) -> bool:
+        """Tell whether a model sees part of any answer of several tokens, so that it can earn no verdict."""
+        return False
+
     def longest_input(self) -> int | None:
         """The tokens that the model must be able to read at once, if a setting fixes that."""
         return None

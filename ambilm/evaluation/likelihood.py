@@ -100,6 +100,9 @@ class LikelihoodEvaluation(BatchedEvaluation):
             return "with the answer's length told, unless all options have the same" if is_told else ""
         return f"by {KINDS[kind]}" if is_told else "by filling masks from left to right"
 
+    def shows_answer(self, abilities: Abilities) -> bool:
+        return self._resolve_kind(abilities, self._purpose()) == "pseudo"
+
     def scorer(self, model: "LanguageModel") -> Scorer:
         """For use within `score`, where `r_bidir` has one value at most."""
         purpose = self._purpose()

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, permutations
 from statistics import median
 from typing import Literal, NamedTuple
 
 from ambilm.runs.folder import Run
 from ambilm.studies.cells import Cell
+from ambilm.studies.config import budget_label
 from ambilm.studies.diff import StudyDiff
 from ambilm.studies.evaluations import Entry
 from ambilm.studies.runs import StudyRuns
+from ambilm.studies.tuning.grid import points_of
 
 FEWEST_SEEDS = 2
 """With fewer, nothing measures the luck between seeds."""
@@ -86,14 +88,12 @@ def obstacles_between(
 ) -> list[Obstacle]:
     """List what keeps two sides from a verdict on any evaluation. `costs` are by run, as far as known."""
     ours, theirs = _seeds_of(study, first), _seeds_of(study, second)
+    of_rules = _of_earlier_rules(study, [*ours, *theirs], costs)
+    must_train_anew = bool(of_rules) or any(map(_would_differ_today, [*ours, *theirs]))
     obstacles = []
     for size in dict.fromkeys(seeds[0].size for seeds in (ours, theirs) if len(seeds) < FEWEST_SEEDS):
-        reason = f"With one seed at {size}, the luck between seeds is not measured."
-        runs = [cell for cell in study.cells if cell.size == size]
-        obstacles.append(_obstacle("seeds", reason, f"Give {size} a second seed.", runs, costs))
-    obstacles += _of_tuning(study, ours, theirs, costs)
-    obstacles += _of_earlier_rules(study, [*ours, *theirs], costs)
-    return list(dict.fromkeys(obstacles))
+        obstacles.append(_of_one_seed(study, size, must_train_anew, costs))
+    return [*obstacles, *_of_tuning(study, ours, theirs, costs), *of_rules]
 
 
 def unearned_verdicts(study: StudyRuns, costs: Mapping[str, Cost]) -> list[Unearned]:
@@ -104,6 +104,7 @@ def unearned_verdicts(study: StudyRuns, costs: Mapping[str, Cost]) -> list[Unear
             rivals.setdefault(cell.scale, {}).setdefault(Side(cell.size, cell.objective, cell.budget), cell)
     final = [entry for entry in study.evaluations.values() if entry.share == 1]
     unearned = []
+    by_budget = []
     for scale, sides in rivals.items():
         gives = {
             side: [each.label for each in final if not cell.refusal(each)] for side, cell in sides.items()
@@ -111,16 +112,61 @@ def unearned_verdicts(study: StudyRuns, costs: Mapping[str, Cost]) -> list[Unear
         found: dict[Obstacle, tuple[list[str], list[tuple[str, str]]]] = {}
         for first, second in combinations(sides, 2):
             shared = [label for label in gives[first] if label in gives[second]]
-            for obstacle in obstacles_between(study, first, second, costs) if shared else ():
+            if not shared:
+                continue
+            obstacles = obstacles_between(study, first, second, costs)
+            for obstacle in [*obstacles, *_of_narrow_grids(study, sides[first], sides[second])]:
                 labels, pairs = found.setdefault(obstacle, ([], []))
                 labels += [label for label in shared if label not in labels]
                 pairs.append((first.objective, second.objective))
-        unearned += [Unearned(scale, labels, pairs, obstacle) for obstacle, (labels, pairs) in found.items()]
+        of_scale = [Unearned(scale, labels, pairs, obstacle) for obstacle, (labels, pairs) in found.items()]
+        unearned += of_scale
+        budget = next(iter(sides)).budget
+        if budget and len(study.config.sizes) > 1:  # that verdict sets every size against every other
+            best_sizes = f"{budget_label(budget)} FLOPs with each objective at its best size"
+            by_budget += [replace(each, scale=best_sizes) for each in of_scale]
         for entry in final:
-            unearned += _scored_apart(
-                scale, entry, [cell for cell in sides.values() if not cell.refusal(entry)]
-            )
-    return unearned
+            scored = [cell for cell in sides.values() if not cell.refusal(entry)]
+            unearned += [*_scored_apart(scale, entry, scored), *_shown_the_answer(scale, entry, scored)]
+    return [*unearned, *by_budget]
+
+
+def _of_narrow_grids(study: StudyRuns, first: Cell, second: Cell) -> list[Obstacle]:
+    """Find the keys that leave both sides at an edge whatever their trials show, so that neither can lose."""
+    keys = [_keys_always_at_edge(study, cell) for cell in (first, second)]
+    if not all(keys):
+        return []
+    reason = (
+        f"With two values of {keys[0][0]} and `widen: 0`, every choice is at an edge, so no side can lose."
+    )
+    return [priced_obstacle("tuning", reason, "Search a third value, or raise tune.widen.", [], {})]
+
+
+def _keys_always_at_edge(study: StudyRuns, cell: Cell) -> list[str]:
+    """The batch is left out, as it is in the report, where its edge bars no verdict."""
+    keys = []
+    for key, label in cell.tuning.sources.items():
+        search = study.searches[label]
+        if search.tune.widen or key == "train.global_batch":
+            continue
+        points = points_of(search.grid)
+        if all(key in search.open_edges(point, points) for point in points):
+            keys.append(key)
+    return keys
+
+
+def _shown_the_answer(scale: str, entry: Entry, rivals: Sequence[Cell]) -> list[Unearned]:
+    """Find the objectives that an evaluation shows part of the answer, as a pseudo-likelihood does."""
+    shown = [
+        cell.objective for cell in rivals if entry.config.shows_answer(cell.config.objective.abilities())
+    ]
+    names = [cell.objective for cell in rivals]
+    pairs = [(first, second) for first, second in combinations(names, 2) if first in shown or second in shown]
+    if not pairs:
+        return []
+    reason = f"`kind: pseudo` would show {', '.join(shown)} part of any answer of several tokens."
+    obstacle = priced_obstacle("scorer", reason, "Evaluate with the default kind of score.", [], {})
+    return [Unearned(scale, [entry.label], pairs, obstacle)]
 
 
 def _scored_apart(scale: str, entry: Entry, rivals: Sequence[Cell]) -> list[Unearned]:
@@ -198,6 +244,20 @@ def _seeds_of(study: StudyRuns, side: Side) -> list[Cell]:
     return [cell for cell in study.cells if (cell.size, cell.objective, cell.budget) == side]
 
 
+def _of_one_seed(study: StudyRuns, size: str, must_train_anew: bool, costs: Mapping[str, Cost]) -> Obstacle:
+    """Price a second seed. Where release 0.1.0's runs could share no verdict with it, price both anew."""
+    reason = f"With one seed at {size}, the luck between seeds is not measured."
+    runs = [cell for cell in study.cells if cell.size == size]
+    if not must_train_anew:
+        return _obstacle("seeds", reason, f"Give {size} a second seed.", runs, costs)
+    remedy = (
+        f"A seed that is added to runs of release 0.1.0 would earn no verdict, so train {size} anew: give it "
+        "two seeds, and the study another `out`."
+    )
+    trials = [trial for trial in study.trials if trial.size == size]
+    return _obstacle("seeds", reason, remedy, [*trials, *runs, *runs], costs)
+
+
 def _of_tuning(
     study: StudyRuns, ours: Sequence[Cell], theirs: Sequence[Cell], costs: Mapping[str, Cost]
 ) -> list[Obstacle]:
@@ -224,22 +284,24 @@ def _of_tuning(
         if cell.tuning.sources and not rival.tuning.sources:
             reason = f"{cell.objective} is tuned and {rival.objective} is not."
             return to_redo(seeds, reason, "Add to tune.search a key that both use, such as optimizer.lr.")
-    for seeds, rival_seeds in orders:
-        cell, rival = seeds[0], rival_seeds[0]
-        measures, rival_measures = _measures(study, cell), _measures(study, rival)
-        if measures != rival_measures and None in rival_measures:
-            reason = (
-                f"The settings of {cell.objective} are chosen by {_named(measures)}, and those of "
-                f"{rival.objective} by {_named(rival_measures)}."
-            )
-            return to_redo(seeds, reason, "Give tune.by an evaluation that all can give, or do without it.")
+    # The order is fixed, so that both orders of a pair give the same obstacle.
+    seeds, rival_seeds = sorted(
+        (ours, theirs), key=lambda own: (None in _measures(study, own[0]), own[0].objective)
+    )
+    cell, rival = seeds[0], rival_seeds[0]
+    measures, rival_measures = _measures(study, cell), _measures(study, rival)
+    if measures != rival_measures:
+        reason = (
+            f"The settings of {cell.objective} are chosen by {_named(measures)}, and those of "
+            f"{rival.objective} by {_named(rival_measures)}."
+        )
+        return to_redo(seeds, reason, "Give tune.by an evaluation that scores all alike, or do without it.")
     return []
 
 
 def _measures(study: StudyRuns, cell: Cell) -> set[str | None]:
-    """Name the evaluations that choose a run's settings. None stands for its own validation loss."""
-    searches = [study.searches[label] for label in cell.tuning.sources.values()]
-    return {search.by.method if search.by else None for search in searches}
+    """Name what chooses a run's settings. None stands for its own validation loss."""
+    return {study.searches[label].measure for label in cell.tuning.sources.values()}
 
 
 def _named(measures: set[str | None]) -> str:

@@ -1,6 +1,5 @@
 # The grid of Artetxe et al., "On the Role of Bidirectionality in Language Model Pre-Training" (2022), under
-# fairseq's recipe: six variants from 125M to 6.7B parameters, each for 100B tokens. Under ambilm's own initial
-# weights, the balance between words and sinusoids would drift with the width.
+# fairseq's recipe: six variants from 125M to 6.7B parameters, each for 100B tokens.
 #
 #   ambilm prepare TEXT... --out data/pretraining --tokenizer openai-community/gpt2 --seq-len 1024 --holdout 0.0001
 #   ambilm plan deploy/studies/paper.yaml --cluster PROFILE.yaml

@@ -7,7 +7,7 @@ import pytest
 
 from ambilm.cli.study_text import describe_plan
 from ambilm.errors import UserError
-from ambilm.studies.design import Side, measured_costs, obstacles_between, unchecked_laws
+from ambilm.studies.design import Side, measured_costs, obstacles_between, unchecked_laws, unearned_verdicts
 from ambilm.studies.planning.plan import plan
 from ambilm.studies.study import read_difference
 from tests.studies.samples import make_cluster, make_study, pretend_trained, size
@@ -33,6 +33,7 @@ def test_one_seed_earns_nothing_and_plan_gives_the_price_of_a_second(tmp_path):
     (unearned,) = before.unearned
     assert (unearned.scale, unearned.evaluations) == ("m", ["exact", "infill"])
     assert unearned.pairs == [("nxtuni", "hybuni"), ("mskbi", "hybuni")]
+    assert list(before.differences["sizes"]) == list(after.differences["sizes"])
     added = [run for run in after.runs if run.name not in {each.name for each in before.runs}]
     assert unearned.obstacle.runs == len(added) == 3 and not after.unearned
     assert unearned.obstacle.gpu_hours == pytest.approx(sum(run.gpu_hours for run in added))
@@ -52,6 +53,12 @@ def test_one_seed_earns_nothing_and_plan_gives_the_price_of_a_second(tmp_path):
             "infill",
             ("nxtuni", "hybuni"),
             "hybuni are chosen by infill, and those of nxtuni by the valid",
+        ),
+        (
+            RATES,
+            "perplexity",
+            ("mskbi", "hybuni"),
+            "by perplexity (scored by a within-word pseudo-likelihood)",
         ),
         (MASKS, "infill", ("nxtuni", "hybuni"), "hybuni is tuned and nxtuni is not"),
         (MASKS, "infill", ("nxtuni", "mask20"), None),
@@ -84,6 +91,40 @@ def test_objectives_that_are_scored_in_different_ways_are_named(tmp_path):
         "perplexity": [("nxtuni", "mskbi"), ("mskbi", "hybuni"), ("mskbi", "fim")],
         "infill": [("mskbi", "fim"), ("hybuni", "fim")],
     }
+
+
+def test_one_seed_at_one_size_rules_out_the_verdict_between_the_best_sizes(tmp_path):
+    keys = {"sizes": SIZES, "objectives": ["nxtuni", "hybuni"], "set": {"train": {"global_batch": 4}}}
+    study = make_study(tmp_path, **keys, seeds={"s": [0, 1]}, budgets=[1e12], evaluations="perplexity")
+    assert [each.scale for each in unearned_verdicts(study, {})] == [
+        "m (1e12 FLOPs)",
+        "1e12 FLOPs with each objective at its best size",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("search", "widen", "barred"),
+    [
+        (RATES, 0, True),
+        (RATES, 1, False),
+        ({"optimizer.lr": [1e-3, 2e-3, 4e-3]}, 0, False),
+        ({"optimizer.weight_decay": [0, 0.1]}, 0, False),
+        ({"train.global_batch": [2, 4]}, 0, False),
+    ],
+)
+def test_a_grid_that_is_all_edges_earns_nothing(tmp_path, search, widen, barred):
+    keys = {"objectives": ["nxtuni", "hybuni"], "seeds": [0, 1], "evaluations": "perplexity"}
+    study = make_study(tmp_path, **keys, tune={"search": search, "widen": widen})
+    reasons = [each.obstacle.reason for each in unearned_verdicts(study, {})]
+    assert ["every choice is at an edge" in reason for reason in reasons] == [True] * barred
+
+
+def test_a_pseudo_likelihood_earns_nothing(tmp_path):
+    evaluations = {"perplexity": {}, "shown": {"method": "perplexity", "kind": "pseudo"}}
+    objectives = ["mskbi", {"mask20": {"objective": {"name": "mskbi", "mask_rate": 0.2}}}]
+    study = make_study(tmp_path, objectives=objectives, seeds=[0, 1], evaluations=evaluations)
+    (unearned,) = unearned_verdicts(study, {})
+    assert (unearned.evaluations, unearned.pairs) == (["shown"], [("mskbi", "mask20")])
 
 
 def test_the_report_prices_a_seed_by_what_the_first_took(tmp_path):

@@ -60,6 +60,13 @@ def test_a_begun_run_keeps_the_old_tiny_and_a_new_one_gets_the_new(tmp_path):
     )
 
 
+def test_one_seed_of_the_old_tiny_is_to_be_trained_anew_and_not_given_another(tmp_path):
+    begin_as_released(tmp_path, objectives=["nxtuni", "hybuni"])
+    study = read_difference(make_study(tmp_path, sizes="tiny", objectives=["nxtuni", "hybuni"])).study
+    (obstacle,) = obstacles_between(study, Side("tiny", "nxtuni"), Side("tiny", "hybuni"), {})
+    assert obstacle.runs == 4 and obstacle.remedy.endswith("two seeds, and the study another `out`.")
+
+
 def test_it_keeps_them_after_it_is_submitted_again(tmp_path):
     begun = begin_as_released(tmp_path)
     study = read_difference(make_study(tmp_path, sizes="tiny", seeds=[0, 1])).study

@@ -206,7 +206,7 @@ def _differences(runs: Mapping[str, Resolved]) -> dict[str, dict[str, Any]]:
     )
     # Each key is one setting, but for the objective and the corpora, which are shown whole.
     keys = {re.sub(r"^(objective|data\.sources).*", r"\1", each.key) for each in chain(*changes)}
-    keys.discard("fork_from")
+    keys -= {"fork_from", "train.seed"}
     settings = {
         label: flatten(dumps[label]) | {"objective": as_written(run.config.objective)}
         for label, run in runs.items()

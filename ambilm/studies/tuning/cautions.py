@@ -16,5 +16,6 @@ def tuning_warnings(study: Study) -> Iterator[str]:
     if tune and not any(search.size == tune.size for search in study.searches.values()):
         yield (
             f"No rule carries a setting from tune.size, {tune.size}, so each size has trials of its own in "
-            "its place. To carry a rate, give `tune.size` and every size the same `mup`."
+            "its place. To carry a rate, give `tune.size` and every size the same `mup`, and do not "
+            "search the batch."
         )

@@ -1,6 +1,7 @@
 """The trials of one objective at one size."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,16 @@ from ambilm.runs.config import RunConfig, TrainConfig
 from ambilm.runs.presets import undotted
 from ambilm.studies.config import Layer, TuneConfig
 from ambilm.studies.evaluations import Entry
-from ambilm.studies.tuning.grid import TRIAL, Grid, Point, changes_the_task, label_of, points_of, settings_at
+from ambilm.studies.tuning.grid import (
+    TRIAL,
+    Grid,
+    Point,
+    beyond_edges,
+    changes_the_task,
+    label_of,
+    points_of,
+    settings_at,
+)
 
 Budget = tuple[str, float]
 """A unit and an amount, as in `TrainConfig.budget`."""
@@ -53,6 +63,23 @@ class Search:
 
     def config_at(self, point: Point) -> RunConfig:
         return self.merge([*self.layers, *undotted(settings_at(self.given | point, self.base))])
+
+    def open_edges(self, best: Point, tried: Sequence[Point]) -> dict[str, Any]:
+        """Find the next value beyond each edge at which `best` lies, unless that is no valid setting."""
+        further = {}
+        for key, value in beyond_edges(best, tried).items():
+            with suppress(UserError):
+                self.config_at(best | {key: value})
+                further[key] = value
+        return further
+
+    @property
+    def measure(self) -> str | None:
+        """What chooses among its trials, and how that scores them. None stands for the validation loss."""
+        if self.by is None:
+            return None
+        way = self.by.config.scored_as(self.base.objective.abilities())
+        return f"{self.by.method} (scored {way})" if way else self.by.method
 
     def trial_name(self, point: Point) -> str:
         return f"{TRIAL}{self.size}-{self.objective}-{label_of(point)}{self.suffix}"

@@ -27,7 +27,7 @@ def carried_keys(searched: Collection[str], source: RunConfig, target: RunConfig
     """List the `searched` keys whose best values for `source` hold for `target` too.
 
     All do if the two are the same model under the same recipe. Under `model.mup`, those that it rescales do
-    if the two differ in scale alone.
+    if the two differ in scale alone. But a rate does not hold for a batch that the target has yet to choose.
     """
     differences = set()
     for change in forbidden_changes(source.model_dump(mode="json"), target, MayChange.ALWAYS):
@@ -41,7 +41,10 @@ def carried_keys(searched: Collection[str], source: RunConfig, target: RunConfig
         # The target could choose another model or optimizer than the one that the rate was tuned for.
         if key not in _CARRIED_BY_MUP and (key.startswith("model.") or key == "optimizer.name"):
             return []
-    return [key for key in searched if key in _CARRIED_BY_MUP]
+    carried = [key for key in searched if key in _CARRIED_BY_MUP]
+    if "train.global_batch" in searched:
+        return [key for key in carried if key != "optimizer.lr"]
+    return carried
 
 
 def moved_grid(grid: Grid, source: RunConfig, target: RunConfig) -> Grid:

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ambilm.errors import Diverged, UserError, suggest
+from ambilm.errors import Diverged, suggest
 from ambilm.records.corpus_id import CorpusId
 from ambilm.studies.cells import Cell, trial_cells
 from ambilm.studies.outcomes import Outcome, outcome_of
@@ -13,7 +12,7 @@ from ambilm.studies.runs import StudyRuns
 from ambilm.studies.spec import StudySpec
 from ambilm.studies.state import Snapshot
 from ambilm.studies.tuning.choices import Choice, Trial, shared_settings
-from ambilm.studies.tuning.grid import Point, beyond_edges, numeric_keys
+from ambilm.studies.tuning.grid import Point, numeric_keys
 from ambilm.studies.tuning.search import Search
 
 _DIVERGED_LOSS = 100.0  # nats. No trained model comes near, and a perplexity would overflow not far above
@@ -150,7 +149,7 @@ def _choose(
         trials.append(Trial(run=name, values=point, score=scores[name].value if name in scores else None))
     choice = Choice(
         values=tried[winner],
-        at_edge=list(beyond_edges(tried[winner], list(tried.values()))),
+        at_edge=list(search.open_edges(tried[winner], list(tried.values()))),
         metric=scores[winner].metric,
         higher_is_better=scores[winner].higher_is_better,
         trials=trials,
@@ -164,12 +163,10 @@ def _choose(
 def _further_points(search: Search, best: Point, tried: Sequence[Point]) -> list[Point]:
     """List a point beyond each edge, but for those that are no valid setting, such as a mask rate above 1."""
     further = []
-    for key, value in beyond_edges(best, tried).items():
+    for key, value in search.open_edges(best, tried).items():
         point = best | {key: value}
         if key in _widening_keys(tried) and point not in tried and search.may_try(point):
-            with suppress(UserError):
-                search.config_at(point)
-                further.append(point)
+            further.append(point)
     return further
 
 

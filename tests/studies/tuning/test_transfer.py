@@ -58,7 +58,7 @@ def test_mup_carries_the_rate_and_the_rest_is_tried_at_that_rate(tmp_path):
     ("narrow", "wide", "search", "tried_again"),
     [
         (MUP, MUP, RATES | {"optimizer.weight_decay": [0, 0.1]}, []),
-        (MUP, MUP, RATES | {"train.global_batch": [4, 8]}, ["train.global_batch"]),
+        (MUP, MUP, RATES | {"train.global_batch": [4, 8]}, ["optimizer.lr", "train.global_batch"]),
         (MUP, MUP, RATES | {"optimizer.warmup": [0, 0.1]}, ["optimizer.warmup"]),
         (MUP, MUP, RATES | {"optimizer.name": ["adamw", "muon"]}, ["optimizer.lr", "optimizer.name"]),
         (MUP, MUP | {"optimizer.name": "muon"}, RATES, ["optimizer.lr"]),
@@ -162,3 +162,11 @@ def test_no_reported_run_has_the_trials_seed(tmp_path):
     for seeds in ([TRIAL_SEED], {"s": [0, TRIAL_SEED]}):
         with pytest.raises(UserError, match="is kept for tuning trials"):
             make_study(tmp_path, seeds=seeds)
+
+
+@pytest.mark.parametrize(("values", "at_edge"), [([0.5, 1.0], []), ([0.1, 0.2], ["optimizer.decay"])])
+def test_a_value_at_its_natural_limit_is_at_no_edge(tmp_path, values, at_edge):
+    tune = {"search": {"optimizer.decay": values}, "widen": 0}
+    study = make_study(tmp_path, set=WSD | {"optimizer.warmup": 0}, tune=tune)
+    [choice] = tuned(study, lambda config: 2 - config.optimizer.decay).study.choices.values()
+    assert (choice.values, choice.at_edge) == ({"optimizer.decay": values[1]}, at_edge)
