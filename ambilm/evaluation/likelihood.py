@@ -24,6 +24,7 @@ from ambilm.inference.methods import (
 from ambilm.inference.prompts import PromptScorer
 from ambilm.inference.scoring import Scorer
 from ambilm.objectives import Abilities
+from ambilm.records.result import is_accuracy
 
 if TYPE_CHECKING:
     from ambilm.inference.model import LanguageModel
@@ -129,6 +130,8 @@ class LikelihoodEvaluation(BatchedEvaluation):
             exposure = Exposure()  # every point asks the same, so the last one's record stands for all
             point._exposure = exposure
             scores.append(Scores.require(point.score(model, inputs)))
+        if len(exposure.kinds) > 1 and not _are_accuracies(scores[0]):  # those compare across kinds
+            raise mixed_kinds(self.scorer(model))
         details = dict(scores[0].details)
         if exposure.window is not None:
             details |= {"window": exposure.window, "truncated": exposure.truncated}
@@ -147,3 +150,20 @@ class LikelihoodEvaluation(BatchedEvaluation):
 
     def _purpose(self) -> Purpose:
         return "answer"
+
+
+def _are_accuracies(scores: Scores) -> bool:
+    return all(
+        metric.item_scores.accuracy if metric.item_scores else is_accuracy(name, None)
+        for name, metric in scores.metrics.items()
+    )
+
+
+def mixed_kinds(scorer: Scorer) -> UserError:
+    """Return the refusal of a result whose likelihoods would be of two kinds, of which it can state one."""
+    return UserError(
+        f"This model scores an answer after its context by {KINDS[scorer.kind]}, but a text with no context "
+        f"by {KINDS[scorer.sentence_kind or scorer.kind]}, and one result cannot hold both. Evaluate the "
+        "texts with no context, such as lm-eval's `loglikelihood_rolling` tasks or minimal pairs, in a "
+        "command or a study's entry of their own."
+    )

@@ -1,6 +1,7 @@
 """What a result says of all that its model was told or not given, and which stored results are outdated."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -171,3 +172,21 @@ def test_the_run_says_whether_an_old_infilling_was_told_the_length(tmp_path, pre
     )
     store(run, "infill", 1, {"settings": {}, "metrics": {"accuracy": 0.5}})
     assert run.evaluation("infill", 1).told == told
+
+
+def test_a_result_holds_likelihoods_of_one_kind(model_of):
+    class Mixed(ambilm.LikelihoodEvaluation):
+        def score(self, model, inputs):
+            found = self.log_likelihoods(model, [("", "A dog"), ("The", " cat")])
+            return ambilm.Scores({"likelihood": Metric.mean(found, higher_is_better=True)})
+
+    assert Mixed().score_sweep(model_of("diffusion"), None).kind == "given_length"
+    with pytest.raises(ambilm.UserError, match="one result cannot hold both"):
+        Mixed().score_sweep(model_of("mskbi"), None)
+
+
+def test_a_masked_model_is_refused_rolling_and_choice_tasks_before_it_scores(model_of):
+    pytest.importorskip("lm_eval", reason="needs the zeroshot extra")
+    tasks = {name: SimpleNamespace(OUTPUT_TYPE=name) for name in ("loglikelihood_rolling", "multiple_choice")}
+    with pytest.raises(ambilm.UserError, match="in a command or a study's entry of their own"):
+        ZeroshotConfig().score(model_of("mskbi"), {"tasks": tasks})

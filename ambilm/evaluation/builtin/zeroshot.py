@@ -14,7 +14,7 @@ from ambilm.evaluation.base import EVALUATIONS, TestItem, without_repeats
 from ambilm.evaluation.benchmarks.means import mean_accuracies
 from ambilm.evaluation.benchmarks.task_names import check_task_names, is_task_file, lm_eval_is_installed
 from ambilm.evaluation.item_ids import content_ids
-from ambilm.evaluation.likelihood import LikelihoodEvaluation
+from ambilm.evaluation.likelihood import LikelihoodEvaluation, mixed_kinds
 from ambilm.evaluation.results import (
     Metric,
     Scores,
@@ -141,7 +141,12 @@ class ZeroshotConfig(LikelihoodEvaluation):
         if isinstance(inputs, dict):
             from ambilm.evaluation.benchmarks.harness import score_tasks
 
-            return score_tasks(inputs, PromptScorer(self.scorer(model)), self.limit, self.seed)
+            scorer = self.scorer(model)
+            types = {task.OUTPUT_TYPE for task in inputs["tasks"].values()}
+            is_mixed = "loglikelihood_rolling" in types and types & {"loglikelihood", "multiple_choice"}
+            if is_mixed and scorer.sentence_kind != scorer.kind:  # known before any time is spent
+                raise mixed_kinds(scorer)
+            return score_tasks(inputs, PromptScorer(scorer), self.limit, self.seed)
         layout, questions = inputs
         if layout == "blimp":
             return self._minimal_pairs(model, questions)
