@@ -87,14 +87,14 @@ def with_baseline_items(metric: Metric, totals: ArrayLike) -> Metric:
 
 
 def with_copies_as_one(metric: Metric) -> Metric:
-    """Return the metric with a standard error in which the copies of an item count as one sample."""
+    """Return the metric with a standard error in which copies, and the items of a cluster, are one sample."""
     items = metric.item_scores
     if metric.stderr is None or items is None or items.ids is None or not items.adds_up_to(metric.value):
         return metric
-    if len(np.unique(items.ids)) == len(items.ids):
-        return metric
     shares = np.bincount(cluster_of_items(items), items.shares().mean(0))
     n = len(shares)
+    if n == len(items.ids):
+        return metric
     return replace(metric, stderr=float(np.sqrt(np.square(shares).sum() * n / (n - 1))) if n > 1 else None)
 
 

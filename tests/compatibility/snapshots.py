@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from ambilm.records.result import Result
+from tests.stats.reference import clustered_stderr
+
 RELEASED = Path(__file__).with_name("released")
 SECOND_RELEASE = Path(__file__).with_name("second_release")
 EXPECTED = Path(__file__).with_name("expected")
@@ -35,17 +38,24 @@ def expected(name, root=PLACEHOLDER):
     return json.loads(text.replace(PLACEHOLDER, str(root)))
 
 
-def without_corrected_errors(values):
-    """A result without what the changelog lists as changed: macro F1's baseline, and the
-    standard errors, for which the releases counted the copies in the stored data as independent items."""
-    if isinstance(values, list):
-        return [without_corrected_errors(each) for each in values]
-    if not isinstance(values, dict):
-        return values
-    kept = {key: without_corrected_errors(value) for key, value in values.items() if "stderr" not in key}
-    if "baselines" in kept:
-        kept["baselines"] = {key: each for key, each in kept["baselines"].items() if "macro_f1" not in key}
-    return kept
+def with_clustered_errors(metrics, result):
+    """Released `metrics` of documents with copies, whose errors are the reference's on the items of `result`.
+
+    The releases counted each copy as a sample of its own.
+    """
+    corrected, stored = dict(metrics), Result.from_dict(result)
+    for name in stored.metrics:
+        items = stored.item_scores(name)
+        labels = items.ids if items.clusters is None else items.clusters
+        assert len(set(labels)) < len(labels)
+        stderr = clustered_stderr(items.totals[0], items.counts, labels)
+        corrected[f"{name}_stderr"] = float(stderr * metrics[name] if items.exponential else stderr)
+    return corrected
+
+
+def without_bootstrap_error(metrics):
+    """The releases took the error of macro F1 from a bootstrap. It is now the jackknife's."""
+    return {name: value for name, value in metrics.items() if name != "macro_f1_stderr"}
 
 
 def assert_holds(found, released, where="result"):

@@ -23,9 +23,10 @@ from tests.compatibility.snapshots import (
     assert_holds,
     expected,
     restore,
-    without_corrected_errors,
+    with_clustered_errors,
+    without_bootstrap_error,
 )
-from tests.stats.reference import jackknife_interval
+from tests.stats.reference import clustered_stderr, jackknife_interval
 
 EXPECTED = expected("second_release")
 
@@ -114,9 +115,10 @@ def test_an_evaluation_repeats_the_released_result_and_replaces_it(root, in_work
     run = Run(root / "finished")
     released, earlier = released_result(run.result_file(name, 40)), run.evaluation(name, 40)
     items = earlier.item_scores(earlier.headline)
-    if len(set(items.ids)) < len(items.ids):
-        released = without_corrected_errors(released)
-    assert_holds(in_worker(ambilm.evaluate, run.path, second_programs.evaluations(root)[name]), released)
+    result = in_worker(ambilm.evaluate, run.path, second_programs.evaluations(root)[name])
+    if name != "zeroshot":  # the others have a document, a pair or a query twice
+        released["metrics"] = with_clustered_errors(released["metrics"], result)
+    assert_holds(result, released)
     again = run.evaluation(name, 40)
     assert again.version == ambilm.__version__ and not (run.results / "replaced").exists()
     np.testing.assert_array_equal(again.item_scores(again.headline).ids, items.ids)
@@ -143,8 +145,22 @@ def test_an_overlap_opens_and_is_found_again(root):
     assert_holds(second_programs.overlap(root, root / "overlap.json"), released)
 
 
+def with_corrected_errors(metrics, root):
+    """Released metrics on the test file, which has one text twice, with the reference's error of accuracy."""
+    lines = EXPECTED["answers"]["predict"]["predictions"]
+    right = [[line["prediction"]] == line["answers"] for line in lines]
+    texts = [json.loads(line)["text"] for line in (root / "test.jsonl").read_text().splitlines()]
+    stderr = float(clustered_stderr(right, np.ones(len(right)), texts))
+    moved = metrics.keys() & {"accuracy_stderr", "accuracy_best_stderr"}
+    return without_bootstrap_error(metrics) | dict.fromkeys(moved, stderr)
+
+
 def test_a_fine_tuned_model_predicts_as_released(root, in_worker):
-    released = without_corrected_errors(EXPECTED["answers"]["predict"])
+    released = EXPECTED["answers"]["predict"]
+    released = released | {
+        "metrics": with_corrected_errors(released["metrics"], root),
+        "stderr_by": "cluster",
+    }
     assert_holds(in_worker(second_programs.predict, root), released)
 
 
@@ -174,9 +190,14 @@ def test_the_tables_of_finetune_and_predict_show_half_of_the_95_percent_interval
     assert "± is half of the 95% interval over clusters and seeds." in table
 
 
-def released_test_scores(root):
+def released_test_scores(root, is_scored_again=True):
     """The stored fine-tuning without its scores on dev, two of whose ten items are in the training data."""
-    released = without_corrected_errors(released_result(root / "tuned" / "result.json"))
+    released = released_result(root / "tuned" / "result.json")
+    if is_scored_again:
+        released["stderr_by"] = "cluster"
+        released["metrics"] = with_corrected_errors(released["metrics"], root)
+        released["best"]["test_metrics"] = with_corrected_errors(released["best"]["test_metrics"], root)
+    del released["baselines"]["macro_f1"]  # the changelog lists it as changed
     for key in ("metrics", "baselines"):
         released[key] = {name: value for name, value in released[key].items() if not name.startswith("dev/")}
     del released["best"]["metrics"], released["grid"], released["dev_items"]
@@ -197,7 +218,8 @@ def finetune_with_a_mended_reader(root, folder):
 
 @pytest.mark.parametrize("finetune", [second_programs.finetune, finetune_with_a_mended_reader])
 def test_a_finished_fine_tuning_is_known_by_its_files_and_not_done_again(root, in_worker, finetune):
-    released = released_test_scores(root)
+    # A mended reader gives other items than were predicted, so the stored scores are kept as they are.
+    released = released_test_scores(root, is_scored_again=finetune is second_programs.finetune)
     del released["name"]  # it has a digest of the data's path, which was another
     before = contents(root / "tuned", "trials/*") | contents(root / "tuned", "model/*")
     assert "trained on" in Result.read(root / "tuned" / "result.json").outdated
@@ -205,7 +227,7 @@ def test_a_finished_fine_tuning_is_known_by_its_files_and_not_done_again(root, i
         result = in_worker(each, root, "tuned")
         assert Result.from_dict(result).outdated is None
         assert_holds(result, released)
-        for metric in released["metrics"]:
+        for metric in (name for name in released["metrics"] if not name.endswith("_stderr")):
             arrays = EXPECTED["item scores"]["tuned/result.json"][metric]
             scores = Result.from_dict(result).item_scores(metric)
             np.testing.assert_array_equal(scores.totals, arrays["totals"])

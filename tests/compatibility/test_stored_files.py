@@ -7,7 +7,12 @@ import ambilm
 from ambilm.records.result import Result
 from tests.compatibility import programs
 from tests.compatibility.programs import EVALUATIONS, STOPPED_RUNS, STUDY_RUNS
-from tests.compatibility.snapshots import assert_holds, expected, without_corrected_errors
+from tests.compatibility.snapshots import (
+    assert_holds,
+    expected,
+    with_clustered_errors,
+    without_bootstrap_error,
+)
 
 PACKINGS = ("documents", "stream")
 RENAMED = {
@@ -75,13 +80,13 @@ def test_a_finished_run_is_not_trained_again(root, in_worker, name):
 def test_an_evaluation_gives_and_stores_the_released_result(root, in_worker, run, method):
     released = programs.stored_result(root, run, method)
     assert (Result.from_dict(released).outdated is not None) == (released["kind"] == "pseudo")
+    kind = "pseudo" if released["kind"] == "pseudo" else None  # which is no longer the default
+    result = in_worker(programs.evaluate, root, run, method, kind)
     if method != "zeroshot":  # the held-out split has a document twice
-        released = without_corrected_errors(released)
-    if released["kind"] == "pseudo":  # which the changelog lists as no longer the default
-        result = in_worker(programs.evaluate, root, run, method, "pseudo")
+        released["metrics"] = with_clustered_errors(released["metrics"], result)
+    if kind:
         assert_holds(result["metrics"], released["metrics"])
         return
-    result = in_worker(programs.evaluate, root, run, method)
     del released["format"]  # a later release may write a later format
     released.pop("perplexity", None)  # the changelog lists this break: it repeated the headline
     assert_holds(result, released)
@@ -91,14 +96,16 @@ def test_an_evaluation_gives_and_stores_the_released_result(root, in_worker, run
 
 @pytest.mark.parametrize("folder", [f"study/{STUDY_RUNS[0]}", "export"])
 def test_a_run_and_its_export_answer_as_released(root, in_worker, folder):
-    released = without_corrected_errors(expected("files")["answers"][folder])
+    released = expected("files")["answers"][folder]
+    of_the_run = in_worker(programs.evaluate, root, STUDY_RUNS[0], "perplexity")
+    released["perplexity"] = with_clustered_errors(released["perplexity"], of_the_run)
     assert_holds(in_worker(programs.ask, root, folder), released)
 
 
 @pytest.mark.parametrize("run", STUDY_RUNS)
 def test_a_fine_tuned_model_predicts_as_released(root, in_worker, run):
     released = expected("files")["predictions"][run]
-    released["file"] = without_corrected_errors(released["file"])
+    released["file"]["metrics"] = without_bootstrap_error(released["file"]["metrics"])
     assert_holds(in_worker(programs.predict, root, run), released)
 
 

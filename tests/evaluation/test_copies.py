@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,16 +10,18 @@ import pytest
 
 import ambilm
 from ambilm import InfillConfig, PerplexityConfig, UserError, ZeroshotConfig
+from ambilm.evaluation.results import identified, with_copies_as_one
 from ambilm.pipelines.corpus.copies import held_out
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.records.result import Result
+from ambilm.runs.folder import Run
 from ambilm.stats.paired import estimate
 from ambilm.stats.samples import cluster_of_items
 from tests.corpora import WORDS, make_corpus, make_texts, write_jsonl
 from tests.evaluation.builtin.test_zeroshot import ROWS, write
 from tests.evaluation.references import encode
 from tests.evaluation.test_baselines import trained_on
-from tests.records.samples import unpack
+from tests.records.samples import store, unpack
 from tests.runs.stored import tokenizer
 
 TEXTS = [f"{first} {second} river" for first in WORDS for second in WORDS[:3]]
@@ -183,3 +186,19 @@ def test_a_baseline_keeps_its_score_on_each_item(corpus, tmp_path):
         for metric, baseline in result["baselines"].items():
             items = unpack(result, metric).of_baseline()
             assert items.adds_up_to(baseline["value"]) and np.ptp(items.totals) > 0
+
+
+def test_near_copies_with_ids_of_their_own_are_one_sample():
+    metric = ambilm.Metric.mean([1, 1, 1, 1, 0, 0, 0, 0], higher_is_better=True)
+    assert with_copies_as_one(identified(metric, np.arange(8), np.arange(8))).stderr == metric.stderr
+    assert with_copies_as_one(identified(metric, np.arange(8), np.arange(8) // 4)).stderr == pytest.approx(
+        0.5
+    )
+
+
+def test_a_released_result_of_the_test_part_is_outdated(tmp_path):
+    for part in ("all", "validation", "test"):
+        store(Run(tmp_path), "perplexity", 1, {"settings": {"part": part}, "metrics": {"loss": 1.0}})
+        old = Run(tmp_path).evaluation("perplexity", 1)
+        assert (old.outdated is not None) == (part == "test")
+        assert replace(old, scorer_revision=5).outdated is None
