@@ -71,6 +71,8 @@ def _report(result: Mapping[str, Any]) -> Iterator[str]:
         facts.append(f"{result['truncated']:,} cut to {stored.cut_to} tokens")
     if result.get("trained_on"):
         facts.append(f"{result['trained_on']:,} of its documents found in the training data")
+    if "trained_on_searched" in result:
+        facts.append(f"about {result['trained_on_searched']:.1%} of it looked for in all the training data")
     yield f"{result['name']}: {', '.join(facts)}".removesuffix(": ")
     yield from metric_lines(stored.metrics, stored.item_scores, stored.stderr_by)
     if stored.why_no_verdict:

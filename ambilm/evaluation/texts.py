@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -16,6 +16,7 @@ from ambilm.example import Ints
 from ambilm.inference.batching import batches
 from ambilm.io.progress import say
 from ambilm.pipelines.corpus.copies import held_out, plain_text, select_part
+from ambilm.records.corpus_id import CorpusId
 
 if TYPE_CHECKING:
     from ambilm.pipelines.corpus.corpus import Corpus
@@ -59,10 +60,13 @@ class Text:
     """In bytes of UTF-8. None for a corpus's tokens, which one rank alone then decodes."""
     content: int | None = None
     """It is equal for raw texts that are copies, whatever their case and spacing."""
+    string: str | None = None
+    """The text itself, if it was read as text."""
 
     @classmethod
     def of(cls, text: str, tokenizer: "Tokenizer") -> Self:
-        return cls(tokenizer.encode(text), len(text.encode()), int(content_ids([plain_text(text)])[0]))
+        content = int(content_ids([plain_text(text)])[0])
+        return cls(tokenizer.encode(text), len(text.encode()), content, text)
 
 
 Documents = Callable[[], Iterator[list[Text]]]
@@ -193,19 +197,13 @@ def training_sources(model: "StoredModel") -> list[str]:
     return [source.path for source in record.data.sources]
 
 
-def training_corpora(model: "StoredModel") -> list["Corpus"]:
-    """Open the corpora that the model was trained on, as far as they are still where they were last seen."""
-    found = [_own_corpus(model, location) for location in training_sources(model)]
-    return [corpus for corpus in found if corpus]
-
-
 def refuse_replaced(model: "StoredModel", corpus: "Corpus") -> None:
     """Refuse what may be another preparation of the model's text, which holds out documents that it read."""
     trained_on = model.checkpoint.record.data if model.checkpoint else None
     if not trained_on or corpus.is_among(trained_on):
         return
     for location in training_sources(model):
-        own = _own_corpus(model, location)
+        own = corpus_among(trained_on, location)
         if location == corpus.name or (own and _size(own) == _size(corpus)):
             raise UserError(
                 f"{corpus.name} is this model's text, prepared again, so what it holds out may have been "
@@ -220,14 +218,13 @@ def refuse_replaced(model: "StoredModel", corpus: "Corpus") -> None:
             )
 
 
-def _own_corpus(model: "StoredModel", location: str) -> "Corpus | None":
-    """Open the corpus at a location, if it is one that the model was trained on."""
-    trained_on = model.checkpoint.record.data if model.checkpoint else None
+def corpus_among(trained_on: Iterable[CorpusId], location: str) -> "Corpus | None":
+    """Open the corpus at a location, if it is one of those that a model was `trained_on`."""
     try:
         corpus = corpus_at(location)
     except UserError:
         return None
-    return corpus if corpus and corpus.is_among(trained_on or []) else None
+    return corpus if corpus and corpus.is_among(trained_on) else None
 
 
 def _size(corpus: "Corpus") -> tuple[int, int]:

@@ -120,10 +120,11 @@ class InfillConfig(BatchedEvaluation, TextEvaluation):
     def find_trained_on(self, model: "StoredModel", inputs: _Inputs) -> TrainedOn | None:
         """A second model that remembers a document would propose the answers in it."""
         documents, second = inputs
-        found = [find_trained_on(model, self.data, documents)]
+        found = find_trained_on(model, self.data, documents)
         if second and training_sources(second):
-            found.append(find_trained_on(second, text_location(model, self), documents))
-        return max(filter(None, found), default=None)
+            of_second = find_trained_on(second, text_location(model, self), documents)
+            return found.joined_with(of_second) if found and of_second else found or of_second
+        return found
 
     def score(self, model: "LanguageModel", inputs: _Inputs) -> Scores:
         """This sweeps `r_bidir` itself, so that candidates are proposed only once."""

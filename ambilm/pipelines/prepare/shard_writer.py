@@ -16,8 +16,9 @@ from ambilm.io.progress import Progress, say
 from ambilm.io.storage import checksum
 from ambilm.pipelines.corpus.block import ENTRY, PIECE, Table, dump_array, encode_block, load_array
 from ambilm.pipelines.corpus.manifest import SPLITS, Packing, Shard, Split, index_name, shard_name
+from ambilm.pipelines.corpus.placement import KEYS
 from ambilm.pipelines.prepare.packing import choose_rows_per_block, pack_documents, pack_stream
-from ambilm.pipelines.prepare.spill import FLAG_BITS, KEYS, SENTENCE, WORD, FlaggedTokens, Spill, read_slices
+from ambilm.pipelines.prepare.spill import FLAG_BITS, SENTENCE, WORD, FlaggedTokens, Spill, read_slices
 from ambilm.processes.pool import map_in_order
 
 SHARD_TOKENS = 1 << 23

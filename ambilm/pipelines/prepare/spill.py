@@ -6,7 +6,6 @@ one slice of each file). It also makes the corpus a function of its documents al
 files, the parts or the workers.
 """
 
-import hashlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,9 +18,9 @@ from ambilm.errors import UserError
 from ambilm.example import Ints
 from ambilm.io.atomic import sync
 from ambilm.pipelines.corpus.block import Table
+from ambilm.pipelines.corpus.placement import key_of
 from ambilm.pipelines.tokenizer import Tokenizer
 
-KEYS = 1 << 63
 DOCUMENT = np.dtype([("key", "<i8"), ("tie", "<u4"), ("length", "<u4")])
 """One entry of a spill file's table. `tie` orders texts that share a key because they differ only in the
 white space around them."""
@@ -55,8 +54,7 @@ def tokenise(tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[Table, Flagged
     """A table entry for each text, and their tokens end to end."""
     batch = tokenizer.encode_batch(texts)
     table = np.empty(len(texts), DOCUMENT)
-    digests = b"".join(hashlib.sha256(text.strip().encode()).digest()[:8] for text in texts)
-    table["key"] = np.frombuffer(digests, ">u8") >> 1
+    table["key"] = [key_of(text) for text in texts]
     table["tie"] = [zlib.crc32(text.encode()) for text in texts]
     table["length"] = batch.lengths
     flags = batch.word_start * np.uint8(WORD) | batch.sentence_start * np.uint8(SENTENCE)
