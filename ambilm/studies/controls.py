@@ -45,6 +45,7 @@ def _control_like(cell: Cell, served: Mapping[str, Sequence[Cell]]) -> Cell:
     values["objective"] = cell.objective_at(1, tuned=False).model_dump(mode="json", by_alias=True)
     values["train"] |= dict.fromkeys(BUDGETS) | {"steps": 1, "seed": 0, "validate_rows": 0}
     values["optimizer"] |= {"lr": _NO_RATE, "schedule": "constant", "warmup": 0, "decay": None, "final_lr": 0}
+    values["parallel"] = cell.untuned.parallel.model_dump(exclude_unset=True)  # the rest is chosen to fit
     values["checkpoint"]["milestones"] = []
     values["tracking"]["enabled"] = False
     if cell.earlier_recipe and has_other_embeddings(cell.untuned):

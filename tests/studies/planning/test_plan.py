@@ -179,7 +179,7 @@ def test_the_papers_study_can_earn_verdicts_at_its_two_smallest_sizes():
     planned = plan(load_study(PAPER))
     assert [run.seed for run in planned.runs if run.objective == "mskbi"] == [0, 1, 2, 0, 1, 2, 0, 0, 0]
     assert [each.scale for each in planned.unearned] == ["1.3b", "2.7b", "6.7b"]
-    assert len(planned.controls) == 5 and not planned.unchecked_laws
+    assert len(planned.controls) == 5 * 4 and not planned.unchecked_laws
 
 
 def test_plan_and_submit_name_the_models_that_cannot_be_exported(tmp_path, capsys):
