@@ -190,13 +190,11 @@ def test_the_tables_of_finetune_and_predict_show_half_of_the_95_percent_interval
     assert "± is half of the 95% interval over clusters and seeds." in table
 
 
-def released_test_scores(root, is_scored_again=True):
+def released_test_scores(root):
     """The stored fine-tuning without its scores on dev, two of whose ten items are in the training data."""
-    released = released_result(root / "tuned" / "result.json")
-    if is_scored_again:
-        released["stderr_by"] = "cluster"
-        released["metrics"] = with_corrected_errors(released["metrics"], root)
-        released["best"]["test_metrics"] = with_corrected_errors(released["best"]["test_metrics"], root)
+    released = released_result(root / "tuned" / "result.json") | {"stderr_by": "cluster"}
+    released["metrics"] = with_corrected_errors(released["metrics"], root)
+    released["best"]["test_metrics"] = with_corrected_errors(released["best"]["test_metrics"], root)
     del released["baselines"]["macro_f1"]  # the changelog lists it as changed
     for key in ("metrics", "baselines"):
         released[key] = {name: value for name, value in released[key].items() if not name.startswith("dev/")}
@@ -218,8 +216,7 @@ def finetune_with_a_mended_reader(root, folder):
 
 @pytest.mark.parametrize("finetune", [second_programs.finetune, finetune_with_a_mended_reader])
 def test_a_finished_fine_tuning_is_known_by_its_files_and_not_done_again(root, in_worker, finetune):
-    # A mended reader gives other items than were predicted, so the stored scores are kept as they are.
-    released = released_test_scores(root, is_scored_again=finetune is second_programs.finetune)
+    released = released_test_scores(root)
     del released["name"]  # it has a digest of the data's path, which was another
     before = contents(root / "tuned", "trials/*") | contents(root / "tuned", "model/*")
     assert "trained on" in Result.read(root / "tuned" / "result.json").outdated
