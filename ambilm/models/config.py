@@ -123,8 +123,8 @@ class ModelConfig(Settings):
     init_std: Annotated[PositiveFloat, MayChange.WITH_INIT_FROM] = 0.02
     """The standard deviation of initial weights. Pre-norm residual projections get 1/√(2 × layers) of it."""
     embedding_std: Annotated[PositiveFloat | None, MayChange.WITH_INIT_FROM] = None
-    """That of the token embeddings. Unset, `init_std`; but beside sinusoids and without `mup`, 0.02 × √(768 /
-    `width`), which [keeps their balance](../guides/tuning.md#initial-weights) at every width."""
+    """That of the token embeddings. Unset, `init_std`. But beside sinusoids, the default one is multiplied by
+    √(768 / `width`), which [keeps their balance](../guides/tuning.md#initial-weights) at every width."""
     init: Annotated[Literal["normal", "fairseq"], MayChange.WITH_INIT_FROM] = "normal"
     """`normal` draws with `init_std`. `fairseq` is
     [that library's](../guides/tuning.md#fairseqs-initialisation)."""

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
+from ambilm.changes import non_default
 from ambilm.models.config import ModelConfig
 from ambilm.models.shapes import ParameterSpec, ParameterSpecs
 
@@ -73,7 +74,7 @@ def embedding_std_of(config: ModelConfig) -> float:
     """Beside sinusoids, words are scaled by √width. With one std, they would outgrow the sinusoids."""
     if config.embedding_std:
         return config.embedding_std
-    if config.positions == "sinusoidal" and not config.mup:
+    if config.positions == "sinusoidal" and not non_default(config, "mup", "init_std"):
         return _BALANCED_STD * math.sqrt(_BALANCED_WIDTH / config.width)
     return config.init_std
 

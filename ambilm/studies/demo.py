@@ -26,7 +26,8 @@ _STUDY = """\
 name: demo
 out: {runs}
 data: {data}
-sizes: [tiny]
+sizes:
+  - mini: [tiny, {{model.layers: 2}}]
 objectives: [nxtuni, nxtpre, mskuni, mskbi, hybuni, hybpre]
 seeds: [0]  # a verdict needs two or more, which show how much of a lead is luck
 set:

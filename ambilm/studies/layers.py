@@ -99,10 +99,12 @@ class Layers:
 
     def _suits_only_the_earlier_release(self, size: str, objective: str, layers: Sequence[Layer]) -> bool:
         """Put off an error that only today's presets cause, until it is known whether a new run has it."""
+        if self._as_released(layers) == layers:
+            return False
         try:
             self.merge(layers)
         except UserError as error:
-            if not (self._folder.is_dir() and self._as_released(layers) != layers):
+            if not self._folder.is_dir():
                 raise
             self.unsuited[size, objective] = str(error)
         return (size, objective) in self.unsuited

@@ -20,7 +20,8 @@ class Switch(Evaluation):
 )
 def test_a_gpu_scores_in_tf32_unless_told_not_to(model_of, monkeypatch, device, setting, tf32, dtype):
     model = model_of("nxtuni")
-    monkeypatch.setattr(loading, "current_world", lambda: SimpleNamespace(device=torch.device(device)))
+    world = SimpleNamespace(device=torch.device(device), on_rank0=lambda work: work())
+    monkeypatch.setattr(loading, "current_world", lambda: world)
     result = evaluate(model, Switch(fast_paths=setting))
     assert (result["metrics"]["tf32"], result["dtype"]) == (tf32, dtype)
     assert not torch.backends.cuda.matmul.allow_tf32

@@ -46,7 +46,7 @@ def test_every_variant_beats_token_frequencies_and_a_second_run_trains_nothing(t
     commonest = np.mean(tokens == shares.argmax())
     assert perplexity == pytest.approx(np.exp(-np.log(shares[tokens]).mean()), rel=0.01)
     assert accuracy == pytest.approx(commonest, abs=0.01)
-    rows = re.findall(r"^tiny +\w+ +(\S+)(?: ± \S+)? +(\S+)(?: ± \S+)?$", first.stdout, re.M)
+    rows = re.findall(r"^mini +\w+ +(\S+)(?: ± \S+)? +(\S+)(?: ± \S+)?$", first.stdout, re.M)
     assert [float(each) < perplexity / 4 for each, _ in rows if each != "n/a"] == [True] * 4
     assert [float(each) > 2 * commonest for _, each in rows if each != "n/a"] == [True] * 4
     assert "nxtuni leads" in first.stdout and " wins" not in first.stdout

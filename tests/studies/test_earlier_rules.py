@@ -86,13 +86,13 @@ def test_a_new_ending_of_a_begun_run_has_its_model(tmp_path):
 
 
 def test_a_file_that_only_the_old_tiny_suits_goes_on_but_takes_no_new_run(tmp_path):
-    odd = {"model.width": 60}  # heads of width 15, which rotary positions cannot have
-    with pytest.raises(UserError, match="even width per head"):
+    odd = {"model.width": 96, "model.heads": 6, "parallel.tensor": 3}  # a gated MLP of 256 has no thirds
+    with pytest.raises(UserError, match=r"parallel\.tensor"):
         make_study(tmp_path, sizes={"tiny": ["tiny", odd]})
     begun = begin_as_released(tmp_path, odd)
     (cell,) = read_difference(make_study(tmp_path, sizes={"tiny": ["tiny", odd]})).study.cells
     assert cell.config == begun[cell.name]
-    with pytest.raises(UserError, match=r"(?s)tiny-nxtuni-s1.*even width per head"):
+    with pytest.raises(UserError, match=r"(?s)tiny-nxtuni-s1.*parallel\.tensor"):
         read_difference(make_study(tmp_path, sizes={"tiny": ["tiny", odd]}, seeds=[0, 1]))
 
 
@@ -104,7 +104,7 @@ def test_missing_controls_leave_an_old_study_finished(tmp_path):
     }
     assert due(study) == ["tiny-nxtuni-s0"] and due(study, only="controls") == ["control-tiny-nxtuni-0.1.0"]
     (control,) = read_difference(study).study.controls
-    assert (control.config.model.positions, control.config.model.embedding_std) == ("sinusoidal", 0.07)
+    assert (control.config.model.positions, control.config.model.init_std) == ("sinusoidal", 0.07)
     more = make_study(tmp_path, sizes="tiny", evaluations=SIMILARITY, seeds=[0, 1])
     assert due(more) == ["tiny-nxtuni-s0", "tiny-nxtuni-s1", "control-tiny-nxtuni"]
 
@@ -153,7 +153,11 @@ def test_stored_trials_choose_again_as_they_did(stored):
     diff = settle(read_difference(ambilm.load_study("tuned.yaml")))
     after = json.loads(Path("tuned/choices.json").read_text())["objectives"]
     assert after["nxtuni under 0.1.0"]["trials"] == before["trials"]
-    assert {each.state for each in read_difference(diff.study).jobs.values()} <= {"done", "not applicable"}
+    states = {job: each.state for job, each in read_difference(diff.study).jobs.items()}
+    # Scores on the test part are outdated, since it held copies of validation documents.
+    unfinished = {job: state for job, state in states.items() if state not in ("done", "not applicable")}
+    assert set(unfinished.values()) == {"outdated"}
+    assert not any(job.task == "train" or job.run.startswith("trial-") for job in unfinished)
 
 
 def test_the_job_after_stored_trials_starts_those_that_a_waiting_run_needs(stored):
