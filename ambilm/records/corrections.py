@@ -37,7 +37,6 @@ CORRECTIONS: list[Correction] = [
     Correction(
         "a scorer that did not leave out the items that were trained on", finetuning_faults.kept_copies
     ),
-    Correction("a test part that may hold copies of validation documents", scoring_faults.kept_copies),
 ]
 
 

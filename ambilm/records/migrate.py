@@ -346,7 +346,10 @@ def job(
     values = {key: value for key, value in receipt.items() if key != "after_tuning"}
     budgets = [{"steps": each["train"]["steps"], "matched": matched_budget(each)} for each in configs]
     spec = {"deferred": receipt.get("after_tuning", False), "settings": settings, "budgets": budgets}
-    return values | spec | {"earlier_rules": True, "format": 2, "ambilm_version": _RELEASED_VERSION}
+    # That release's queued feeder also writes such a receipt for a job whose settings are today's.
+    model = (settings or {}).get("model")
+    earlier_rules = not isinstance(model, Mapping) or lacks_embedding_std(model)
+    return values | spec | {"earlier_rules": earlier_rules, "format": 2, "ambilm_version": _RELEASED_VERSION}
 
 
 def matched_budget(config: Mapping[str, Any]) -> dict[str, Any] | None:

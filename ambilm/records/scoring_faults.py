@@ -2,9 +2,6 @@
 
 from ambilm.records.result_facts import ResultFacts
 
-_WITHOUT_COPIES = 5
-"""The first `scorer_revision` whose test part had no copies of validation documents."""
-
 
 def showed_the_answer(result: ResultFacts) -> bool:
     """Tell whether a masked model saw part of its answer, in a score for which it no longer would."""
@@ -22,8 +19,3 @@ def _has_greedy_matches(result: ResultFacts) -> bool:
 def drew_masks_for_each_option(result: ResultFacts) -> bool:
     """Tell whether a diffusion model's options were ranked by a bound, each under masks of its own."""
     return result.kind == "bound" and result.evaluation != "perplexity"
-
-
-def kept_copies(result: ResultFacts) -> bool:
-    """Tell whether a result is of a test part from which copies of validation documents were not taken."""
-    return result.settings.get("part") == "test" and result.scorer_revision < _WITHOUT_COPIES

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,14 +13,13 @@ from ambilm.evaluation.results import identified, with_copies_as_one
 from ambilm.pipelines.corpus.copies import held_out
 from ambilm.pipelines.corpus.corpus import Corpus
 from ambilm.records.result import Result
-from ambilm.runs.folder import Run
 from ambilm.stats.paired import estimate
 from ambilm.stats.samples import cluster_of_items
 from tests.corpora import WORDS, make_corpus, make_texts, write_jsonl
 from tests.evaluation.builtin.test_zeroshot import ROWS, write
 from tests.evaluation.references import encode
 from tests.evaluation.test_baselines import trained_on
-from tests.records.samples import store, unpack
+from tests.records.samples import unpack
 from tests.runs.stored import tokenizer
 
 TEXTS = [f"{first} {second} river" for first in WORDS for second in WORDS[:3]]
@@ -194,11 +192,3 @@ def test_near_copies_with_ids_of_their_own_are_one_sample():
     assert with_copies_as_one(identified(metric, np.arange(8), np.arange(8) // 4)).stderr == pytest.approx(
         0.5
     )
-
-
-def test_a_released_result_of_the_test_part_is_outdated(tmp_path):
-    for part in ("all", "validation", "test"):
-        store(Run(tmp_path), "perplexity", 1, {"settings": {"part": part}, "metrics": {"loss": 1.0}})
-        old = Run(tmp_path).evaluation("perplexity", 1)
-        assert (old.outdated is not None) == (part == "test")
-        assert replace(old, scorer_revision=5).outdated is None

@@ -153,11 +153,7 @@ def test_stored_trials_choose_again_as_they_did(stored):
     diff = settle(read_difference(ambilm.load_study("tuned.yaml")))
     after = json.loads(Path("tuned/choices.json").read_text())["objectives"]
     assert after["nxtuni under 0.1.0"]["trials"] == before["trials"]
-    states = {job: each.state for job, each in read_difference(diff.study).jobs.items()}
-    # Scores on the test part are outdated, since it held copies of validation documents.
-    unfinished = {job: state for job, state in states.items() if state not in ("done", "not applicable")}
-    assert set(unfinished.values()) == {"outdated"}
-    assert not any(job.task == "train" or job.run.startswith("trial-") for job in unfinished)
+    assert {each.state for each in read_difference(diff.study).jobs.values()} <= {"done", "not applicable"}
 
 
 def test_the_job_after_stored_trials_starts_those_that_a_waiting_run_needs(stored):

@@ -23,11 +23,9 @@ class CorpusSizes:
         A size is in the run's own count of tokens, so that its tokens over it are its passes. A fork reads on
         in its parent's order, and its step and its tokens both include the parent's.
         """
-        if record.data is None:
-            return ()
         try:
             data = CorpusMix((self._open(source.path), source.weight) for source in config.data.sources)
-            if data.identity() != record.data:
+            if record.data is not None and data.identity() != record.data:  # a rebuilt record has none
                 return None
             passes = passes_over_each(config, data, record.step)
         except UserError:
@@ -35,7 +33,7 @@ class CorpusSizes:
 
         shares: dict[str, float] = {}
         sizes = {}
-        for corpus, count in zip(record.data, passes, strict=True):  # a mix may list one corpus twice
+        for corpus, count in zip(data.identity(), passes, strict=True):  # a mix may list one corpus twice
             shares[corpus.fingerprint] = shares.get(corpus.fingerprint, 0) + corpus.share
             sizes[corpus.fingerprint] = round(record.counters.tokens * corpus.share / count)
         return tuple(Source(share, sizes[fingerprint]) for fingerprint, share in shares.items())

@@ -313,6 +313,7 @@ def test_a_released_study_gets_the_curves_of_its_stored_results(empty_store, tmp
     found = drawn(study, uri, f"{study.name} curves")
     for cell in study.cells:
         x = round(cell.run.metrics()[-1]["flops"] / 1e6)
-        headlines = [result.metrics[result.headline].value for result in cell.run.evaluations()]
+        current = [result for result in cell.run.evaluations() if not result.outdated]
+        headlines = [result.metrics[result.headline].value for result in current]
         own = [each for (name, chart), each in found.items() if name == cell.objective and "MFLOPs" in chart]
         assert own and sorted(own) == [[(x, value)] for value in sorted(headlines)]

@@ -33,6 +33,27 @@ def states(name):
     return [[each.run, each.task, each.state] for each in ambilm.status(study(name))]
 
 
+def is_masked(run):
+    """The releases scored such a run by a pseudo-likelihood that saw the rest of each word."""
+    return "mskbi" in run
+
+
+def with_outdated(states):
+    """The states that a release gave, as they are now that its masked runs' scores are outdated."""
+    return [
+        [run, task, "outdated" if is_masked(run) and (task, state) == ("perplexity", "done") else state]
+        for run, task, state in states
+    ]
+
+
+def outdated_jobs(states):
+    return [(run, task) for run, task, state in with_outdated(states) if state == "outdated"]
+
+
+def would_submit(name):
+    return [(each.run, each.task) for each in ambilm.submit(study(name), dry_run=True)]
+
+
 def assert_has_scores(name, expected):
     frame = ambilm.results(study(name))
     found = {(row.run, row.evaluation, row.metric): row.value for row in frame.itertuples()}
@@ -60,7 +81,8 @@ def queue_as_stored(monkeypatch):
 def test_a_finished_study_stays_finished_with_the_same_scores(stored, name):
     expected = stored("c5c86df")[name]
     before = contents(name)
-    assert states(name) == expected["states"] and ambilm.submit(study(name)) == []
+    assert states(name) == with_outdated(expected["states"])
+    assert would_submit(name) == outdated_jobs(expected["states"])
     assert_has_scores(name, expected["scores"])
     assert contents(name) == before
 
@@ -75,8 +97,8 @@ def test_a_half_way_study_knows_its_queued_jobs_and_its_scores(stored, queue_as_
         found = [[run, task, state.replace("held", "waiting")] for run, task, state in found]
     # The run of `tuning` has yet to begin, and has its queued trials' seed. So it needs trials of today.
     anew = ["trial-s-nxtuni-lr0.001-anew", "trial-s-nxtuni-lr0.002-anew"] if name == "tuning" else []
-    assert [each for each in found if each[0] not in anew] == expected["states"]
-    assert [each.run for each in ambilm.submit(study(name), dry_run=True)] == anew
+    assert [each for each in found if each[0] not in anew] == with_outdated(expected["states"])
+    assert would_submit(name) == [(run, "train") for run in anew] + outdated_jobs(expected["states"])
     if "scores" in expected:
         assert_has_scores(name, expected["scores"])
     assert contents(name) == before
@@ -96,7 +118,7 @@ def test_a_study_that_was_lengthened_can_go_back_and_forth(stored):
     longer = file.read_text()
     for text, scores in ((longer.replace(": 15", ": 10"), "scores at 10 steps"), (longer, "scores")):
         file.write_text(text)
-        assert ambilm.submit(study("lengthened")) == []
+        assert ambilm.submit(study("lengthened"), only=["train"]) == []
         assert_has_scores("lengthened", expected[scores])
 
 
@@ -220,7 +242,9 @@ def test_queued_jobs_go_on_and_none_is_queued_twice(slurm, stored, tmp_path, com
         return json.loads(slurm.run(*AMBILM, *arguments, cwd=tmp_path).stdout)
 
     if name != "tuning":  # there `submit` would replace the stored job that follows the trials
-        assert run("submit") == [] and slurm.queue().keys() == set(ids.values())
+        again = run("submit")
+        assert [(each["run"], each["task"]) for each in again] == outdated_jobs(expected["states"])
+        assert again or slurm.queue().keys() == set(ids.values())
     release_until_the_queue_is_empty(slurm)
     assert {each["state"] for each in run("status")} <= {"done", "not applicable"} and run("submit") == []
     assert {file.read_text() for file in tmp_path.glob(f"{name}/jobs/s-*/*.exits")} == {"0\n"}
@@ -231,7 +255,7 @@ def test_queued_jobs_go_on_and_none_is_queued_twice(slurm, stored, tmp_path, com
         rate = Run(tmp_path / "tuning/s-nxtuni-s0").record().optimizer.lr
         assert rate == choices["nxtuni"]["values"]["optimizer.lr"] == 4e-3
     else:
-        assert_has_scores(name, expected["scores"])
+        assert_has_scores(name, [score for score in expected["scores"] if not is_masked(score[0])])
 
 
 def test_a_stored_backlog_takes_more_jobs_and_can_be_cancelled(slurm, stored, tmp_path):
