@@ -108,10 +108,10 @@ def test_a_run_goes_on_only_under_its_own_optimizer(toy, corpus, tmp_path):
 
 
 def test_a_stored_run_that_names_no_optimizer_used_adamw(toy):
-    stored = load_config("tiny").model_dump(mode="json")
+    stored = load_config("125m").model_dump(mode="json")
     del stored["optimizer"]["name"]
-    assert forbidden_changes(stored, load_config("tiny"), MayChange.ALWAYS) == []
-    other = load_config("tiny", overrides={"optimizer.name": "rmsprop"})
+    assert forbidden_changes(stored, load_config("125m"), MayChange.ALWAYS) == []
+    other = load_config("125m", overrides={"optimizer.name": "rmsprop"})
     assert forbidden_changes(stored, other, MayChange.IN_A_FORK) == [("optimizer.name", "adamw", "rmsprop")]
 
 
