@@ -45,9 +45,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cold")
     write_jsonl(folder / "texts.jsonl", make_texts(100))
     (folder / "task").mkdir()
-    rows = "".join(f"{text}\t{int('cat' in text)}\n" for text in make_texts(16))
-    for name in ("train", "dev"):
-        (folder / f"task/{name}.tsv").write_text(f"sentence\tlabel\n{rows}")
+    rows = [f"{text}\t{int('cat' in text)}\n" for text in make_texts(32)]
+    for name, own in (("train", rows[:16]), ("dev", rows[16:])):
+        (folder / f"task/{name}.tsv").write_text("".join(["sentence\tlabel\n", *own]))
     points = ["parameters,tokens,loss"]
     for parameters in (1e7, 1e8, 1e9):
         for tokens in (1e9, 1e10, 1e11):
