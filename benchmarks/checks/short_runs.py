@@ -22,6 +22,9 @@ Checks = Iterator[tuple[str, Callable[[], Findings | None]]]
 Part = Callable[["Setup"], Checks]
 Layer = str | Mapping[str, Any]
 
+# Like a real size, and unlike the `tiny` preset, this leaves the kind of layer and the optimizer alone.
+_NARROW = {"model": {"width": 64, "heads": 4, "init_std": 0.07}}
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -74,7 +77,7 @@ class Setup:
             "tracking": {"enabled": False},
         }
         dotted = {key.replace("__", "."): value for key, value in overrides.items()}
-        merged = *layers, "tiny" if self.tiny else size, short
+        merged = *layers, _NARROW if self.tiny else size, short
         memory = ambilm.load_config(*merged, overrides=dotted).objective.needs().memory
         return ambilm.load_config(
             *merged, data=self.corpus("stream" if memory else "mixed"), overrides=dotted

@@ -24,7 +24,7 @@ MUP = {"model": {"mup": {"base_width": 32}}}
 
 
 def weights_of(*layers):
-    config = load_config("tiny", {"model": {"layers": 8, "width": 256, "init_std": 0.02}}, *layers)
+    config = load_config("125m", {"model": {"layers": 8, "width": 256, "heads": 4}}, *layers)
     return initial_weights(config.model_spec(1000, 32), 0)
 
 

@@ -29,7 +29,8 @@ class CorpusSizes:
                 return None
             passes = passes_over_each(config, data, record.step)
         except UserError:
-            return None
+            # Where the record names no corpus either, the law says that it assumes no repeats.
+            return None if record.data else ()
 
         shares: dict[str, float] = {}
         sizes = {}

@@ -112,7 +112,8 @@ def test_a_container_sees_a_task_file_and_the_hubs_cache(tmp_path, monkeypatch):
     (task := tmp_path / "tasks" / "mine.yaml").touch()
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     profile = {"container": {"runtime": "pyxis", "image": "a"}}
-    _, script = scripts(tmp_path, profile, evaluations={"zeroshot": {"tasks": [str(task)]}})
+    every = scripts(tmp_path, profile, evaluations={"zeroshot": {"tasks": [str(task)]}})
+    script = every[1]  # it follows the run's training, and the control's two follow it
     assert f"{task.parent}:{task.parent}" in script and f"{tmp_path}/cache:" in script
 
 
