@@ -29,7 +29,7 @@ class CorpusSizes:
                 return None
             passes = passes_over_each(config, data, record.step)
         except UserError:
-            # Where the record names no corpus either, the law says that it assumes no repeats.
+            # Where the record names no corpus either, nothing shows a repeat, and every token counts as new.
             return None if record.data else ()
 
         shares: dict[str, float] = {}

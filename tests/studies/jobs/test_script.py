@@ -113,7 +113,7 @@ def test_a_container_sees_a_task_file_and_the_hubs_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     profile = {"container": {"runtime": "pyxis", "image": "a"}}
     every = scripts(tmp_path, profile, evaluations={"zeroshot": {"tasks": [str(task)]}})
-    script = every[1]  # it follows the run's training, and the control's two follow it
+    [script] = [each for each in every if "--job-name=study/s-nxtuni-s0/zeroshot" in each]
     assert f"{task.parent}:{task.parent}" in script and f"{tmp_path}/cache:" in script
 
 
